@@ -1,0 +1,10 @@
+"""Quantization for JAX: train on the integers that the NPU computes."""
+
+import pkgutil
+
+# In a checkout, `training` and `export` lie beside this folder: also look in an installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from .errors import QjaxError, QjaxWarning
+
+__all__ = ["QjaxError", "QjaxWarning"]
