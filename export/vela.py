@@ -131,7 +131,7 @@ def _run(arguments: list[str], folder: Path, accelerator: str, time_limit: float
         )
     except subprocess.TimeoutExpired:
         raise VelaError(
-            f"Vela did not finish compiling for {accelerator} within {time_limit:g} s; pass a larger time_limit"
+            f"Vela did not finish for {accelerator} within {time_limit:g} s; pass a larger time_limit"
         ) from None
     log = done.stdout.decode(errors="replace")
     if done.returncode < 0:
