@@ -5,6 +5,13 @@ import pkgutil
 # In a checkout, `training` and `export` lie beside this folder: also look in an installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from . import ops
 from .errors import QjaxError, QjaxWarning
+from .graph import Graph
 
-__all__ = ["QjaxError", "QjaxWarning"]
+__all__ = [
+    "Graph",
+    "QjaxError",
+    "QjaxWarning",
+    "ops",
+]

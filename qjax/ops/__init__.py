@@ -1,0 +1,13 @@
+"""The quantized operators as functions, for layers written by hand."""
+
+# Importing a family defines its operators.
+from . import (  # noqa: F401
+    activations,
+    binary,
+    conversion,
+    convolution,
+    layout,
+    normalisation,
+    pooling,
+    reductions,
+)

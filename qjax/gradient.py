@@ -1,0 +1,79 @@
+"""The straight-through gradient that all operators share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .definition import Call, Operator, Scale, Spec, as_tuple
+from .fixedpoint.scales import Array
+from .qarray import QArray, along
+
+
+def straight_through(
+    operator: Operator,
+    call: Call,
+    operands: Sequence[QArray | None],
+    results: Sequence[Array],
+    operand_tangents: Sequence[Array | None],
+    range_tangents: Sequence[tuple[Array | None, Array | None]],
+) -> list[Array | None]:
+    """The tangent of each result's real value, or None where it has none.
+
+    Rounding counts as the identity, so the tangent is the float surrogate's at the dequantized operands.
+    A clipped element follows the end of its range instead. Which elements those are is read off the exact
+    results, so the surrogate's forward pass is not needed.
+    """
+    points = [None if operand is None else operand.to_float() for operand in operands]
+    moving = [index for index, tangent in enumerate(operand_tangents) if tangent is not None]
+
+    def surrogate(*values: Array) -> tuple[Array, ...]:
+        replaced = dict(zip(moving, values, strict=True))
+        return as_tuple(operator.real(call, *(replaced.get(i, point) for i, point in enumerate(points))))
+
+    values, tangents = jax.jvp(
+        surrogate, [jnp.asarray(points[i]) for i in moving], [operand_tangents[i] for i in moving]
+    )
+    return [
+        _clip_tangent(operator, call, *parts)
+        for parts in zip(call.outputs, results, values, tangents, range_tangents, strict=True)
+    ]
+
+
+def _clip_tangent(
+    operator: Operator, call: Call, spec: Spec, result: Array, value: Array, tangent: Array, moves: Any
+) -> Array | None:
+    if spec.scale is None and not jnp.issubdtype(spec.dtype, jnp.floating):
+        return None
+    if tangent.dtype == jax.dtypes.float0:
+        tangent = jnp.zeros(result.shape, np.float32)
+    low, high = call.activation
+    if spec.scale is None:
+        return tangent if np.isinf(low) else jnp.where((result > low) & (result < high), tangent, 0)
+
+    scale, zero_point = (along(part, spec.axis, result.ndim) for part in (spec.scale, spec.zero_point))
+    steps = result.astype(np.float32) - jnp.asarray(zero_point, np.float32)
+    # Half a step, and a little for the last bit of the quotient.
+    tie = 0.501
+    active = None
+    if np.isfinite(low):
+        active = (steps > low / scale + tie) & (steps < high / scale - tie)
+    if operator.scale is not Scale.OWN:
+        return tangent if active is None else jnp.where(active, tangent, 0)
+
+    rounding_error = steps - value / scale if operator.rounds_operand else None
+    if rounding_error is None:
+        inside = (result > spec.limits[0]) & (result < spec.limits[1])
+    else:
+        inside = jnp.abs(rounding_error) <= tie + jnp.abs(steps) * 2.0**-20
+    tangent = jnp.where(inside, tangent, 0)
+    scale_tangent, zero_point_tangent = moves
+    if scale_tangent is not None:
+        slope = jnp.where(inside, 0 if rounding_error is None else rounding_error, steps)
+        tangent = tangent + slope * along(scale_tangent, spec.axis, result.ndim)
+    if zero_point_tangent is not None:
+        slope = jnp.where(inside, 0, -scale)
+        tangent = tangent + slope * along(zero_point_tangent, spec.axis, result.ndim)
+    return tangent if active is None else jnp.where(active, tangent, 0)

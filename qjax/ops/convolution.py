@@ -1,0 +1,119 @@
+"""Convolution (weights OHWI), depthwise convolution (1HWC) and dense layers (OI)."""
+
+import dataclasses
+import functools
+import operator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..definition import Call, Spec
+from ..errors import QjaxError
+from ..fixedpoint.rounding import narrow, wide
+from ..fixedpoint.scales import Array
+from .accumulate import dot_with_zero_points, requantize
+from .registry import define
+from .windows import Window
+
+WINDOW_ATTRS = {"stride": (1, 1), "dilation": (1, 1), "padding": "SAME", "activation": "NONE"}
+
+
+def _plus(x: Array, bias: Array | None) -> Array:
+    return x if bias is None else x + bias
+
+
+def _groups(x: Array, weights: Array) -> int:
+    groups, left_over = divmod(x.shape[3], weights.shape[3])
+    if left_over or not groups or weights.shape[0] % groups:
+        raise QjaxError(f"weights of shape {weights.shape} (OHWI) do not fit an input of shape {x.shape}")
+    return groups
+
+
+def _conv_real(call: Call, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    window = Window.of(call, x, weights.shape[1:3])
+    total = lax.conv_general_dilated(
+        x,
+        jnp.transpose(weights, (1, 2, 3, 0)),
+        window.stride,
+        window.padding,
+        rhs_dilation=window.dilation,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=_groups(x, weights),
+        precision=lax.Precision.HIGHEST,
+    )
+    return _plus(total, bias)
+
+
+def _of_channels(spec: Spec, channels: slice) -> Spec:
+    return dataclasses.replace(spec, zero_point=spec.zero_point[channels]) if spec.zero_point.ndim else spec
+
+
+def _conv_integer(call: Call, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    window = Window.of(call, x, weights.shape[1:3])
+    groups = _groups(x, weights)
+    per_group = weights.shape[0] // groups
+    totals = []
+    for group, part in enumerate(jnp.split(x, groups, axis=3)):
+        channels = slice(group * per_group, (group + 1) * per_group)
+        patches = jnp.concatenate(list(window.taps(part, call.input.zero_point)), axis=3)
+        filters = weights[channels].reshape(per_group, -1)
+        totals.append(
+            dot_with_zero_points(patches, filters, call.input, _of_channels(call.inputs[1], channels))
+        )
+    return requantize(call, jnp.concatenate(totals, axis=3), bias, float32_product=x.dtype == np.uint8)
+
+
+def _shifted_products(call: Call, x: Array, weights: Array) -> Array:
+    # On a CPU this is some forty times as fast as XLA's grouped convolution.
+    window = Window.of(call, x, weights.shape[1:3])
+    multiplier, left_over = divmod(weights.shape[3], x.shape[3])
+    if left_over or weights.shape[0] != 1:
+        raise QjaxError(f"weights of shape {weights.shape} (1HWC) do not fit an input of shape {x.shape}")
+    if multiplier > 1:
+        x = jnp.repeat(x, multiplier, axis=3)
+    rows = weights.reshape(-1, weights.shape[3])
+    products = (tap.astype(rows.dtype) * rows[i] for i, tap in enumerate(window.taps(x, 0)))
+    return functools.reduce(operator.add, products)
+
+
+def _depthwise_real(call: Call, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    return _plus(_shifted_products(call, x, weights), bias)
+
+
+def _depthwise_integer(call: Call, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    may_overflow = x.dtype == np.int16 and weights.shape[1] * weights.shape[2] >= 512
+    centred_weights = (wide if may_overflow else narrow)(weights) - call.inputs[1].zero_point
+    total = _shifted_products(call, (narrow(x) - call.input.zero_point).astype(np.int16), centred_weights)
+    return requantize(call, total, bias, float32_product=x.dtype == np.uint8)
+
+
+def _rows(call: Call, x: Array, weights: Array) -> Array:
+    if call["weights_format"]:
+        raise QjaxError("the weights are shuffled for one CPU kernel; convert the model with plain weights")
+    depth = weights.shape[1]
+    if x.size % depth or (call["keep_num_dims"] and x.shape[-1] != depth):
+        raise QjaxError(f"weights of shape {weights.shape} (OI) do not fit an input of shape {x.shape}")
+    return x if call["keep_num_dims"] else x.reshape(-1, depth)
+
+
+def _dense_real(call: Call, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    return _plus(jnp.matmul(_rows(call, x, weights), weights.T, precision=lax.Precision.HIGHEST), bias)
+
+
+def _dense_integer(call: Call, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    total = dot_with_zero_points(_rows(call, x, weights), weights, call.input, call.inputs[1])
+    per_tensor = call.inputs[1].scale.size == 1
+    return requantize(call, total, bias, float32_product=per_tensor, round_once=call.arithmetic == "litert")
+
+
+define("CONV_2D", _conv_real, _conv_integer, attrs=WINDOW_ATTRS, weights=(1, 0), bias=2)
+define("DEPTHWISE_CONV_2D", _depthwise_real, _depthwise_integer, attrs=WINDOW_ATTRS, weights=(1, 3), bias=2)
+define(
+    "FULLY_CONNECTED",
+    _dense_real,
+    _dense_integer,
+    attrs={"activation": "NONE", "keep_num_dims": False, "weights_format": 0},
+    weights=(1, 0),
+    bias=2,
+)

@@ -1,0 +1,82 @@
+"""The geometry of a window that slides over the height and width of an NHWC array."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..definition import Call
+from ..errors import QjaxError
+from ..fixedpoint.scales import Array
+
+Pair = tuple[int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    image: Pair
+    size: Pair
+    stride: Pair
+    dilation: Pair
+    same: bool
+
+    @classmethod
+    def of(cls, call: Call, x: Array, size: Pair) -> "Window":
+        if x.ndim != 4:
+            raise QjaxError(f"the input has shape {x.shape}, and must have four axes (NHWC)")
+        if call["padding"] not in ("SAME", "VALID"):
+            raise QjaxError(f"the padding is {call['padding']!r}, and must be 'SAME' or 'VALID'")
+        dilation = call.attrs.get("dilation", (1, 1))
+        if min(*size, *call["stride"], *dilation) < 1:
+            raise QjaxError(
+                f"window {size}, stride {call['stride']} and dilation {dilation} must be positive"
+            )
+        window = cls(x.shape[1:3], size, call["stride"], dilation, call["padding"] == "SAME")
+        if min(window.output) < 1:
+            raise QjaxError(f"a window that spans {window.span} does not fit an image of {window.image}")
+        return window
+
+    @property
+    def span(self) -> Pair:
+        height, width = ((size - 1) * step + 1 for size, step in zip(self.size, self.dilation, strict=True))
+        return height, width
+
+    @property
+    def output(self) -> Pair:
+        height, width = (
+            -(-(image if self.same else image - span + 1) // stride)
+            for image, span, stride in zip(self.image, self.span, self.stride, strict=True)
+        )
+        return height, width
+
+    @property
+    def padding(self) -> list[Pair]:
+        """Before and after, for height and width. An odd total puts more after."""
+        totals = (
+            max((output - 1) * stride + span - image, 0)
+            for output, stride, span, image in zip(
+                self.output, self.stride, self.span, self.image, strict=True
+            )
+        )
+        return [(total // 2, total - total // 2) for total in totals]
+
+    def pad(self, x: Array, fill: Array) -> Array:
+        if self.padding == [(0, 0), (0, 0)]:
+            return x
+        widths = [(0, 0, 0), *((before, after, 0) for before, after in self.padding), (0, 0, 0)]
+        return lax.pad(x, jnp.asarray(fill).astype(x.dtype), widths)
+
+    def taps(self, x: Array, fill: Array) -> Iterator[Array]:
+        """For each element of the window, row by row: what lies under it at every output position."""
+        x = self.pad(x, fill)
+        (rows, columns), (down, across) = self.output, self.stride
+        for top in range(0, self.span[0], self.dilation[0]):
+            for left in range(0, self.span[1], self.dilation[1]):
+                limits = (
+                    x.shape[0],
+                    top + (rows - 1) * down + 1,
+                    left + (columns - 1) * across + 1,
+                    x.shape[3],
+                )
+                yield lax.slice(x, (0, top, left, 0), limits, (1, down, across, 1))

@@ -1,0 +1,306 @@
+"""Turns a definition into a JAX primitive: abstract evaluation, lowering, gradient and batching."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from .definition import Call, Operator, Spec
+from .errors import QjaxError
+from .fixedpoint.scales import Array
+from .gradient import straight_through
+from .qarray import QArray
+
+Levels = tuple[tuple[bool, ...], ...]
+"""For each enclosing `vmap`, innermost first: which operands carry its axis, in front."""
+
+
+class Kernel(Hashable, Protocol):
+    """The static part of one use of a primitive. Both methods see one sample, whatever `vmap` is around."""
+
+    def compute(self, *operands: Array) -> Sequence[Array]:
+        """The results. Traced with 64-bit types on."""
+
+    def tangent(
+        self, operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> Sequence[Array | None]:
+        """The results' tangents. None stands for zero."""
+
+
+def make_primitive(name: str) -> Primitive:
+    """A primitive that is bound with a `kernel` and `levels=()`."""
+    primitive = Primitive(f"qjax_{name}")
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(_run_eagerly, primitive))
+    primitive.def_abstract_eval(lambda *avals, kernel, levels: _result_avals(kernel, levels, avals))
+    mlir.register_lowering(primitive, mlir.lower_fun(_compute, multiple_results=True))
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
+    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    return primitive
+
+
+def _compute(*operands: Array, kernel: Kernel, levels: Levels) -> list[Array]:
+    function = kernel.compute
+    for level in levels:
+        function = jax.vmap(function, in_axes=_axes(level))
+    # The caller's strict settings are for the caller's code.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        user_has_64_bits = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+        with jax.enable_x64(True):
+            results = function(*operands)
+            return [result if user_has_64_bits else _to_32_bits(result) for result in results]
+
+
+def _to_32_bits(x: Array) -> Array:
+    return x.astype(f"{x.dtype.kind}4") if x.dtype.itemsize == 8 else x
+
+
+def _axes(level: Sequence[bool]) -> tuple[int | None, ...]:
+    return tuple(0 if mapped else None for mapped in level)
+
+
+def _result_avals(kernel: Kernel, levels: Levels, avals: tuple[Any, ...]) -> list[Any]:
+    return _traced_avals(kernel, levels, avals, jax.dtypes.canonicalize_dtype(np.int64))
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced_avals(kernel: Kernel, levels: Levels, avals: tuple[Any, ...], widest: Any) -> list[Any]:
+    # Tracing, unlike a hand-made ShapedArray, carries what shard_map knows of each operand.
+    return jax.make_jaxpr(functools.partial(_compute, kernel=kernel, levels=levels))(*avals).out_avals
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(primitive: Primitive, kernel: Kernel, levels: Levels) -> Callable[..., Any]:
+    return jax.jit(functools.partial(primitive.bind, kernel=kernel, levels=levels))
+
+
+def _run_eagerly(primitive: Primitive, *operands: Array, kernel: Kernel, levels: Levels) -> list[Array]:
+    with jax.disable_jit(False):
+        return _compiled(primitive, kernel, levels)(*operands)
+
+
+def _batch(
+    primitive: Primitive, operands: Sequence[Array], axes: Sequence[Any], *, kernel: Kernel, levels: Levels
+) -> tuple[list[Array], list[int]]:
+    # Binding again keeps the gradient; a vmap of the integer function would lose it.
+    pairs = list(zip(operands, axes, strict=True))
+    operands = [operand if axis is None else jnp.moveaxis(operand, axis, 0) for operand, axis in pairs]
+    level = tuple(axis is not None for axis in axes)
+    results = primitive.bind(*operands, kernel=kernel, levels=(*levels, level))
+    return results, [0] * len(results)
+
+
+def _jvp(
+    primitive: Primitive,
+    operands: Sequence[Array],
+    tangents: Sequence[Any],
+    *,
+    kernel: Kernel,
+    levels: Levels,
+) -> tuple[list[Array], list[Any]]:
+    results = primitive.bind(*operands, kernel=kernel, levels=levels)
+    moving = tuple(None if _is_zero(tangent) else tangent for tangent in tangents)
+    function = kernel.tangent
+    for level in levels:
+        function = jax.vmap(function, in_axes=(_axes(level), 0, _axes(level)))
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        result_tangents = function(tuple(operands), tuple(results), moving)
+    return results, [
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
+        for result, tangent in zip(results, result_tangents, strict=True)
+    ]
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OperatorKernel:
+    """An operator with its attributes, its types, and whichever operands and scales are constants."""
+
+    operator: Operator
+    attrs: Mapping[str, Any]
+    arithmetic: str
+    differentiable: bool
+    """Each quantized result is followed by its real value."""
+    formats: tuple[tuple[Any, np.dtype, int], ...]
+    """Each result's shape, type and channel axis."""
+    structure: Any
+    """Of the pytree `(operands, each result's scale and zero point)`."""
+    constants: tuple[np.ndarray | None, ...]
+    """Its leaves. None where the leaf is an operand of the primitive."""
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        constants = [None if c is None else (c.dtype, c.shape, c.tobytes()) for c in self.constants]
+        attrs = repr(sorted(self.attrs.items()))
+        return (
+            self.operator,
+            attrs,
+            self.arithmetic,
+            self.differentiable,
+            self.formats,
+            self.structure,
+            *constants,
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OperatorKernel) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.attrs.items()) or self.operator.name
+
+    def unpack(self, leaves: Sequence[Array]) -> tuple[Call, Sequence[QArray | None]]:
+        """The call and its operands, from the operands of the primitive."""
+        remaining = iter(leaves)
+        operands, ranges = self.structure.unflatten(
+            next(remaining) if c is None else c for c in self.constants
+        )
+        inputs = [x and _spec(x.shape, x.dtype, x.axis, x.scale, x.zero_point) for x in operands]
+        outputs = [_spec(*format_, *range_) for format_, range_ in zip(self.formats, ranges, strict=True)]
+        return Call(self.attrs, tuple(inputs), tuple(outputs), self.arithmetic), operands
+
+    def has_real(self, spec: Spec) -> bool:
+        return self.differentiable and spec.scale is not None
+
+    def with_reals(self, call: Call, results: Sequence[Array]) -> list[Array]:
+        """The results of the primitive, from those of the operator."""
+        flat = []
+        for spec, result in zip(call.outputs, results, strict=True):
+            flat.append(result)
+            if self.has_real(spec):
+                flat.append(QArray(result, spec.scale, spec.zero_point, axis=spec.axis).to_float())
+        return flat
+
+    def compute(self, *leaves: Array) -> list[Array]:
+        call, operands = self.unpack(leaves)
+        return self.with_reals(call, self.operator.evaluate(call, *(x and x.values for x in operands)))
+
+    def tangent(
+        self, operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> list[Array | None]:
+        call, inputs = self.unpack(operands)
+        remaining = iter(tangents)
+        moves, range_moves = self.structure.unflatten(
+            next(remaining) if c is None else None for c in self.constants
+        )
+        starts = np.cumsum([0] + [1 + self.has_real(spec) for spec in call.outputs])
+        exact = [results[start] for start in starts[:-1]]
+        input_moves = [
+            x and (move.values if x.scale is None else move.real)
+            for x, move in zip(inputs, moves, strict=True)
+        ]
+        real_moves = straight_through(self.operator, call, inputs, exact, input_moves, range_moves)
+        flat: list[Array | None] = [None] * len(results)
+        for spec, end, move in zip(call.outputs, starts[1:], real_moves, strict=True):
+            if spec.scale is None or self.differentiable:
+                flat[end - 1] = move
+        return flat
+
+
+def _spec(shape: Any, dtype: np.dtype, axis: int, scale: Array, zero_point: Array) -> Spec:
+    # A learned zero point is a whole float, so that it can have a gradient.
+    return Spec(shape, dtype, scale, None if scale is None else zero_point.astype(np.int32), axis)
+
+
+@functools.cache
+def operator_primitive(operator: Operator) -> Primitive:
+    """The primitive `qjax_<name>` of an operator."""
+    return make_primitive(operator.name.lower())
+
+
+def bind(
+    operator: Operator,
+    operands: Sequence[QArray | None],
+    outputs: Sequence[Spec],
+    attrs: Mapping[str, Any],
+    *,
+    arithmetic: str = "tflm",
+    differentiable: bool = True,
+) -> list[QArray]:
+    """Apply an operator. JAX arrays become operands of its primitive; NumPy arrays are compiled in."""
+    for index in operator.static:
+        operand = operands[index] if index < len(operands) else None
+        if operand is not None and isinstance(operand.values, jax.Array):
+            raise QjaxError(f"operand {index} of {operator.name} is computed, and must be a constant")
+    leaves, structure = jax.tree.flatten((tuple(operands), tuple((s.scale, s.zero_point) for s in outputs)))
+    kernel = OperatorKernel(
+        operator,
+        {**operator.attrs, **attrs},
+        arithmetic,
+        differentiable,
+        tuple((spec.shape, np.dtype(spec.dtype), spec.axis) for spec in outputs),
+        structure,
+        tuple(None if isinstance(leaf, jax.Array) else np.asarray(leaf) for leaf in leaves),
+    )
+    live = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    flat = iter(operator_primitive(operator).bind(*live, kernel=kernel, levels=()))
+    return [
+        QArray(
+            next(flat),
+            spec.scale,
+            spec.zero_point,
+            next(flat) if kernel.has_real(spec) else None,
+            spec.axis,
+            np.dtype(spec.dtype) if np.dtype(spec.dtype).itemsize == 8 else None,
+        )
+        for spec in outputs
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class _ReproducibleKernel:
+    function: Callable[..., Sequence[Array]]
+    in_float64: Callable[..., Sequence[Array]]
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", "function")
+
+    def compute(self, *operands: Array) -> list[Array]:
+        results = self.in_float64(*(_floats_as(x, np.float64) for x in operands))
+        return jax.lax.optimization_barrier([_floats_as(jnp.asarray(x), np.float32) for x in results])
+
+    def tangent(
+        self, operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> list[Array | None]:
+        moving = [index for index, tangent in enumerate(tangents) if tangent is not None]
+
+        def of_moving(*values: Array) -> list[Array]:
+            replaced = dict(zip(moving, values, strict=True))
+            outputs = self.function(*(replaced.get(i, x) for i, x in enumerate(operands)))
+            return [_floats_as(jnp.asarray(x), np.float32) for x in outputs]
+
+        _, moves = jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])
+        return [None if _is_zero(move) else move for move in moves]
+
+
+def _floats_as(x: Array, dtype: Any) -> Array:
+    return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+_reproducible_p = make_primitive("reproducible")
+
+
+def reproducible(
+    function: Callable[..., Sequence[Array]],
+    *operands: Array,
+    in_float64: Callable[..., Sequence[Array]] | None = None,
+) -> list[Array]:
+    """`function(*operands)` as float32, with the same bits eagerly, under `jit` and as folded constants.
+
+    XLA moves the last bit of float code around, and a weight near a tie would then round two ways. So
+    the value is computed in float64, where such changes are 29 bits below float32's last; the gradient
+    is `function`'s own. Give `in_float64` if `function` does not follow its operands' type.
+    """
+    kernel = _ReproducibleKernel(function, in_float64 or function)
+    return _reproducible_p.bind(*operands, kernel=kernel, levels=())
