@@ -33,6 +33,13 @@ class Kernel(Hashable, Protocol):
         """The results' tangents. None stands for zero."""
 
 
+CpuForm = Callable[[Any, Levels], Callable[..., Sequence[Array]] | None]
+"""From a kernel to a faster function with the results of its `compute`, or None where there is none."""
+
+CPU_FORMS: dict[type, CpuForm] = {}
+"""By the kernel's class. `qjax.native` fills it."""
+
+
 def make_primitive(name: str) -> Primitive:
     """A primitive that is bound with a `kernel` and `levels=()`."""
     primitive = Primitive(f"qjax_{name}")
@@ -40,13 +47,31 @@ def make_primitive(name: str) -> Primitive:
     primitive.def_impl(functools.partial(_run_eagerly, primitive))
     primitive.def_abstract_eval(lambda *avals, kernel, levels: _result_avals(kernel, levels, avals))
     mlir.register_lowering(primitive, mlir.lower_fun(_compute, multiple_results=True))
+    mlir.register_lowering(primitive, _lower_for_cpu, platform="cpu")
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
     return primitive
 
 
-def _compute(*operands: Array, kernel: Kernel, levels: Levels) -> list[Array]:
-    function = kernel.compute
+def _lower_for_cpu(context: Any, *operands: Any, kernel: Kernel, levels: Levels) -> Any:
+    form = CPU_FORMS.get(type(kernel))
+    function = form(kernel, levels) if form and _may_call_out(context.module_context) else None
+    lower = mlir.lower_fun(functools.partial(_compute, function=function), multiple_results=True)
+    return lower(context, *operands, kernel=kernel, levels=levels)
+
+
+def _may_call_out(module: Any) -> bool:
+    """An export must run anywhere, and XLA cannot split a foreign call across devices by itself."""
+    axes = module.axis_context
+    if module.lowering_parameters.for_export:
+        return False
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
+    return getattr(axes, "num_devices", 1) == 1
+
+
+def _compute(*operands: Array, kernel: Kernel, levels: Levels, function: Any = None) -> list[Array]:
+    function = function or kernel.compute
     for level in levels:
         function = jax.vmap(function, in_axes=_axes(level))
     # The caller's strict settings are for the caller's code.

@@ -14,6 +14,7 @@ from ..fixedpoint.scales import Array
 from ..ops.registry import lookup
 from ..primitive import bind
 from ..qarray import QArray
+from .fusion import evaluate_fused
 from .ir import Node, Tensor
 
 if TYPE_CHECKING:
@@ -94,15 +95,20 @@ def apply_node(
     return results
 
 
+def evaluate(nodes: Sequence[Node], values: dict[Tensor, Array], arithmetic: str) -> None:
+    """Apply the nodes one by one, and add their results to `values`."""
+    for node in nodes:
+        operands = [tensor and tensor.holding(values[tensor]) for tensor in node.inputs]
+        specs = [tensor.spec for tensor in node.outputs]
+        results = apply_node(node, operands, specs, arithmetic=arithmetic, differentiable=False)
+        values.update((tensor, result.values) for tensor, result in zip(node.outputs, results, strict=True))
+
+
 def run_sample(graph: "Graph", *inputs: Array) -> tuple[Array, ...]:
     """The outputs for inputs that have exactly the graph's shapes."""
     values = {tensor: tensor.data for tensor in graph.tensors if tensor.data is not None}
     values.update(zip(graph.inputs, inputs, strict=True))
-    for node in graph.nodes:
-        operands = [tensor and tensor.holding(values[tensor]) for tensor in node.inputs]
-        specs = [tensor.spec for tensor in node.outputs]
-        results = apply_node(node, operands, specs, arithmetic=graph.arithmetic, differentiable=False)
-        values.update((tensor, result.values) for tensor, result in zip(node.outputs, results, strict=True))
+    evaluate_fused(graph.nodes, values, graph.outputs, graph.arithmetic, evaluate)
     return tuple(jnp.asarray(values[tensor]) for tensor in graph.outputs)
 
 

@@ -101,6 +101,11 @@ def _dense_real(call: Call, x: Array, weights: Array, bias: Array | None = None)
     return _plus(jnp.matmul(_rows(call, x, weights), weights.T, precision=lax.Precision.HIGHEST), bias)
 
 
+def multiplies_scales_in_float32(name: str, call: Call) -> bool:
+    """Which precision the reference kernel of the operator `name` combines its scales in."""
+    return call.inputs[1].scale.size == 1 if name == "FULLY_CONNECTED" else call.input.dtype == np.uint8
+
+
 def _dense_integer(call: Call, x: Array, weights: Array, bias: Array | None = None) -> Array:
     total = dot_with_zero_points(_rows(call, x, weights), weights, call.input, call.inputs[1])
     per_tensor = call.inputs[1].scale.size == 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax import lax
 
-from ..definition import Call
+from ..definition import Call, Spec
 from ..errors import QjaxError
 from ..fixedpoint.scales import Array
 
@@ -22,8 +22,8 @@ class Window:
     same: bool
 
     @classmethod
-    def of(cls, call: Call, x: Array, size: Pair) -> "Window":
-        if x.ndim != 4:
+    def of(cls, call: Call, x: Array | Spec, size: Pair) -> "Window":
+        if len(x.shape) != 4:
             raise QjaxError(f"the input has shape {x.shape}, and must have four axes (NHWC)")
         if call["padding"] not in ("SAME", "VALID"):
             raise QjaxError(f"the padding is {call['padding']!r}, and must be 'SAME' or 'VALID'")

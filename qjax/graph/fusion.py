@@ -1,0 +1,139 @@
+"""Joins neighbouring operators into runs that the native kernels compute in one call."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Collection, Sequence
+
+import jax
+
+from ..definition import Call
+from ..fixedpoint.scales import Array
+from ..native import calls, library, operators
+from ..native.steps import Link, pack
+from ..ops.registry import OPERATORS
+from ..primitive import CPU_FORMS, Levels, make_primitive
+from .ir import Node, Tensor
+
+Evaluate = Callable[[Sequence[Node], dict[Tensor, Array], str], None]
+"""Applies nodes one by one, and adds their results to the values."""
+
+RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+
+_run_p = make_primitive("run")
+
+
+def evaluate_fused(
+    nodes: Sequence[Node],
+    values: dict[Tensor, Array],
+    wanted: Collection[Tensor],
+    arithmetic: str,
+    evaluate: Evaluate,
+) -> None:
+    """As `evaluate(nodes, values, arithmetic)`, except that only the `wanted` results are sure to be added."""
+    if library.backend() == "xla" or jax.default_backend() != "cpu":
+        return evaluate(nodes, values, arithmetic)
+    last_use = {tensor: index for index, node in enumerate(nodes) for tensor in node.inputs}
+    end = 0
+    for fusible, group in itertools.groupby(nodes, lambda node: _is_fusible(node, arithmetic)):
+        members = tuple(group)
+        end += len(members)
+        made = [node.output for node in members] if fusible else []
+        outputs = tuple(tensor for tensor in made if tensor in wanted or last_use.get(tensor, -1) >= end)
+        if (
+            len(members) == 1
+            or not outputs
+            or not any(operators.has_kernel(OPERATORS[n.op]) for n in members)
+        ):
+            evaluate(members, values, arithmetic)
+            continue
+        inputs = tuple(dict.fromkeys(t for node in members for t in _data(node) if t not in made))
+        run = Run(members, inputs, outputs, arithmetic, evaluate)
+        results = _run_p.bind(*(values[tensor] for tensor in inputs), kernel=run, levels=())
+        values.update(zip(outputs, results, strict=True))
+
+
+def _data(node: Node) -> tuple[Tensor, ...]:
+    return node.inputs[: operators.data_operands(OPERATORS[node.op])]
+
+
+def _call(node: Node, arithmetic: str) -> Call:
+    return Call(
+        node.attrs, tuple(t and t.spec for t in node.inputs), tuple(t.spec for t in node.outputs), arithmetic
+    )
+
+
+def _is_fusible(node: Node, arithmetic: str) -> bool:
+    if node.op not in OPERATORS or not node.inputs or len(node.outputs) != 1:
+        return False
+    data = _data(node)
+    if any(t is None or t.data is not None or t.variable for t in data):
+        return False
+    if any(t is not None and t.data is None for t in node.inputs[len(data) :]):
+        return False
+    if node.op in RESHAPES:
+        return node.output.dtype == data[0].dtype and node.output.dtype.itemsize == 1
+    operator, call = OPERATORS[node.op], _call(node, arithmetic)
+    return operators.supports(operator, call, *_constants(node)) and operators.is_one_image(operator, call)
+
+
+def _constants(node: Node) -> list[Array]:
+    return [tensor and tensor.data for tensor in node.inputs[len(_data(node)) :]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """The kernel of `qjax_run`. Wherever the native kernels cannot be used, it is its operators in turn."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    arithmetic: str
+    evaluate: Evaluate
+
+    def __repr__(self) -> str:
+        return " ".join(f"qjax_{node.op.lower()}" for node in self.nodes)
+
+    def compute(self, *operands: Array) -> list[Array]:
+        values = {
+            t: t.data for node in self.nodes for t in node.inputs if t is not None and t.data is not None
+        }
+        values.update(zip(self.inputs, operands, strict=True))
+        self.evaluate(self.nodes, values, self.arithmetic)
+        return [values[tensor] for tensor in self.outputs]
+
+    def tangent(
+        self, operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> list[None]:
+        return [None] * len(results)
+
+
+def _native_form(run: Run, levels: Levels) -> Callable[..., Sequence[Array]] | None:
+    kernels = library.selected()
+    if kernels is None or not all(map(all, levels)):
+        return None
+    # A reshape moves no byte: its result is another name for what it reads.
+    stored = {tensor: tensor for tensor in run.inputs}
+    links = []
+    for node in run.nodes:
+        sources = tuple(stored[tensor] for tensor in _data(node))
+        stored[node.output] = sources[0] if node.op in RESHAPES else node.output
+        if node.op not in RESHAPES:
+            step = operators.describe(OPERATORS[node.op], _call(node, run.arithmetic), *_constants(node))
+            links.append(Link(step, sources, node.output))
+    written = list(dict.fromkeys(stored[t] for t in run.outputs if stored[t] not in run.inputs))
+    if not written or sum(math.prod(link.step.output) + 64 for link in links) >= 2**31:
+        return None
+    buffers = [*run.inputs, *written]
+    program = pack(kernels, links, buffers)
+
+    def compute(*operands: Array) -> list[Array]:
+        inputs = [x.reshape(-1) for x in operands]
+        results = [jax.ShapeDtypeStruct((tensor.size,), tensor.dtype) for tensor in written]
+        flat = dict(zip(buffers, inputs + calls.call(kernels.run, [program], inputs, results), strict=True))
+        return [flat[stored[tensor]].reshape(tensor.shape) for tensor in run.outputs]
+
+    return compute
+
+
+CPU_FORMS[Run] = _native_form

@@ -1,0 +1,61 @@
+"""Calls into the kernels from a lowering: for a packed run, and for one operator of a training step."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..definition import Operator
+from ..fixedpoint.scales import Array, namespace
+from ..primitive import Levels, OperatorKernel
+from . import library, operators
+from .steps import Link, outline, pack
+
+
+def call(
+    target: str, fixed: Sequence[Array], inputs: Sequence[Array], results: Sequence[Array]
+) -> list[Array]:
+    """Run a program on `inputs`. They and `results`, which give only shapes and types, end in one sample."""
+    # Under vmap the kernels see more leading axes, and `fixed` is not copied for each sample.
+    return list(jax.ffi.ffi_call(target, results, vmap_method="expand_dims")(*fixed, *inputs))
+
+
+def operator_form(kernel: OperatorKernel, levels: Levels) -> Callable[..., Sequence[Array]] | None:
+    """The native stand-in for `kernel.compute`."""
+    operator = kernel.operator
+    kernels = library.selected() if operators.has_kernel(operator) else None
+    if kernels is None or not all(_maps_only_data(kernel, operator, level) for level in levels):
+        return None
+
+    def compute(*leaves: Array) -> list[Array]:
+        use, operands = kernel.unpack(leaves)
+        count = operators.data_operands(operator)
+        values = [operand and operand.values for operand in operands]
+        if not operators.supports(operator, use, *values[count:]):
+            return kernel.compute(*leaves)
+        step = operators.describe(operator, use, *values[count:])
+        inputs = [jnp.reshape(x, (-1, math.prod(step.input))) for x in values[:count]]
+        results = [jax.ShapeDtypeStruct((len(inputs[0]), math.prod(step.output)), use.output.dtype)]
+        links, buffers = [Link(step, tuple(range(count)), count)], range(count + 1)
+        numbers = step.numbers()
+        if namespace(numbers, step.weights) is np:
+            (flat,) = call(kernels.run, [pack(kernels, links, buffers)], inputs, results)
+        else:
+            (flat,) = call(
+                kernels.pack_and_run, [outline(links, buffers), numbers, step.weights], inputs, results
+            )
+        shape = use.output.shape or jax.eval_shape(kernel.compute, *leaves)[0].shape
+        return kernel.with_reals(use, [flat.reshape(shape)])
+
+    return compute
+
+
+def _maps_only_data(kernel: OperatorKernel, operator: Operator, level: Sequence[bool]) -> bool:
+    """Whether a `vmap` runs over samples, with one set of weights and scales for all of them."""
+    remaining = iter(level)
+    operands, ranges = kernel.structure.unflatten(c is None and next(remaining) for c in kernel.constants)
+    count = operators.data_operands(operator)
+    shared = (operands[count:], ranges, [(x.scale, x.zero_point) for x in operands[:count]])
+    return all(x.values for x in operands[:count]) and not any(jax.tree.leaves(shared))

@@ -1,0 +1,122 @@
+// The library's entry points. They use the FFI's C interface, which compiles seconds faster than the C++ one.
+#include "program.h"
+#include "xla/ffi/api/c_api.h"
+
+#define QJAX_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace qjax {
+namespace {
+
+// Helpers can start after the call has returned, so the last one out frees it.
+struct SharedCall : Call {
+  using Call::Call;
+  std::atomic<int> users{1};
+  void release() {
+    if (users.fetch_sub(1) == 1) delete this;
+  }
+};
+
+void discard(const XLA_FFI_CallFrame* frame, XLA_FFI_Error* error) {
+  XLA_FFI_Error_Destroy_Args args{XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
+  frame->api->XLA_FFI_Error_Destroy(&args);
+}
+
+XLA_FFI_Error* out_of_memory(const XLA_FFI_CallFrame* frame) {
+  XLA_FFI_Error_Create_Args args{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr,
+                                 "qjax's native kernels ran out of memory", XLA_FFI_Error_Code_RESOURCE_EXHAUSTED};
+  return frame->api->XLA_FFI_Error_Create(&args);
+}
+
+// XLA calls each handler once to ask which version of the interface it was built for.
+bool answered_query(const XLA_FFI_CallFrame* frame) {
+  if (!frame->extension_start || frame->extension_start->type != XLA_FFI_Extension_Metadata) return false;
+  XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
+  metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+  metadata->traits = 0;
+  metadata->state_type_id = XLA_FFI_TypeId{0};
+  return true;
+}
+
+int pool_threads(const XLA_FFI_CallFrame* frame) {
+  int64_t threads = 1;
+  XLA_FFI_ThreadPool_NumThreads_Args args{XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE, nullptr, frame->ctx, &threads};
+  if (XLA_FFI_Error* error = frame->api->XLA_FFI_ThreadPool_NumThreads(&args)) discard(frame, error);
+  return int(threads);
+}
+
+const XLA_FFI_Buffer& argument(const XLA_FFI_CallFrame* frame, int index) {
+  return *(const XLA_FFI_Buffer*)frame->args.args[index];
+}
+
+// The program's buffers are the arguments from `first` on, then the results. Each is [..., one sample].
+XLA_FFI_Error* execute(const XLA_FFI_CallFrame* frame, const Program& program, int first) {
+  static thread_local Reserve reserve;
+  char** buffers = (char**)reserve.get((frame->args.size + frame->rets.size) * sizeof(char*));
+  if (!buffers) return out_of_memory(frame);
+  int count = 0;
+  for (int i = first; i < frame->args.size; i++) buffers[count++] = (char*)argument(frame, i).data;
+  for (int i = 0; i < frame->rets.size; i++) buffers[count++] = (char*)((XLA_FFI_Buffer*)frame->rets.rets[i])->data;
+  const XLA_FFI_Buffer& input = argument(frame, first);
+  int64_t samples = 1;
+  for (int axis = 0; axis + 1 < input.rank; axis++) samples *= input.dims[axis];
+  if (samples == 0) return nullptr;
+
+  SharedCall* call = new SharedCall(program, buffers, samples, pool_threads(frame));
+  if (!call->prepare()) return call->release(), out_of_memory(frame);
+  auto help = [](void* shared) {
+    ((SharedCall*)shared)->help();
+    ((SharedCall*)shared)->release();
+  };
+  for (int i = 0; i < call->helpers(); i++) {
+    call->users++;
+    XLA_FFI_ThreadPool_Schedule_Args args{XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr, frame->ctx, help, call};
+    if (XLA_FFI_Error* error = frame->api->XLA_FFI_ThreadPool_Schedule(&args)) discard(frame, error), call->users--;
+  }
+  call->lead();
+  call->release();
+  return nullptr;
+}
+
+}  // namespace
+
+QJAX_EXPORT int64_t qjax_pack(const Outline* outline, const void* const* arrays, char* to) {
+  return pack(outline, arrays, to);
+}
+
+// Arguments: a packed program, then its inputs.
+QJAX_EXPORT XLA_FFI_Error* qjax_run(XLA_FFI_CallFrame* frame) {
+  if (answered_query(frame)) return nullptr;
+  return execute(frame, *(const Program*)argument(frame, 0).data, 1);
+}
+
+// For weights that are known only now. Arguments: the outline of one step, its numbers, its weights, its inputs.
+QJAX_EXPORT XLA_FFI_Error* qjax_pack_and_run(XLA_FFI_CallFrame* frame) {
+  if (answered_query(frame)) return nullptr;
+  static thread_local Reserve reserve;
+  const Outline* outline = (const Outline*)argument(frame, 0).data;
+  const void* arrays[] = {argument(frame, 1).data, argument(frame, 2).data};
+  const int64_t size = pack(outline, nullptr, nullptr);
+  char* program = reserve.get(size);
+  if (!program) return out_of_memory(frame);
+  memset(program, 0, size);
+  pack(outline, arrays, program);
+  return execute(frame, *(const Program*)program, 3);
+}
+
+// Does only the kernels' multiply-adds, in registers, and returns how many: the peak that benchmarks cite.
+QJAX_EXPORT int64_t qjax_peak(int64_t rounds) {
+  constexpr int kSums = kTileRows * kTileVectors;
+  volatile int32_t source = 1;
+  Ints sums[kSums], total = {};
+  for (Ints& sum : sums) sum = splat(source);
+  const Ints w = splat(source);
+  for (int64_t round = 0; round < rounds; round++) {
+    QJAX_UNROLL
+    for (int i = 0; i < kSums; i++) sums[i] = dot(sums[i], sums[(i + kSums / 2) % kSums], w);
+  }
+  for (Ints sum : sums) total += sum;
+  source = total[0];
+  return rounds * kSums * kLanes * kGroup;
+}
+
+}  // namespace qjax

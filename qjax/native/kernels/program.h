@@ -1,0 +1,183 @@
+// A program is a run of steps, packed with their weights into one block that holds no address.
+#pragma once
+#include <sched.h>
+#include <stdlib.h>
+
+#include <atomic>
+
+#include "convolution.h"
+#include "depthwise.h"
+#include "simple.h"
+
+namespace qjax {
+
+// Python's description of a program: this, then a Description for each step.
+struct Outline {
+  int32_t steps, arena;  // The arena's bytes for one sample.
+};
+
+struct Program : Outline {
+  int64_t scratch, work;
+  const Step& step(int index) const { return ((const Step*)(this + 1))[index]; }
+};
+
+// Returns the program's size in bytes. Given zeroed memory of that size, it also packs the program there
+// from `arrays`: the numbers and the weights of each step.
+inline int64_t pack(const Outline* outline, const void* const* arrays, char* to) {
+  Program program{*outline, 0, 0};
+  int64_t size = aligned(sizeof(Program) + outline->steps * sizeof(Step));
+  for (int i = 0; i < outline->steps; i++) {
+    const int64_t position = sizeof(Program) + i * sizeof(Step);
+    Step unused;
+    Step& s = to ? *(Step*)(to + position) : unused;
+    (Description&)s = ((const Description*)(outline + 1))[i];
+    const Sizes sizes = s.kind == kConvolution ? convolution::plan(s)
+                        : s.kind == kDepthwise ? depthwise::plan(s)
+                                               : simple::plan(s);
+    s.period = ceil_div(kBlock, s.out_channels) * s.out_channels;
+    auto reserve = [&](int64_t bytes) { return (size += aligned(bytes)) - aligned(bytes) - position; };
+    s.rescaling = reserve(8 * table_length(s));
+    s.offsets = reserve(sizes.offsets);
+    s.weights = reserve(sizes.weights);
+    program.scratch = max(program.scratch, aligned(sizes.scratch));
+    program.work += s.work;
+    if (!to) continue;
+
+    const Numbers* numbers = (const Numbers*)arrays[2 * i];
+    const int32_t* bias = (const int32_t*)(numbers + 1);
+    (Numbers&)s = *numbers;
+    if (s.unsigned_input) s.input_zero -= 128;
+    if (s.unsigned_input && s.kind == kAdd) s.second_zero -= 128;
+    if (s.unsigned_output) s.output_zero -= 128, s.low -= 128, s.high -= 128;
+    pack_rescaling(s, bias + s.out_channels, bias + 2 * s.out_channels);
+    auto pack_weights = s.kind == kConvolution ? convolution::pack : s.kind == kDepthwise ? depthwise::pack : simple::pack;
+    pack_weights(s, (const int8_t*)arrays[2 * i + 1], bias);
+  }
+  if (to) *(Program*)to = program;
+  return size;
+}
+
+// Memory that a thread keeps between calls.
+class Reserve {
+ public:
+  ~Reserve() { free(memory_); }
+  char* get(int64_t bytes) {
+    if (bytes > size_ || !memory_) {
+      free(memory_);
+      size_ = aligned(bytes + 1);
+      memory_ = (char*)aligned_alloc(64, size_);
+    }
+    return memory_;
+  }
+
+ private:
+  char* memory_ = nullptr;
+  int64_t size_ = 0;
+};
+
+// One run of a program over a batch, shared by the threads that help with it.
+//
+// Threads claim tasks in order. With enough samples, a task takes a group of them through every step, so
+// that its activations stay in that core's cache. Otherwise a task is a piece of one step, and waits for
+// the step before. Nobody waits for a task that is unclaimed, so helpers may come late or never.
+class Call {
+ public:
+  Call(const Program& program, char* const* buffers, int64_t samples, int threads)
+      : program_(program), buffers_(buffers), samples_(samples) {
+    threads_ = max<int64_t>(1, min<int64_t>(threads, program.work * samples / kThreadWork));
+    by_step_ = samples < threads_;
+    if (by_step_) {
+      group_ = samples;
+      for (int i = 0; i < program.steps; i++) tasks_ += pieces(program.step(i));
+    } else {
+      const int64_t share = threads_ > 1 ? ceil_div(samples, 2 * threads_) : samples;
+      group_ = max<int64_t>(1, min(share, min<int64_t>(kGroupBytes / (program.arena + 1), kGroupWork / program.work)));
+      if (group_ > kTileRows) group_ -= group_ % kTileRows;
+      tasks_ = ceil_div(samples, group_);
+    }
+    arena_bytes_ = program.arena * group_;
+    scratch_bytes_ = program.scratch;
+  }
+
+  int helpers() const { return threads_ - 1; }
+
+  // For the thread that made the call: takes the memory that it needs, or says that there is none.
+  bool prepare() { return (shared_arena_ = memory()) != nullptr; }
+
+  // For that thread too: works, and returns once every task is done.
+  void lead() {
+    work(shared_arena_);
+    wait_for(tasks_);
+  }
+
+  // For the others. Until it has claimed a task, a helper must not read the program, which may be gone.
+  void help() {
+    if (next_.load() >= tasks_) return;
+    if (char* own = memory()) work(own);
+  }
+
+ private:
+  // In vector operations, of which a core does a few thousand in a microsecond.
+  static constexpr int64_t kThreadWork = 400000, kPieceWork = 25000, kGroupWork = 1000000;
+  static constexpr int64_t kGroupBytes = 96 << 10;
+
+  char* memory() const {
+    static thread_local Reserve reserve;
+    return reserve.get(arena_bytes_ + scratch_bytes_);
+  }
+
+  int64_t pieces(const Step& s) const {
+    const int64_t most = min<int64_t>(threads_, s.out_height * samples_);
+    return max<int64_t>(1, min(most, s.work * samples_ / kPieceWork));
+  }
+
+  void wait_for(int64_t count) const {
+    for (int spins = 0; done_.load(std::memory_order_acquire) < count; spins++)
+      if (spins > 4000) sched_yield();
+  }
+
+  void work(char* own) {
+    int index = 0;
+    for (int64_t task, start = 0; (task = next_.fetch_add(1)) < tasks_; done_.fetch_add(1)) {
+      if (by_step_) {
+        while (task >= start + pieces(program_.step(index))) start += pieces(program_.step(index++));
+        wait_for(start);
+        const Step& s = program_.step(index);
+        const int64_t rows = s.out_height * samples_, piece = task - start, count = pieces(s);
+        run(s, 0, rows * piece / count, rows * (piece + 1) / count, shared_arena_, own + arena_bytes_);
+        continue;
+      }
+      const int64_t sample = task * group_, count = min(group_, samples_ - sample);
+      for (int i = 0; i < program_.steps; i++)
+        run(program_.step(i), sample, 0, program_.step(i).out_height * count, own, own + arena_bytes_);
+    }
+  }
+
+  void run(const Step& s, int64_t sample, int64_t first, int64_t last, char* arena, char* scratch) const {
+    auto address = [&](Place place, int64_t size) {
+      return (int8_t*)(place.buffer < 0 ? arena + place.offset * group_ : buffers_[place.buffer] + sample * size);
+    };
+    const Job job{address(s.input, s.input_size()), address(s.second, s.input_size()),
+                  address(s.output, s.output_size()), first, last, scratch};
+    switch (s.kind) {
+      case kConvolution: return convolution::run(s, job);
+      case kDepthwise: return depthwise::run(s, job);
+      case kAdd: return simple::add(s, job);
+      case kMaxPool: return simple::pool<kMaxPool>(s, job);
+      case kAveragePool: return simple::pool<kAveragePool>(s, job);
+      case kMean: return simple::pool<kMean>(s, job);
+      case kPad: return simple::pad(s, job);
+      case kTable: return simple::look_up(s, job);
+    }
+  }
+
+  const Program& program_;
+  char* const* buffers_;
+  int64_t samples_, group_, tasks_ = 0, arena_bytes_, scratch_bytes_;
+  int threads_;
+  bool by_step_;
+  char* shared_arena_ = nullptr;
+  std::atomic<int64_t> next_{0}, done_{0};
+};
+
+}  // namespace qjax

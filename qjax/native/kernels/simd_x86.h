@@ -1,0 +1,128 @@
+// AVX2 multiplies 16-bit pairs, since its 8-bit product saturates. VNNI multiplies unsigned by signed bytes.
+#pragma once
+#ifndef QJAX_INTRINSICS  // Tests name a header that emulates them.
+#define QJAX_INTRINSICS <immintrin.h>
+#endif
+#include QJAX_INTRINSICS
+
+namespace qjax {
+
+#ifdef QJAX_AVX512_VNNI
+QJAX_VECTORS(16)
+typedef __m512i Register;
+#define X86(name) _mm512_##name
+constexpr int kTileRows = 6, kTileVectors = 4;
+#else
+QJAX_VECTORS(8)
+typedef __m256i Register;
+#define X86(name) _mm256_##name
+constexpr int kTileRows = 6, kTileVectors = 2;
+#endif
+
+#ifdef QJAX_AVX2
+typedef int16_t Element;
+constexpr int kGroup = 2, kInputOffset = 0;
+#else
+typedef int8_t Element;
+constexpr int kGroup = 4, kInputOffset = 128;
+#endif
+constexpr int kInterleaved = 16;
+
+QJAX_INLINE Ints dot(Ints sum, Ints x, Ints w) {
+#if defined(QJAX_AVX2)
+  sum = (Ints)X86(add_epi32)((Register)sum, X86(madd_epi16)((Register)x, (Register)w));
+#elif defined(QJAX_AVX_VNNI)
+  sum = (Ints)_mm256_dpbusd_avx_epi32((Register)sum, (Register)x, (Register)w);
+#else
+  sum = (Ints)_mm512_dpbusd_epi32((Register)sum, (Register)x, (Register)w);
+#endif
+#if !defined(QJAX_AVX512_VNNI) || defined(__AVX512F__)
+  asm("" : "+v"(sum));  // Keeps the compiler from reordering the sums, which spills them.
+#endif
+  return sum;
+}
+
+QJAX_INLINE Longs odd_lanes(Longs pairs) {
+#ifdef QJAX_AVX512_VNNI
+  return (Longs)X86(srli_epi64)((Register)pairs, 32);
+#else
+  return (Longs)X86(shuffle_epi32)((Register)pairs, 0xF5);
+#endif
+}
+
+template <Rounding mode>
+QJAX_INLINE Longs nudged_product(Longs x, Longs multiplier) {
+  Longs product = (Longs)X86(mul_epi32)((Register)x, (Register)multiplier);
+  if (mode != kOnce) product += int64_t{1} << 30;
+  if (mode == kTwice) product -= x & (int64_t{1} << 31);
+  return product;
+}
+
+template <Rounding mode>
+QJAX_INLINE Ints halves(Ints x, Ints multiplier, Ints shift) {
+  Register even = (Register)odd_lanes(nudged_product<mode>((Longs)x, (Longs)multiplier));
+  Register odd = (Register)nudged_product<mode>(odd_lanes((Longs)x), odd_lanes((Longs)multiplier));
+#ifdef QJAX_AVX512_VNNI
+  return (Ints)_mm512_mask_blend_epi32(0xAAAA, even, odd) >> shift;
+#else
+  return (Ints)_mm256_blend_epi32(even, odd, 0xAA) >> shift;
+#endif
+}
+
+template <bool halve>
+QJAX_INLINE Bytes narrow(const Ints* v, Shorts offset) {
+  Shorts low = (Shorts)X86(adds_epi16)(X86(packs_epi32)((Register)v[0], (Register)v[1]), (Register)offset);
+  Shorts high = (Shorts)X86(adds_epi16)(X86(packs_epi32)((Register)v[2], (Register)v[3]), (Register)offset);
+  if (halve) low >>= 1, high >>= 1;
+  Register bytes = X86(packs_epi16)((Register)low, (Register)high);
+  // Packing works within 128-bit blocks.
+#ifdef QJAX_AVX512_VNNI
+  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return (Bytes)_mm512_permutexvar_epi32((Register)order, bytes);
+#else
+  const Ints order = {0, 4, 1, 5, 2, 6, 3, 7};
+  return (Bytes)_mm256_permutevar8x32_epi32(bytes, (Register)order);
+#endif
+}
+
+QJAX_INLINE Ints widen(const int8_t* from, int8_t flip) {
+#ifdef QJAX_AVX512_VNNI
+  return (Ints)_mm512_cvtepi8_epi32(_mm_xor_si128(load<__m128i>(from), _mm_set1_epi8(flip)));
+#else
+  __m128i bytes = _mm_loadl_epi64((const __m128i*)from);
+  return (Ints)_mm256_cvtepi8_epi32(_mm_xor_si128(bytes, _mm_set1_epi8(flip)));
+#endif
+}
+
+#ifdef QJAX_AVX512_VNNI
+QJAX_INLINE void interleave(const int8_t* const* rows, int at, int8_t flip, int32_t* to) {
+  Register all = _mm512_castsi128_si512(load<__m128i>(rows[0] + at));
+  all = _mm512_inserti32x4(all, load<__m128i>(rows[1] + at), 1);
+  all = _mm512_inserti32x4(all, load<__m128i>(rows[2] + at), 2);
+  all = _mm512_inserti32x4(all, load<__m128i>(rows[3] + at), 3);
+  // Two 4x4 transposes: of 32-bit lanes across the register, then of bytes within each 128 bits.
+  const Ints lanes = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  const Ints bytes = (lanes >> 2) * 0x01010101 + 0x0C080400;
+  all = _mm512_shuffle_epi8(_mm512_permutexvar_epi32((Register)lanes, all), (Register)bytes);
+  store(to, (Bytes)all ^ flip);
+}
+#else
+QJAX_INLINE void interleave(const int8_t* const* rows, int at, int8_t flip, int32_t* to) {
+  __m128i row[kGroup];
+  QJAX_UNROLL
+  for (int i = 0; i < kGroup; i++) row[i] = _mm_xor_si128(load<__m128i>(rows[i] + at), _mm_set1_epi8(flip));
+  __m128i low = _mm_unpacklo_epi8(row[0], row[1]), high = _mm_unpackhi_epi8(row[0], row[1]);
+#ifdef QJAX_AVX2
+  store(to, _mm256_cvtepi8_epi16(low));
+  store(to + 8, _mm256_cvtepi8_epi16(high));
+#else
+  __m128i next_low = _mm_unpacklo_epi8(row[2], row[3]), next_high = _mm_unpackhi_epi8(row[2], row[3]);
+  store(to, _mm_unpacklo_epi16(low, next_low));
+  store(to + 4, _mm_unpackhi_epi16(low, next_low));
+  store(to + 8, _mm_unpacklo_epi16(high, next_high));
+  store(to + 12, _mm_unpackhi_epi16(high, next_high));
+#endif
+}
+#endif
+
+}  // namespace qjax

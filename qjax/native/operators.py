@@ -1,0 +1,231 @@
+"""Which uses of which operators the kernels can compute, and as what step."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..definition import Call, Operator, Spec
+from ..fixedpoint.scales import Array, namespace
+from ..ops.accumulate import output_multiplier
+from ..ops.binary import add_multipliers
+from ..ops.convolution import multiplies_scales_in_float32
+from ..ops.reductions import mean_multiplier, resolve_axes
+from ..ops.windows import Window
+from .steps import Kind, Step
+
+TABLES = frozenset(
+    "ABS ELU EXP GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 "  # noqa: SIM905
+    "RSQRT SQRT TANH".split()
+)
+"""Functions of one element. Within a run they are looked up in a table that the operator itself fills."""
+
+MOST_GROUPS = 16
+"""A grouped convolution runs as a full one with zeros, which pays only while the groups are few."""
+
+LARGEST_TENSOR = 2**28
+"""Bytes of one sample. The kernels count within a sample in 32 bits."""
+
+
+def data_operands(operator: Operator) -> int:
+    """How many operands, from the first, change with each sample."""
+    return 2 if operator.name in ("ADD", "SUB") else 1
+
+
+def has_kernel(operator: Operator) -> bool:
+    """Whether a call to the kernels can pay for this operator alone."""
+    return operator.name in _DESCRIBE and operator.name not in TABLES and operator.name != "PAD"
+
+
+def supports(operator: Operator, call: Call, *constants: Array) -> bool:
+    """Whether the kernels compute this call, if it is a valid one. `constants` are the operands after its data."""
+    name, data = operator.name, call.inputs[: data_operands(operator)]
+    if name not in _DESCRIBE or not all(
+        _is_bytes(spec) and spec.scale.size == 1 for spec in (*data, call.output)
+    ):
+        return False
+    if name in TABLES:
+        return True
+    if any(spec.dtype != call.output.dtype or spec.shape != call.input.shape for spec in data):
+        return False
+    if operator.weights is not None:
+        return len(call.inputs) > 1 and _supports_weights(name, call.input, call.inputs[1])
+    if name == "MEAN":
+        over = sorted({int(axis) % max(len(call.input.shape), 1) for axis in np.ravel(constants[:1])})
+        return bool(over) and over[-1] - over[0] + 1 == len(over)
+    if name == "PAD":
+        spatial = (
+            np.shape(constants) == (1, 4, 2) and not constants[0][[0, 3]].any() and np.min(constants) >= 0
+        )
+        return bool(spatial and call.input.zero_point == call.output.zero_point)
+    return True
+
+
+def _supports_weights(name: str, x: Spec, weights: Spec) -> bool:
+    if not _is_bytes(weights) or weights.dtype != x.dtype:
+        return False
+    if name != "FULLY_CONNECTED":
+        if len(x.shape) != 4 or len(weights.shape) != 4:
+            return False
+        depth = x.shape[3] if weights.shape[3] == x.shape[3] else weights.shape[3] if name == "CONV_2D" else 1
+        if x.shape[3] > MOST_GROUPS * depth:
+            return False
+    if weights.dtype == np.uint8:
+        return weights.zero_point.size == 1
+    return isinstance(weights.zero_point, jax.Array) or not weights.zero_point.any()
+
+
+def is_one_image(operator: Operator, call: Call) -> bool:
+    """Whether one step covers the whole input. A window's step covers one image of it."""
+    return not (operator.name.endswith("_2D") or operator.name == "PAD") or call.input.shape[:1] == (1,)
+
+
+def _is_bytes(spec: Spec | None) -> bool:
+    if spec is None or spec.scale is None or spec.dtype not in (np.int8, np.uint8):
+        return False
+    return spec.shape is None or 0 < math.prod(spec.shape) <= LARGEST_TENSOR
+
+
+def describe(operator: Operator, call: Call, *constants: Array) -> Step:
+    """The step for a supported call, from the operands after its data."""
+    return _DESCRIBE[operator.name](operator, call, *constants)
+
+
+def _step(call: Call, kind: Kind, image: Any, output: Any, **fields: Any) -> Step:
+    return Step(
+        kind,
+        image,
+        output,
+        unsigned_input=call.input.dtype == np.uint8,
+        unsigned_output=call.output.dtype == np.uint8,
+        input_zero=call.input.zero_point,
+        output_zero=call.output.zero_point,
+        bounds=call.bounds(),
+        **fields,
+    )
+
+
+def _sliding(call: Call, kind: Kind, size: Any, channels: int, **fields: Any) -> Step:
+    window = Window.of(call, call.input, tuple(size))
+    if kind is Kind.CONVOLUTION and window.size == (1, 1) == tuple(window.stride):
+        pixels = math.prod(window.image)
+        return _step(call, kind, (pixels, 1, call.input.shape[3]), (pixels, 1, channels), **fields)
+    geometry = {"kernel": window.size, "stride": window.stride, "dilation": window.dilation}
+    before = tuple(before for before, _ in window.padding)
+    return _step(
+        call, kind, call.input.shape[1:], (*window.output, channels), before=before, **geometry, **fields
+    )
+
+
+def _weighted(operator: Operator, call: Call, weights: Array, bias: Array | None) -> dict[str, Any]:
+    in_float32 = multiplies_scales_in_float32(operator.name, call)
+    multiplier, shift = output_multiplier(call, *call.inputs[:2], float32_product=in_float32)
+    unsigned = weights.dtype == np.uint8
+    return {
+        "weights": weights,
+        "unsigned_weights": unsigned,
+        "second_zero": call.inputs[1].zero_point if unsigned else 0,
+        "bias": 0 if bias is None else bias,
+        "multiplier": multiplier,
+        "shift": shift,
+    }
+
+
+def _convolution(operator: Operator, call: Call, weights: Array, bias: Array | None = None) -> Step:
+    filters, height, width, depth = weights.shape
+    groups = call.input.shape[3] // depth
+    if groups > 1:
+        xp = namespace(weights, call.inputs[1].zero_point)
+        own = (np.arange(filters) // (filters // groups))[:, None, None, None] == np.arange(
+            groups * depth
+        ) // depth
+        zero = call.inputs[1].zero_point.ravel()[0].astype(weights.dtype)
+        weights = xp.where(own, xp.tile(weights, (1, 1, 1, groups)), zero)
+    return _sliding(
+        call, Kind.CONVOLUTION, (height, width), filters, **_weighted(operator, call, weights, bias)
+    )
+
+
+def _depthwise(operator: Operator, call: Call, weights: Array, bias: Array | None = None) -> Step:
+    channels = weights.shape[3]
+    if channels != call.input.shape[3]:
+        return _convolution(operator, call, weights.transpose(3, 1, 2, 0), bias)
+    return _sliding(
+        call, Kind.DEPTHWISE, weights.shape[1:3], channels, **_weighted(operator, call, weights, bias)
+    )
+
+
+def _dense(operator: Operator, call: Call, weights: Array, bias: Array | None = None) -> Step:
+    units, depth = weights.shape
+    rows = math.prod(call.input.shape) // depth
+    fields = _weighted(operator, call, weights, bias)
+    once = call.arithmetic == "litert"
+    return _step(call, Kind.CONVOLUTION, (rows, 1, depth), (rows, 1, units), single_rounding=once, **fields)
+
+
+def _add(operator: Operator, call: Call) -> Step:
+    first, (second, second_shift), (multiplier, shift) = add_multipliers(call, spare_bits=20)
+    flat = (math.prod(call.input.shape), 1, 1)
+    return _step(
+        call,
+        Kind.ADD,
+        flat,
+        flat,
+        second_zero=call.inputs[1].zero_point,
+        addend_rescaling=(*first, -second if operator.name == "SUB" else second, second_shift),
+        multiplier=multiplier,
+        shift=shift,
+    )
+
+
+def _pool(operator: Operator, call: Call) -> Step:
+    kind = Kind.MAX_POOL if operator.name == "MAX_POOL_2D" else Kind.AVERAGE_POOL
+    return _sliding(call, kind, call["window"], call.input.shape[3])
+
+
+def _mean(operator: Operator, call: Call, axes: np.ndarray) -> Step:
+    shape = call.input.shape
+    over = resolve_axes(axes, len(shape))
+    rows, count, channels = map(
+        math.prod, (shape[: over[0]], shape[over[0] : over[-1] + 1], shape[over[-1] + 1 :])
+    )
+    multiplier, shift = mean_multiplier(call, count)
+    signed_zero = call.input.zero_point - (128 if call.input.dtype == np.uint8 else 0)
+    fields = {"kernel": (1, count), "bias": -count * signed_zero, "multiplier": multiplier, "shift": shift}
+    return _step(call, Kind.MEAN, (rows, count, channels), (rows, 1, channels), **fields)
+
+
+def _pad(operator: Operator, call: Call, widths: np.ndarray) -> Step:
+    shape = call.input.shape
+    height, width = (int(size) for size in shape[1:3] + widths[1:3].sum(axis=1))
+    return _step(call, Kind.PAD, shape[1:], (height, width, shape[3]), before=tuple(widths[1:3, 0]))
+
+
+def _table(operator: Operator, call: Call) -> Step:
+    every_byte = np.arange(256, dtype=np.uint8).view(call.input.dtype)
+    with (
+        jax.ensure_compile_time_eval(),
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.transfer_guard("allow"),
+    ):
+        table = np.asarray(operator.evaluate(call, every_byte)[0])
+    flat = (math.prod(call.input.shape), 1, 1)
+    return Step(Kind.TABLE, flat, flat, weights=table)
+
+
+_DESCRIBE: dict[str, Callable[..., Step]] = {
+    "CONV_2D": _convolution,
+    "DEPTHWISE_CONV_2D": _depthwise,
+    "FULLY_CONNECTED": _dense,
+    "ADD": _add,
+    "SUB": _add,
+    "MAX_POOL_2D": _pool,
+    "AVERAGE_POOL_2D": _pool,
+    "MEAN": _mean,
+    "PAD": _pad,
+    **dict.fromkeys(TABLES, _table),
+}

@@ -1,0 +1,123 @@
+"""Describes runs of operators to the kernels, and plans the memory between them."""
+
+import ctypes
+import enum
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..fixedpoint.scales import namespace
+from .library import Library
+
+Pair = tuple[int, int]
+Image = tuple[int, int, int]
+"""Height, width and channels. Element-wise steps see a tensor as (size, 1, 1)."""
+
+
+class Kind(enum.IntEnum):
+    CONVOLUTION = 0
+    DEPTHWISE = 1
+    ADD = 2
+    MAX_POOL = 3
+    AVERAGE_POOL = 4
+    MEAN = 5
+    PAD = 6
+    TABLE = 7
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One 8-bit operator on one sample. The first group of fields is `Description` in kernels/step.h."""
+
+    kind: Kind
+    input: Image
+    output: Image
+    kernel: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    before: Pair = (0, 0)
+    """Padding above and to the left; the output's size implies the rest."""
+    unsigned_input: bool = False
+    unsigned_output: bool = False
+    unsigned_weights: bool = False
+    single_rounding: bool = False
+
+    # `Numbers` in kernels/step.h. In training, these and all below are traced.
+    input_zero: Any = 0
+    second_zero: Any = 0
+    """Of the weights, or of the second addend."""
+    output_zero: Any = 0
+    bounds: tuple[Any, Any] = (-128, 127)
+    addend_rescaling: tuple[Any, Any, Any, Any] = (0, 0, 0, 0)
+    """Multiplier and shift for each addend. A negative second multiplier subtracts."""
+
+    bias: Any = 0
+    multiplier: Any = 0
+    shift: Any = 0
+    weights: Any = field(default_factory=lambda: np.zeros(1, np.int8))
+    """OHWI for a convolution, HWC for a depthwise one, or a table indexed by the input's byte."""
+
+    def description(self) -> list[int]:
+        # 255 less a zero point of 0 is the one weight that two int8 terms cannot hold.
+        two_terms = isinstance(self.second_zero, int | np.ndarray | np.integer) and np.all(self.second_zero)
+        weight_terms = self.unsigned_weights * (2 if two_terms else 3)
+        window = (*self.kernel, *self.stride, *self.dilation, *self.before)
+        types = (self.unsigned_input, self.unsigned_output, weight_terms)
+        return [self.kind, *self.input, *self.output, *window, *types, self.single_rounding]
+
+    def numbers(self) -> Any:
+        scalars = (self.input_zero, self.second_zero, self.output_zero, *self.bounds, *self.addend_rescaling)
+        parts = [(value, 1) for value in scalars]
+        parts += [(value, self.output[2]) for value in (self.bias, self.multiplier, self.shift)]
+        xp = namespace(*(value for value, _ in parts))
+        return xp.concatenate([xp.broadcast_to(_flat_int32(value), (size,)) for value, size in parts])
+
+
+def _flat_int32(value: Any) -> Any:
+    return namespace(value).asarray(value).astype(np.int32).reshape(-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """A step, and the tensors that it reads and writes, under any names."""
+
+    step: Step
+    inputs: tuple[Hashable, ...]
+    output: Hashable
+
+
+def outline(links: Sequence[Link], buffers: Sequence[Hashable]) -> np.ndarray:
+    """The run as `Outline` in kernels/program.h. Tensors that are not among `buffers` share an arena."""
+    last_use = {name: index for index, link in enumerate(links) for name in link.inputs}
+    places = {name: (index, 0) for index, name in enumerate(buffers)}
+    live: list[tuple[int, int, int]] = []  # Start, end and last use.
+    arena = 0
+    fields: list[int] = []
+    for index, link in enumerate(links):
+        if link.output not in places:
+            live = sorted(span for span in live if span[2] >= index)
+            size = -(-int(np.prod(link.step.output)) // 64) * 64
+            start = 0
+            for taken, end, _ in live:
+                if start + size <= taken:
+                    break
+                start = end
+            live.append((start, start + size, last_use.get(link.output, index)))
+            places[link.output] = (-1, start)
+            arena = max(arena, start + size)
+        for name in (link.inputs[0], link.inputs[-1], link.output):
+            fields += places[name]
+        fields += link.step.description()
+    return np.array([len(links), arena, *fields], np.int32)
+
+
+def pack(library: Library, links: Sequence[Link], buffers: Sequence[Hashable]) -> np.ndarray:
+    """The run with its weights in the kernels' own layout: the first argument of `library.run`."""
+    described = outline(links, buffers)
+    arrays = [np.ascontiguousarray(a) for link in links for a in (link.step.numbers(), link.step.weights)]
+    addresses = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
+    program = np.zeros(library.functions.qjax_pack(described.ctypes.data, None, None) // 4, np.int32)
+    library.functions.qjax_pack(described.ctypes.data, addresses, program.ctypes.data)
+    return program
