@@ -4,10 +4,16 @@
 from . import (  # noqa: F401
     activations,
     binary,
+    blocks,
     conversion,
     convolution,
+    indexing,
+    joining,
     layout,
     normalisation,
+    padding,
     pooling,
     reductions,
+    shapes,
+    slicing,
 )

@@ -1,0 +1,74 @@
+"""Operators that move blocks of pixels into channels or into the batch axis, and back."""
+
+import math
+
+import numpy as np
+
+from ..definition import Call, Scale
+from ..errors import QjaxError
+from ..fixedpoint.scales import Array
+from .axes import require_nhwc, size_pairs, sizes
+from .padding import pad_with, stored_zero
+from .registry import define
+
+
+def _space_to_depth(call: Call, x: Array) -> Array:
+    require_nhwc(x)
+    (batch, height, width, depth), block = x.shape, call["block_size"]
+    if block < 1 or height % block or width % block:
+        raise QjaxError(f"blocks of {block}x{block} do not tile an image of {height}x{width}")
+    x = x.reshape(batch, height // block, block, width // block, block, depth).swapaxes(2, 3)
+    return x.reshape(batch, height // block, width // block, block * block * depth)
+
+
+def _depth_to_space(call: Call, x: Array) -> Array:
+    require_nhwc(x)
+    (batch, height, width, depth), block = x.shape, call["block_size"]
+    if block < 1 or depth % block**2:
+        raise QjaxError(f"{depth} channels do not divide into blocks of {block}x{block}")
+    x = x.reshape(batch, height, width, block, block, depth // block**2).swapaxes(2, 3)
+    return x.reshape(batch, height * block, width * block, depth // block**2)
+
+
+def _block(x: Array, block_shape: np.ndarray) -> tuple[int, ...]:
+    block = sizes(block_shape, "block shape")
+    if len(block) != x.ndim - 2 or 0 in block:
+        raise QjaxError(f"blocks of shape {block} do not fit an input of shape {x.shape}")
+    return block
+
+
+def _space_to_batch(x: Array, block_shape: np.ndarray, paddings: np.ndarray, fill: Array) -> Array:
+    block = _block(x, block_shape)
+    x = pad_with(x, [(0, 0), *size_pairs(paddings, "paddings", len(block)), (0, 0)], fill)
+    batch, *image, depth = x.shape
+    if np.mod(image, block).any():
+        raise QjaxError(f"blocks of shape {block} do not tile a padded image of {tuple(image)}")
+    counts = [size // side for size, side in zip(image, block, strict=True)]
+    x = x.reshape(batch, *(size for pair in zip(counts, block, strict=True) for size in pair), depth)
+    x = x.transpose(*range(2, x.ndim - 1, 2), 0, *range(1, x.ndim - 1, 2), x.ndim - 1)
+    return x.reshape(batch * math.prod(block), *counts, depth)
+
+
+def _batch_to_space(call: Call, x: Array, block_shape: np.ndarray, crops: np.ndarray) -> Array:
+    block = _block(x, block_shape)
+    (batch, left_over), counts, depth = divmod(x.shape[0], math.prod(block)), x.shape[1:-1], x.shape[-1]
+    image = [count * side for count, side in zip(counts, block, strict=True)]
+    cuts = size_pairs(crops, "crops", len(block))
+    if left_over or any(sum(cut) > size for cut, size in zip(cuts, image, strict=True)):
+        raise QjaxError(f"blocks of shape {block} with crops {cuts} do not fit an input of shape {x.shape}")
+    x = x.reshape(*block, batch, *counts, depth)
+    interleaved = (axis for i in range(len(block)) for axis in (len(block) + 1 + i, i))
+    x = x.transpose(len(block), *interleaved, x.ndim - 1).reshape(batch, *image, depth)
+    return x[:, *(slice(before, size - after) for (before, after), size in zip(cuts, image, strict=True))]
+
+
+define("SPACE_TO_DEPTH", _space_to_depth, scale=Scale.SAME, attrs={"block_size": 2})
+define("DEPTH_TO_SPACE", _depth_to_space, scale=Scale.SAME, attrs={"block_size": 2})
+define(
+    "SPACE_TO_BATCH_ND",
+    lambda call, x, block, paddings: _space_to_batch(x, block, paddings, 0),
+    lambda call, x, block, paddings: _space_to_batch(x, block, paddings, stored_zero(call)),
+    Scale.SAME,
+    static=(1, 2),
+)
+define("BATCH_TO_SPACE_ND", _batch_to_space, scale=Scale.SAME, static=(1, 2))

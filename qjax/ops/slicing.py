@@ -1,0 +1,117 @@
+"""Operators that read or replace a box within an array. Its place may be computed, and its size may not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..definition import Call, Scale
+from ..errors import QjaxError
+from ..fixedpoint.scales import Array
+from .axes import integers
+from .registry import define
+
+
+def _stated_shape(call: Call) -> tuple[int, ...]:
+    if call.output.shape is None:
+        raise QjaxError("the size of the slice depends on computed values, and must be a constant")
+    return call.output.shape
+
+
+def _corner(x: Array, begin: Array) -> list[Array]:
+    if begin.size != x.ndim or begin.dtype.kind != "i":
+        raise QjaxError(f"the start is {begin.dtype}{list(begin.shape)}, and must be {x.ndim} integer(s)")
+    return list(jnp.ravel(begin))
+
+
+def _slice(call: Call, x: Array, begin: Array, size: np.ndarray) -> Array:
+    lengths = integers(size, "size", x.ndim)
+    if isinstance(begin, jax.Array):
+        lengths = _stated_shape(call) if -1 in lengths else lengths
+        return lax.dynamic_slice(x, _corner(x, begin), lengths, allow_negative_indices=False)
+    starts = integers(begin, "begin", x.ndim)
+    stops = [
+        whole if n == -1 else start + n for start, n, whole in zip(starts, lengths, x.shape, strict=True)
+    ]
+    if not all(0 <= a <= b <= whole for a, b, whole in zip(starts, stops, x.shape, strict=True)):
+        raise QjaxError(f"a slice of size {lengths} from {starts} leaves an array of shape {x.shape}")
+    return lax.slice(x, starts, stops)
+
+
+def _has(call: Call, mask: str, position: int) -> bool:
+    return bool(call[f"{mask}_mask"] >> position & 1)
+
+
+def _first_index(call: Call, position: int, begin: Array, step: int, size: int) -> Array:
+    if _has(call, "begin", position):
+        return 0 if step > 0 else size - 1
+    xp = jnp if isinstance(begin, jax.Array) else np
+    return xp.clip(begin + size * (begin < 0), *((0, size) if step > 0 else (-1, size - 1)))
+
+
+def _slice_of_axis(call: Call, position: int, begin: int, end: int, step: int, size: int) -> int | slice:
+    start = int(_first_index(call, position, begin, step, size))
+    if _has(call, "shrink_axis", position):
+        if not 0 <= start < size:
+            raise QjaxError(f"index {begin} is outside an axis of size {size}")
+        return start
+    if start < 0:
+        return slice(0, 0)
+    return slice(start, None if _has(call, "end", position) else end + start * call["offset"], step)
+
+
+def _computed_strided_slice(call: Call, x: Array, begin: Array, steps: tuple[int, ...]) -> Array:
+    if call["ellipsis_mask"] or call["new_axis_mask"]:
+        raise QjaxError("a slice with an ellipsis or a new axis must have constant bounds")
+    shape = _stated_shape(call)
+    shrunk = [_has(call, "shrink_axis", axis) for axis in range(len(steps))]
+    if len(shape) != x.ndim - sum(shrunk):
+        raise QjaxError(f"a slice of an array of shape {x.shape} cannot have the shape {shape}")
+    lengths = iter(shape)
+    for axis, step in enumerate(steps):
+        first = _first_index(call, axis, jnp.ravel(begin)[axis], step, x.shape[axis])
+        x = jnp.take(x, first + step * np.arange(1 if shrunk[axis] else next(lengths)), axis, mode="clip")
+    return jnp.squeeze(x, tuple(np.flatnonzero(shrunk)))
+
+
+def _strided_slice(call: Call, x: Array, begin: Array, end: Array, strides: np.ndarray) -> Array:
+    steps = integers(strides, "strides")
+    if 0 in steps or not begin.size == end.size == len(steps):
+        raise QjaxError(f"the strides are {list(steps)}, and must be one for each bound, and not zero")
+    if isinstance(begin, jax.Array) or isinstance(end, jax.Array):
+        return _computed_strided_slice(call, x, begin, steps)
+    kinds = [
+        "ellipsis" if _has(call, "ellipsis", i) else "new" if _has(call, "new_axis", i) else "axis"
+        for i in range(len(steps))
+    ]
+    skipped = x.ndim - kinds.count("axis")
+    if skipped < 0 or kinds.count("ellipsis") > 1:
+        raise QjaxError(f"{len(steps)} bounds with these masks do not fit an array of shape {x.shape}")
+    index: list[int | slice | None] = []
+    axis = 0
+    for position, bounds in enumerate(
+        zip(integers(begin, "begin"), integers(end, "end"), steps, strict=True)
+    ):
+        if kinds[position] == "new":
+            index.append(None)
+        elif kinds[position] == "ellipsis":
+            index += [slice(None)] * skipped
+            axis += skipped
+        else:
+            index.append(_slice_of_axis(call, position, *bounds, x.shape[axis]))
+            axis += 1
+    return jnp.asarray(x)[tuple(index)]
+
+
+def _update_slice(call: Call, x: Array, update: Array, begin: Array) -> Array:
+    """The start is moved so that the update fits."""
+    if update.ndim != x.ndim or np.greater(update.shape, x.shape).any():
+        raise QjaxError(f"an update of shape {update.shape} does not fit an array of shape {x.shape}")
+    return lax.dynamic_update_slice(x, update, _corner(x, begin), allow_negative_indices=False)
+
+
+_MASKS = dict.fromkeys(["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
+
+define("SLICE", _slice, scale=Scale.SAME, static=(2,))
+define("STRIDED_SLICE", _strided_slice, scale=Scale.SAME, attrs={**_MASKS, "offset": False}, static=(3,))
+define("DYNAMIC_UPDATE_SLICE", _update_slice, scale=Scale.SAME)
