@@ -24,15 +24,18 @@ def _mean_real(call: Call, x: Array, axes: np.ndarray) -> Array:
     return x.mean(axis=resolve_axes(axes, x.ndim), keepdims=call["keep_dims"])
 
 
-def _mean_integer(call: Call, x: Array, axes: np.ndarray) -> Array:
-    """The division by the count is folded into the multiplier."""
-    over = resolve_axes(axes, x.ndim)
-    count = math.prod(x.shape[axis] for axis in over)
+def mean_multiplier(call: Call, count: int) -> tuple[Array, Array]:
+    """The multiplier and shift from a sum to its mean: the division by the count is folded in."""
     multiplier, shift = quantize_multiplier(divide(call.input.scale, call.output.scale))
     extra = namespace(shift).minimum(min(count.bit_length() - 1, 32), 31 + shift)
-    multiplier = narrow((wide(multiplier) << wide(extra)) // count)
+    return narrow((wide(multiplier) << wide(extra)) // count), shift - extra
+
+
+def _mean_integer(call: Call, x: Array, axes: np.ndarray) -> Array:
+    over = resolve_axes(axes, x.ndim)
+    count = math.prod(x.shape[axis] for axis in over)
     total = centred(call, x).sum(axis=over, keepdims=call["keep_dims"], dtype=np.int32)
-    return rescale(total, multiplier, shift - extra) + call.output.zero_point
+    return rescale(total, *mean_multiplier(call, count)) + call.output.zero_point
 
 
 define("MEAN", _mean_real, _mean_integer, attrs={"keep_dims": False}, static=(1,))
