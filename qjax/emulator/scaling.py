@@ -1,7 +1,6 @@
 """Multiplication by a fixed-point scale, in the NPU's three rounding modes."""
 
 import enum
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,36 +17,49 @@ def rounding_of(registers: Registers, name: str) -> Rounding:
     return Rounding(registers.choice(f"{name}_PRECISION", 14, 2, options=3))
 
 
-@dataclass(frozen=True)
 class Scale:
     """`multiplier / 2**shift`. Each is one number, or an array that broadcasts against the values."""
 
-    multiplier: int | np.ndarray
-    shift: int | np.ndarray
-    rounding: Rounding
+    def __init__(self, multiplier: int | np.ndarray, shift: int | np.ndarray, rounding: Rounding) -> None:
+        self.rounding = rounding
+        self._multiplier = np.array(multiplier, np.int64, ndmin=1)
+        self._shift = np.array(shift, np.int64, ndmin=1)
+        self._is_identity = bool((self._multiplier == 1).all() and not self._shift.any())
+        self._offsets = _offsets(self._shift, rounding)
+        shift = int(self._shift.max())
+        room = (1 << 63) - (1 << shift >> 1) - (1 << 31)
+        self._largest_in_64_bits = room // max(int(self._multiplier.max()), 1)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """Takes int64 values, and may overwrite them."""
-        multiplier, shift = np.asarray(self.multiplier), np.asarray(self.shift)
-        largest_multiplier, largest_shift = int(multiplier.max()), int(shift.max())
-        if multiplier.size == largest_multiplier == 1 and largest_shift == 0:
+        if self._is_identity:
             return values
-        largest = max(int(values.max()), -int(values.min())) * largest_multiplier
-        if largest + (1 << largest_shift) < 1 << 63:
-            return self._round(values, multiplier, shift)
-        exact = self._round(values.astype(object), multiplier.astype(object), shift.astype(object))
+        if max(int(values.max()), -int(values.min())) <= self._largest_in_64_bits:
+            return _scale(values, self._multiplier, self._shift, *self._offsets)
+        values, multiplier, shift = (each.astype(object) for each in (values, self._multiplier, self._shift))
+        exact = _scale(values, multiplier, shift, *_offsets(shift, self.rounding))
         return exact.clip(-(1 << 60), 1 << 60).astype(np.int64)  # every output saturates long before
 
-    def _round(self, values: np.ndarray, multiplier: np.ndarray, shift: np.ndarray) -> np.ndarray:
-        shift = np.atleast_1d(shift)
-        values *= multiplier
-        if self.rounding == Rounding.NATURAL or (self.rounding == Rounding.DOUBLE and shift.max() <= 31):
-            values += 1 << shift >> 1
-        elif self.rounding == Rounding.DOUBLE:
-            first_half = (shift > 31).astype(shift.dtype) << 30
-            values -= (values < 0) * (2 * first_half)
-            values += (1 << shift >> 1) + first_half
-        else:
-            values += (values < 0) * ((1 << shift) - 1)
-        values >>= shift
-        return values
+
+def _offsets(shift: np.ndarray, rounding: Rounding) -> tuple[np.ndarray, np.ndarray | None]:
+    """What is added to a product before the shift, and what more if it is negative."""
+    if rounding == Rounding.TRUNCATE:
+        return np.zeros_like(shift), (1 << shift) - 1
+    half = (shift > 0).astype(shift.dtype) << np.maximum(shift - 1, 0)
+    if rounding == Rounding.NATURAL or shift.max() <= 31:
+        return half, None
+    first_half = (shift > 31).astype(shift.dtype) << 30
+    return half + first_half, -2 * first_half
+
+
+def _scale(
+    values: np.ndarray, multiplier: np.ndarray, shift: np.ndarray, offset: np.ndarray, if_negative: np.ndarray | None
+) -> np.ndarray:
+    values *= multiplier
+    if if_negative is not None:
+        correction = values >> (127 if values.dtype == object else 63)  # all ones where negative
+        correction &= if_negative
+        values += correction
+    values += offset
+    values >>= shift
+    return values
