@@ -13,8 +13,12 @@ import numpy as np
 
 from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multiplier, single
 
-# Steps to the next float32, up to 0.2% in all. Uneven, so that no ratio of scales keeps time with them.
-_STEPS = np.array([4 * k + k * k // 3 % 4 for k in range(4096)], np.int32)
+# Steps to the next float32, uneven so that no ratio of scales keeps time with them. The first 4,096 stay within
+# 0.2%. The rest reach a factor of two, for the one product in ten that float32 rounds too far for those.
+_COUNT = np.arange(4096)
+_STEPS = np.concatenate([4 * _COUNT + _COUNT**2 // 3 % 4, 16384 + 2040 * _COUNT + _COUNT**2 % 251]).astype(
+    np.int32
+)
 
 
 def vela_product_ratio(first: Array, second: Array, output: Array) -> Array:
