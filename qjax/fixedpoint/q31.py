@@ -4,6 +4,10 @@ A value with `n` integer bits stands for `raw / 2**(31 - n)`. Results have none,
 """
 
 import math
+from collections.abc import Callable
+
+import numpy as np
+from jax import lax
 
 from .rounding import (
     INT32_MAX,
@@ -14,11 +18,20 @@ from .rounding import (
     wide,
 )
 from .rounding import doubling_high_multiply as multiply
-from .scales import Array, namespace
+from .scales import Array, fence, namespace
 
 
 def _raw(real: float, integer_bits: int = 0) -> int:
     return round(real * 2 ** (31 - integer_bits))
+
+
+def _iterate(step: Callable[[Array], Array], x: Array, count: int) -> Array:
+    # Unrolled, XLA would fuse the steps and copy each one into all of its uses.
+    if namespace(x) is not np:
+        return lax.fori_loop(0, count, lambda _, value: step(value), x)
+    for _ in range(count):
+        x = step(x)
+    return x
 
 
 def _exp_of_last_quarter(x: Array) -> Array:
@@ -73,3 +86,46 @@ def logistic(x: Array, integer_bits: int) -> Array:
     xp = namespace(x)
     upper = one_over_one_plus(exp_of_negative(-xp.abs(x), integer_bits))
     return narrow(xp.where(x == 0, _raw(1 / 2), xp.where(x > 0, upper, INT32_MAX - upper)))
+
+
+def tanh(x: Array, integer_bits: int) -> Array:
+    """tanh(x), as 2 / (1 + exp(-2 |x|)) - 1 with the sign of x."""
+    xp = namespace(x)
+    doubled = two_over_one_plus(exp_of_negative(-xp.abs(x), integer_bits + 1))
+    return xp.sign(x) * saturating_shift_left(doubled - _raw(1, 2), 2)
+
+
+def inverse_sqrt(x: Array) -> tuple[Array, Array]:
+    """The multiplier and shift that stand for 1 / sqrt(x), for a whole x. Below 2 it counts as 1."""
+    xp = namespace(x)
+    pairs = (leading_zeros(xp.maximum(x, 1)) - 1) // 2 - 1
+    normalised = (x >> 2 * xp.maximum(-pairs, 0)) << 2 * xp.maximum(pairs, 0)
+    half = shift_right_half_away(normalised >> 1, 1)
+
+    def newton_step(estimate: Array) -> Array:
+        cube = saturating_shift_left(multiply(multiply(estimate, estimate), estimate), 6)
+        return saturating_shift_left(multiply(_raw(1.5, 3), estimate) - multiply(half, cube), 3)
+
+    estimate = _iterate(newton_step, xp.full_like(half, _raw(1, 3)), 5)
+    shift = pairs - 11
+    multiplier = multiply(estimate, _raw(math.sqrt(1 / 2))) << xp.maximum(shift, 0)
+    return narrow(xp.where(x <= 1, INT32_MAX, multiplier)), narrow(xp.where(x <= 1, 0, xp.minimum(shift, 0)))
+
+
+def log_of_at_least_one(x: Array, integer_bits: int, result_bits: int) -> Array:
+    """log(x) with `result_bits` integer bits: half powers of two, and a rational function for the rest."""
+    xp = namespace(x)
+    bits, root_half, fourth_root = result_bits + 1, _raw(math.sqrt(1 / 2)), 2**0.25
+    headroom, lower_headroom = leading_zeros(x) - 1, leading_zeros(multiply(x, root_half)) - 1
+    rest = xp.minimum(
+        saturating_shift_left(multiply(x << headroom, root_half), 1), saturating_shift_left(x, lower_headroom)
+    )
+    quarters = xp.maximum(4 * (integer_bits - headroom) - 3, 4 * (integer_bits - lower_headroom) - 1)
+    rest, centre = fence(rest), _raw(1 / fourth_root)
+    mean, offset = narrow((wide(rest) + centre + 1) >> 1), 2 * (rest - centre)
+    square = multiply(offset, offset)
+    numerator = multiply(offset, rest) + multiply(multiply(offset, square), _raw(11 / 240 * fourth_root))
+    factor = _raw(2 / fourth_root - fourth_root) + offset + multiply(_raw(fourth_root / 20), square)
+    inverse = one_over_one_plus(fence(multiply(mean, factor) + multiply(_raw(fourth_root / 4), offset)))
+    whole = multiply(quarters * _raw(1 / 4, bits), _raw(math.log(2)))
+    return saturating_shift_left(whole + multiply(shift_right_half_away(numerator, bits), inverse), 1)

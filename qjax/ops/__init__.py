@@ -3,6 +3,7 @@
 # Importing a family defines its operators.
 from . import (  # noqa: F401
     activations,
+    bilinear,
     binary,
     blocks,
     conversion,
@@ -10,10 +11,15 @@ from . import (  # noqa: F401
     indexing,
     joining,
     layout,
+    logic,
+    matmul,
     normalisation,
     padding,
     pooling,
     reductions,
     shapes,
+    sigmoids,
     slicing,
+    transposed,
+    unary,
 )

@@ -1,46 +1,113 @@
-"""Clamps and sigmoids."""
+"""Activations that are made of straight lines, and hard swish."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..definition import Call, Scale
-from ..fixedpoint import q31
-from ..fixedpoint.rounding import rescale, shift_right_half_away
+from ..fixedpoint.rounding import narrow, rescale, shift_right_half_away, shift_right_half_up, wide
 from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multiplier, single
+from .binary import broadcasting, product_multiplier
 from .conversion import centred
-from .registry import define
+from .signatures import define_for, follows_litert
 from .tables import tabulate
 
-PROBABILITY = {"int8": (1 / 256, -128), "uint8": (1 / 256, 0), "int16": (1 / 32768, 0)}
+ALL_TYPES = "int8 uint8 int16 float32"
+
+
+def _to_output(call: Call, steps: Array) -> Array:
+    return rescale(steps, *quantize_multiplier(single(divide(call.input.scale, call.output.scale))))
 
 
 def _relu(call: Call, x: Array) -> Array:
-    multiplier, shift = quantize_multiplier(single(divide(call.input.scale, call.output.scale)))
-    return jnp.maximum(rescale(centred(call, x), multiplier, shift), 0) + call.output.zero_point
+    return jnp.maximum(_to_output(call, centred(call, x)), 0) + call.output.zero_point
+
+
+def _clamp_real(low: float, high: float, call: Call, x: Array) -> Array:
+    # Unlike `clip`, this passes no gradient at either bound, where all clamped values lie.
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+
+
+def _clamp(low: float, high: float, call: Call, x: Array) -> Array:
+    out = call.output
+    return jnp.clip(
+        _to_output(call, centred(call, x)) + out.zero_point, out.quantize(low), out.quantize(high)
+    )
 
 
 def _relu6(call: Call, x: Array) -> Array:
+    if follows_litert(call):
+        return _clamp(0.0, 6.0, call, x)
     return jnp.clip(x, call.input.zero_point, call.input.quantize(6.0))
 
 
-def input_radius(integer_bits: int, shift: Array) -> Array:
-    """The largest input step that a fixed-point number with `integer_bits` holds after a left `shift`."""
-    return ((2**integer_bits - 1) << (31 - integer_bits)) >> namespace(shift).clip(shift, 0, 31)
+def _leaky_relu(call: Call, x: Array) -> Array:
+    alpha = float(np.float32(call["alpha"]))
+    slope = single(divide(single(double(call.input.scale) * abs(alpha)), call.output.scale))
+    steps = centred(call, x)
+    below = rescale(steps, *quantize_multiplier(slope))
+    return (
+        jnp.where(steps >= 0, _to_output(call, steps), -below if alpha < 0 else below)
+        + call.output.zero_point
+    )
 
 
-def _logistic(call: Call, x: Array) -> Array:
-    multiplier, shift = quantize_multiplier(double(call.input.scale) * 2**27)
-    radius = input_radius(4, shift)
+def _prelu(call: Call, x: Array, alpha: Array) -> Array:
+    ratio = divide(call.input.scale, call.output.scale)
+    steps = centred(call, x)
+    above = rescale(steps, *quantize_multiplier(single(ratio) if follows_litert(call) else ratio))
+    below = rescale(steps * centred(call, alpha, 1), *product_multiplier(call))
+    return jnp.where(steps >= 0, above, below) + call.output.zero_point
+
+
+def _short_multiplier(real: Array) -> tuple[Array, Array]:
+    multiplier, shift = quantize_multiplier(single(real))
+    return namespace(multiplier).minimum(shift_right_half_up(multiplier, 16), 2**15 - 1), wide(shift)
+
+
+def _hard_swish(call: Call, x: Array) -> Array:
+    """x times a gate that rises from 0 at -3 to 1 at 3, all in 16-bit fixed point."""
+    fine_scale = double(call.input.scale) / 128
+    to_output, output_shift = _short_multiplier(divide(fine_scale, call.output.scale))
+    to_gate, gate_shift = _short_multiplier(divide(fine_scale, 3 / 2**15))
+    xp = namespace(to_output, call.input.zero_point)
+
+    def shifted_left(value: Array, shift: Array) -> Array:
+        return xp.clip(value << xp.clip(shift, 0, 31), -(2**15), 2**15 - 1)
+
+    def shifted_right(value: Array, shift: Array) -> Array:
+        return wide(shift_right_half_away(value, xp.maximum(shift, 0)))
 
     def entry(values: Array) -> Array:
-        steps = values - call.input.zero_point
-        xp = namespace(steps, shift)
-        result = shift_right_half_away(q31.logistic(rescale(steps, multiplier, shift), 4), 23)
-        return xp.where(steps <= -radius, 0, xp.where(steps >= radius, 255, result)) - 128
+        fine = wide(values - call.input.zero_point) * 128
+        gate = shift_right_half_up(shifted_left(fine, gate_shift - 1) * to_gate, 15)
+        gate = shifted_right(shifted_left(gate, xp.minimum(gate_shift, 1)), -gate_shift)
+        product = ((gate + 2**15) >> 1) * shift_right_half_up(fine * to_output, 15)
+        truncated = xp.sign(product) * (xp.abs(product) >> 15)
+        result = shifted_right(shifted_left(truncated, output_shift), -output_shift)
+        return narrow(result) + call.output.zero_point
 
     return tabulate(entry, x)
 
 
-define("RELU", lambda call, x: jax.nn.relu(x), _relu)
-define("RELU6", lambda call, x: jax.nn.relu6(x), _relu6, Scale.SAME)
-define("LOGISTIC", lambda call, x: jax.nn.sigmoid(x), _logistic, PROBABILITY)
+define_for(ALL_TYPES, "RELU", lambda call, x: jax.nn.relu(x), _relu)
+define_for(ALL_TYPES, "RELU6", functools.partial(_clamp_real, 0.0, 6.0), _relu6, Scale.SAME)
+for _name, _low in (("RELU_N1_TO_1", -1.0), ("RELU_0_TO_1", 0.0)):
+    _real, _integer = (functools.partial(function, _low, 1.0) for function in (_clamp_real, _clamp))
+    define_for(ALL_TYPES, _name, _real, _integer, Scale.SAME)
+define_for(
+    ALL_TYPES,
+    "LEAKY_RELU",
+    lambda call, x: jax.nn.leaky_relu(x, float(call["alpha"])),
+    _leaky_relu,
+    attrs={"alpha": 0.0},
+)
+define_for(
+    "int8 uint8 int16,int8>int16 float32",
+    "PRELU",
+    broadcasting(lambda call, x, alpha: jnp.where(x >= 0, x, x * alpha)),
+    broadcasting(_prelu),
+)
+define_for("int8 uint8 float32", "HARD_SWISH", lambda call, x: jax.nn.hard_swish(x), _hard_swish)

@@ -1,28 +1,182 @@
-"""Elementwise operators on two arrays, which broadcast."""
+"""Elementwise arithmetic on two arrays, which broadcast."""
 
+import functools
+import operator
+from collections.abc import Callable
+
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from ..definition import Call
-from ..fixedpoint.rounding import rescale
-from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multiplier
+from ..definition import Call, Scale
+from ..errors import QjaxError
+from ..fixedpoint import q31
+from ..fixedpoint.rounding import (
+    doubling_high_multiply,
+    leading_zeros,
+    narrow,
+    rescale,
+    saturating_shift_left,
+    shift_right_half_away,
+)
+from ..fixedpoint.scales import Array, divide, double, fence, namespace, quantize_multiplier, single
 from .conversion import centred
-from .registry import define
+from .signatures import define_for, follows_litert
+
+Binary = Callable[[Call, Array, Array], Array]
 
 
-def add_multipliers(call: Call, spare_bits: int) -> list[tuple[Array, Array]]:
-    """The multiplier and shift of each operand, to half the larger scale, and then of their sum."""
+def broadcasting(function: Binary) -> Binary:
+    """`function`, after a check that the shapes of its operands broadcast."""
+
+    def checked(call: Call, a: Array, b: Array) -> Array:
+        try:
+            np.broadcast_shapes(a.shape, b.shape)
+        except ValueError:
+            raise QjaxError(
+                f"the operands have shapes {a.shape} and {b.shape}, which do not broadcast"
+            ) from None
+        return function(call, a, b)
+
+    return checked
+
+
+def plain(function: Callable[[Array, Array], Array]) -> Binary:
+    """A function of two arrays, as one of an operator."""
+    return broadcasting(lambda call, a, b: function(a, b))
+
+
+def rescale_any_shift(x: Array, multiplier: Array, shift: Array) -> Array:
+    """`rescale`, also where the reference's shift is undefined: it vanishes or saturates."""
+    xp = namespace(x, shift)
+    x = saturating_shift_left(x, xp.clip(shift, 0, 31))
+    result = rescale(x, multiplier, xp.clip(shift, -31, 0))
+    return xp.where(shift < -31, 0, xp.clip(result, -(2**30), 2**30))
+
+
+def _common_scale(call: Call) -> Array:
     scales = [spec.scale for spec in call.inputs]
-    common = 2 * double(namespace(*scales).maximum(*scales))
-    to_output = divide(common, 2**spare_bits * double(call.output.scale))
-    return [*(quantize_multiplier(divide(scale, common)) for scale in scales), quantize_multiplier(to_output)]
+    return 2 * double(namespace(*scales).maximum(*scales))
 
 
-def _add(call: Call, a: Array, b: Array) -> Array:
+def add_multipliers(call: Call, spare_bits: int, subtracts: bool = False) -> list[tuple[Array, Array]]:
+    """The multiplier and shift of each operand, to twice the larger scale, and then of their sum."""
+    common = _common_scale(call)
+    factors = [divide(spec.scale, common) for spec in call.inputs]
+    factors.append(divide(common, 2**spare_bits * double(call.output.scale)))
+    in_float32 = subtracts and not follows_litert(call)
+    return [quantize_multiplier(single(factor) if in_float32 else factor) for factor in factors]
+
+
+def _shifts_alone(call: Call) -> tuple[Array, list[Array]]:
+    """Whether LiteRT's int16 kernel for scales that are powers of two applies, and its right shifts."""
+    scales = [spec.scale for spec in (*call.inputs, call.output)]
+    xp = namespace(*scales)
+    logarithms = xp.log2(xp.stack([double(scale) for scale in scales]))
+    powers = xp.rint(logarithms)
+    shifts = narrow(powers[2] - powers[:2])
+    applies = xp.all(xp.abs(logarithms - powers) < 1e-3) & (shifts.min() == 0)
+    return applies, list(xp.clip(shifts, 0, 31))
+
+
+def _add(subtracts: bool, call: Call, a: Array, b: Array) -> Array:
     """Both operands move to a common scale, with spare low bits, and their sum is rescaled."""
+    combine = operator.sub if subtracts else operator.add
     spare_bits = 15 if call.output.dtype == np.int16 else 20
-    *to_common, to_output = add_multipliers(call, spare_bits)
-    a, b = (rescale(centred(call, x, index) << spare_bits, *to_common[index]) for index, x in enumerate((a, b)))
-    return rescale(a + b, *to_output) + call.output.zero_point
+    *to_common, to_output = add_multipliers(call, spare_bits, subtracts)
+    terms = (rescale(centred(call, x, i) << spare_bits, *to_common[i]) for i, x in enumerate((a, b)))
+    result = rescale(combine(*terms), *to_output) + call.output.zero_point
+    if call.arithmetic == "litert" and call.output.dtype == np.int16 and call["pot_scale_int16"]:
+        applies, shifts = _shifts_alone(call)
+        return jnp.where(applies, combine(*map(shift_right_half_away, (a, b), shifts)), result)
+    return result
 
 
-define("ADD", lambda call, a, b: a + b, _add, attrs={"activation": "NONE"})
+def product_multiplier(call: Call) -> tuple[Array, Array]:
+    """The multiplier and shift from the product of two operands to the result."""
+    rounded = single if follows_litert(call) else double
+    product = rounded(double(call.inputs[0].scale) * double(call.inputs[1].scale))
+    return quantize_multiplier(rounded(divide(product, call.output.scale)))
+
+
+def _multiply(call: Call, a: Array, b: Array) -> Array:
+    return rescale(centred(call, a) * centred(call, b, 1), *product_multiplier(call)) + call.output.zero_point
+
+
+def _squared_difference(call: Call, a: Array, b: Array) -> Array:
+    spare_bits = 0 if call.output.dtype == np.int16 else 7
+    common = _common_scale(call)
+    a, b = (
+        rescale(centred(call, x, i) << spare_bits, *quantize_multiplier(divide(call.inputs[i].scale, common)))
+        for i, x in enumerate((a, b))
+    )
+    to_output = divide(common * common, 4**spare_bits * double(call.output.scale))
+    return rescale(jnp.square(a - b), *quantize_multiplier(to_output)) + call.output.zero_point
+
+
+def _divide_real(call: Call, a: Array, b: Array) -> Array:
+    if not jnp.issubdtype(a.dtype, jnp.floating):
+        return lax.div(*jnp.broadcast_arrays(a, b))
+    # A quantized divisor can be exactly zero, where an infinite slope would turn whole gradients into NaN.
+    return a / (b if call.inputs[1].scale is None else jnp.where(b == 0, call.inputs[1].scale, b))
+
+
+def _divide(call: Call, a: Array, b: Array) -> Array:
+    """The product with a fixed-point reciprocal. Division by zero saturates, and 0 / 0 is 0."""
+    dividend, divisor, out = call.inputs[0].scale, call.inputs[1].scale, call.output
+    multiplier, shift = quantize_multiplier(
+        single(divide(dividend, single(double(divisor) * double(out.scale))))
+    )
+    a, b = centred(call, a), centred(call, b, 1)
+    inverse, inverse_shift = map(fence, q31.reciprocal(jnp.maximum(jnp.abs(b), 1), 31))
+    a = jnp.where(b < 0, -a, a)
+    headroom = leading_zeros(a ^ (a >> 31)) - 1
+    quotient = doubling_high_multiply(a << headroom, inverse)
+    result = rescale_any_shift(quotient, multiplier, shift - inverse_shift - headroom)
+    return jnp.where(b == 0, jnp.sign(a) << 17, result) + out.zero_point
+
+
+def rescale_total(call: Call, total: Array) -> Array:
+    """The result of ADD_N or CUMSUM, from a sum of centred inputs.
+
+    TFLM starts such a sum at minus the zero point instead of at 0, and so does this.
+    """
+    to_output = quantize_multiplier(divide(call.input.scale, 2**19 * double(call.output.scale)))
+    return rescale((total - call.input.zero_point) << 19, *to_output) + call.output.zero_point
+
+
+def _add_all_real(call: Call, *terms: Array) -> Array:
+    if len({term.shape for term in terms}) != 1:
+        raise QjaxError(f"the operands have shapes {[term.shape for term in terms]}, and must have one shape")
+    return functools.reduce(operator.add, terms)
+
+
+def _add_all(call: Call, *terms: Array) -> Array:
+    formats = [(spec.scale, spec.zero_point) for spec in call.inputs]
+    if namespace(*(part for format_ in formats for part in format_)) is np and np.ptp(formats, axis=0).any():
+        raise QjaxError("the operands must have one scale and zero point: requantize them, or use ADD")
+    return rescale_total(call, _add_all_real(call, *(centred(call, term) for term in terms)))
+
+
+NUMBERS = "int8 uint8 int16 int32 int64 float32"
+FUSES = {"activation": "NONE"}
+
+for _name, _real in (("ADD", jnp.add), ("SUB", jnp.subtract)):
+    _integer = broadcasting(functools.partial(_add, _name == "SUB"))
+    define_for(NUMBERS, _name, plain(_real), _integer, attrs={**FUSES, "pot_scale_int16": True})
+define_for(NUMBERS, "MUL", plain(jnp.multiply), broadcasting(_multiply), attrs=FUSES)
+define_for(
+    "int8 uint8 int16 int32 float32", "DIV", broadcasting(_divide_real), broadcasting(_divide), attrs=FUSES
+)
+define_for(
+    "int8 int16 int32 float32",
+    "SQUARED_DIFFERENCE",
+    plain(lambda a, b: jnp.square(a - b)),
+    broadcasting(_squared_difference),
+)
+define_for(NUMBERS, "MAXIMUM", plain(jnp.maximum), scale=Scale.SAME)
+define_for(NUMBERS, "MINIMUM", plain(jnp.minimum), scale=Scale.SAME)
+define_for("int32 float32", "FLOOR_DIV", plain(jnp.floor_divide))
+define_for("int32 int64 float32", "FLOOR_MOD", plain(jnp.mod))
+define_for("int32 float32", "POW", plain(jnp.power))
+define_for("int8 int32 float32", "ADD_N", _add_all_real, _add_all)

@@ -9,7 +9,7 @@ from jax import lax
 from ..definition import Call, Scale
 from ..fixedpoint.rounding import divide_half_away, narrow
 from ..fixedpoint.scales import Array
-from .registry import define
+from .signatures import define_for
 from .windows import Window
 
 POOL_ATTRS = {"window": (2, 2), "stride": (2, 2), "padding": "VALID", "activation": "NONE"}
@@ -55,5 +55,12 @@ def _average_integer(call: Call, x: Array) -> Array:
     return divide_half_away(*_sums_and_counts(call, narrow(x)))
 
 
-define("MAX_POOL_2D", _max_pool, scale=Scale.SAME, attrs=POOL_ATTRS)
-define("AVERAGE_POOL_2D", _average_real, _average_integer, Scale.SAME, POOL_ATTRS)
+def _l2_pool(call: Call, x: Array) -> Array:
+    return jnp.sqrt(_average_real(call, jnp.square(x)))
+
+
+define_for("float32", "L2_POOL_2D", _l2_pool, attrs=POOL_ATTRS)
+define_for("int8 uint8 int16 float32", "MAX_POOL_2D", _max_pool, scale=Scale.SAME, attrs=POOL_ATTRS)
+define_for(
+    "int8 uint8 int16 float32", "AVERAGE_POOL_2D", _average_real, _average_integer, Scale.SAME, POOL_ATTRS
+)

@@ -1,27 +1,41 @@
-"""Reductions over constant axes."""
+"""Reductions and running sums over constant axes."""
 
 import math
+from collections.abc import Callable
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from ..definition import Call
+from ..definition import Call, Scale
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale, wide
 from ..fixedpoint.scales import Array, divide, namespace, quantize_multiplier
+from .binary import NUMBERS, rescale_total
 from .conversion import centred
-from .registry import define
+from .signatures import define_for
 
 
 def resolve_axes(axes: np.ndarray, rank: int) -> tuple[int, ...]:
     """Distinct axes, counted from the front."""
-    listed = [int(axis) for axis in np.ravel(axes)]
+    listed = [int(axis) for axis in np.ravel(axes)] if rank else []
     if any(not -rank <= axis < rank for axis in listed):
         raise QjaxError(f"the axes are {listed}, and the input has only {rank}")
     return tuple(sorted({axis % rank for axis in listed}))
 
 
+def _over_axes(reduce: Callable[..., Array]) -> Callable[[Call, Array, np.ndarray], Array]:
+    return lambda call, x, axes: reduce(x, axis=resolve_axes(axes, x.ndim), keepdims=bool(call["keep_dims"]))
+
+
+def _count(x: Array, axes: np.ndarray) -> int:
+    return math.prod(x.shape[axis] for axis in resolve_axes(axes, x.ndim))
+
+
 def _mean_real(call: Call, x: Array, axes: np.ndarray) -> Array:
-    return x.mean(axis=resolve_axes(axes, x.ndim), keepdims=call["keep_dims"])
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return _over_axes(jnp.mean)(call, x, axes)
+    return lax.div(_over_axes(jnp.sum)(call, wide(x), axes), np.int64(_count(x, axes)))
 
 
 def mean_multiplier(call: Call, count: int) -> tuple[Array, Array]:
@@ -31,11 +45,54 @@ def mean_multiplier(call: Call, count: int) -> tuple[Array, Array]:
     return narrow((wide(multiplier) << wide(extra)) // count), shift - extra
 
 
-def _mean_integer(call: Call, x: Array, axes: np.ndarray) -> Array:
+def _rescaled_sum(call: Call, x: Array, axes: np.ndarray, count: int = 1) -> Array:
     over = resolve_axes(axes, x.ndim)
-    count = math.prod(x.shape[axis] for axis in over)
-    total = centred(call, x).sum(axis=over, keepdims=call["keep_dims"], dtype=np.int32)
-    return rescale(total, *mean_multiplier(call, count)) + call.output.zero_point
+    total = jnp.sum(centred(call, x), axis=over, keepdims=bool(call["keep_dims"]), dtype=np.int32)
+    return rescale(total, *mean_multiplier(call, max(count, 1))) + call.output.zero_point
 
 
-define("MEAN", _mean_real, _mean_integer, attrs={"keep_dims": False}, static=(1,))
+def _mean_integer(call: Call, x: Array, axes: np.ndarray) -> Array:
+    return _rescaled_sum(call, x, axes, _count(x, axes))
+
+
+def _running_sum(call: Call, x: Array, axis: np.ndarray) -> Array:
+    if axis.size != 1 or not x.ndim:
+        raise QjaxError(f"the axis is {axis.tolist()}, and must be one axis of an input of shape {x.shape}")
+    (along,), reverse = resolve_axes(axis, x.ndim), bool(call["reverse"])
+    if call["exclusive"]:
+        # Moving the terms by one is exact in floats too; taking each from its sum is not.
+        moves = [(0, 0, 0)] * x.ndim
+        moves[along] = (-1, 1, 0) if reverse else (1, -1, 0)
+        x = lax.pad(x, np.zeros((), x.dtype), moves)
+    return lax.cumsum(x, along, reverse)
+
+
+def _running_sum_integer(call: Call, x: Array, axis: np.ndarray) -> Array:
+    return rescale_total(call, _running_sum(call, centred(call, x), axis))
+
+
+def _define_reduction(
+    types: str,
+    name: str,
+    real: Callable[..., Array],
+    integer: Callable[..., Array] | None = None,
+    scale: Scale = Scale.OWN,
+) -> None:
+    define_for(types, name, real, integer, scale, {"keep_dims": False}, static=(1,))
+
+
+_define_reduction(NUMBERS, "MEAN", _mean_real, _mean_integer)
+_define_reduction(NUMBERS, "SUM", _over_axes(jnp.sum), _rescaled_sum)
+_define_reduction(NUMBERS, "REDUCE_MAX", _over_axes(jnp.max), scale=Scale.SAME)
+_define_reduction(NUMBERS, "REDUCE_MIN", _over_axes(jnp.min), scale=Scale.SAME)
+_define_reduction("int32 int64 float32", "REDUCE_PROD", _over_axes(jnp.prod))
+_define_reduction("bool", "REDUCE_ALL", _over_axes(jnp.all))
+_define_reduction("bool", "REDUCE_ANY", _over_axes(jnp.any))
+define_for(
+    "int8 int32 int64 float32",
+    "CUMSUM",
+    _running_sum,
+    _running_sum_integer,
+    attrs={"exclusive": False, "reverse": False},
+    static=(1,),
+)

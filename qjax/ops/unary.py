@@ -1,0 +1,126 @@
+"""Other functions of one element."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..definition import Call
+from ..fixedpoint import q31
+from ..fixedpoint.rounding import narrow, rescale
+from ..fixedpoint.scales import Array, divide, double, fence, namespace, quantize_multiplier, single
+from .binary import rescale_any_shift
+from .conversion import centred
+from .signatures import define_for
+from .tables import tabulate, through_table
+
+
+def _abs(call: Call, x: Array) -> Array:
+    multiplier, shift = quantize_multiplier(single(divide(call.input.scale, call.output.scale)))
+    return rescale(jnp.abs(centred(call, x)), multiplier, shift) + call.output.zero_point
+
+
+def _of_positive(function: Callable[[Array], Array]) -> Callable[[Call, Array], Array]:
+    # A quantized input is often exactly zero, where an infinite slope would turn whole gradients into NaN.
+    return lambda call, x: function(x if call.input.scale is None else jnp.maximum(x, call.input.scale / 2))
+
+
+def _exp_real(call: Call, x: Array) -> Array:
+    return jnp.exp(x if call.input.scale is None else jnp.minimum(x, 80.0))
+
+
+def _exp(call: Call, x: Array) -> Array:
+    return through_table(lambda v: namespace(v).exp(v), call, x)
+
+
+def _log(call: Call, x: Array) -> Array:
+    out = call.output
+    lowest = (out.limits[0] - double(out.zero_point)) * double(out.scale)
+    xp = namespace(call.input.scale, call.input.zero_point, lowest)
+    return through_table(lambda v: xp.where(v > 0, namespace(v).log(v), lowest), call, x)
+
+
+def _sqrt(call: Call, x: Array) -> Array:
+    """The one kernel that rounds towards zero. A negative input counts as zero."""
+
+    def entry(values: Array) -> Array:
+        real = single(double(call.input.scale) * (values - call.input.zero_point))
+        xp = namespace(real, call.output.scale)
+        steps = single(divide(single(xp.sqrt(xp.maximum(real, 0))), call.output.scale))
+        return narrow(xp.minimum(steps, 2**17)) + call.output.zero_point
+
+    return tabulate(entry, x)
+
+
+def _rsqrt(call: Call, x: Array) -> Array:
+    """An input that is not positive gives the highest result."""
+    out = call.output
+    xp = namespace(call.input.scale, call.input.zero_point, out.scale)
+    if x.dtype == np.int16:
+        highest = out.limits[1] * double(out.scale)
+        return through_table(lambda v: xp.where(v > 0, divide(1.0, single(xp.sqrt(v))), highest), call, x)
+    spare_bits = 20
+    multiplier, shift = q31.inverse_sqrt(np.arange(256, dtype=np.int32))
+    roots = rescale(np.ones(256, np.int32), multiplier, shift + spare_bits)
+    unit = single(single(xp.sqrt(double(call.input.scale))) * double(out.scale))
+    multiplier, shift = quantize_multiplier(divide(1.0, unit))
+    results = rescale_any_shift(roots, multiplier, shift - spare_bits) + out.zero_point
+
+    def entry(values: Array) -> Array:
+        steps = values - call.input.zero_point
+        return xp.where(steps > 0, xp.asarray(fence(results))[xp.clip(steps, 0, 255)], out.limits[1])
+
+    return tabulate(entry, x)
+
+
+def _elu(call: Call, x: Array) -> Array:
+    def function(v: Array) -> Array:
+        xp = namespace(v)
+        return xp.where(v < 0, xp.expm1(v) if call.arithmetic == "litert" else single(xp.exp(v)) - 1, v)
+
+    return through_table(function, call, x)
+
+
+def _exact_gelu(v: Array) -> Array:
+    erfc = lax.erfc if isinstance(v, jax.Array) else np.vectorize(math.erfc)
+    return v / 2 * single(erfc(single(v * single(-math.sqrt(1 / 2)))))
+
+
+def _approximate_gelu(v: Array) -> Array:
+    cubic = single(single(single(single(0.044715) * v) * v) * v)
+    argument = single(single(math.sqrt(2 / math.pi)) * single(v + cubic))
+    return v / 2 * single(1 + single(namespace(v).tanh(argument)))
+
+
+def _gelu(call: Call, x: Array) -> Array:
+    return through_table(_approximate_gelu if call["approximate"] else _exact_gelu, call, x)
+
+
+def _plain(function: Callable[[Array], Array]) -> Callable[[Call, Array], Array]:
+    return lambda call, x: function(x)
+
+
+define_for("int8 int16 int32 float32", "ABS", _plain(jnp.abs), _abs)
+define_for("int8 int16 float32", "EXP", _exp_real, _exp)
+define_for("int8 int16 float32", "LOG", _of_positive(jnp.log), _log)
+define_for("int8 int16 float32", "SQRT", _of_positive(jnp.sqrt), _sqrt)
+define_for("int8 int16 float32", "RSQRT", _of_positive(lax.rsqrt), _rsqrt)
+define_for("int8 float32", "ELU", _plain(jax.nn.elu), _elu)
+define_for(
+    "int8 uint8 int16 float32",
+    "GELU",
+    lambda call, x: jax.nn.gelu(x, approximate=bool(call["approximate"])),
+    _gelu,
+    attrs={"approximate": False},
+)
+define_for("int32 int64 float32", "NEG", _plain(jnp.negative))
+define_for("int32 float32", "SIGN", _plain(jnp.sign))
+define_for("float32", "SQUARE", _plain(jnp.square))
+define_for("float32", "SIN", _plain(jnp.sin))
+define_for("float32", "COS", _plain(jnp.cos))
+define_for("float32", "FLOOR", _plain(jnp.floor))
+define_for("float32", "CEIL", _plain(jnp.ceil))
+define_for("float32", "ROUND", _plain(jnp.rint))
