@@ -8,10 +8,17 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from . import ops
 from .errors import QjaxError, QjaxWarning
 from .graph import Graph
+from .targets import Report, Rule, ScalePolicy, Target, check, target
 
 __all__ = [
     "Graph",
     "QjaxError",
     "QjaxWarning",
+    "Report",
+    "Rule",
+    "ScalePolicy",
+    "Target",
+    "check",
     "ops",
+    "target",
 ]

@@ -1,0 +1,89 @@
+"""The targets that qjax knows, and a user's own."""
+
+import difflib
+import numbers
+import os
+import runpy
+import types
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..errors import QjaxError
+from ..graph import Node
+from . import ethos_u55, ethos_u85
+from .definition import Target
+from .report import Finding
+
+TARGETS: Mapping[str, Target] = types.MappingProxyType(
+    {entry.name: entry for module in (ethos_u55, ethos_u85) for entry in module.TARGETS}
+)
+
+
+def known() -> str:
+    return ", ".join(TARGETS)
+
+
+def needs_litert(node: Node, index: int, on_npu: bool) -> list[Finding]:
+    return []
+
+
+def target(
+    name: Target | str | os.PathLike[str],
+    sram: int | None = None,
+    flash: int | None = None,
+    memory_mode: str | None = None,
+) -> Target:
+    """A target, with a board's budgets in bytes. It is accepted wherever a target's name is.
+
+    ```python
+    board = qjax.target("ethos-u55-128", sram=256 * 1024, flash=2**20)
+    print(qjax.check(graph, board))
+    ```
+
+    `name` may also be a `Target`, or the path of a Python file that defines one, which is run.
+    """
+    found = _find(name)
+    board: dict[str, int | str] = {}
+    for key, budget in (("sram", sram), ("flash", flash)):
+        if budget is None:
+            continue
+        if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 1 <= float(budget) < 2**63:
+            raise QjaxError(f"{key} is {budget!r}, and must be a positive number of bytes")
+        board[key] = int(float(budget))
+    if memory_mode is not None:
+        if not isinstance(memory_mode, str):
+            raise QjaxError(f"memory_mode is {memory_mode!r}, and must be a name such as 'Shared_Sram'")
+        board["memory_mode"] = memory_mode
+    if board and found.estimator is None:
+        able = ", ".join(entry.name for entry in TARGETS.values() if entry.estimator)
+        raise QjaxError(
+            f"nothing estimates memory for {found}, so it takes no {next(iter(board))}; these do: {able}"
+        )
+    return found.replace(**board) if board else found
+
+
+def _find(name: object) -> Target:
+    if isinstance(name, Target):
+        return name
+    if isinstance(name, os.PathLike) or (isinstance(name, str) and name.endswith(".py")):
+        return _from_file(Path(name))
+    if isinstance(name, str) and name.lower() in TARGETS:
+        return TARGETS[name.lower()]
+    close = difflib.get_close_matches(str(name), TARGETS, 1)
+    guess = f" (did you mean {close[0]}?)" if close else ""
+    raise QjaxError(f"unknown target {name!r}{guess}. The known targets are {known()}, or a .py file's path")
+
+
+def _from_file(path: Path) -> Target:
+    if not path.is_file():
+        raise QjaxError(f"there is no file {path} to define a target. The known targets are {known()}")
+    try:
+        names = runpy.run_path(str(path))
+    except Exception as error:
+        raise QjaxError(f"the target's file {path} failed: {type(error).__name__}: {error}") from error
+    if isinstance(names.get("TARGET"), Target):
+        return names["TARGET"]
+    defined = [value for value in names.values() if isinstance(value, Target)]
+    if len(defined) != 1:
+        raise QjaxError(f"{path} defines {len(defined)} targets, and must assign one qjax.Target to TARGET")
+    return defined[0]

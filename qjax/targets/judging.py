@@ -1,0 +1,56 @@
+"""Applies rules to one node, however malformed."""
+
+from collections.abc import Iterable
+
+from ..graph import Node
+from .definition import Rule, Target
+from .report import Finding
+
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What a predicate raises when operands or attributes are missing or make no sense."""
+
+_ALTERNATIVES = {
+    "DEQUANTIZE": "keep the model in integers, and dequantize its outputs in the application",
+    "GATHER": "look the values up before the model, or use constant indices",
+    "DIV": "multiply by a reciprocal, or by the square of an inverse square root",
+    "LOG_SOFTMAX": "end the model at the logits, and take the log-softmax in the loss",
+    "ARG_MIN": "take the arg max of the negated values",
+}
+
+
+def finding(node: Node, index: int | None, rule: str, message: str, fix: str = "") -> Finding:
+    return Finding(node.op, rule, message, node.source, fix, node.name, index)
+
+
+def breaches(
+    rules: Iterable[Rule], node: Node, index: int | None = None, scaled: bool = True
+) -> tuple[list[Finding], list[Finding]]:
+    """The rules that a node breaks, and those that wait for scales."""
+    found, pending, unjudged = [], [], []
+    for rule in rules:
+        if not rule.applies_to(node):
+            continue
+        try:
+            if not scaled and rule.waits(node):
+                pending.append(finding(node, index, rule.id, rule.sentence, rule.fix))
+            elif message := rule.complaint(node):
+                found.append(finding(node, index, rule.id, message, rule.fix))
+        except MALFORMED as error:
+            message = f"rule {rule.id} cannot judge it ({type(error).__name__}: {error})"
+            fix = f"give it the operands and attributes that {node.op} takes"
+            unjudged.append(finding(node, index, "malformed", message, fix))
+    # One fault, such as an operand that is not constant, can leave other rules nothing to read.
+    return found or unjudged[:1], pending
+
+
+def violations_of(
+    node: Node, target: Target, index: int | None = None, scaled: bool = True
+) -> tuple[list[Finding], list[Finding]]:
+    """What keeps a node off a target, and the rules that wait for scales."""
+    if node.op in target.operators:
+        return breaches(target.rules, node, index, scaled)
+    message = f"the operator is {node.op}, and must be one that {target} has (docs/targets.md lists them)"
+    fix = _ALTERNATIVES.get(
+        node.op, "build it from operators that the target has, or move it out of the model"
+    )
+    return [finding(node, index, "operator", message, fix)], []
