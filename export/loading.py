@@ -1,25 +1,26 @@
 """Opening a model file."""
 
 import os
-from pathlib import Path
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph
 
 from . import tflite
+from .model_files import read_model_bytes
+
+__all__ = ["load", "read_model_bytes"]
 
 
 def load(path: str | os.PathLike[str], arithmetic: str = "tflm") -> Graph:
-    """The graph in a `.tflite` file.
+    """The graph in a `.tflite` file. It may have any suffix, be gzipped, or be written as a C array.
 
     It computes TensorFlow Lite Micro's integers, or with `arithmetic="litert"` those of LiteRT's
     reference kernels.
     """
     if arithmetic not in ("tflm", "litert"):
         raise QjaxError(f"arithmetic is {arithmetic!r}, and must be 'tflm' or 'litert'")
+    data = read_model_bytes(path)
     try:
-        return tflite.read(Path(path).read_bytes(), arithmetic)
-    except OSError as error:
-        raise QjaxError(f"cannot read {path}: {error.strerror}") from None
+        return tflite.read(data, arithmetic)
     except QjaxError as error:
         raise QjaxError(f"cannot load {path}: {error}") from None

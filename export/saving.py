@@ -9,7 +9,7 @@ from qjax.graph import Graph
 from . import tflite
 from .atomic import write_atomically
 
-_WRITERS = {".tflite": tflite.write}
+_WRITERS = {".tflite": tflite.publish}
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:

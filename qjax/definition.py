@@ -126,12 +126,19 @@ class Operator:
     """The operand that holds the main input."""
     rounds_operand: bool = False
     """`real` costs nothing, so the gradient sees the value before rounding and not only the result."""
+    fuses_activation: bool = True
+    """False where `activation` means something else than a clamp of the results, as in an LSTM."""
 
     def evaluate(self, call: Call, *operands: Array) -> tuple[Array, ...]:
         """The results as the device computes them. Quantized operands need 64-bit types on."""
         function = self.integer if call.quantized and self.integer else self.real
         results = as_tuple(function(call, *operands))
+        call = self.as_clamped(call)
         return tuple(_finish(call, spec, result) for spec, result in zip(call.outputs, results, strict=True))
+
+    def as_clamped(self, call: Call) -> Call:
+        """The call whose `activation` is the clamp of the results."""
+        return call if self.fuses_activation else dataclasses.replace(call, attrs={})
 
 
 def as_tuple(results: Any) -> tuple[Array, ...]:

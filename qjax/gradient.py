@@ -37,12 +37,12 @@ def straight_through(
         surrogate, [jnp.asarray(points[i]) for i in moving], [operand_tangents[i] for i in moving]
     )
     return [
-        _clip_tangent(operator, call, *parts)
+        clip_tangent(operator, operator.as_clamped(call), *parts)
         for parts in zip(call.outputs, results, values, tangents, range_tangents, strict=True)
     ]
 
 
-def _clip_tangent(
+def clip_tangent(
     operator: Operator, call: Call, spec: Spec, result: Array, value: Array, tangent: Array, moves: Any
 ) -> Array | None:
     if spec.scale is None and not jnp.issubdtype(spec.dtype, jnp.floating):

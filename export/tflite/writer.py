@@ -1,5 +1,8 @@
 """From a graph to a `.tflite` flatbuffer."""
 
+import copy
+import itertools
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,10 +10,14 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Signature, Tensor
+from qjax.graph.blame import blaming
 
-from .options import write_attrs
-from .types import IDENTIFIER, MEMORY_PLAN, TYPE_CODES
+from . import limits
+from .attachments import with_attachments
+from .options import operator_code, write_attrs
+from .types import IDENTIFIER, MEMORY_PLAN, PACKED, TYPE_CODES, pack
 from .versions import version
 
 ALIGNMENT = 16
@@ -47,30 +54,50 @@ def unique_names(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
     return names
 
 
+def _stored_tensors(graph: Graph) -> list[Tensor]:
+    return list(dict.fromkeys((*graph.tensors, *(t for node in graph.nodes for t in node.intermediates))))
+
+
+def _stored_bytes(tensor: Tensor) -> bytes:
+    if tensor.data is None:
+        return b""
+    data = np.asarray(tensor.data, tensor.dtype)
+    return pack(data, tensor.file_type) if tensor.file_type in PACKED else data.tobytes()
+
+
 class _Writer:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.names = unique_names(dict.fromkeys((*graph.inputs, *graph.outputs, *graph.tensors)))
-        self.indices = {tensor: index for index, tensor in enumerate(graph.tensors)}
+    """What the subgraphs of a file share."""
+
+    def __init__(self, model: Graph) -> None:
+        self.main, self.graphs = model, (model, *model.subgraphs)
         self.buffers: dict[bytes, int] = {b"": 0}
-        self.codes: dict[tuple[str, bool, int], int] = {}
+        self.codes: dict[tuple[int, str | None, int], int] = {}
 
     def buffer(self, data: bytes) -> int:
         return self.buffers.setdefault(data, len(self.buffers))
 
-    def indices_of(self, tensors: Sequence[Tensor | None]) -> list[int]:
-        return [-1 if tensor is None else self.indices[tensor] for tensor in tensors]
-
-    def tensor(self, tensor: Tensor) -> Any:
+    def tensor(self, tensor: Tensor, name: str) -> Any:
+        if tensor.encoding is not None:
+            stored = copy.copy(tensor.encoding.stored[0])
+            stored.name, stored.buffer = name, self.buffer(tensor.encoding.stored[1])
+            if getattr(stored.quantization, "detailsType", 0) > schema.QuantizationDetails.CustomQuantization:
+                raise QjaxError(f"{tensor.name} keeps its scales in other tensors, which qjax cannot write")
+            return stored
         stored = schema.TensorT()
-        stored.name, stored.shape, stored.type = (
-            self.names[tensor],
+        stored.name, stored.shape, stored.buffer = (
+            name,
             list(tensor.shape),
-            TYPE_CODES[tensor.dtype],
+            self.buffer(_stored_bytes(tensor)),
         )
+        stored.type = vars(schema.TensorType).get(tensor.file_type or "", TYPE_CODES.get(tensor.dtype))
+        if stored.type is None:
+            raise QjaxError(f"{tensor.name} has the type {tensor.dtype}, which a .tflite file cannot hold")
         stored.isVariable, stored.hasRank = tensor.variable, True
-        if tensor.data is not None:
-            stored.buffer = self.buffer(np.asarray(tensor.data, tensor.dtype).tobytes())
+        signature = tensor.shape_signature or ()
+        if -1 in signature and len(signature) == len(tensor.shape):
+            stored.shapeSignature = [
+                -1 if s == -1 else n for s, n in zip(signature, tensor.shape, strict=True)
+            ]
         if tensor.scale is not None:
             stored.quantization = schema.QuantizationParametersT()
             stored.quantization.scale = np.atleast_1d(np.asarray(tensor.scale, np.float32))
@@ -78,69 +105,86 @@ class _Writer:
             stored.quantization.quantizedDimension = tensor.axis
         return stored
 
-    def operator(self, node: Node) -> Any:
+    def operator(self, node: Node, indices: Mapping[Tensor | None, int]) -> Any:
         operator = schema.OperatorT()
-        custom = "custom_options" in node.attrs
-        operator.opcodeIndex = self.codes.setdefault((node.op, custom, version(node)), len(self.codes))
-        operator.inputs, operator.outputs = self.indices_of(node.inputs), self.indices_of(node.outputs)
-        attrs = dict(node.attrs)
-        if node.op == "DEPTHWISE_CONV_2D":
-            attrs.setdefault("depth_multiplier", node.inputs[1].shape[-1] // max(node.inputs[0].shape[-1], 1))
-        if custom:
-            operator.customOptions = np.frombuffer(attrs["custom_options"], np.uint8)
-        else:
-            write_attrs(node.op, attrs, operator)
+        operator.inputs, operator.outputs = (
+            [indices[t] for t in side] for side in (node.inputs, node.outputs)
+        )
+        operator.intermediates = [indices[tensor] for tensor in node.intermediates] or None
+        with blaming(node):
+            if "custom_options" in node.attrs:
+                code: tuple[int, str | None, int] = schema.BuiltinOperator.CUSTOM, node.op, node.version
+                operator.customOptions = np.frombuffer(node.attrs["custom_options"], np.uint8)
+            else:
+                code = operator_code(node.op), None, version(node)
+                write_attrs(node, operator)
+        operator.opcodeIndex = self.codes.setdefault(code, len(self.codes))
         return operator
 
-    def signature(self, signature: Signature) -> Any:
-        def entries(positions: Mapping[str, int], tensors: Sequence[Tensor]) -> list[Any]:
-            return [schema.TensorMapT(name, self.indices[tensors[i]]) for name, i in positions.items()]
-
-        definition = schema.SignatureDefT()
-        definition.signatureKey = signature.key
-        definition.inputs = entries(signature.inputs, self.graph.inputs)
-        definition.outputs = entries(signature.outputs, self.graph.outputs)
-        return definition
-
-    def default_signature(self) -> Signature:
-        sides = (self.graph.inputs, self.graph.outputs)
-        inputs, outputs = ({self.names[tensor]: i for i, tensor in enumerate(side)} for side in sides)
-        return Signature("serving_default", inputs, outputs)
+    def subgraph(self, graph: Graph, names: Mapping[Tensor, str]) -> tuple[Any, list[Any]]:
+        """The table, and its signatures."""
+        tensors = _stored_tensors(graph)
+        indices = {None: -1, **{tensor: index for index, tensor in enumerate(tensors)}}
+        table = schema.SubGraphT()
+        table.name, table.tensors = graph.name, [self.tensor(tensor, names[tensor]) for tensor in tensors]
+        table.inputs, table.outputs = ([indices[t] for t in side] for side in (graph.inputs, graph.outputs))
+        table.operators = [self.operator(node, indices) for node in graph.nodes]
+        signatures = graph.signatures
+        if graph is self.main and not any(other.signatures for other in self.graphs):
+            sides = ({names[t]: i for i, t in enumerate(side)} for side in (graph.inputs, graph.outputs))
+            signatures = (Signature("serving_default", *sides),)
+        return table, [_signature(signature, table, self.graphs.index(graph)) for signature in signatures]
 
     def metadata(self) -> dict[str, bytes]:
-        metadata = dict(self.graph.metadata)
-        offsets = [-1 if tensor.offset is None else tensor.offset for tensor in self.graph.tensors]
+        metadata = dict(self.main.metadata)
+        offsets = [-1 if t.offset is None else t.offset for g in self.graphs for t in _stored_tensors(g)]
         if max(offsets, default=-1) >= 0:
-            metadata[MEMORY_PLAN] = np.array([0, 1, len(offsets), *offsets], np.int32).tobytes()
+            header = [0, len(self.graphs), len(offsets)]
+            metadata[MEMORY_PLAN] = np.array(header + offsets, np.int32).tobytes()
         return metadata
 
     def model(self) -> Any:
-        graph = self.graph
-        subgraph = schema.SubGraphT()
-        subgraph.name, subgraph.tensors = graph.name, [self.tensor(tensor) for tensor in graph.tensors]
-        subgraph.inputs, subgraph.outputs = self.indices_of(graph.inputs), self.indices_of(graph.outputs)
-        subgraph.operators = [self.operator(node) for node in graph.nodes]
+        # Inputs and outputs have first claim to a name.
+        ordered = (t for g in self.graphs for t in (*g.inputs, *g.outputs, *_stored_tensors(g)))
+        names = unique_names(dict.fromkeys(ordered))
+        tables, signatures = zip(*(self.subgraph(graph, names) for graph in self.graphs), strict=True)
         model = schema.ModelT()
-        model.version, model.description, model.subgraphs = 3, graph.description or "qjax", [subgraph]
+        model.version, model.description, model.subgraphs = 3, self.main.description or "qjax", list(tables)
         model.operatorCodes = [_operator_code(*key) for key in self.codes]
-        model.signatureDefs = [self.signature(s) for s in graph.signatures or [self.default_signature()]]
+        model.signatureDefs = list(itertools.chain(*signatures))
         model.metadata = [schema.MetadataT(name, self.buffer(data)) for name, data in self.metadata().items()]
+        limits.require(sum(map(len, self.buffers)), limits.FILE_BYTES, "the bytes of the model's constants")
         model.buffers = [_AlignedBuffer(data) for data in self.buffers]
         return model
 
 
-def _operator_code(op: str, custom: bool, op_version: int) -> Any:
+def _signature(signature: Signature, subgraph: Any, index: int) -> Any:
+    def entries(positions: Mapping[str, int], tensors: Sequence[int]) -> list[Any]:
+        if not all(position in range(len(tensors)) for position in positions.values()):
+            raise QjaxError(f"signature {signature.key} names an input or output that the graph lacks")
+        return [schema.TensorMapT(name, tensors[position]) for name, position in positions.items()]
+
+    definition = schema.SignatureDefT()
+    definition.signatureKey, definition.subgraphIndex = signature.key, index
+    definition.inputs = entries(signature.inputs, subgraph.inputs)
+    definition.outputs = entries(signature.outputs, subgraph.outputs)
+    return definition
+
+
+def _operator_code(builtin: int, custom: str | None, op_version: int) -> Any:
     code = schema.OperatorCodeT()
-    code.builtinCode = getattr(schema.BuiltinOperator, "CUSTOM" if custom else op)
-    code.deprecatedBuiltinCode = min(
-        code.builtinCode, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
-    )
-    code.customCode, code.version = op if custom else None, op_version
+    code.builtinCode, code.customCode, code.version = builtin, custom, op_version
+    code.deprecatedBuiltinCode = min(builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
     return code
 
 
 def write(graph: Graph) -> bytes:
-    """The bytes of the `.tflite` file for a graph."""
-    builder = flatbuffers.Builder(1024)
-    builder.Finish(_Writer(graph).model().Pack(builder), file_identifier=IDENTIFIER)
-    return bytes(builder.Output())
+    """The bytes of the `.tflite` file for a graph, exactly as it is. It may be malformed."""
+    model, builder = _Writer(graph).model(), flatbuffers.Builder(1024)
+    try:
+        builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
+    except (OverflowError, TypeError, struct.error) as error:
+        raise QjaxError(
+            f"an attribute or a size does not fit its field in a .tflite file ({error})"
+        ) from error
+    return with_attachments(bytes(builder.Output()), graph.attachments)

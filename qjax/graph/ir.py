@@ -16,6 +16,15 @@ from ..primitive import bind
 from ..qarray import QArray, along
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Encoding:
+    """Values in a form that qjax does not compute with, kept so that the file can be written again."""
+
+    kind: str
+    """For messages, such as "sparse"."""
+    stored: Any
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
     """A value in a graph, with the shape that it has for one sample. Tensors are compared by identity.
@@ -38,6 +47,11 @@ class Tensor:
     """Its place in the arena, if a compiler planned that."""
     origin: tuple[Callable[..., Array], tuple["Tensor", ...]] | None = None
     """For a constant made from others: the function and its arguments, so that training reaches them."""
+    file_type: str | None = None
+    """The type in the file, where NumPy has none like it: "INT4" is held as int8, "RESOURCE" as int32."""
+    shape_signature: tuple[int, ...] | None = None
+    """The shape with -1 for each size that LiteRT may change. None unless it was loaded."""
+    encoding: Encoding | None = None
 
     def __post_init__(self) -> None:
         scale, zero_point = self.scale, None
@@ -121,6 +135,10 @@ class Node:
     """The layer's parameter path if traced, else the name of its first output."""
     source: str | None = None
     """The user's `file:line`, if traced."""
+    intermediates: tuple[Tensor, ...] = ()
+    """Tensors that only carry the scales of steps within the operator."""
+    version: int = 1
+    """The operator's version in the file that it came from. Saving raises it where that is too low."""
 
     def __post_init__(self) -> None:
         defaults = OPERATORS[self.op].attrs if self.op in OPERATORS else {}

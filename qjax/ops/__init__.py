@@ -20,6 +20,7 @@ from . import (  # noqa: F401
     shapes,
     sigmoids,
     slicing,
+    streaming,
     transposed,
     unary,
 )

@@ -1,0 +1,34 @@
+"""The most that qjax reads. Each is far above what real models need, and is checked before allocating."""
+
+from qjax.errors import QjaxError
+
+FILE_BYTES = 2**30
+TENSOR_ELEMENTS = 2**28
+RANK = 16
+OPERATORS = 50_000
+TENSORS = 200_000
+SUBGRAPHS = 1_000
+
+
+def require(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise QjaxError(f"{what}: {count:,} is above qjax's limit of {limit:,}")
+
+
+class Budget:
+    """Counts what is decoded. Parts of a flatbuffer can share their bytes, so a small one can expand."""
+
+    def __init__(self, file_size: int) -> None:
+        self.left = 4 * file_size + 2**16
+        self.counts: dict[str, int] = {}
+
+    def spend(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise QjaxError("the model is damaged: it describes more than a file of its size can hold")
+
+    def count(self, what: str, count: int, limit: int) -> None:
+        """Add `count` tables of one kind."""
+        self.counts[what] = self.counts.get(what, 0) + count
+        require(self.counts[what], limit, f"the count of {what}")
+        self.spend(32 * count)
