@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -131,15 +132,24 @@ def _jvp(
 ) -> tuple[list[Array], list[Any]]:
     results = primitive.bind(*operands, kernel=kernel, levels=levels)
     moving = tuple(None if _is_zero(tangent) else tangent for tangent in tangents)
-    function = kernel.tangent
-    for level in levels:
-        function = jax.vmap(function, in_axes=(_axes(level), 0, _axes(level)))
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        result_tangents = function(tuple(operands), tuple(results), moving)
+    if isinstance(kernel, OperatorKernel) and kernel.defers_gradient(moving):
+        result_tangents = _deferred_tangents(kernel, levels, operands, results, moving)
+    else:
+        result_tangents = _tangents(kernel, levels, operands, results, moving)
     return results, [
         ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
         for result, tangent in zip(results, result_tangents, strict=True)
     ]
+
+
+def _tangents(
+    kernel: Kernel, levels: Levels, operands: Sequence[Any], results: Sequence[Any], moving: Sequence[Any]
+) -> Sequence[Array | None]:
+    function = kernel.tangent
+    for level in levels:
+        function = jax.vmap(function, in_axes=(_axes(level), 0, _axes(level)))
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return function(tuple(operands), tuple(results), tuple(moving))
 
 
 def _is_zero(tangent: Any) -> bool:
@@ -195,6 +205,13 @@ class OperatorKernel:
         outputs = [_spec(*format_, *range_) for format_, range_ in zip(self.formats, ranges, strict=True)]
         return Call(self.attrs, tuple(inputs), tuple(outputs), self.arithmetic), operands
 
+    def defers_gradient(self, tangents: Sequence[Array | None]) -> bool:
+        """Whether the derivative is worth a primitive of its own. Under a mesh it is plain JAX."""
+        heavy = self.operator.weights is not None or self.operator.name in ("ADD", "SUB")
+        quantized = self.differentiable and len(self.formats) == 1 and self.formats[0][1].kind in "iu"
+        moves = any(tangent is not None for tangent in tangents)
+        return heavy and quantized and moves and jax.sharding.get_abstract_mesh().empty
+
     def has_real(self, spec: Spec) -> bool:
         return self.differentiable and spec.scale is not None
 
@@ -236,6 +253,100 @@ class OperatorKernel:
 def _spec(shape: Any, dtype: np.dtype, axis: int, scale: Array, zero_point: Array) -> Spec:
     # A learned zero point is a whole float, so that it can have a gradient.
     return Spec(shape, dtype, scale, None if scale is None else zero_point.astype(np.int32), axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class Derivative:
+    """The kernel of `qjax_derivative`: an operator's linear map from tangents, or its transpose.
+
+    Its operands are the operator's own and its result, all without their real values, and then the
+    tangents. So the backward pass keeps integers, and has one place where a CPU form can take over.
+    """
+
+    kernel: OperatorKernel
+    levels: Levels
+    kept: tuple[bool, ...]
+    """For each of the operator's operands."""
+    moving: tuple[int, ...]
+    """The operands that have tangents."""
+    tangents: tuple[jax.ShapeDtypeStruct, ...]
+    transposed: bool = False
+
+    def __repr__(self) -> str:
+        return self.kernel.operator.name.lower() + " transposed" * self.transposed
+
+    def split(self, operands: Sequence[Array]) -> tuple[list[Array | None], Array, Sequence[Array]]:
+        """The operator's operands, its integer result, and the tangents or the cotangent."""
+        remaining = iter(operands)
+        return [next(remaining) if kept else None for kept in self.kept], next(remaining), list(remaining)
+
+    def compute(self, *operands: Array) -> Sequence[Array]:
+        leaves, result, linear = self.split(operands)
+
+        def forward(*tangents: Array) -> Array:
+            by_index = dict(zip(self.moving, tangents, strict=True))
+            moving = [by_index.get(index) for index in range(len(leaves))]
+            return _tangents(self.kernel, self.levels, leaves, (result, None), moving)[1]
+
+        if not self.transposed:
+            return [forward(*linear)]
+        return jax.vjp(forward, *(jnp.zeros(t.shape, t.dtype) for t in self.tangents))[1](linear[0])
+
+    def tangent(
+        self, operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> Sequence[Array | None]:
+        return _plain_tangents(self.compute, operands, tangents)
+
+
+def _deferred_tangents(
+    kernel: OperatorKernel,
+    levels: Levels,
+    operands: Sequence[Array],
+    results: Sequence[Array],
+    moves: Sequence[Any],
+) -> list[Array | None]:
+    positions = iter(range(len(operands)))
+    places, _ = kernel.structure.unflatten(next(positions) if c is None else -1 for c in kernel.constants)
+    reals = {place.real for place in places if place is not None}
+    kept = tuple(index not in reals for index in range(len(operands)))
+    moving = {index: move for index, move in enumerate(moves) if move is not None}
+    shapes = tuple(jax.ShapeDtypeStruct(move.shape, move.dtype) for move in moving.values())
+    derivative = Derivative(kernel, levels, kept, tuple(moving), shapes)
+    residuals = (*itertools.compress(operands, kept), results[0])
+    return [None, *_derivative_p.bind(*residuals, *moving.values(), kernel=derivative, levels=())]
+
+
+def _transpose_derivative(
+    cotangents: Sequence[Any], *operands: Any, kernel: Derivative, levels: Levels
+) -> list[Array | None]:
+    count = sum(kernel.kept) + 1
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(operands)
+    opposite = dataclasses.replace(kernel, transposed=not kernel.transposed)
+    linear = _derivative_p.bind(
+        *operands[:count], *map(ad.instantiate_zeros, cotangents), kernel=opposite, levels=()
+    )
+    pairs = zip(operands[count:], linear, strict=True)
+    return [None] * count + [value if ad.is_undefined_primal(operand) else None for operand, value in pairs]
+
+
+def _batch_derivative(
+    operands: Sequence[Array], axes: Sequence[Any], *, kernel: Derivative, levels: Levels
+) -> tuple[Sequence[Array], list[int]]:
+    results = jax.vmap(kernel.compute, in_axes=tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+def _derivative_avals(*avals: Any, kernel: Derivative, levels: Levels) -> list[Any]:
+    result = avals[sum(kernel.kept)]
+    shapes = kernel.tangents if kernel.transposed else [jax.ShapeDtypeStruct(result.shape, np.float32)]
+    return [jax.core.ShapedArray(shape.shape, shape.dtype) for shape in shapes]
+
+
+_derivative_p = make_primitive("derivative")
+_derivative_p.def_abstract_eval(_derivative_avals)
+ad.primitive_transposes[_derivative_p] = _transpose_derivative
+batching.primitive_batchers[_derivative_p] = _batch_derivative
 
 
 @functools.cache
@@ -298,15 +409,24 @@ class _ReproducibleKernel:
     def tangent(
         self, operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array | None]
     ) -> list[Array | None]:
-        moving = [index for index, tangent in enumerate(tangents) if tangent is not None]
+        def in_float32(*values: Array) -> list[Array]:
+            return [_floats_as(jnp.asarray(x), np.float32) for x in self.function(*values)]
 
-        def of_moving(*values: Array) -> list[Array]:
-            replaced = dict(zip(moving, values, strict=True))
-            outputs = self.function(*(replaced.get(i, x) for i, x in enumerate(operands)))
-            return [_floats_as(jnp.asarray(x), np.float32) for x in outputs]
+        return _plain_tangents(in_float32, operands, tangents)
 
-        _, moves = jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])
-        return [None if _is_zero(move) else move for move in moves]
+
+def _plain_tangents(
+    function: Callable[..., Sequence[Array]], operands: Sequence[Array], tangents: Sequence[Array | None]
+) -> list[Array | None]:
+    """JAX's own tangents of `function`."""
+    moving = [index for index, tangent in enumerate(tangents) if tangent is not None]
+
+    def of_moving(*values: Array) -> Sequence[Array]:
+        replaced = dict(zip(moving, values, strict=True))
+        return function(*(replaced.get(i, x) for i, x in enumerate(operands)))
+
+    _, moves = jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])
+    return [None if _is_zero(move) else move for move in moves]
 
 
 def _floats_as(x: Array, dtype: Any) -> Array:

@@ -1,6 +1,8 @@
 """Optional CPU kernels behind XLA's FFI: a second lowering of the same primitives. See docs/speed.md."""
 
-from ..primitive import CPU_FORMS, OperatorKernel
+from ..primitive import CPU_FORMS, Derivative, OperatorKernel
 from .calls import operator_form
+from .gradients import gradient_form
 
 CPU_FORMS[OperatorKernel] = operator_form
+CPU_FORMS[Derivative] = gradient_form

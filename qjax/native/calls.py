@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Operator
 from ..fixedpoint.scales import Array, namespace
 from ..primitive import Levels, OperatorKernel
 from . import library, operators
@@ -26,7 +25,7 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> Callable[..., Seque
     """The native stand-in for `kernel.compute`."""
     operator = kernel.operator
     kernels = library.selected() if operators.has_kernel(operator) else None
-    if kernels is None or not all(_maps_only_data(kernel, operator, level) for level in levels):
+    if kernels is None or not all(maps_only_data(kernel, level) for level in levels):
         return None
 
     def compute(*leaves: Array) -> list[Array]:
@@ -52,10 +51,10 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> Callable[..., Seque
     return compute
 
 
-def _maps_only_data(kernel: OperatorKernel, operator: Operator, level: Sequence[bool]) -> bool:
+def maps_only_data(kernel: OperatorKernel, level: Sequence[bool]) -> bool:
     """Whether a `vmap` runs over samples, with one set of weights and scales for all of them."""
     remaining = iter(level)
     operands, ranges = kernel.structure.unflatten(c is None and next(remaining) for c in kernel.constants)
-    count = operators.data_operands(operator)
+    count = operators.data_operands(kernel.operator)
     shared = (operands[count:], ranges, [(x.scale, x.zero_point) for x in operands[:count]])
     return all(x.values for x in operands[:count]) and not any(jax.tree.leaves(shared))

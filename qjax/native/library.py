@@ -20,7 +20,7 @@ import jaxlib
 from ..errors import QjaxError, QjaxWarning
 
 SOURCES = Path(__file__).parent / "kernels"
-FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-fwrapv", "-fno-strict-aliasing")
+FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=fast")
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class InstructionSet:
 INSTRUCTION_SETS = {
     "avx512-vnni": InstructionSet(
         ("__AVX512VNNI__", "__AVX512BW__", "__AVX512VL__"),
-        ("-DQJAX_AVX512_VNNI", "-mavx512vnni", "-mavx512bw", "-mavx512vl"),
+        ("-DQJAX_AVX512_VNNI", "-mavx512vnni", "-mavx512bw", "-mavx512vl", "-mfma"),
     ),
-    "avx-vnni": InstructionSet(("__AVXVNNI__",), ("-DQJAX_AVX_VNNI", "-mavx2", "-mavxvnni")),
-    "avx2": InstructionSet(("__AVX2__",), ("-DQJAX_AVX2", "-mavx2")),
+    "avx-vnni": InstructionSet(("__AVXVNNI__",), ("-DQJAX_AVX_VNNI", "-mavx2", "-mfma", "-mavxvnni")),
+    "avx2": InstructionSet(("__AVX2__", "__FMA__"), ("-DQJAX_AVX2", "-mavx2", "-mfma")),
     "neon-dot": InstructionSet(
         ("__aarch64__", "__ARM_FEATURE_DOTPROD"), ("-DQJAX_NEON", "-march=armv8.2-a+dotprod")
     ),
@@ -62,9 +62,13 @@ class Library:
         self.functions.qjax_peak.restype = ctypes.c_int64
         # The names hold the build's key, so JAX's compilation cache never pairs a program with other kernels.
         build = path.stem.replace("-", "_")
-        self.run, self.pack_and_run = f"qjax_run_{build}", f"qjax_pack_and_run_{build}"
-        jax.ffi.register_ffi_target(self.run, jax.ffi.pycapsule(self.functions.qjax_run))
-        jax.ffi.register_ffi_target(self.pack_and_run, jax.ffi.pycapsule(self.functions.qjax_pack_and_run))
+        self.run, self.pack_and_run, self.gradient = (
+            self._register(name, build) for name in ("qjax_run", "qjax_pack_and_run", "qjax_gradient")
+        )
+
+    def _register(self, name: str, build: str) -> str:
+        jax.ffi.register_ffi_target(f"{name}_{build}", jax.ffi.pycapsule(getattr(self.functions, name)))
+        return f"{name}_{build}"
 
 
 def backend() -> str:

@@ -1,5 +1,6 @@
 """Which uses of which operators the kernels can compute, and as what step."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,6 @@ from ..definition import Call, Operator, Spec
 from ..fixedpoint.scales import Array, namespace
 from ..ops.accumulate import output_multiplier
 from ..ops.binary import add_multipliers
-from ..ops.convolution import multiplies_scales_in_float32
 from ..ops.reductions import mean_multiplier, resolve_axes
 from ..ops.windows import Window
 from .steps import Kind, Step
@@ -50,6 +50,8 @@ def supports(operator: Operator, call: Call, *constants: Array) -> bool:
         return True
     if any(spec.dtype != call.output.dtype or spec.shape != call.input.shape for spec in data):
         return False
+    if name == "FULLY_CONNECTED" and call.arithmetic == "litert":
+        return False  # LiteRT rescales it in float64.
     if operator.weights is not None:
         return len(call.inputs) > 1 and _supports_weights(name, call.input, call.inputs[1])
     if name == "MEAN":
@@ -93,6 +95,22 @@ def describe(operator: Operator, call: Call, *constants: Array) -> Step:
     return _DESCRIBE[operator.name](operator, call, *constants)
 
 
+def geometry(operator: Operator, call: Call) -> Step | None:
+    """For the backward pass: the step of a sum or of an ungrouped convolution, without its weights."""
+    if operator.weights is None:
+        flat = (math.prod(call.input.shape), 1, 1)
+        return _step(call, Kind.ADD, flat, flat)
+    weights = call.inputs[1].shape
+    if weights[3] != call.input.shape[3]:
+        return None
+    kind = Kind.CONVOLUTION if operator.name == "CONV_2D" else Kind.DEPTHWISE
+    step = _sliding(call, kind, weights[1:3], weights[operator.weights[1]])
+    if kind is Kind.CONVOLUTION and step.kernel == (1, 1) == step.stride:  # One long row is copied fastest.
+        (pixels, _, depth), filters = step.input, step.output[2]
+        return dataclasses.replace(step, input=(1, pixels, depth), output=(1, pixels, filters))
+    return step
+
+
 def _step(call: Call, kind: Kind, image: Any, output: Any, **fields: Any) -> Step:
     return Step(
         kind,
@@ -119,9 +137,8 @@ def _sliding(call: Call, kind: Kind, size: Any, channels: int, **fields: Any) ->
     )
 
 
-def _weighted(operator: Operator, call: Call, weights: Array, bias: Array | None) -> dict[str, Any]:
-    in_float32 = multiplies_scales_in_float32(operator.name, call)
-    multiplier, shift = output_multiplier(call, *call.inputs[:2], float32_product=in_float32)
+def _weighted(call: Call, weights: Array, bias: Array | None) -> dict[str, Any]:
+    multiplier, shift = output_multiplier(call, *call.inputs[:2])
     unsigned = weights.dtype == np.uint8
     return {
         "weights": weights,
@@ -143,24 +160,20 @@ def _convolution(operator: Operator, call: Call, weights: Array, bias: Array | N
         ) // depth
         zero = call.inputs[1].zero_point.ravel()[0].astype(weights.dtype)
         weights = xp.where(own, xp.tile(weights, (1, 1, 1, groups)), zero)
-    return _sliding(
-        call, Kind.CONVOLUTION, (height, width), filters, **_weighted(operator, call, weights, bias)
-    )
+    return _sliding(call, Kind.CONVOLUTION, (height, width), filters, **_weighted(call, weights, bias))
 
 
 def _depthwise(operator: Operator, call: Call, weights: Array, bias: Array | None = None) -> Step:
     channels = weights.shape[3]
     if channels != call.input.shape[3]:
         return _convolution(operator, call, weights.transpose(3, 1, 2, 0), bias)
-    return _sliding(
-        call, Kind.DEPTHWISE, weights.shape[1:3], channels, **_weighted(operator, call, weights, bias)
-    )
+    return _sliding(call, Kind.DEPTHWISE, weights.shape[1:3], channels, **_weighted(call, weights, bias))
 
 
 def _dense(operator: Operator, call: Call, weights: Array, bias: Array | None = None) -> Step:
     units, depth = weights.shape
     rows = math.prod(call.input.shape) // depth
-    fields = _weighted(operator, call, weights, bias)
+    fields = _weighted(call, weights, bias)
     once = call.arithmetic == "litert"
     return _step(call, Kind.CONVOLUTION, (rows, 1, depth), (rows, 1, units), single_rounding=once, **fields)
 

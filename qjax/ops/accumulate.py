@@ -4,8 +4,12 @@ import numpy as np
 from jax import lax
 
 from ..definition import Call, Spec
-from ..fixedpoint.rounding import narrow, rescale, rescale_once, rescale_wide, wide
-from ..fixedpoint.scales import Array, divide, double, quantize_multiplier, single
+from ..fixedpoint.floats import rescale_as_float64
+from ..fixedpoint.rounding import narrow, rescale, rescale_wide, wide
+from ..fixedpoint.scales import Array, divide, double, quantize_multiplier
+
+INT32_CODE = 2
+"""How the attribute `quantized_bias_type` spells int32."""
 
 
 def _signed(values: Array, zero_point: Array) -> tuple[Array, Array]:
@@ -35,25 +39,29 @@ def dot_with_zero_points(x: Array, weights: Array, x_spec: Spec, weight_spec: Sp
     return total
 
 
-def output_multiplier(call: Call, x: Spec, weights: Spec, *, float32_product: bool) -> tuple[Array, Array]:
-    """The multiplier and shift from accumulator to result. Older kernels multiply the scales in float32."""
+def output_multiplier(call: Call, x: Spec, weights: Spec) -> tuple[Array, Array]:
+    """The multiplier and shift from accumulator to result. The runtimes combine the scales in float64."""
     product = double(x.scale) * double(weights.scale)
-    return quantize_multiplier(divide(single(product) if float32_product else product, call.output.scale))
+    return quantize_multiplier(divide(product, call.output.scale))
 
 
-def has_wide_accumulator(x: Spec, bias: Spec | None) -> bool:
-    """int16 inputs accumulate in 48 bits, unless their bias is int32."""
-    return x.dtype == np.int16 and (bias is None or bias.dtype == np.int64)
+def has_wide_accumulator(x: Spec, bias: Spec | None, stated_type: int = 0) -> bool:
+    """int16 inputs accumulate in 48 bits, unless their bias is int32 or, if absent, is stated to be."""
+    return x.dtype == np.int16 and (stated_type != INT32_CODE if bias is None else bias.dtype == np.int64)
 
 
 def requantize(
-    call: Call, total: Array, bias: Array | None, *, float32_product: bool, round_once: bool = False
+    call: Call, total: Array, bias: Array | None, *, round_once: bool = False
 ) -> Array:
     """The result of an operator on `(x, weights, bias)`, from its sums of products. Channels come last."""
     x, weights = call.inputs[:2]
-    multiplier, shift = output_multiplier(call, x, weights, float32_product=float32_product)
-    is_wide = has_wide_accumulator(x, None if bias is None else call.inputs[2])
+    is_wide = has_wide_accumulator(
+        x, None if bias is None else call.inputs[2], call.attrs.get("quantized_bias_type", 0)
+    )
     accumulator = wide if is_wide else narrow
     total = accumulator(total) if bias is None else accumulator(total) + accumulator(bias)
-    rounding = rescale_once if round_once else rescale_wide if is_wide else rescale
-    return rounding(total, multiplier, shift) + call.output.zero_point
+    if round_once:
+        factor = divide(double(x.scale) * double(weights.scale), call.output.scale)
+        return rescale_as_float64(total, factor) + call.output.zero_point
+    rounding = rescale_wide if is_wide else rescale
+    return rounding(total, *output_multiplier(call, x, weights)) + call.output.zero_point

@@ -13,9 +13,10 @@ from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, wide
 from ..fixedpoint.scales import Array
 from .accumulate import dot_with_zero_points, requantize
-from .registry import define
+from .signatures import define_for
 from .windows import Window
 
+TYPES = "int8 uint8 int16,int8>int16 float32"
 WINDOW_ATTRS = {"stride": (1, 1), "dilation": (1, 1), "padding": "SAME", "activation": "NONE"}
 
 
@@ -61,7 +62,7 @@ def _conv_integer(call: Call, x: Array, weights: Array, bias: Array | None = Non
         totals.append(
             dot_with_zero_points(patches, filters, call.input, _of_channels(call.inputs[1], channels))
         )
-    return requantize(call, jnp.concatenate(totals, axis=3), bias, float32_product=x.dtype == np.uint8)
+    return requantize(call, jnp.concatenate(totals, axis=3), bias)
 
 
 def _shifted_products(call: Call, x: Array, weights: Array) -> Array:
@@ -85,7 +86,7 @@ def _depthwise_integer(call: Call, x: Array, weights: Array, bias: Array | None 
     may_overflow = x.dtype == np.int16 and weights.shape[1] * weights.shape[2] >= 512
     centred_weights = (wide if may_overflow else narrow)(weights) - call.inputs[1].zero_point
     total = _shifted_products(call, (narrow(x) - call.input.zero_point).astype(np.int16), centred_weights)
-    return requantize(call, total, bias, float32_product=x.dtype == np.uint8)
+    return requantize(call, total, bias)
 
 
 def _rows(call: Call, x: Array, weights: Array) -> Array:
@@ -101,20 +102,23 @@ def _dense_real(call: Call, x: Array, weights: Array, bias: Array | None = None)
     return _plus(jnp.matmul(_rows(call, x, weights), weights.T, precision=lax.Precision.HIGHEST), bias)
 
 
-def multiplies_scales_in_float32(name: str, call: Call) -> bool:
-    """Which precision the reference kernel of the operator `name` combines its scales in."""
-    return call.inputs[1].scale.size == 1 if name == "FULLY_CONNECTED" else call.input.dtype == np.uint8
-
-
 def _dense_integer(call: Call, x: Array, weights: Array, bias: Array | None = None) -> Array:
     total = dot_with_zero_points(_rows(call, x, weights), weights, call.input, call.inputs[1])
-    per_tensor = call.inputs[1].scale.size == 1
-    return requantize(call, total, bias, float32_product=per_tensor, round_once=call.arithmetic == "litert")
+    return requantize(call, total, bias, round_once=call.arithmetic == "litert")
 
 
-define("CONV_2D", _conv_real, _conv_integer, attrs=WINDOW_ATTRS, weights=(1, 0), bias=2)
-define("DEPTHWISE_CONV_2D", _depthwise_real, _depthwise_integer, attrs=WINDOW_ATTRS, weights=(1, 3), bias=2)
-define(
+define_for(TYPES, "CONV_2D", _conv_real, _conv_integer, attrs=WINDOW_ATTRS, weights=(1, 0), bias=2)
+define_for(
+    TYPES,
+    "DEPTHWISE_CONV_2D",
+    _depthwise_real,
+    _depthwise_integer,
+    attrs=WINDOW_ATTRS,
+    weights=(1, 3),
+    bias=2,
+)
+define_for(
+    TYPES,
     "FULLY_CONNECTED",
     _dense_real,
     _dense_integer,

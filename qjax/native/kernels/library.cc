@@ -1,4 +1,5 @@
 // The library's entry points. They use the FFI's C interface, which compiles seconds faster than the C++ one.
+#include "gradient.h"
 #include "program.h"
 #include "xla/ffi/api/c_api.h"
 
@@ -6,15 +7,6 @@
 
 namespace qjax {
 namespace {
-
-// Helpers can start after the call has returned, so the last one out frees it.
-struct SharedCall : Call {
-  using Call::Call;
-  std::atomic<int> users{1};
-  void release() {
-    if (users.fetch_sub(1) == 1) delete this;
-  }
-};
 
 void discard(const XLA_FFI_CallFrame* frame, XLA_FFI_Error* error) {
   XLA_FFI_Error_Destroy_Args args{XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
@@ -48,33 +40,44 @@ const XLA_FFI_Buffer& argument(const XLA_FFI_CallFrame* frame, int index) {
   return *(const XLA_FFI_Buffer*)frame->args.args[index];
 }
 
-// The program's buffers are the arguments from `first` on, then the results. Each is [..., one sample].
+// Each array that changes with the sample is [..., one sample].
+int64_t samples_in(const XLA_FFI_Buffer& buffer) {
+  int64_t samples = 1;
+  for (int axis = 0; axis + 1 < buffer.rank; axis++) samples *= buffer.dims[axis];
+  return samples;
+}
+
+void* result(const XLA_FFI_CallFrame* frame, int index) {
+  const XLA_FFI_Buffer& buffer = *(const XLA_FFI_Buffer*)frame->rets.rets[index];
+  return buffer.dims[buffer.rank - 1] ? buffer.data : nullptr;
+}
+
+XLA_FFI_Error* share(const XLA_FFI_CallFrame* frame, Tasks* tasks) {
+  if (!tasks->prepare()) return tasks->release(), out_of_memory(frame);
+  auto help = [](void* shared) {
+    ((Tasks*)shared)->help();
+    ((Tasks*)shared)->release();
+  };
+  for (int i = 0; i < tasks->helpers(); i++) {
+    tasks->retain();
+    XLA_FFI_ThreadPool_Schedule_Args args{XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr, frame->ctx, help, tasks};
+    if (XLA_FFI_Error* error = frame->api->XLA_FFI_ThreadPool_Schedule(&args)) discard(frame, error), help(tasks);
+  }
+  tasks->lead();
+  tasks->release();
+  return nullptr;
+}
+
+// The program's buffers are the arguments from `first` on, then the results.
 XLA_FFI_Error* execute(const XLA_FFI_CallFrame* frame, const Program& program, int first) {
   static thread_local Reserve reserve;
   char** buffers = (char**)reserve.get((frame->args.size + frame->rets.size) * sizeof(char*));
   if (!buffers) return out_of_memory(frame);
   int count = 0;
   for (int i = first; i < frame->args.size; i++) buffers[count++] = (char*)argument(frame, i).data;
-  for (int i = 0; i < frame->rets.size; i++) buffers[count++] = (char*)((XLA_FFI_Buffer*)frame->rets.rets[i])->data;
-  const XLA_FFI_Buffer& input = argument(frame, first);
-  int64_t samples = 1;
-  for (int axis = 0; axis + 1 < input.rank; axis++) samples *= input.dims[axis];
-  if (samples == 0) return nullptr;
-
-  SharedCall* call = new SharedCall(program, buffers, samples, pool_threads(frame));
-  if (!call->prepare()) return call->release(), out_of_memory(frame);
-  auto help = [](void* shared) {
-    ((SharedCall*)shared)->help();
-    ((SharedCall*)shared)->release();
-  };
-  for (int i = 0; i < call->helpers(); i++) {
-    call->users++;
-    XLA_FFI_ThreadPool_Schedule_Args args{XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr, frame->ctx, help, call};
-    if (XLA_FFI_Error* error = frame->api->XLA_FFI_ThreadPool_Schedule(&args)) discard(frame, error), call->users--;
-  }
-  call->lead();
-  call->release();
-  return nullptr;
+  for (int i = 0; i < frame->rets.size; i++) buffers[count++] = (char*)result(frame, i);
+  const int64_t samples = samples_in(argument(frame, first));
+  return samples ? share(frame, new Call(program, buffers, samples, pool_threads(frame))) : nullptr;
 }
 
 }  // namespace
@@ -101,6 +104,18 @@ QJAX_EXPORT XLA_FFI_Error* qjax_pack_and_run(XLA_FFI_CallFrame* frame) {
   memset(program, 0, size);
   pack(outline, arrays, program);
   return execute(frame, *(const Program*)program, 3);
+}
+
+// Arguments: the outline of one step, then the fields of gradient::Operands. Unwanted results are empty.
+QJAX_EXPORT XLA_FFI_Error* qjax_gradient(XLA_FFI_CallFrame* frame) {
+  if (answered_query(frame)) return nullptr;
+  const Description& step = *(const Description*)((const Outline*)argument(frame, 0).data + 1);
+  const int32_t* numbers = (const int32_t*)argument(frame, 1).data;
+  const gradient::Operands operands{numbers[0], numbers[1], numbers[2],
+                                    (const float*)argument(frame, 2).data, (const int8_t*)argument(frame, 3).data,
+                                    (const int8_t*)argument(frame, 4).data, (const float*)argument(frame, 5).data,
+                                    (float*)result(frame, 0), (float*)result(frame, 1), (float*)result(frame, 2)};
+  return share(frame, new gradient::Call(step, operands, samples_in(argument(frame, 5)), pool_threads(frame)));
 }
 
 // Does only the kernels' multiply-adds, in registers, and returns how many: the peak that benchmarks cite.

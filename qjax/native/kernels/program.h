@@ -1,13 +1,9 @@
 // A program is a run of steps, packed with their weights into one block that holds no address.
 #pragma once
-#include <sched.h>
-#include <stdlib.h>
-
-#include <atomic>
-
 #include "convolution.h"
 #include "depthwise.h"
 #include "simple.h"
+#include "tasks.h"
 
 namespace qjax {
 
@@ -57,30 +53,11 @@ inline int64_t pack(const Outline* outline, const void* const* arrays, char* to)
   return size;
 }
 
-// Memory that a thread keeps between calls.
-class Reserve {
- public:
-  ~Reserve() { free(memory_); }
-  char* get(int64_t bytes) {
-    if (bytes > size_ || !memory_) {
-      free(memory_);
-      size_ = aligned(bytes + 1);
-      memory_ = (char*)aligned_alloc(64, size_);
-    }
-    return memory_;
-  }
-
- private:
-  char* memory_ = nullptr;
-  int64_t size_ = 0;
-};
-
 // One run of a program over a batch, shared by the threads that help with it.
 //
-// Threads claim tasks in order. With enough samples, a task takes a group of them through every step, so
-// that its activations stay in that core's cache. Otherwise a task is a piece of one step, and waits for
-// the step before. Nobody waits for a task that is unclaimed, so helpers may come late or never.
-class Call {
+// With enough samples, a task takes a group of them through every step, so that its activations stay in
+// that core's cache. Otherwise a task is a piece of one step, and waits for the step before.
+class Call : public Tasks {
  public:
   Call(const Program& program, char* const* buffers, int64_t samples, int threads)
       : program_(program), buffers_(buffers), samples_(samples) {
@@ -96,55 +73,26 @@ class Call {
       tasks_ = ceil_div(samples, group_);
     }
     arena_bytes_ = program.arena * group_;
-    scratch_bytes_ = program.scratch;
-  }
-
-  int helpers() const { return threads_ - 1; }
-
-  // For the thread that made the call: takes the memory that it needs, or says that there is none.
-  bool prepare() { return (shared_arena_ = memory()) != nullptr; }
-
-  // For that thread too: works, and returns once every task is done.
-  void lead() {
-    work(shared_arena_);
-    wait_for(tasks_);
-  }
-
-  // For the others. Until it has claimed a task, a helper must not read the program, which may be gone.
-  void help() {
-    if (next_.load() >= tasks_) return;
-    if (char* own = memory()) work(own);
+    thread_bytes_ = arena_bytes_ + program.scratch;
   }
 
  private:
-  // In vector operations, of which a core does a few thousand in a microsecond.
-  static constexpr int64_t kThreadWork = 400000, kPieceWork = 25000, kGroupWork = 1000000;
-  static constexpr int64_t kGroupBytes = 96 << 10;
-
-  char* memory() const {
-    static thread_local Reserve reserve;
-    return reserve.get(arena_bytes_ + scratch_bytes_);
-  }
+  static constexpr int64_t kPieceWork = 25000, kGroupWork = 1000000, kGroupBytes = 96 << 10;
 
   int64_t pieces(const Step& s) const {
     const int64_t most = min<int64_t>(threads_, s.out_height * samples_);
     return max<int64_t>(1, min(most, s.work * samples_ / kPieceWork));
   }
 
-  void wait_for(int64_t count) const {
-    for (int spins = 0; done_.load(std::memory_order_acquire) < count; spins++)
-      if (spins > 4000) sched_yield();
-  }
-
-  void work(char* own) {
+  void work(char* own) override {
     int index = 0;
-    for (int64_t task, start = 0; (task = next_.fetch_add(1)) < tasks_; done_.fetch_add(1)) {
+    for (int64_t task, start = 0; (task = claim()) < tasks_; complete()) {
       if (by_step_) {
         while (task >= start + pieces(program_.step(index))) start += pieces(program_.step(index++));
         wait_for(start);
         const Step& s = program_.step(index);
         const int64_t rows = s.out_height * samples_, piece = task - start, count = pieces(s);
-        run(s, 0, rows * piece / count, rows * (piece + 1) / count, shared_arena_, own + arena_bytes_);
+        run(s, 0, rows * piece / count, rows * (piece + 1) / count, own_, own + arena_bytes_);
         continue;
       }
       const int64_t sample = task * group_, count = min(group_, samples_ - sample);
@@ -173,11 +121,8 @@ class Call {
 
   const Program& program_;
   char* const* buffers_;
-  int64_t samples_, group_, tasks_ = 0, arena_bytes_, scratch_bytes_;
-  int threads_;
+  int64_t samples_, group_, arena_bytes_;
   bool by_step_;
-  char* shared_arena_ = nullptr;
-  std::atomic<int64_t> next_{0}, done_{0};
 };
 
 }  // namespace qjax

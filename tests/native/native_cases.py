@@ -1,0 +1,137 @@
+"""Random operators with odd sizes and extreme values, for every native path."""
+
+import contextlib
+import os
+from unittest import mock
+
+import jax
+import numpy as np
+
+from qjax.graph import Tensor
+from support.graphs import indices, random_format, random_values, single_operator
+
+CHANNELS = (1, 2, 3, 4, 5, 8, 13, 16, 24, 33, 64, 70)
+
+
+@contextlib.contextmanager
+def backend(name, instruction_set=""):
+    with mock.patch.dict(os.environ, QJAX_BACKEND=name, QJAX_INSTRUCTION_SET=instruction_set):
+        yield
+
+
+def run_on(name, graph, *inputs, instruction_set=""):
+    """The graph's outputs from a fresh compilation, which must call the kernels if they are asked for."""
+    with backend(name, instruction_set):
+        lowered = jax.jit(graph.replace()).lower(*inputs)
+        assert ("custom_call @qjax" in lowered.as_text()) == (name == "native")
+        return lowered.compile()(*inputs)
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def pair(rng, options):
+    return pick(rng, options), pick(rng, options)
+
+
+def activation(rng):
+    return pick(rng, ("NONE", "NONE", "RELU", "RELU6", "RELU_N1_TO_1"))
+
+
+def image(rng, dtype, channels=None, least=(1, 1)):
+    height, width = (int(side + rng.integers(pick(rng, (1, 6, 20)))) for side in least)
+    return Tensor("x", (1, height, width, channels or pick(rng, CHANNELS)), *random_format(rng, dtype))
+
+
+def weighted(rng, op, x, shape, axis, **attrs):
+    """Scales that spread the results over the type, or now and then far outside or inside it."""
+    filters = shape[axis]
+    depth = int(np.prod(shape)) // filters
+    data = random_values(rng, shape, x.dtype)
+    per_tensor = x.dtype == np.uint8 or rng.random() < 0.2
+    scale = 0.01 * np.exp(rng.uniform(-1, 1, 1 if per_tensor else filters))
+    bias = rng.integers(-5000, 5000, filters)
+    output_scale = x.scale * np.sqrt(depth)
+    style = pick(rng, ("plain", "plain", "ties", "large", "tiny"))
+    if style == "ties":
+        x = Tensor("x", x.shape, x.dtype, 1.0, x.zero_point)
+        scale, output_scale = 2.0 ** rng.integers(-5, -2, scale.shape), 1.0
+    if style == "large":
+        output_scale = x.scale * 0.01
+    if style in ("ties", "large"):
+        data, bias = (rng.random(shape) < 2 / depth) * rng.choice([-1, 1], shape), bias // 100
+    if style == "tiny":
+        scale, bias = (
+            scale * 2.0 ** -rng.integers(10, 26, scale.shape),
+            rng.integers(-(2**30), 2**30, filters),
+        )
+    zero_point = 0
+    if x.dtype == np.uint8:
+        zero_point = 100 if style in ("ties", "large") else pick(rng, (0, 120, 255))
+        data = data + 100 if style in ("ties", "large") else data
+    weights = Tensor.constant("w", data, x.dtype, scale=scale, zero_point=zero_point, axis=axis)
+    biases = Tensor.constant("b", bias, np.int32, scale=np.float32(x.scale) * scale.astype(np.float32))
+    output = (x.dtype, output_scale, random_format(rng, x.dtype)[2])
+    return single_operator(op, [x, weights, biases], output, activation=activation(rng), **attrs)
+
+
+def window(rng):
+    size, dilation = (
+        pick(rng, ((1, 1), (3, 3), (3, 3), (5, 5), pair(rng, range(1, 8)))),
+        pair(rng, (1, 1, 1, 2, 3)),
+    )
+    attrs = {"stride": pair(rng, (1, 1, 2, 3)), "dilation": dilation, "padding": pick(rng, ("SAME", "VALID"))}
+    span = [(side - 1) * step + 1 for side, step in zip(size, dilation, strict=True)]
+    return size, span if attrs["padding"] == "VALID" else (1, 1), attrs
+
+
+def convolution(rng, dtype):
+    size, least, attrs = window(rng)
+    groups, depth = pick(rng, (1, 1, 1, 1, 3)), pick(rng, CHANNELS)
+    x = image(rng, dtype, groups * depth, least)
+    return weighted(rng, "CONV_2D", x, (groups * pick(rng, CHANNELS), *size, depth), 0, **attrs)
+
+
+def depthwise(rng, dtype):
+    size, least, attrs = window(rng)
+    x = image(rng, dtype, least=least)
+    multiplier = pick(rng, (1, 1, 1, 3)) if x.shape[3] <= 16 else 1
+    return weighted(rng, "DEPTHWISE_CONV_2D", x, (1, *size, x.shape[3] * multiplier), 3, **attrs)
+
+
+def dense(rng, dtype):
+    depth = pick(rng, (*CHANNELS, 333))
+    x = Tensor("x", (1, pick(rng, (1, 1, 7, 50)), depth), *random_format(rng, dtype))
+    graph = weighted(rng, "FULLY_CONNECTED", x, (pick(rng, (*CHANNELS, 301)), depth), 0, keep_num_dims=True)
+    return graph.replace(arithmetic=pick(rng, ("tflm", "litert")))
+
+
+def add(rng, dtype):
+    x = image(rng, dtype)
+    y = Tensor("y", x.shape, *random_format(rng, dtype, low=pick(rng, (1e-3, 1e-9))))
+    output = (x.dtype, max(x.scale, y.scale) * pick(rng, (0.3, 1, 2, 1.7)), random_format(rng, dtype)[2])
+    return single_operator("ADD", [x, y], output, activation=activation(rng))
+
+
+def pool(rng, dtype):
+    size, padding = pair(rng, range(1, 6)), pick(rng, ("SAME", "VALID"))
+    x = image(rng, dtype, least=size if padding == "VALID" else (1, 1))
+    attrs = {
+        "window": size,
+        "stride": pair(rng, (1, 2, 3)),
+        "padding": padding,
+        "activation": activation(rng),
+    }
+    op = pick(rng, ("MAX_POOL_2D", "AVERAGE_POOL_2D"))
+    return single_operator(op, [x], (x.dtype, x.scale, x.zero_point), **attrs)
+
+
+def mean(rng, dtype):
+    x = image(rng, dtype)
+    output = (x.dtype, x.scale * pick(rng, (0.1, 0.5, 1, 1.3)), random_format(rng, dtype)[2])
+    axes = indices(pick(rng, ([1, 2], [2, 1], [1], [2], [-1])))
+    return single_operator("MEAN", [x, axes], output, keep_dims=bool(rng.integers(2)))
+
+
+FAMILIES = (convolution, depthwise, dense, add, pool, mean)

@@ -1,0 +1,67 @@
+"""The native forward and backward passes of training, against XLA's."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from native_cases import add, backend, convolution, depthwise
+
+from qjax.ops.registry import OPERATORS
+from qjax.primitive import bind
+from qjax.qarray import QArray
+from support.graphs import random_inputs
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def trainable(rng, graph, batch=3):
+    """The node as a function of real values and of its result's range, and a point at which to call it."""
+    (node,) = graph.nodes
+    inputs = dict(zip(graph.inputs, random_inputs(rng, graph, batch), strict=True))
+    integers = [inputs[t][:, None] if t in inputs else t.data for t in node.inputs]
+    direction = rng.standard_normal((batch, *node.output.shape)).astype(np.float32)
+
+    def one_sample(integers, reals, scale, zero_point):
+        operands = [
+            QArray(values, jnp.asarray(t.spec.scale), t.spec.zero_point, real, t.axis)
+            for t, values, real in zip(node.inputs, integers, reals, strict=True)
+        ]
+        output = dataclasses.replace(node.output.spec, scale=scale, zero_point=zero_point)
+        (result,) = bind(OPERATORS[node.op], operands, [output], node.attrs)
+        return result.real, result.values
+
+    def loss(point):
+        axes = [0 if t in inputs else None for t in node.inputs]
+        real, values = jax.vmap(one_sample, (axes, axes, None, None))(
+            list(map(jnp.asarray, integers)), *point
+        )
+        return (real * direction).sum(), values
+
+    reals = [np.zeros(values.shape, np.float32) for values in integers]
+    return loss, (reals, np.float32(node.output.scale), np.float32(node.output.zero_point))
+
+
+def assert_close(actual, expected):
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4 * np.abs(theirs).max())
+
+
+def gradients(name, loss, point, instruction_set=""):
+    with backend(name, instruction_set):
+        lowered = jax.jit(jax.grad(lambda point: loss(point), has_aux=True)).lower(point)
+        return lowered.compile()(point), lowered.as_text()
+
+
+@pytest.mark.parametrize("family", [convolution, depthwise, add])
+@pytest.mark.parametrize(
+    "seed", [0, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 12))]
+)
+def test_integers_and_gradients_are_those_of_xla(rng, family, seed):
+    loss, point = trainable(rng, family(rng, "uint8" if seed % 4 == 3 else "int8"))
+    (expected, expected_integers), _ = gradients("xla", loss, point)
+    (actual, integers), text = gradients("native", loss, point)
+    assert "qjax_pack_and_run" in text
+    np.testing.assert_array_equal(integers, expected_integers)
+    assert_close(actual, expected)
