@@ -1,9 +1,17 @@
 """Files, the vendor's compiler and the emulated NPU."""
 
+from .compilation import compile
+from .cost import Estimate, estimate
+from .emulation import Emulator, emulate
 from .loading import load
 from .saving import save
 
 __all__ = [
+    "Emulator",
+    "Estimate",
+    "compile",
+    "emulate",
+    "estimate",
     "load",
     "save",
 ]

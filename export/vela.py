@@ -19,10 +19,11 @@ ACCELERATORS = (
     *(f"ethos-u85-{macs}" for macs in (128, 256, 512, 1024, 2048)),
 )
 TIME_LIMIT = 600.0
+_SCALE_BYTES = 10  # the bias, multiplier and shift of one channel
 
 # A name is quoted but not escaped in Vela's table, so a row is known by the numbers around it.
 _PERFORMANCE_ROW = re.compile(
-    r'^\d+,(\d+),\d+,"(\w*)",(".*?"|\d+),(\d+),(\d+),\d+,(\d+)(?:,\d+)*$', re.M | re.S
+    r'^(\d+),(\d+),\d+,"(\w*)",(".*?"|\d+),(\d+),(\d+),\d+,(\d+)(?:,\d+)*$', re.M | re.S
 )
 _SOURCE_ROW = re.compile(r'^(\d+),.*,"?(-?\d+)"?$', re.M)
 
@@ -57,6 +58,7 @@ class Step:
     cycles: int
     macs: int
     sram: int  # all that is in use while it runs
+    weights: int  # compressed, with their scales; 0 if an earlier step of the operator has the same
 
 
 @dataclass(frozen=True)
@@ -182,15 +184,18 @@ def _read_steps(folder: Path) -> tuple[Step, ...]:
             break
         if int(key) >= 0:
             operators[source] = last = int(key)
-    return tuple(
-        Step(
-            operator=operators.get(source),
-            kind=kind,
-            tensor=name[1:-1] if name.startswith('"') else name,
-            on_npu=kind != "Passthrough",
-            cycles=int(cycles),
-            macs=int(macs),
-            sram=int(sram),
+    details = {row["id"]: row for row in csv.DictReader(tables.get("perf_debug", "").splitlines()[1:])}
+    steps, counted = [], set()
+    for step, source, kind, name, sram, cycles, macs in _PERFORMANCE_ROW.findall(tables.get("perf", "")):
+        row, weights = details.get(step, {}), 0
+        identity = (source, row.get("weight_total_bytes"), row.get("weight_zero"))
+        if row.get("weight_total_bytes") and identity not in counted:
+            counted.add(identity)
+            channels = int(row["ofm_slice_c"]) or int(row["ofm_shape_c"])
+            weights = int(row["weight_total_bytes"]) + _SCALE_BYTES * channels
+        tensor = name[1:-1] if name.startswith('"') else name
+        on_npu = kind != "Passthrough"
+        steps.append(
+            Step(operators.get(source), kind, tensor, on_npu, int(cycles), int(macs), int(sram), weights)
         )
-        for source, kind, name, sram, cycles, macs in _PERFORMANCE_ROW.findall(tables.get("perf", ""))
-    )
+    return tuple(steps)

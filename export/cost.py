@@ -1,0 +1,149 @@
+"""Vela's estimates of cycles and memory, mapped back to a model's layers."""
+
+import dataclasses
+from collections import defaultdict
+from typing import Any
+
+from qjax.graph import Graph, Node
+from qjax.text import printable
+
+from . import vela
+from .compilation import TargetLike, as_graph, choose_target, run_vela
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerCost:
+    """Vela's estimates for one operator. Memory is in bytes."""
+
+    index: int
+    """The operator's position in `graph.nodes`."""
+    name: str
+    op: str
+    source: str | None
+    """The user's `file:line`, if traced."""
+    on_npu: bool
+    cycles: int
+    """0 on the CPU, of which Vela has no model, and for an operator that it merged into another."""
+    macs: int
+    sram: int
+    """All that is in use while it runs, not only its own tensors."""
+    flash: int
+    """Its compressed weights and their scales, or its constants as they are."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Estimate:
+    """Vela's estimates for one inference. None is a measurement, and the CPU's time is not in them."""
+
+    target: str
+    system_config: str
+    memory_mode: str
+    clock_hz: float
+    cycles: int
+    macs: int
+    sram: int
+    flash: int
+    dram: int
+    """Where the system configuration has DRAM, Vela counts the weights and the arena here."""
+    file_size: int
+    """The whole compiled file, which is what a board has to store."""
+    layers: tuple[LayerCost, ...]
+
+    @property
+    def seconds(self) -> float:
+        return self.cycles / self.clock_hz
+
+    @property
+    def peak(self) -> tuple[LayerCost, ...]:
+        """The layers that run while the most SRAM is in use."""
+        most = max((layer.sram for layer in self.layers), default=0)
+        return tuple(layer for layer in self.layers if most and layer.sram == most)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, in types that JSON has."""
+        layers = [dataclasses.asdict(layer) for layer in self.layers]
+        return {**dataclasses.asdict(self), "layers": layers, "peak": [layer.index for layer in self.peak]}
+
+    def __str__(self) -> str:
+        peak = self.peak
+        lines = [
+            f"Vela's estimates for {self.target} ({self.system_config}, {self.memory_mode})",
+            f"  cycles  {self.cycles:,} ({1e3 * self.seconds:.3g} ms at {self.clock_hz / 1e6:g} MHz)",
+            f"  SRAM    {self.sram / 1024:,.1f} KiB",
+            *([f"  DRAM    {self.dram / 1024:,.1f} KiB"] if self.dram else []),
+            f"  flash   {self.flash / 1024:,.1f} KiB (the compiled file has {self.file_size / 1024:,.1f} KiB)",
+            "",
+            f"{'cycles':>12} {'SRAM':>11}  {'flash':>10}  layer (* at the SRAM peak)",
+        ]
+        for layer in self.layers:
+            cycles = f"{layer.cycles:,}" if layer.on_npu else "CPU"
+            place = printable("  ".join(part for part in (layer.source, layer.name[:60], layer.op) if part))
+            lines.append(
+                f"{cycles:>12} {layer.sram:>11,}{'*' if layer in peak else ' '} {layer.flash:>10,}  {place}"
+            )
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def estimate(model: Any, target: TargetLike = None, *, params: Any = None, **options: Any) -> Estimate:
+    """Vela's estimates of cycles, SRAM and flash, for each layer and in total.
+
+    ```python
+    cost = export.estimate(graph, "ethos-u55-128")
+    print(cost.cycles, cost.sram, [layer.name for layer in cost.peak])
+    ```
+
+    `model` is a graph, a file's path or a traced net. A net is frozen with `params`; without them its weights
+    are taken as they stand, with placeholders for the scales. `options` are those of `compile`.
+    """
+    if hasattr(model, "freeze"):
+        target = model.target if target is None else target
+        if params is None and not model.calibrated:
+            model = model.skeleton
+        else:
+            model = model.freeze(model.params if params is None else params)
+    graph = as_graph(model, "estimate")
+    chosen = choose_target(graph, target)
+    compiled = run_vela(graph, chosen, **options)
+    summary = compiled.summary
+    return Estimate(
+        target=chosen.name,
+        system_config=summary.system_config,
+        memory_mode=summary.memory_mode,
+        clock_hz=summary.clock_hz,
+        cycles=summary.cycles,
+        macs=summary.macs,
+        sram=summary.sram,
+        flash=summary.flash,
+        dram=summary.dram,
+        file_size=len(compiled.model),
+        layers=_layers(graph, compiled.steps),
+    )
+
+
+def _layers(graph: Graph, steps: tuple[vela.Step, ...]) -> tuple[LayerCost, ...]:
+    producers = {tensor.name: index for index, node in enumerate(graph.nodes) for tensor in node.outputs}
+    by_node = defaultdict(list)
+    index = 0
+    for step in steps:
+        # A step that Vela adds of its own accord counts towards its tensor's producer, or else the layer before.
+        index = producers.get(step.tensor, index) if step.operator is None else step.operator
+        by_node[index].append(step)
+    return tuple(_layer(index, node, by_node[index]) for index, node in enumerate(graph.nodes))
+
+
+def _layer(index: int, node: Node, steps: list[vela.Step]) -> LayerCost:
+    on_npu = all(step.on_npu for step in steps)
+    constants = sum(t.data.nbytes for t in set(node.inputs) if t is not None and t.data is not None)
+    return LayerCost(
+        index=index,
+        name=node.name,
+        op=node.op,
+        source=node.source,
+        on_npu=on_npu,
+        cycles=sum(step.cycles for step in steps),
+        macs=sum(step.macs for step in steps),
+        sram=max((step.sram for step in steps), default=0),
+        flash=sum(step.weights for step in steps) or (constants if steps else 0),
+    )
