@@ -5,13 +5,15 @@ import pkgutil
 # In a checkout, `training` and `export` lie beside this folder: also look in an installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import ops
+from . import fixedpoint, ops
 from .errors import QjaxError, QjaxWarning
 from .graph import Graph
+from .net import Net, trace
 from .targets import Report, Rule, ScalePolicy, Target, check, target
 
 __all__ = [
     "Graph",
+    "Net",
     "QjaxError",
     "QjaxWarning",
     "Report",
@@ -19,6 +21,8 @@ __all__ = [
     "ScalePolicy",
     "Target",
     "check",
+    "fixedpoint",
     "ops",
     "target",
+    "trace",
 ]

@@ -50,9 +50,7 @@ def has_wide_accumulator(x: Spec, bias: Spec | None, stated_type: int = 0) -> bo
     return x.dtype == np.int16 and (stated_type != INT32_CODE if bias is None else bias.dtype == np.int64)
 
 
-def requantize(
-    call: Call, total: Array, bias: Array | None, *, round_once: bool = False
-) -> Array:
+def requantize(call: Call, total: Array, bias: Array | None, *, round_once: bool = False) -> Array:
     """The result of an operator on `(x, weights, bias)`, from its sums of products. Channels come last."""
     x, weights = call.inputs[:2]
     is_wide = has_wide_accumulator(

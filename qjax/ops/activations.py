@@ -8,21 +8,17 @@ import numpy as np
 
 from ..definition import Call, Scale
 from ..fixedpoint.rounding import narrow, rescale, shift_right_half_away, shift_right_half_up, wide
-from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multiplier, single
+from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multiplier
 from .binary import broadcasting, product_multiplier
-from .conversion import centred
+from .conversion import centred, requantized
 from .signatures import define_for, follows_litert
 from .tables import tabulate
 
 ALL_TYPES = "int8 uint8 int16 float32"
 
 
-def _to_output(call: Call, steps: Array) -> Array:
-    return rescale(steps, *quantize_multiplier(single(divide(call.input.scale, call.output.scale))))
-
-
 def _relu(call: Call, x: Array) -> Array:
-    return jnp.maximum(_to_output(call, centred(call, x)), 0) + call.output.zero_point
+    return jnp.maximum(requantized(call, centred(call, x)), 0) + call.output.zero_point
 
 
 def _clamp_real(low: float, high: float, call: Call, x: Array) -> Array:
@@ -33,7 +29,7 @@ def _clamp_real(low: float, high: float, call: Call, x: Array) -> Array:
 def _clamp(low: float, high: float, call: Call, x: Array) -> Array:
     out = call.output
     return jnp.clip(
-        _to_output(call, centred(call, x)) + out.zero_point, out.quantize(low), out.quantize(high)
+        requantized(call, centred(call, x)) + out.zero_point, out.quantize(low), out.quantize(high)
     )
 
 
@@ -45,25 +41,23 @@ def _relu6(call: Call, x: Array) -> Array:
 
 def _leaky_relu(call: Call, x: Array) -> Array:
     alpha = float(np.float32(call["alpha"]))
-    slope = single(divide(single(double(call.input.scale) * abs(alpha)), call.output.scale))
+    slope = divide(double(call.input.scale) * abs(alpha), call.output.scale)
     steps = centred(call, x)
     below = rescale(steps, *quantize_multiplier(slope))
     return (
-        jnp.where(steps >= 0, _to_output(call, steps), -below if alpha < 0 else below)
+        jnp.where(steps >= 0, requantized(call, steps), -below if alpha < 0 else below)
         + call.output.zero_point
     )
 
 
 def _prelu(call: Call, x: Array, alpha: Array) -> Array:
-    ratio = divide(call.input.scale, call.output.scale)
     steps = centred(call, x)
-    above = rescale(steps, *quantize_multiplier(single(ratio) if follows_litert(call) else ratio))
     below = rescale(steps * centred(call, alpha, 1), *product_multiplier(call))
-    return jnp.where(steps >= 0, above, below) + call.output.zero_point
+    return jnp.where(steps >= 0, requantized(call, steps), below) + call.output.zero_point
 
 
 def _short_multiplier(real: Array) -> tuple[Array, Array]:
-    multiplier, shift = quantize_multiplier(single(real))
+    multiplier, shift = quantize_multiplier(real)
     return namespace(multiplier).minimum(shift_right_half_up(multiplier, 16), 2**15 - 1), wide(shift)
 
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ..definition import Call, Scale
 from ..errors import QjaxError
+from ..fixedpoint.floats import to_24_bits
 from ..fixedpoint.rounding import narrow, wide
 from ..fixedpoint.scales import Array, fence
 from .signatures import define_for
@@ -64,13 +64,6 @@ def _blend(x: Array, sides: list[Side]) -> Array:
     return x
 
 
-def _to_24_bits(x: Array) -> Array:
-    """int64 `x` rounded as float32 would hold it, with ties going to even."""
-    dropped = jnp.maximum(40 - lax.clz(jnp.abs(x)), 0)
-    nudge = ((1 << dropped) - 1 + ((x >> dropped) & 1)) >> 1
-    return jnp.where(dropped > 0, (x + nudge) >> dropped << dropped, x)
-
-
 def _blend_as_float32(x: Array, rows: Side, columns: Side) -> Array:
     """LiteRT blends uint8 in float32. This gives its bits from integers, with 52 fraction bits."""
 
@@ -82,10 +75,10 @@ def _blend_as_float32(x: Array, rows: Side, columns: Side) -> Array:
     for column, column_weight in zip(*columns, strict=True):
         for row, row_weight in zip(*rows, strict=True):
             (first, first_exponent), (second, second_exponent) = split(1, row_weight), split(2, column_weight)
-            term = _to_24_bits(_take(fence(_to_24_bits(wide(_take(x, row, 1)) * first)), column, 2) * second)
+            term = to_24_bits(_take(fence(to_24_bits(wide(_take(x, row, 1)) * first)), column, 2) * second)
             shift = jnp.add(first_exponent, second_exponent) + 52
-            total = fence(_to_24_bits(total + (term << jnp.maximum(shift, 0) >> jnp.maximum(-shift, 0))))
-    return narrow(_to_24_bits(total + 2**51) >> 52)
+            total = fence(to_24_bits(total + (term << jnp.maximum(shift, 0) >> jnp.maximum(-shift, 0))))
+    return narrow(to_24_bits(total + 2**51) >> 52)
 
 
 def _integer(call: Call, x: Array, size: np.ndarray) -> Array:

@@ -19,9 +19,9 @@ from ..fixedpoint.rounding import (
     saturating_shift_left,
     shift_right_half_away,
 )
-from ..fixedpoint.scales import Array, divide, double, fence, namespace, quantize_multiplier, single
+from ..fixedpoint.scales import Array, divide, double, fence, namespace, quantize_multiplier
 from .conversion import centred
-from .signatures import define_for, follows_litert
+from .signatures import define_for
 
 Binary = Callable[[Call, Array, Array], Array]
 
@@ -59,13 +59,12 @@ def _common_scale(call: Call) -> Array:
     return 2 * double(namespace(*scales).maximum(*scales))
 
 
-def add_multipliers(call: Call, spare_bits: int, subtracts: bool = False) -> list[tuple[Array, Array]]:
+def add_multipliers(call: Call, spare_bits: int) -> list[tuple[Array, Array]]:
     """The multiplier and shift of each operand, to twice the larger scale, and then of their sum."""
     common = _common_scale(call)
     factors = [divide(spec.scale, common) for spec in call.inputs]
     factors.append(divide(common, 2**spare_bits * double(call.output.scale)))
-    in_float32 = subtracts and not follows_litert(call)
-    return [quantize_multiplier(single(factor) if in_float32 else factor) for factor in factors]
+    return [quantize_multiplier(factor) for factor in factors]
 
 
 def _shifts_alone(call: Call) -> tuple[Array, list[Array]]:
@@ -83,7 +82,7 @@ def _add(subtracts: bool, call: Call, a: Array, b: Array) -> Array:
     """Both operands move to a common scale, with spare low bits, and their sum is rescaled."""
     combine = operator.sub if subtracts else operator.add
     spare_bits = 15 if call.output.dtype == np.int16 else 20
-    *to_common, to_output = add_multipliers(call, spare_bits, subtracts)
+    *to_common, to_output = add_multipliers(call, spare_bits)
     terms = (rescale(centred(call, x, i) << spare_bits, *to_common[i]) for i, x in enumerate((a, b)))
     result = rescale(combine(*terms), *to_output) + call.output.zero_point
     if call.arithmetic == "litert" and call.output.dtype == np.int16 and call["pot_scale_int16"]:
@@ -94,9 +93,9 @@ def _add(subtracts: bool, call: Call, a: Array, b: Array) -> Array:
 
 def product_multiplier(call: Call) -> tuple[Array, Array]:
     """The multiplier and shift from the product of two operands to the result."""
-    rounded = single if follows_litert(call) else double
-    product = rounded(double(call.inputs[0].scale) * double(call.inputs[1].scale))
-    return quantize_multiplier(rounded(divide(product, call.output.scale)))
+    return quantize_multiplier(
+        divide(double(call.inputs[0].scale) * double(call.inputs[1].scale), call.output.scale)
+    )
 
 
 def _multiply(call: Call, a: Array, b: Array) -> Array:
@@ -124,9 +123,7 @@ def _divide_real(call: Call, a: Array, b: Array) -> Array:
 def _divide(call: Call, a: Array, b: Array) -> Array:
     """The product with a fixed-point reciprocal. Division by zero saturates, and 0 / 0 is 0."""
     dividend, divisor, out = call.inputs[0].scale, call.inputs[1].scale, call.output
-    multiplier, shift = quantize_multiplier(
-        single(divide(dividend, single(double(divisor) * double(out.scale))))
-    )
+    multiplier, shift = quantize_multiplier(divide(dividend, double(divisor) * double(out.scale)))
     a, b = centred(call, a), centred(call, b, 1)
     inverse, inverse_shift = map(fence, q31.reciprocal(jnp.maximum(jnp.abs(b), 1), 31))
     a = jnp.where(b < 0, -a, a)

@@ -1,6 +1,10 @@
 """Between real numbers and integers, and from one integer format to another."""
 
+import jax.numpy as jnp
+import numpy as np
+
 from ..definition import Call
+from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale
 from ..fixedpoint.scales import Array, divide, quantize_multiplier, quantize_real
 from ..qarray import QArray, along
@@ -16,16 +20,30 @@ def centred(call: Call, x: Array, operand: int = 0) -> Array:
     return narrow(x) - call.inputs[operand].zero_point
 
 
+def requantized(call: Call, steps: Array) -> Array:
+    """Steps of the input, as steps of the result."""
+    return rescale(steps, *quantize_multiplier(divide(call.input.scale, call.output.scale)))
+
+
 def _quantize(call: Call, x: Array) -> Array:
     out = call.output
-    if call.input.scale is not None:
-        multiplier, shift = quantize_multiplier(divide(call.input.scale, out.scale))
-        return rescale(centred(call, x), multiplier, shift) + out.zero_point
+    if out.scale is None or not jnp.issubdtype(out.dtype, jnp.integer):
+        raise QjaxError(
+            f"the result is {out.dtype} with scale {out.scale}, and must be an integer with a scale"
+        )
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        if call.input.scale is None or np.size(call.input.scale) != 1 or np.size(out.scale) != 1:
+            raise QjaxError("from integers to integers, the input and the result must each have one scale")
+        return requantized(call, centred(call, x)) + out.zero_point
     scale, zero_point = (along(part, out.axis, x.ndim) for part in (out.scale, out.zero_point))
     return quantize_real(x, scale, zero_point, *(call["levels"] or out.limits))
 
 
 def _dequantize(call: Call, x: Array) -> Array:
+    if not jnp.issubdtype(call.output.dtype, jnp.floating):
+        raise QjaxError(
+            f"the result is {call.output.dtype}, and must be a float: use QUANTIZE between integers"
+        )
     return QArray(x, call.input.scale, call.input.zero_point, axis=call.input.axis).to_float()
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -33,6 +34,15 @@ def _groups(x: Array, weights: Array) -> int:
 
 def _conv_real(call: Call, x: Array, weights: Array, bias: Array | None = None) -> Array:
     window = Window.of(call, x, weights.shape[1:3])
+    groups = _groups(x, weights)
+    # On a CPU, XLA's gradients of matrix products are several times as fast as those of its convolution.
+    if groups == 1 and (window.size == (1, 1) or (call.quantized and jax.default_backend() == "cpu")):
+        rows = jnp.reshape(weights, (*weights.shape[:2], -1))
+        products = (
+            jnp.matmul(patches, rows[:, i].T, precision=lax.Precision.HIGHEST)
+            for i, patches in enumerate(window.patch_rows(x, 0))
+        )
+        return _plus(functools.reduce(operator.add, products), bias)
     total = lax.conv_general_dilated(
         x,
         jnp.transpose(weights, (1, 2, 3, 0)),
@@ -40,7 +50,7 @@ def _conv_real(call: Call, x: Array, weights: Array, bias: Array | None = None) 
         window.padding,
         rhs_dilation=window.dilation,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=_groups(x, weights),
+        feature_group_count=groups,
         precision=lax.Precision.HIGHEST,
     )
     return _plus(total, bias)
@@ -57,7 +67,7 @@ def _conv_integer(call: Call, x: Array, weights: Array, bias: Array | None = Non
     totals = []
     for group, part in enumerate(jnp.split(x, groups, axis=3)):
         channels = slice(group * per_group, (group + 1) * per_group)
-        patches = jnp.concatenate(list(window.taps(part, call.input.zero_point)), axis=3)
+        patches = jnp.concatenate(window.patch_rows(part, call.input.zero_point), axis=3)
         filters = weights[channels].reshape(per_group, -1)
         totals.append(
             dot_with_zero_points(patches, filters, call.input, _of_channels(call.inputs[1], channels))

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 
 from ..definition import Call
 from ..fixedpoint.rounding import rescale
@@ -15,6 +16,9 @@ from .signatures import define_for
 
 def _compare(relation: Callable[[Array, Array], Array], call: Call, *operands: Array) -> Array:
     """The runtimes compare real values rounded to 1/256, so nearer ones may count as equal."""
+    if call.input.dtype == np.int16 and relation not in (jnp.equal, jnp.not_equal):
+        # LiteRT orders int16 by its integers, whatever their scales.
+        return relation(*operands)
     a, b = (
         rescale(centred(call, x, i) << 8, *quantize_multiplier(double(call.inputs[i].scale)))
         for i, x in enumerate(operands)

@@ -7,7 +7,8 @@ from jax import lax
 from ..definition import Call
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale, rescale_wide, wide
-from ..fixedpoint.scales import Array, divide, double, quantize_multiplier, single
+from ..fixedpoint.scales import Array
+from .binary import product_multiplier
 from .signatures import define_for
 
 
@@ -49,9 +50,8 @@ def _integer(call: Call, a: Array, b: Array) -> Array:
     rows = accumulator((accumulator(a) - a_offset).sum(axis=-1, keepdims=True))
     columns = accumulator((accumulator(b) - b_zero).sum(axis=-2, keepdims=True))
     total = total + rows * (b_offset - b_zero) + columns * (a_offset - a_zero)
-    product = single(double(call.inputs[0].scale) * double(call.inputs[1].scale))
     rounding = rescale_wide if a.dtype == np.int16 else rescale
-    return rounding(total, *quantize_multiplier(divide(product, call.output.scale))) + call.output.zero_point
+    return rounding(total, *product_multiplier(call)) + call.output.zero_point
 
 
 define_for(

@@ -79,9 +79,7 @@ def int16_softmax_tables(arithmetic: str) -> tuple[np.ndarray, np.ndarray]:
 def _softmax_of_int16(call: Call, x: Array) -> Array:
     exp_table, inverse_table = int16_softmax_tables(call.arithmetic)
     factor = double(call.input.scale) * _beta(call)
-    to_table = quantize_multiplier(
-        divide(single(factor) if call.arithmetic == "litert" else factor, 10 / 65535)
-    )
+    to_table = quantize_multiplier(divide(factor, 10 / 65535))
     powers = fence(
         interpolate(exp_table, jnp.clip(rescale(-_distances(x), *to_table) + 32767, -32768, 32767))
     )

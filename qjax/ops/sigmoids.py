@@ -11,6 +11,7 @@ from ..fixedpoint import q31
 from ..fixedpoint.rounding import narrow, rescale, shift_right_half_away, shift_right_half_up
 from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multiplier, single
 from .conversion import centred
+from .libm import libm
 from .signatures import define_for, follows_litert, require_output
 from .tables import look_up, tabulate, through_table
 
@@ -88,13 +89,13 @@ def _logistic(call: Call, x: Array) -> Array:
     if x.dtype == np.int16:
         return logistic_int16(centred(call, x), *table_multiplier(call.input.scale, (-12,)))
     if follows_litert(call):
-        return through_table(lambda v: divide(1.0, single(1 + single(namespace(v).exp(-v)))), call, x)
+        return through_table(lambda v: divide(1.0, single(1 + libm("exp", call, -v))), call, x)
     return _in_fixed_point(lambda v: shift_right_half_away(q31.logistic(v, 4), 23) - 128, call, x)
 
 
 def _tanh(call: Call, x: Array) -> Array:
     if x.dtype != np.int16 and follows_litert(call):
-        return through_table(lambda v: namespace(v).tanh(v), call, x)
+        return through_table(lambda v: libm("tanh", call, v), call, x)
     if x.dtype == np.int16:
         require_output(call, SIGNED_UNIT)
         return tanh_int16(centred(call, x), *table_multiplier(call.input.scale, (-12, -11)))

@@ -14,7 +14,7 @@ from jax import lax
 from ..definition import Call, Spec
 from ..errors import QjaxError
 from ..fixedpoint.scales import Array, namespace
-from .convolution import WINDOW_ATTRS
+from .convolution import TYPES, WINDOW_ATTRS
 from .registry import lookup
 from .signatures import define_for
 from .windows import Window
@@ -100,7 +100,7 @@ def _integer(call: Call, shape: np.ndarray, weights: Array, x: Array, bias: Arra
 
 
 define_for(
-    "int8 uint8 int16,int8>int16 float32",
+    TYPES,
     "TRANSPOSE_CONV",
     _real,
     _integer,

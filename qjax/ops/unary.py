@@ -1,5 +1,6 @@
 """Other functions of one element."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -11,16 +12,19 @@ from jax import lax
 from ..definition import Call
 from ..fixedpoint import q31
 from ..fixedpoint.rounding import narrow, rescale
-from ..fixedpoint.scales import Array, divide, double, fence, namespace, quantize_multiplier, single
+from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multiplier, single
 from .binary import rescale_any_shift
-from .conversion import centred
+from .conversion import centred, requantized
+from .libm import libm
 from .signatures import define_for
-from .tables import tabulate, through_table
+from .tables import look_up, tabulate, through_table
+
+ROOT_BITS = 20
+"""Fraction bits of the inverse square root of an input's steps."""
 
 
 def _abs(call: Call, x: Array) -> Array:
-    multiplier, shift = quantize_multiplier(single(divide(call.input.scale, call.output.scale)))
-    return rescale(jnp.abs(centred(call, x)), multiplier, shift) + call.output.zero_point
+    return requantized(call, jnp.abs(centred(call, x))) + call.output.zero_point
 
 
 def _of_positive(function: Callable[[Array], Array]) -> Callable[[Call, Array], Array]:
@@ -33,14 +37,14 @@ def _exp_real(call: Call, x: Array) -> Array:
 
 
 def _exp(call: Call, x: Array) -> Array:
-    return through_table(lambda v: namespace(v).exp(v), call, x)
+    return through_table(lambda v: libm("exp", call, v), call, x)
 
 
 def _log(call: Call, x: Array) -> Array:
     out = call.output
     lowest = (out.limits[0] - double(out.zero_point)) * double(out.scale)
     xp = namespace(call.input.scale, call.input.zero_point, lowest)
-    return through_table(lambda v: xp.where(v > 0, namespace(v).log(v), lowest), call, x)
+    return through_table(lambda v: xp.where(v > 0, libm("log", call, v), lowest), call, x)
 
 
 def _sqrt(call: Call, x: Array) -> Array:
@@ -55,48 +59,45 @@ def _sqrt(call: Call, x: Array) -> Array:
     return tabulate(entry, x)
 
 
+@functools.cache
+def _inverse_roots(count: int) -> np.ndarray:
+    multiplier, shift = q31.inverse_sqrt(np.arange(count, dtype=np.int32))
+    return rescale(np.ones(count, np.int32), multiplier, shift + ROOT_BITS)
+
+
 def _rsqrt(call: Call, x: Array) -> Array:
     """An input that is not positive gives the highest result."""
     out = call.output
     xp = namespace(call.input.scale, call.input.zero_point, out.scale)
-    if x.dtype == np.int16:
+    if x.dtype == np.int16 and call.arithmetic == "litert":
         highest = out.limits[1] * double(out.scale)
         return through_table(lambda v: xp.where(v > 0, divide(1.0, single(xp.sqrt(v))), highest), call, x)
-    spare_bits = 20
-    multiplier, shift = q31.inverse_sqrt(np.arange(256, dtype=np.int32))
-    roots = rescale(np.ones(256, np.int32), multiplier, shift + spare_bits)
-    unit = single(single(xp.sqrt(double(call.input.scale))) * double(out.scale))
+    unit = xp.sqrt(double(call.input.scale)) * double(out.scale)
     multiplier, shift = quantize_multiplier(divide(1.0, unit))
-    results = rescale_any_shift(roots, multiplier, shift - spare_bits) + out.zero_point
-
-    def entry(values: Array) -> Array:
-        steps = values - call.input.zero_point
-        return xp.where(steps > 0, xp.asarray(fence(results))[xp.clip(steps, 0, 255)], out.limits[1])
-
-    return tabulate(entry, x)
+    roots = _inverse_roots(2**15 if x.dtype == np.int16 else 2**8)
+    results = rescale_any_shift(roots, multiplier, shift - ROOT_BITS) + out.zero_point
+    results = xp.where(np.arange(roots.size) > 0, results, out.limits[1])
+    return look_up(results, jnp.clip(centred(call, x), 0, roots.size - 1))
 
 
 def _elu(call: Call, x: Array) -> Array:
     def function(v: Array) -> Array:
-        xp = namespace(v)
-        return xp.where(v < 0, xp.expm1(v) if call.arithmetic == "litert" else single(xp.exp(v)) - 1, v)
+        below = libm("expm1", call, v) if call.arithmetic == "litert" else libm("exp", call, v) - 1
+        return namespace(v).where(v < 0, below, v)
 
     return through_table(function, call, x)
 
 
-def _exact_gelu(v: Array) -> Array:
-    erfc = lax.erfc if isinstance(v, jax.Array) else np.vectorize(math.erfc)
-    return v / 2 * single(erfc(single(v * single(-math.sqrt(1 / 2)))))
-
-
-def _approximate_gelu(v: Array) -> Array:
-    cubic = single(single(single(single(0.044715) * v) * v) * v)
-    argument = single(single(math.sqrt(2 / math.pi)) * single(v + cubic))
-    return v / 2 * single(1 + single(namespace(v).tanh(argument)))
-
-
 def _gelu(call: Call, x: Array) -> Array:
-    return through_table(_approximate_gelu if call["approximate"] else _exact_gelu, call, x)
+    def exact(v: Array) -> Array:
+        return v / 2 * libm("erfc", call, single(v * single(-math.sqrt(1 / 2))))
+
+    def approximate(v: Array) -> Array:
+        cubic = single(single(single(single(0.044715) * v) * v) * v)
+        argument = single(single(math.sqrt(2 / math.pi)) * single(v + cubic))
+        return v / 2 * single(1 + libm("tanh", call, argument))
+
+    return through_table(approximate if call["approximate"] else exact, call, x)
 
 
 def _plain(function: Callable[[Array], Array]) -> Callable[[Call, Array], Array]:

@@ -1,0 +1,57 @@
+"""Functions of a Q-format number. Each is a table with the correctly rounded result for every input."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..errors import QjaxError
+from .number import Fixed
+
+Function = Callable[[np.ndarray], np.ndarray]
+
+_VALUE_AND_SLOPE: dict[str, tuple[Function, Function]] = {
+    "exp": (np.exp, np.exp),
+    "log": (lambda x: np.log(np.maximum(x, 0)), np.reciprocal),
+    "inv_sqrt": (lambda x: 1 / np.sqrt(np.maximum(x, 0)), lambda x: -0.5 * x**-1.5),
+    "tanh": (np.tanh, lambda x: np.cosh(x) ** -2),
+}
+
+
+@functools.lru_cache(maxsize=32)
+def _tables(name: str, frac_bits: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    info, (value, slope) = np.iinfo(dtype), _VALUE_AND_SLOPE[name]
+    x = np.arange(info.min, info.max + 1) / 2**frac_bits
+    with np.errstate(all="ignore"):
+        steps = np.floor(value(x) * 2**frac_bits + 0.5)
+        clamped = np.clip(steps, info.min, info.max)
+        return clamped.astype(dtype), np.where(clamped == steps, slope(x), 0).astype(np.float32)
+
+
+def _apply(name: str, x: Fixed) -> Fixed:
+    if not isinstance(x, Fixed):
+        raise QjaxError(f"{name} takes a Fixed, and got {type(x).__name__}: use `Fixed.from_float` first")
+    index = x._steps - np.iinfo(x.dtype).min
+    raw, slope = (jnp.take(table, index, mode="clip") for table in _tables(name, x.frac_bits, x.dtype))
+    return Fixed.tree_unflatten(x.frac_bits, (raw, slope * x._tangent))
+
+
+def exp(x: Fixed) -> Fixed:
+    """e to the power of `x`, in its format."""
+    return _apply("exp", x)
+
+
+def log(x: Fixed) -> Fixed:
+    """The natural logarithm. Where `x` is not positive, the lowest number of the format."""
+    return _apply("log", x)
+
+
+def inv_sqrt(x: Fixed) -> Fixed:
+    """`1 / sqrt(x)`. Where `x` is not positive, the highest number of the format."""
+    return _apply("inv_sqrt", x)
+
+
+def tanh(x: Fixed) -> Fixed:
+    """The hyperbolic tangent, in the format of `x`."""
+    return _apply("tanh", x)
