@@ -9,6 +9,33 @@ from ..graph import Graph
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Normalisation:
+    """A BatchNorm that was folded into a node with weights."""
+
+    node: str
+    """The name of that node, and of its output."""
+    mean: tuple[Any, ...]
+    """The path of the running mean in `stats`, as `jax.tree.leaves_with_path` gives it."""
+    variance: tuple[Any, ...]
+    momentum: float
+    unfolded: Callable[[Any, Any], Mapping[str, Array]]
+    """From `(params, stats)` to the node's weights and bias by tensor name, as they are before this
+    BatchNorm. With those and no activation, the node computes what is normalised, channels last."""
+    constants: Callable[[Any, Any], Mapping[str, Array]]
+    """Like `Recognised.constants`, for this node alone."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropout:
+    """A dropout that the graph leaves out."""
+
+    tensor: str
+    rate: float
+    mask_shape: tuple[int, ...]
+    """The tensor's shape, with 1 where one decision holds along a whole axis."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Recognised:
     """A user's model as a float graph, and the way from its parameters to that graph's constants."""
 
@@ -27,3 +54,8 @@ class Recognised:
     in_tree: Any
     """The structure of the tuple of inputs, whose leaves are the graph's inputs."""
     out_tree: Any
+    input_types: tuple[Any, ...] = ()
+    """The type of each of the user's example inputs. It may differ from the graph's: a uint8 image that
+    the model casts is a float32 input, and every index is int32."""
+    normalisations: tuple[Normalisation, ...] = ()
+    dropouts: tuple[Dropout, ...] = ()

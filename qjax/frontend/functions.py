@@ -1,0 +1,141 @@
+"""Identifies activation functions by their values, however they were written.
+
+An elementwise term that depends on one earlier term alone is a function of it. That function is evaluated
+on a grid and compared with those that have operators, up to a factor and an offset.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from .meanings import ELEMENTWISE
+from .terms import REAL, Term, apply, compute
+
+_FAR = np.geomspace(8.3, 1e7, 25)
+_GRID = np.concatenate([-_FAR[::-1], np.linspace(-8, 8, 97) + 0.0137, _FAR])
+_NEAR = np.abs(_GRID) < 8.2
+_SLOPES = np.array([[0.37], [-1.9], [2.3]])
+"""Stand-ins for a constant that trains or is not one number. The grid has a row for each."""
+_INPUT = np.tile(_GRID, (len(_SLOPES), 1))
+_LONGEST_CHAIN = 12
+
+_SMOOTH: list[Callable[[Term], Term]] = [
+    lambda x: apply("logistic", x),
+    lambda x: apply("tanh", x),
+    lambda x: apply("hard_swish", x),
+    lambda x: apply("gelu", x, approximate=False),
+    lambda x: apply("gelu", x, approximate=True),
+    lambda x: apply("mul", x, apply("logistic", x)),
+    lambda x: apply("elu", x),
+    lambda x: apply("softplus", x),
+    lambda x: apply("abs", x),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Probe:
+    values: np.ndarray
+    constant: Term | None = None
+    """What `_SLOPES` stood in for."""
+
+
+def _close(values: np.ndarray, expected: np.ndarray) -> bool:
+    """A formula may overflow far from zero where the function does not."""
+    with np.errstate(all="ignore"):
+        agrees = np.abs(values - expected) <= 2e-5 * (np.abs(expected) + 1)
+    return bool((agrees | (~np.isfinite(values) & (np.abs(_GRID) > 50))).all())
+
+
+def _coefficients(values: np.ndarray, *curves: np.ndarray) -> list[float] | None:
+    """The weights of the curves and of 1 whose sum is `values`, if there are any."""
+    basis = np.stack([*curves, np.ones_like(values)], 1)
+    weights = np.linalg.lstsq(basis[_NEAR], values[_NEAR], rcond=None)[0]
+    weights = np.where(np.abs(weights - weights.round()) < 2e-6, weights.round(), weights)
+    return weights.tolist() if _close(values, basis @ weights) else None
+
+
+def _scaled(x: Term, factor: float, offset: float) -> Term:
+    return apply("add", apply("mul", x, factor), offset)
+
+
+class Functions:
+    """A rewriting rule. It must see operands before their users."""
+
+    def __init__(self) -> None:
+        self._probes: dict[Term, dict[Term, _Probe]] = {}
+        x = Term("input", (), {}, (1,), REAL, live=True)
+        self._curves = [self._of(build(x))[x].values[0] for build in _SMOOTH]
+
+    def __call__(self, term: Term) -> Term:
+        joins = len({arg for arg in term.args if arg.live}) > 1
+        inverts = term.op == "div" and term.args[1].live
+        if term.dtype != REAL or not (joins or inverts or term.op == "select"):
+            return term
+        best, least = term, np.inf
+        for x, probe in self._of(term).items():
+            if x is not term and x.dtype == REAL and np.isfinite(probe.values[:, _NEAR]).all():
+                for cost, build in self._matches(x, probe):
+                    if cost <= least:
+                        best, least = build(), cost
+        return best if best.shape == term.shape else term
+
+    def _of(self, term: Term) -> dict[Term, _Probe]:
+        """`term` on the grid, as a function of each term that determines it, nearest first."""
+        if term not in self._probes:
+            self._probes[term] = {term: _Probe(_INPUT)}
+            if term.op in ELEMENTWISE:
+                known = {arg: self._of(arg) for arg in term.args if arg.live}
+                common = [x for x in next(iter(known.values())) if all(x in of for of in known.values())]
+                for x in common[:_LONGEST_CHAIN]:
+                    probes = [known[arg][x] if arg.live else _constant(arg) for arg in term.args]
+                    constants = {probe.constant for probe in probes} - {None}
+                    if len(constants) <= 1 and all(c and c.dtype == REAL for c in constants):
+                        values = compute(term, np, [probe.values for probe in probes], np.float64)
+                        values = np.broadcast_to(values, _INPUT.shape)
+                        self._probes[term][x] = _Probe(values, next(iter(constants), None))
+        return self._probes[term]
+
+    def observe(self, term: Term) -> None:
+        """Probing each term in turn keeps the recursion shallow."""
+        self._of(term)
+
+    def _matches(self, x: Term, probe: _Probe) -> Iterator[tuple[int, Callable[[], Term]]]:
+        """Each way to write the function, with the number of steps that it needs besides the operator."""
+        if (slope := probe.constant) is not None:
+            if _close(probe.values, np.where(_INPUT > 0, _INPUT, _SLOPES * _INPUT)):
+                yield 0, lambda: apply("prelu", x, slope)
+            return
+        values = probe.values[0]
+        if fit := _coefficients(values, _GRID):
+            yield 0, lambda fit=fit: _scaled(x, *fit)  # type: ignore[misc]
+            return
+        low, high = (end if abs(end) < 1e6 else np.sign(end) * np.inf for end in values[[0, -1]])
+        if low < high and _close(values, np.clip(_GRID, low, high)):
+            yield 0, lambda: apply("min", apply("max", x, low), high)
+            return
+        for build, curve in zip(_SMOOTH, self._curves, strict=True):
+            if fit := _coefficients(values, curve):
+                yield (fit[0] != 1) + (fit[1] != 0), lambda b=build, f=fit: _scaled(b(x), *f)  # type: ignore[misc]
+        if _close(values, 1 - self._curves[0]):
+            yield 1, lambda: apply("logistic", apply("neg", x))
+        rising, falling = np.maximum(_GRID, 0), np.minimum(_GRID, 0)
+        if (fit := _coefficients(values, rising, falling)) and fit[0]:
+            yield 1 + (fit[0] != 1), lambda f=fit: _scaled(_leaky(x, f[1] / f[0]), f[0], f[2])  # type: ignore[misc]
+        elif fit := _coefficients(values, rising, np.expm1(falling)):
+            yield 3, lambda f=fit: _exponential(x, *f)  # type: ignore[misc]
+
+
+def _constant(term: Term) -> _Probe:
+    return _Probe(_SLOPES, term) if term.number is None else _Probe(np.asarray(term.value).reshape(-1)[0])
+
+
+def _leaky(x: Term, slope: float) -> Term:
+    return apply("leaky_relu", x, alpha=float(np.float32(slope))) if slope else apply("max", x, 0)
+
+
+def _exponential(x: Term, above: float, below: float, offset: float) -> Term:
+    """SELU and its kind."""
+    return apply(
+        "add", _scaled(apply("elu", x), below, offset), _scaled(apply("max", x, 0), above - below, 0)
+    )

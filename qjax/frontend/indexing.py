@@ -1,0 +1,175 @@
+"""Gathers, scatters and dynamic slices as terms.
+
+Where the indices are constant, the operation is run on the positions of the elements, and the outcome is
+matched. That is independent of how the indexing was written.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from .terms import (
+    INDEX,
+    LAYOUTS,
+    Term,
+    along,
+    apply,
+    concat,
+    expand,
+    literal,
+    make,
+    remake,
+    replaced,
+    reshape,
+    reverse,
+    section,
+    transpose,
+)
+from .windows import resize
+
+_MOST_RUNS = 8
+"""Constant indices in more runs than this are gathered, not sliced and joined."""
+
+
+def take(x: Term, indices: np.ndarray, axis: int) -> Term:
+    """Constant indices along one axis, by operators that an NPU has where possible."""
+    size, count = x.shape[axis], len(indices)
+    steps = set(np.diff(indices).tolist()) or {1}
+    if len(steps) == 1 and (step := min(steps)):
+        piece = along(x, axis, int(indices.min()), int(indices.max()) + 1, abs(step))
+        return reverse(piece, [axis] if step < 0 else [])
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    shape = (*before, count, *after)
+    if count % size == 0 and np.array_equal(indices, np.arange(count) // (count // size)):
+        repeated = expand(reshape(x, (*before, size, 1, *after)), (*before, size, count // size, *after))
+        return reshape(repeated, shape)
+    groups = size // indices[1] if count == size and indices[1] > 0 and size % indices[1] == 0 else 1
+    if np.array_equal(indices, np.arange(size).reshape(groups, -1).T.ravel()):
+        order = [*range(axis), axis + 1, axis, *range(axis + 2, x.ndim + 1)]
+        return reshape(transpose(reshape(x, (*before, groups, size // groups, *after)), order), shape)
+    if x.ndim > 2 and x.dtype.kind == "f":
+        for offset in (0.5, 0.0):
+            if np.array_equal(indices, ((np.arange(count) + offset) * size / count).astype(int)):
+                return resize(x, axis, count, ("nearest", False, offset > 0))
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+    if len(runs) <= _MOST_RUNS:
+        return concat([take(x, run, axis) for run in runs], axis)
+    return make("take", [x, literal(indices, INDEX)], shape, axis=axis)
+
+
+def _rearranged(x: Term, positions: np.ndarray) -> Term:
+    """The elements of `x` at flat `positions`, taken axis by axis if the axes are independent."""
+    coordinates = np.unravel_index(positions, x.shape)
+    varying = [[a for a in range(positions.ndim) if np.diff(c, axis=a).any()] for c in coordinates]
+    order = list(itertools.chain(*varying))
+    if len(order) != len(set(order)):
+        return take(reshape(x, (x.size,)), positions.ravel(), 0)
+    for axis, (coordinate, axes) in enumerate(zip(coordinates, varying, strict=True)):
+        line = coordinate[tuple(slice(None) if a in axes else 0 for a in range(positions.ndim))]
+        x = take(x, np.ravel(line), axis)
+    rest = [axis for axis in range(positions.ndim) if axis not in order]
+    x = reshape(x, [positions.shape[axis] for axis in order] + [1] * len(rest))
+    return expand(transpose(x, np.argsort(order + rest).tolist()), positions.shape)
+
+
+def _positions(x: Term) -> np.ndarray:
+    return np.arange(x.size, dtype=INDEX).reshape(x.shape)
+
+
+def _unwrapped(indices: Term) -> Term:
+    """Without NumPy's counting of negative indices from the end, which no runtime does."""
+    if indices.op in LAYOUTS:
+        return remake(indices, [_unwrapped(indices.args[0])])
+    if indices.op == "select":
+        test, _, plain = indices.args
+        if test.op == "lt" and test.args[0] is plain and test.args[1].number == 0:
+            return plain
+    return indices
+
+
+def _look_up(x: Term, indices: Term, axis: int) -> Term:
+    flat = reshape(_unwrapped(indices), (indices.size,))
+    return make("take", [x, flat], replaced(x.shape, axis, indices.size), axis=axis)
+
+
+def gather(equation: Any, x: Term, indices: Term) -> Term | None:
+    params = equation.params
+    if indices.fixed and x.live:
+        filling = {**params, "fill_value": -1} if params["fill_value"] is not None else params
+        positions = np.asarray(equation.primitive.bind(_positions(x), indices.value, **filling))
+        return _rearranged(x, positions) if positions.size and positions.min() >= 0 else None
+    if not indices.live:
+        return None
+    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+    columns = [(c, axis) for c, axis in enumerate(numbers.start_index_map) if sizes[axis] != x.shape[axis]]
+    if len(columns) != 1 or any(x.shape[axis] != 1 for axis in numbers.operand_batching_dims):
+        return None
+    column, axis = columns[0]
+    if sizes[axis] != 1:
+        return None
+    x = section(x, [range(x.shape[a] if a == axis else size) for a, size in enumerate(sizes)])
+    rows = _look_up(x, along(indices, indices.ndim - 1, column, column + 1), axis)
+    rows = transpose(rows, [axis, *(a for a in range(x.ndim) if a != axis)])
+    shape = equation.outvars[0].aval.shape
+    order = [a for a in range(len(shape)) if a not in numbers.offset_dims] + list(numbers.offset_dims)
+    return transpose(reshape(rows, [shape[a] for a in order]), np.argsort(order).tolist())
+
+
+def _box(x: Term, starts: Sequence[Term], sizes: Sequence[int]) -> list[range]:
+    """Like XLA, move a box that sticks out back inside. A live start gives the whole axis."""
+    box = []
+    for start, size, whole in zip(starts, sizes, x.shape, strict=True):
+        first = min(max(int(start.number or 0), 0), whole - size)
+        box.append(range(whole) if start.live else range(first, first + size))
+    return box
+
+
+def dynamic_slice(equation: Any, x: Term, *starts: Term) -> Term | None:
+    sizes = equation.params["slice_sizes"]
+    moving = [axis for axis, start in enumerate(starts) if not start.fixed and sizes[axis] != x.shape[axis]]
+    if any(sizes[axis] != 1 or not starts[axis].live for axis in moving):
+        return None
+    x = section(x, _box(x, starts, sizes))
+    for axis in moving:
+        x = _look_up(x, starts[axis], axis)
+    return x
+
+
+def _overwritten(x: Term, update: Term, box: Sequence[range]) -> Term:
+    for axis, part in enumerate(box):
+        around = section(x, [*(range(size) for size in x.shape[: axis + 1]), *box[axis + 1 :]])
+        before, after = along(around, axis, 0, part.start), along(around, axis, part.stop, x.shape[axis])
+        update = concat([before, update, after], axis)
+    return update
+
+
+def dynamic_update_slice(equation: Any, x: Term, update: Term, *starts: Term) -> Term | None:
+    if not all(start.fixed for start in starts):
+        return None
+    return _overwritten(x, update, _box(x, starts, update.shape))
+
+
+def scatter(equation: Any, x: Term, indices: Term, updates: Term) -> Term | None:
+    if not indices.fixed or not (x.live or updates.live):
+        return None
+    params, combine = equation.params, equation.primitive.name.partition("-")[2]
+    untouched = np.full(x.shape, -1, INDEX)
+    origins = np.asarray(
+        lax.scatter(
+            untouched, indices.value, _positions(updates), params["dimension_numbers"], mode=params["mode"]
+        )
+    )
+    written = origins >= 0
+    if written.sum() != updates.size:
+        return None
+    lines = [np.unique(coordinate) for coordinate in np.nonzero(written)]
+    box = [range(line[0], line[-1] + 1) for line in lines]
+    if math.prod(map(len, box)) == updates.size:
+        update = reshape(_rearranged(updates, origins[np.ix_(*lines)]), [len(part) for part in box])
+        return _overwritten(x, apply(combine, section(x, box), update) if combine else update, box)
+    update = reshape(_rearranged(updates, np.maximum(origins, 0)), x.shape)
+    return apply("select", literal(written), apply(combine, x, update) if combine else update, x)

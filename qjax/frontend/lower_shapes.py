@@ -1,0 +1,172 @@
+"""Terms that move data, or that work along axes: slices, pads, pools, reductions and softmax."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..graph import Tensor
+from .builder import Builder, indices
+from .terms import INDEX, Shape, Term, reshape
+from .views import Frame, View, frame_order, framed_shape
+
+REDUCTIONS = {
+    "sum": "SUM",
+    "mean": "MEAN",
+    "reduce_max": "REDUCE_MAX",
+    "reduce_min": "REDUCE_MIN",
+    "reduce_and": "REDUCE_ALL",
+    "reduce_or": "REDUCE_ANY",
+}
+
+
+def reshaped(b: Builder, term: Term) -> View:
+    view = b.views[term.args[0]]
+    return view.reshaped(term.shape) or View.of(b.arranged(view, None, (1, term.size)), term.shape)
+
+
+def transposed(b: Builder, term: Term) -> View:
+    return b.views[term.args[0]].transposed(term["order"])
+
+
+def expanded(b: Builder, term: Term) -> View:
+    return b.views[term.args[0]].expanded(term.shape)
+
+
+def _result(b: Builder, op: str, operands: Sequence[Any], term: Term, frame: Frame, **attrs: Any) -> View:
+    y = b.emit(op, operands, framed_shape(frame, term.shape), **attrs)
+    return View.of(y, term.shape, frame_order(frame, term.ndim))
+
+
+def sliced(b: Builder, term: Term) -> View:
+    frame = b.views[term.args[0]].frame()
+    x = b.in_frame(term.args[0], frame)
+    ranges = [range(1) if axis is None else term["ranges"][axis] for axis in frame]
+    starts, stops, steps = zip(*((r.start, r.stop, r.step) for r in ranges), strict=True)
+    if max(steps) == 1:
+        return _result(b, "SLICE", [x, indices(*starts), indices(*map(len, ranges))], term, frame)
+    return _result(b, "STRIDED_SLICE", [x, indices(*starts), indices(*stops), indices(*steps)], term, frame)
+
+
+def concatenated(b: Builder, term: Term) -> View:
+    axis = term["axis"]
+    views = [b.views[piece] for piece in term.args if piece.live]
+    main = max(views, key=lambda view: (view.shape[axis] > 1, view.tensor in b.drafts, view.tensor.size))
+    frame = main.frame([axis])
+    y = b.joined([b.in_frame(piece, frame) for piece in term.args], frame.index(axis))
+    return View.of(y, term.shape, frame_order(frame, term.ndim))
+
+
+def padded(b: Builder, term: Term) -> View:
+    x, fill = term.args
+    frame = b.views[x].frame(axis for axis, pair in enumerate(term["widths"]) if any(pair))
+    if any(user.op == "conv" for user in term.users.values()):
+        # An NPU merges the padding into the convolution only if nothing comes between them.
+        frame = [0, 1, 2, 3]
+    widths = indices(*((0, 0) if axis is None else term["widths"][axis] for axis in frame))
+    if fill.number == 0:
+        return _result(b, "PAD", [b.in_frame(x, frame), widths], term, frame)
+    return _result(b, "PADV2", [b.in_frame(x, frame), widths, reshape(fill, (1,))], term, frame)
+
+
+def reversed_axes(b: Builder, term: Term) -> View:
+    frame = b.views[term.args[0]].frame()
+    x = b.in_frame(term.args[0], frame)
+    for axis in term["axes"]:
+        x = b.emit("REVERSE_V2", [x, indices(frame.index(axis))], x.shape)
+    return View.of(x, term.shape, frame_order(frame, term.ndim))
+
+
+def taken(b: Builder, term: Term) -> View:
+    x, positions = term.args
+    axis = term["axis"]
+    if not x.live:
+        # A table is stored with its rows first, which is the one form that NPUs gather from.
+        frame: Frame = [axis, *(other for other in range(x.ndim) if other != axis)]
+        table = reshape(b.in_frame(x, frame), (x.shape[axis], x.size // x.shape[axis]))
+        rows = b.arranged(b.views[positions], None, (1, positions.size))
+        y = b.emit("GATHER", [table, rows], (1, positions.size, table.shape[1]), x.dtype, axis=0)
+        return View.of(y, term.shape, frame_order(frame, x.ndim))
+    frame = b.views[x].frame([axis])
+    operands = [b.in_frame(x, frame), b.in_frame(positions, [0])]
+    return _result(b, "GATHER", operands, term, frame, axis=frame.index(axis))
+
+
+def _stored_order(view: View) -> list[int]:
+    return frame_order(view.frame(), len(view.axes))
+
+
+def _image(b: Builder, term: Term) -> tuple[Tensor, Shape, list[int], list[int | None]]:
+    """The operand as NHWC with the term's axes as H and W; the result's shape and order; and H and W."""
+    x, axes = term.args[0], term["axes"]
+    order = _stored_order(b.views[x])
+    sides = [axis for axis in order if axis in axes]
+    others = [axis for axis in order if axis not in axes]
+    before = [axis for axis in order[: order.index(sides[0])] if x.shape[axis] > 1]
+    if len(sides) == 2 and order[-1] in axes:
+        before = []
+    after = [axis for axis in others if axis not in before]
+    groups = [before, sides[:1], sides[1:], after] if len(sides) == 2 else [[], before, sides, after]
+    order = list(itertools.chain(*groups))
+    old, new = (
+        tuple(math.prod(shape[a] for a in group) for group in groups) for shape in (x.shape, term.shape)
+    )
+    return b.arranged(b.views[x], order, old), new, order, [None, *sides][-2:]
+
+
+def pooled(b: Builder, term: Term) -> View:
+    x, shape, order, sides = _image(b, term)
+    window, stride = (
+        tuple(1 if axis is None else int(term[name][axis]) for axis in sides) for name in ("window", "stride")
+    )
+    op = "MAX_POOL_2D" if term.op == "window_max" else "AVERAGE_POOL_2D"
+    y = b.emit(op, [x], shape, window=window, stride=stride, padding=term["padding"])
+    return View.of(y, term.shape, order)
+
+
+def resized(b: Builder, term: Term) -> View:
+    x, shape, order, _ = _image(b, term)
+    kind, corners, centred = term["method"]
+    op = "RESIZE_BILINEAR" if kind == "bilinear" else "RESIZE_NEAREST_NEIGHBOR"
+    y = b.emit(op, [x, indices(*shape[1:3])], shape, align_corners=corners, half_pixel_centers=centred)
+    return View.of(y, term.shape, order)
+
+
+def reduced(b: Builder, term: Term) -> View:
+    view, op = b.views[term.args[0]], REDUCTIONS[term.op]
+    frame = view.frame()
+    x = b.in_frame(term.args[0], frame)
+    axes = sorted(frame.index(axis) for axis in term["axes"])
+    over_image = len(frame) == 4 and set(axes) <= {1, 2}
+    if over_image or (len(frame) < 4 and len(axes) == 1 and axes[0] > 0):
+        return _result(b, op, [x, indices(*axes)], term, frame, keep_dims=True)
+    # Otherwise each run of neighbouring axes is reduced in turn, as one axis, which is what NPUs take.
+    sizes = list(x.shape)
+    for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0]):
+        first, *_, last = [axis for _, axis in run] * 2
+        parts = math.prod(sizes[:first]), math.prod(sizes[first : last + 1]), math.prod(sizes[last + 1 :])
+        shape = (1, *parts) if parts[2] > 1 else (1, *parts[:2])
+        x = b.emit(op, [b.reshaped(x, shape), indices(2)], (*shape[:2], 1, *shape[3:]), keep_dims=True)
+        sizes[first : last + 1] = [1] * (last + 1 - first)
+    return View.of(x, term.shape, frame_order(frame, term.ndim))
+
+
+def _as_rows(b: Builder, term: Term) -> tuple[Tensor, list[int]]:
+    """The operand with the term's axes as its last one, and the order of all axes."""
+    view, axes = b.views[term.args[0]], term["axes"]
+    order = sorted(_stored_order(view), key=lambda axis: axis in axes)
+    length = math.prod(view.shape[axis] for axis in axes)
+    rows = [view.shape[axis] for axis in order if axis not in axes and view.shape[axis] > 1]
+    shape = (1, *(rows if len(rows) < 3 else [math.prod(rows[:-1]), rows[-1]]), length)
+    return b.arranged(view, order, shape), order
+
+
+def softmax(b: Builder, term: Term) -> View:
+    x, order = _as_rows(b, term)
+    return View.of(b.emit(term.op.upper(), [x], x.shape), term.shape, order)
+
+
+def position_of_extreme(b: Builder, term: Term) -> View:
+    x, order = _as_rows(b, term)
+    op = "ARG_MAX" if term.op == "argmax" else "ARG_MIN"
+    return View.of(b.emit(op, [x, indices(len(x.shape) - 1)], x.shape[:-1], INDEX), term.shape, order)

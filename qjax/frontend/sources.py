@@ -1,0 +1,51 @@
+"""Finds the line of the user's code behind an equation or an exception."""
+
+import functools
+import os
+import sys
+import sysconfig
+import traceback
+from typing import Any
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "einops", "jaxtyping", "numpy", "qjax")
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    modules = [sys.modules.get(name) for name in (*_LIBRARIES, "qjax.training", "qjax.export")]
+    folders = [folder for module in modules for folder in getattr(module, "__path__", ())]
+    if file.startswith(("<frozen", *(os.path.join(folder, "") for folder in folders))):
+        return False
+    return "-packages" in file or not file.startswith(sysconfig.get_path("stdlib"))
+
+
+def _place(file: str, line: int | None) -> str:
+    here = os.path.join(os.getcwd(), "")
+    return f"{file.removeprefix(here)}:{line}"
+
+
+def of_equation(equation: Any, outer: str) -> str:
+    """`outer` stands in where the function that was being traced has no line of the user's.
+
+    Frames beyond that function are ignored: JAX caches its trace, and they may be of an earlier call.
+    """
+    frames = equation.source_info.traceback
+    for code, instruction in zip(*(frames.raw_frames() if frames else ((), ())), strict=True):
+        if _is_users(code.co_filename):
+            return _place(code.co_filename, frames.code_addr2line(code, instruction))
+        if code.co_name.startswith("trace_to_jaxpr"):
+            break
+    return outer
+
+
+def _innermost(frames: Any) -> str | None:
+    places = ((frame.f_code.co_filename, line) for frame, line in frames)
+    return next((_place(file, line) for file, line in places if _is_users(file)), None)
+
+
+def of_caller() -> str:
+    return _innermost(traceback.walk_stack(sys._getframe())) or "<unknown>:0"
+
+
+def of_exception(error: BaseException) -> str:
+    return _innermost(reversed(list(traceback.walk_tb(error.__traceback__)))) or of_caller()
