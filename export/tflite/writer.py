@@ -3,7 +3,7 @@
 import copy
 import itertools
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flatbuffers
@@ -13,6 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Signature, Tensor
 from qjax.graph.blame import blaming
+from qjax.graph.names import unique_names
 
 from . import limits
 from .attachments import with_attachments
@@ -36,22 +37,6 @@ class _AlignedBuffer:
         if self.data:
             schema.BufferAddData(builder, vector)
         return schema.BufferEnd(builder)
-
-
-def unique_names(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
-    """Each tensor's name, with a suffix where it is taken. Vela reports by name."""
-    names: dict[Tensor, str] = {}
-    tensors = list(tensors)
-    wanted, taken = {tensor.name for tensor in tensors}, set()
-    counts: dict[str, int] = {}
-    for tensor in tensors:
-        name = tensor.name
-        while not name or name in taken or (name != tensor.name and name in wanted):
-            counts[tensor.name] = counts.get(tensor.name, 0) + 1
-            name = f"{tensor.name or 'tensor'}_{counts[tensor.name]}"
-        taken.add(name)
-        names[tensor] = name
-    return names
 
 
 def _stored_tensors(graph: Graph) -> list[Tensor]:

@@ -1,0 +1,112 @@
+"""The number format that the user asked for in each layer."""
+
+import dataclasses
+import difflib
+import fnmatch
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from ..errors import QjaxError
+from ..graph import Graph, Node
+from ..ops.registry import OPERATORS
+
+Choice = str | Mapping[str, str]
+"""One format for all layers, or a format for each pattern on the parameter path."""
+
+FLOAT = "float32"
+WEIGHT_FORMATS = (*(f"int{bits}" for bits in range(2, 9)), FLOAT)
+ACTIVATION_FORMATS = ("int8", "int16", "uint8", FLOAT)
+
+
+@dataclasses.dataclass(frozen=True)
+class Patterns:
+    """A pattern matches a path and all below it, with shell wildcards. The longest that matches wins."""
+
+    argument: str
+    default: str
+    patterns: Mapping[str, str]
+
+    @classmethod
+    def parse(cls, argument: str, choice: Choice, known: Sequence[str]) -> "Patterns":
+        given = dict(choice) if isinstance(choice, Mapping) else {"*": choice}
+        for pattern, name in given.items():
+            if not isinstance(pattern, str):
+                raise QjaxError(
+                    f"a pattern in `{argument}` is {pattern!r}, and must be text such as 'head/*'"
+                )
+            if not isinstance(name, str) or name not in known:
+                raise QjaxError(f"`{argument}` names the format {name!r}; the formats are {', '.join(known)}")
+        return cls(argument, given.pop("*", "int8"), given)
+
+    def matching(self, paths: Iterable[str]) -> list[str]:
+        paths = list(paths)
+        return [
+            pattern
+            for pattern in self.patterns
+            if any(
+                path == pattern
+                or fnmatch.fnmatchcase(path, pattern)
+                or fnmatch.fnmatchcase(path, f"{pattern}/*")
+                for path in paths
+            )
+        ]
+
+    def chosen(self, paths: Iterable[str]) -> str | None:
+        """The format that a pattern gives to any of `paths`."""
+        matches = self.matching(paths)
+        return self.patterns[max(reversed(matches), key=len)] if matches else None
+
+    def require_matches(self, nodes: Sequence[Node]) -> None:
+        used = self.matching(path for node in nodes for path in _paths(node))
+        for pattern in self.patterns:
+            if pattern not in used:
+                near = difflib.get_close_matches(pattern, [node.name for node in nodes], n=5, cutoff=0)
+                raise QjaxError(
+                    f"the pattern {pattern!r} in `{self.argument}` matches no layer; "
+                    f"the nearest are {', '.join(near) or 'none'}, and `print(net)` lists them all"
+                )
+
+
+def weights_of(node: Node) -> tuple[int, int] | None:
+    """The position and channel axis of a node's constant weights."""
+    weights = OPERATORS[node.op].weights if node.op in OPERATORS else None
+    return weights if weights and node.inputs[weights[0]].data is not None else None
+
+
+def _paths(node: Node) -> list[str]:
+    weights = weights_of(node)
+    return [node.name, node.inputs[weights[0]].name] if weights else [node.name]
+
+
+@dataclasses.dataclass(frozen=True)
+class Formats:
+    weights: Patterns
+    activations: Patterns
+
+    @classmethod
+    def parse(cls, weights: Choice, activations: Choice) -> "Formats":
+        return cls(
+            Patterns.parse("weights", weights, WEIGHT_FORMATS),
+            Patterns.parse("activations", activations, ACTIVATION_FORMATS),
+        )
+
+    def require_matches(self, graph: Graph) -> None:
+        self.weights.require_matches([node for node in graph.nodes if weights_of(node)])
+        self.activations.require_matches(graph.nodes)
+
+    def weight_format(self, node: Node) -> str:
+        return self.weights.chosen(_paths(node)) or self.weights.default
+
+    def highest_level(self, node: Node) -> int:
+        """The largest magnitude of a node's integer weights: 7 for int4."""
+        return 2 ** (int(self.weight_format(node).removeprefix("int")) - 1) - 1
+
+    def singles_out(self, node: Node) -> bool:
+        return self.activations.chosen(_paths(node)) is not None
+
+    def dtype_of(self, node: Node) -> np.dtype:
+        """The type of a node's activations. A layer with float weights is float throughout."""
+        if weights_of(node) and self.weight_format(node) == FLOAT:
+            return np.dtype(FLOAT)
+        return np.dtype(self.activations.chosen(_paths(node)) or self.activations.default)

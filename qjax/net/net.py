@@ -1,0 +1,165 @@
+"""A traced model."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..errors import QjaxError
+from ..fixedpoint.scales import Array
+from ..frontend.recognised import Recognised
+from ..graph import Graph, Tensor
+from ..graph.execute import accept_inputs
+from . import forward, operands
+from .plan import Plan
+from .skeleton import skeleton
+from .summary import summary
+from .trees import first_difference
+
+Params = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Net:
+    """A model whose forward pass is the device's integer arithmetic. `qjax.trace` makes one.
+
+    ```python
+    params = qjax.training.calibrate(net, batches)
+    logits = net.apply(params, x)
+    graph = net.freeze(params)
+    ```
+
+    It never changes. What trains is in `params`, which every method takes.
+    """
+
+    _source: Recognised
+    _plan: Plan
+    _ranges: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return summary(self._plan, self.target.name)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """`{"model": the model's parameters, "ranges": ...}` as traced. Calibration fills the ranges."""
+        return jax.tree.map(jnp.asarray, {"model": self._source.params, "ranges": dict(self._ranges)})
+
+    @property
+    def target(self) -> Any:
+        return self._plan.graph.target
+
+    @property
+    def rewrites(self) -> Sequence[Any]:
+        """What was changed to fit the target."""
+        return self._plan.graph.rewrites
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether `params` has its ranges already, as when an integer graph was traced."""
+        return all(name in self._ranges for name in self._plan.range_names)
+
+    @functools.cached_property
+    def skeleton(self) -> Graph:
+        """The graph that `freeze` will give, with placeholders for the scales that calibration decides."""
+        return self._plan.graph if self.calibrated else skeleton(self._plan)
+
+    def apply(self, params: Params, *inputs: Any) -> Any:
+        """The model's outputs, dequantized from the integers that the device computes."""
+        return self._apply(self._checked(params), self._flat_inputs(inputs))
+
+    def apply_float(self, params: Params, *inputs: Any) -> Any:
+        """The outputs with nothing rounded or clipped. It needs no ranges."""
+        return self._apply_float(self._checked(params, ranges=False), self._flat_inputs(inputs))
+
+    def freeze(self, params: Params) -> Graph:
+        """The integer graph that computes what `apply` does."""
+        params = self._checked(params)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
+            raise QjaxError("`freeze` needs concrete parameters: call it outside `jit`, `grad` and `vmap`")
+        for path, leaf in jax.tree.leaves_with_path(params):
+            if not np.isfinite(leaf).all():
+                raise QjaxError(
+                    f"params{jax.tree_util.keystr(path)} is not finite, so there is nothing to freeze: "
+                    "go back to a checkpoint, and lower the learning rate"
+                )
+        return operands.filled(self._plan, jax.device_get(self._frozen_values(params)))
+
+    def to_model(self, params: Params) -> Any:
+        """The user's kind of model, in float, with these parameters."""
+        return self._source.to_model(self._checked(params, ranges=False)["model"], self._source.stats)
+
+    def _constants(self, params: Params) -> dict[Tensor, Array]:
+        """The float value of each constant that comes from the model."""
+        return operands.real_constants(
+            self._plan, self._source.constants(params["model"], self._source.stats)
+        )
+
+    def _operands(self, params: Params) -> operands.Operands:
+        return operands.resolve(self._plan, params["ranges"], self._constants(params))
+
+    def _outputs(self, values: Sequence[Array]) -> Any:
+        shaped = (
+            value if tap is output else value.reshape(-1, *output.shape[1:])
+            for value, tap, output in zip(values, self._plan.taps, self._plan.graph.outputs, strict=True)
+        )
+        return self._source.out_tree.unflatten(shaped)
+
+    @functools.cached_property
+    def _apply(self) -> Callable[..., Any]:
+        def apply(params: Params, inputs: Sequence[Array]) -> Any:
+            return self._outputs(
+                forward.run_quantized(self._plan, self._operands(params), inputs, self._plan.taps)
+            )
+
+        return _compiled(apply)
+
+    @functools.cached_property
+    def _apply_float(self) -> Callable[..., Any]:
+        def apply_float(params: Params, inputs: Sequence[Array]) -> Any:
+            return self._outputs(
+                forward.run_float(self._plan, self._constants(params), inputs, self._plan.taps)
+            )
+
+        return _compiled(apply_float)
+
+    @functools.cached_property
+    def _frozen_values(self) -> Callable[..., Any]:
+        return _compiled(lambda params: operands.frozen_values(self._plan, self._operands(params)))
+
+    def _flat_inputs(self, inputs: Sequence[Any]) -> list[Array]:
+        leaves, structure = jax.tree.flatten(tuple(inputs))
+        if structure != self._source.in_tree:
+            raise QjaxError(
+                f"the inputs have the structure {structure}, and the model was traced with {self._source.in_tree}"
+            )
+        return accept_inputs(self._plan.real_inputs, leaves)
+
+    def _checked(self, params: Params, *, ranges: bool = True) -> Params:
+        if not isinstance(params, Mapping) or "model" not in params:
+            raise QjaxError(
+                "`params` must be what `training.calibrate` returns: {'model': ..., 'ranges': ...}"
+            )
+        if difference := first_difference(params["model"], self._source.params):
+            raise QjaxError(f"these parameters are not this model's: params['model']{difference}")
+        missing = [name for name in self._plan.range_names if name not in params.get("ranges", {})]
+        if ranges and missing:
+            raise QjaxError(
+                f"`params` has no range for {missing[0]}: calibrate first, with "
+                "`params = qjax.training.calibrate(net, batches)`"
+            )
+        return {"model": params["model"], "ranges": params.get("ranges", {})}
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` under `jit`, and under JAX's usual promotion rules whatever the caller's are."""
+
+    @functools.wraps(function)
+    def with_usual_rules(*arguments: Any) -> Any:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return function(*arguments)
+
+    return jax.jit(with_usual_rules, inline=True)

@@ -1,0 +1,119 @@
+"""The entries of `params["ranges"]`, and the scales that they stand for.
+
+An entry holds what calibration found, which does not train, and a `stretch`, which does: the logarithm of
+the factor by which the range has grown since. A step of any optimizer is then a relative change, whatever
+the range's size. Every number is stored times `unit`, which has no gradient: weight decay shrinks the two
+alike, and leaves the range as it was.
+"""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..fixedpoint.scales import Array, namespace
+from .plan import HIGHEST_SCALE, LOWEST_SCALE, Range, Weights
+
+Entry = Mapping[str, Array]
+
+LEARNED = "stretch"
+LARGEST_STRETCH = 16.0
+
+
+def is_entry(node: object) -> bool:
+    """Whether a node of a pytree is one of these entries."""
+    return (
+        isinstance(node, dict) and "unit" in node and not node.keys().isdisjoint({LEARNED, "gain", "shift"})
+    )
+
+
+def _entry(**values: Array) -> dict[str, Array]:
+    return {
+        name: namespace(value).asarray(value, np.float32) for name, value in {**values, "unit": 1}.items()
+    }
+
+
+def _read(entry: Entry, name: str) -> Array:
+    value = jnp.nan_to_num(entry[name] / lax.stop_gradient(entry["unit"]))
+    return (
+        jnp.clip(value, -LARGEST_STRETCH, LARGEST_STRETCH) if name == "stretch" else lax.stop_gradient(value)
+    )
+
+
+def format_covering(low: Array, high: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """The scale and zero point whose integers span `low..high` and zero. int16 is symmetric."""
+    xp = namespace(low, high)
+    info = np.iinfo(dtype)
+    low, high = xp.minimum(low, 0), xp.maximum(high, 0)
+    if dtype == np.int16:
+        scale = xp.clip(xp.maximum(-low, high) / info.max, LOWEST_SCALE, HIGHEST_SCALE)
+        return scale, xp.zeros_like(scale)
+    scale = xp.clip((high - low) / (info.max - info.min), LOWEST_SCALE, HIGHEST_SCALE)
+    zero_point = xp.clip(info.min - low / scale, info.min, info.max)
+    rounded = xp.round(zero_point)
+    return scale, rounded if xp is np else lax.stop_gradient(rounded) + (
+        zero_point - lax.stop_gradient(zero_point)
+    )
+
+
+def activation_entry(scale: Array, zero_point: Array) -> dict[str, Array]:
+    """The entry that starts at exactly this format. Each end of the range stretches by itself."""
+    return _entry(scale=scale, zero_point=zero_point, stretch=np.zeros(2))
+
+
+def entry_covering(range_: Range, low: Array, high: Array) -> dict[str, Array]:
+    """The entry for activations from `low` to `high`."""
+    xp = namespace(low, high)
+    low = low - range_.headroom
+    # Activations that were always zero say nothing about their range.
+    high = xp.where((low >= 0) & (high <= 0), 1.0, high)
+    return activation_entry(*format_covering(low, high, range_.dtype))
+
+
+def activation_format(entry: Entry, dtype: np.dtype) -> tuple[Array, Array]:
+    """The scale and zero point of an entry. They are valid whatever it holds."""
+    info = np.iinfo(dtype)
+    scale = jnp.clip(_read(entry, "scale"), LOWEST_SCALE, HIGHEST_SCALE)
+    growth = jnp.exp(_read(entry, "stretch"))
+    if dtype == np.int16:
+        return format_covering(0.0, scale * info.max * growth[1], dtype)
+    zero_point = jnp.clip(jnp.round(_read(entry, "zero_point")), info.min, info.max)
+    low, high = scale * (info.min - zero_point) * growth[0], scale * (info.max - zero_point) * growth[1]
+    return format_covering(low, high, dtype)
+
+
+def peak(weights: Weights, values: Array) -> Array:
+    """The largest magnitude under each scale, and never zero."""
+    xp = namespace(values)
+    others = tuple(axis for axis in range(values.ndim) if axis != weights.axis)
+    return xp.maximum(xp.abs(values).max(axis=others), 2.0**-100)
+
+
+def weight_entry(weights: Weights, values: Array, scale: Array | None = None) -> dict[str, Array]:
+    """The entry that gives `values` this scale, or the one that clips none of them."""
+    largest = peak(weights, values)
+    scale = largest / weights.reach if scale is None else scale
+    return _entry(scale=scale, peak=largest, stretch=np.zeros(largest.shape))
+
+
+def weight_scale(entry: Entry, weights: Weights, values: Array) -> Array:
+    """The scale follows the largest weight, so that it stays right when BatchNorm's factor moves."""
+    steps_to_peak = jnp.clip(jnp.nan_to_num(_read(entry, "peak") / _read(entry, "scale")), 2.0**-100, 2.0**20)
+    scale = peak(weights, values) / steps_to_peak * jnp.exp(_read(entry, "stretch"))
+    return jnp.clip(scale, weights.lowest_scale, HIGHEST_SCALE)
+
+
+def least_error_scale(weights: Weights, values: np.ndarray) -> np.ndarray:
+    """The scale, for each channel, that rounds and clips `values` with the least squared error."""
+    widest = peak(weights, values) / weights.reach
+    rows = (
+        values.reshape(1, -1)
+        if weights.axis is None
+        else np.moveaxis(values, weights.axis, 0).reshape(widest.size, -1)
+    )
+    steps = rows / widest.reshape(-1, 1)
+    low, high = (level - weights.zero_point for level in weights.levels)
+    factors = np.linspace(1, 0.1, 46, dtype=np.float32)
+    errors = [np.square(np.clip(np.round(steps / f), low, high) * f - steps).sum(axis=1) for f in factors]
+    return widest * factors[np.argmin(errors, axis=0)].reshape(widest.shape)

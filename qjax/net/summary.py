@@ -1,0 +1,41 @@
+"""The table that `print(net)` shows."""
+
+from ..graph import Node
+from ..text import printable
+from .plan import Plan
+
+
+def _weight_format(plan: Plan, node: Node) -> str:
+    formats = (plan.weights[tensor] for tensor in node.inputs if tensor in plan.weights)
+    return next((f"int{(w.levels[1] - w.levels[0]).bit_length()}" for w in formats), "")
+
+
+def summary(plan: Plan, target: str) -> str:
+    rows = [("layer", "operator", "output", "type", "weights", "stored bytes", "output bytes")]
+    counted = set()
+    total = 0
+    for node in plan.graph.nodes:
+        fresh = {t for t in node.inputs if t in plan.sources} - counted
+        counted |= fresh
+        stored = sum(tensor.size * tensor.dtype.itemsize for tensor in fresh)
+        total += stored
+        activation = node.attrs.get("activation", "NONE")
+        rows.append(
+            (
+                printable(node.name),
+                node.op if activation == "NONE" else f"{node.op}+{activation}",
+                " ".join("x".join(map(str, tensor.shape)) for tensor in node.outputs),
+                node.output.dtype.name,
+                _weight_format(plan, node),
+                f"{stored:,}" if stored else "",
+                f"{sum(tensor.size * tensor.dtype.itemsize for tensor in node.outputs):,}",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<<<>>", widths, strict=True))
+        for row in rows
+    ]
+    inputs = ", ".join(f"{printable(t.name)} {t.dtype}{list(t.shape)}" for t in plan.graph.inputs)
+    footer = f"{len(plan.graph.nodes)} operators, {total:,} bytes of weights before compression"
+    return "\n".join([f"Net for {target}; input {inputs}", *lines, footer])

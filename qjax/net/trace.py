@@ -1,0 +1,95 @@
+"""From a user's model to a `Net`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from .. import frontend, targets
+from ..errors import QjaxError
+from ..frontend.recognised import Recognised
+from ..graph import Graph
+from . import from_graph
+from .boundary import Pins, logits_of, parse_feedback, parse_pins
+from .formats import Choice, Formats
+from .net import Net
+from .planner import plan_float_graph
+
+
+def trace(
+    model: Any,
+    *inputs: Any,
+    params: Any = None,
+    target: Any = "ethos-u55-128",
+    weights: Choice = "int8",
+    activations: Choice = "int8",
+    pin_inputs: Pins = None,
+    pin_outputs: Pins = None,
+    feedback: Mapping[int | str, int | str] | None = None,
+    logits: bool = False,
+    rewrite: bool = True,
+) -> Net:
+    """Read an unmodified model, and give the net that trains on the target's integers.
+
+    ```python
+    net = qjax.trace(model, x[:1], weights={"*": "int4", "head": "int8"})
+    ```
+
+    Args:
+        model: An NNX module, a function `f(*inputs)`, a function `f(params, *inputs)`, or a `Graph`.
+        inputs: Examples, of which only shapes and types count. Axis 0 is the batch. None for a `Graph`.
+        params: The first argument of `model`, if it takes its parameters.
+        target: A target, or its name.
+        weights: "int2" to "int8"; or a mapping from patterns on the parameter path to those, in which
+            "*" is the default, the longest match wins, and "float32" keeps a layer in float.
+        activations: "int8", "int16" or "uint8", or such a mapping.
+        pin_inputs: `(scale, zero_point)` or `(scale, zero_point, dtype)` for the first input, or a mapping
+            from positions or names to those.
+        pin_outputs: The same for outputs.
+        feedback: From an input to the output that is fed back to it; the two then share a format. Left
+            out, the state of a recurrent cell is found by its shape.
+        logits: `apply` stops before a final softmax or sigmoid, which `freeze` keeps.
+        rewrite: Replace what would miss the NPU with an equivalent that does not.
+    """
+    target, formats = targets.target(target), Formats.parse(weights, activations)
+    if not isinstance(model, Graph):
+        source = frontend.recognise(model, inputs, params)
+    elif inputs or params is not None:
+        raise QjaxError("a Graph knows its inputs and parameters: call `qjax.trace(graph)` without them")
+    elif from_graph.is_quantized(model):
+        if pin_inputs or pin_outputs or feedback:
+            raise QjaxError(
+                "an integer graph keeps the formats of its inputs and outputs, so none can be pinned"
+            )
+        graph = from_graph.trainable(model).replace(target=target)
+        formats.require_matches(graph)
+        plan, ranges = from_graph.plan_integer_graph(graph, formats)
+        plan = dataclasses.replace(plan, taps=logits_of(plan.graph)) if logits else plan
+        return Net(from_graph.recognised(plan.graph, plan.sources), plan, ranges)
+    else:
+        graph = from_graph.trainable(model)
+        source = from_graph.recognised(graph, from_graph.float_parameters(graph))
+    return quantized(source, formats, target, pin_inputs, pin_outputs, feedback, logits, rewrite)
+
+
+def quantized(
+    source: Recognised,
+    formats: Formats,
+    target: Any,
+    pin_inputs: Pins,
+    pin_outputs: Pins,
+    feedback: Mapping[int | str, int | str] | None,
+    logits: bool,
+    rewrite: bool,
+) -> Net:
+    graph = source.graph
+    formats.require_matches(graph)
+    pins = (
+        parse_pins("pin_inputs", graph.inputs, pin_inputs),
+        parse_pins("pin_outputs", graph.outputs, pin_outputs),
+    )
+    state = parse_feedback(graph, feedback)
+    if rewrite:
+        graph, rewrites = targets.fit(graph, target, formats.dtype_of)
+        graph = graph.replace(rewrites=tuple(rewrites))
+    plan = plan_float_graph(graph, formats, target, *pins, state)
+    return Net(source, dataclasses.replace(plan, taps=logits_of(plan.graph)) if logits else plan)
