@@ -1,0 +1,128 @@
+"""Runs the float model over calibration data, and chooses each activation's range from what it sees."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from qjax.errors import QjaxError, QjaxWarning
+from qjax.graph import Tensor
+from qjax.net import forward, ranges
+from qjax.net.net import Net
+from qjax.net.plan import Plan, Range
+
+from .histogram import Histogram, Span, choose_span
+from .samples import Inputs, size_of, unpadded
+
+FEW_LEVELS = 8
+
+_OBSERVERS: weakref.WeakKeyDictionary[Plan, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+def _watched(plan: Plan) -> list[Tensor]:
+    return [t for t, range_ in plan.ranges.items() if range_.fixed is None and t.data is None]
+
+
+def _observer(plan: Plan) -> Callable[..., Any]:
+    if plan not in _OBSERVERS:
+        alive = weakref.proxy(plan)  # The cache must not keep its own key alive.
+
+        def observe(constants: list[Any], inputs: Inputs) -> list[Any]:
+            return forward.run_float(
+                alive, dict(zip(alive.sources, constants, strict=True)), inputs, _watched(alive)
+            )
+
+        _OBSERVERS[plan] = jax.jit(observe)
+    return _OBSERVERS[plan]
+
+
+class Observations:
+    """What each range of a net had to hold."""
+
+    def __init__(
+        self, net: Net, constants: Mapping[Tensor, Any], stream: Iterable[tuple[Inputs, int]]
+    ) -> None:
+        self._plan = plan = net._plan
+        self._histograms = {range_: Histogram() for range_ in plan.learned_ranges}
+        self._spans: dict[Tensor, Span] = {}
+        for tensor, values in forward.float_constants(plan, constants).items():
+            if tensor in plan.ranges:
+                self._widen(tensor, np.asarray(values)[np.isfinite(values)])
+        on_device = jax.device_put([constants[tensor] for tensor in plan.sources])
+        for inputs, count in stream:
+            results = dict(zip(_watched(plan), _observer(plan)(on_device, inputs), strict=True))
+            for tensor in filter(results.__contains__, plan.graph.tensors):
+                self._add(tensor, unpadded(results[tensor], count, size_of(net, inputs)))
+
+    def _add(self, tensor: Tensor, values: np.ndarray) -> None:
+        if not np.isfinite(values).all():
+            if np.isnan(values).any():
+                node = self._plan.graph.producers[tensor]
+                raise QjaxError(
+                    f"{node.place}: the float model gives NaN here on the calibration data; "
+                    "prepare the data as it was in training, and check the weights"
+                )
+            values = values[np.isfinite(values)]  # Masks and padding saturate.
+        self._widen(tensor, values)
+        self._histograms[self._plan.ranges[tensor]].add(values)
+
+    def _widen(self, tensor: Tensor, values: np.ndarray) -> None:
+        low, high = self._spans.get(tensor, (np.inf, -np.inf))
+        if values.size:
+            self._spans[tensor] = min(low, float(values.min())), max(high, float(values.max()))
+
+    def entries(self, method: str) -> dict[str, Any]:
+        """The activations' part of `params["ranges"]`."""
+        entries = {}
+        for range_ in self._plan.learned_ranges:
+            low, high = self._span(range_, method)
+            entries[range_.name] = ranges.entry_covering(range_, np.float64(low), np.float64(high))
+            self._warn_of_crushed_branches(range_, float(entries[range_.name]["scale"]))
+        return entries
+
+    def _span(self, range_: Range, method: str) -> Span:
+        # The largest scores are the ones that count, so they are never clipped; nor is a constant.
+        graph = self._plan.graph
+        scores = any(
+            member in graph.outputs or any(node.op == "SOFTMAX" for node in graph.consumers[member])
+            for member in range_.members
+        )
+        spans = [choose_span(self._histograms[range_], "minmax" if scores else method, range_.dtype)]
+        spans += [self._spans[m] for m in range_.members if m.data is not None and m in self._spans]
+        return min(low for low, _ in spans), max(high for _, high in spans)
+
+    def _warn_of_crushed_branches(self, range_: Range, scale: float) -> None:
+        graph = self._plan.graph
+        for node in (graph.producers.get(member) for member in range_.members):
+            if node is None or node.op not in ("CONCATENATION", "PACK") or len(node.inputs) < 2:
+                continue
+            crushed = [
+                (branch, high - low)
+                for branch in node.inputs
+                if branch.data is None and branch in self._spans
+                for low, high in [self._spans[branch]]
+                if 0 < high - low < scale * (FEW_LEVELS - 1)
+            ]
+            if crushed:
+                branch, width = min(crushed, key=lambda pair: pair[1])
+                (low, high), (lowest, highest) = self._spans[branch], self._spans[node.output]
+                warnings.warn(
+                    f"{node.place}: branch {node.inputs.index(branch)} ({self._origin(branch)}) spans "
+                    f"{low:.3g} to {high:.3g}, and keeps about {int(width / scale) + 1} level(s) of the range "
+                    f"{lowest:.3g} to {highest:.3g} that the branches share. Return them as two outputs, "
+                    "or bring them to like sizes before joining them",
+                    QjaxWarning,
+                    stacklevel=4,
+                )
+
+    def _origin(self, tensor: Tensor) -> str:
+        """The layer that computed a tensor's values, before they were moved or requantized."""
+        node = self._plan.graph.producers.get(tensor)
+        if node is None:
+            return f"input {tensor.name}"
+        if node.op in ("QUANTIZE", "RESHAPE") and node.inputs[0].data is None:
+            return self._origin(node.inputs[0])
+        return node.place

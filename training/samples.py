@@ -1,0 +1,134 @@
+"""Calibration data: checked, and cut into chunks of one size so that each program compiles once."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.errors import QjaxError
+from qjax.graph.execute import is_batched
+from qjax.net.net import Net
+
+Inputs = list[np.ndarray]
+
+CHUNK_ELEMENTS, LARGEST_CHUNK = 1 << 24, 32
+KEPT_ELEMENTS, MOST_KEPT = 1 << 25, 1024
+
+
+def require_net(net: Any, function: str) -> None:
+    if not isinstance(net, Net):
+        raise QjaxError(f"`{function}` takes the net that `qjax.trace` returns, and got {type(net).__name__}")
+
+
+def checked_batches(net: Net, batches: Iterable[Any]) -> Iterator[Inputs]:
+    """The flat inputs of each batch that has samples. There is at least one."""
+    if isinstance(batches, np.ndarray | jax.Array):
+        whole = batches.ndim == len(net._plan.graph.inputs[0].shape)
+        batches = [batches] if whole or not batches.ndim else batches
+    try:
+        stream = iter(batches)
+    except TypeError:
+        raise QjaxError(f"`batches` must yield input arrays, and is {type(batches).__name__}") from None
+    count = samples = 0
+    for count, batch in enumerate(stream, 1):
+        try:
+            inputs = _flat(net, batch)
+        except QjaxError as error:
+            raise QjaxError(f"calibration batch {count}: {error}") from None
+        if size := size_of(net, inputs):
+            samples += size
+            yield inputs
+    if not samples:
+        raise QjaxError(
+            f"there is no calibration data: `batches` gave {count} batches and 0 samples, and must give at "
+            "least 1. A generator is empty once it has been read"
+        )
+
+
+def _flat(net: Net, batch: Any) -> Inputs:
+    tensors, arguments = net._plan.real_inputs, net._source.in_tree.children()
+    several = isinstance(batch, tuple | list) and jax.tree.structure(batch) not in arguments[:1]
+    given = tuple(batch) if several or (isinstance(batch, tuple) and len(arguments) > 1) else (batch,)
+    if len(given) != len(arguments):
+        raise QjaxError(
+            f"it has {len(given)} arrays, and the model takes {len(arguments)}; "
+            "give the inputs alone, without labels"
+        )
+    inputs = [np.asarray(x) for x in net._flat_inputs(given)]
+    for tensor, x in zip(tensors, inputs, strict=True):
+        if jnp.issubdtype(x.dtype, jnp.floating) and not np.isfinite(x).all():
+            kind, bad = ("NaN", np.isnan(x)) if np.isnan(x).any() else ("infinity", np.isinf(x))
+            raise QjaxError(
+                f"input {tensor.name} contains {kind}, first at index {np.argwhere(bad)[0].tolist()}; "
+                "remove or repair those samples"
+            )
+    return inputs
+
+
+def _batched(net: Net) -> list[bool]:
+    return [is_batched(tensor) for tensor in net._plan.graph.inputs]
+
+
+def size_of(net: Net, inputs: Inputs) -> int:
+    return next((len(x) for x in itertools.compress(inputs, _batched(net))), 1)
+
+
+def _rows(net: Net, inputs: Inputs, rows: slice | np.ndarray) -> Inputs:
+    return [x[rows] if batched else x for x, batched in zip(inputs, _batched(net), strict=True)]
+
+
+def chunks(net: Net, batches: Iterable[Inputs]) -> Iterator[tuple[Inputs, int]]:
+    """Copies of the samples in chunks of one size, each with the number that are not padding."""
+    elements = sum(tensor.size for tensor in net._plan.graph.tensors if tensor.data is None)
+    size = int(np.clip(CHUNK_ELEMENTS // max(elements, 1), 1, LARGEST_CHUNK)) if any(_batched(net)) else 1
+    # An input that a whole batch shares ties its samples together, so such batches are not joined.
+    joinable = all(_batched(net))
+    waiting: Inputs = []
+    for inputs in batches:
+        inputs = [np.concatenate(pair) for pair in zip(waiting, inputs, strict=True)] if waiting else inputs
+        total = size_of(net, inputs)
+        end = total - total % size if joinable else total
+        for start in range(0, end, size):
+            yield _padded(net, _rows(net, inputs, slice(start, start + size)), size)
+        waiting = [x[end:].copy() for x in inputs] if end < total else []
+    if waiting:
+        yield _padded(net, waiting, size)
+
+
+def _padded(net: Net, inputs: Inputs, size: int) -> tuple[Inputs, int]:
+    count = size_of(net, inputs)
+    return [x.copy() for x in _rows(net, inputs, np.arange(size) % count)], count
+
+
+class Reservoir:
+    """A bounded, even sample of a stream of chunks, for the methods that go layer by layer."""
+
+    def __init__(self, net: Net) -> None:
+        widest = max(tensor.size for tensor in net._plan.graph.tensors if tensor.data is None)
+        self._net, self._capacity = net, min(KEPT_ELEMENTS // max(widest, 1), MOST_KEPT)
+        self._generator, self._seen = np.random.default_rng(0), 0
+        self.chunks: list[tuple[Inputs, int]] = []
+
+    def watching(self, stream: Iterable[tuple[Inputs, int]]) -> Iterator[tuple[Inputs, int]]:
+        for chunk in stream:
+            self._seen += 1
+            if len(self.chunks) < max(self._capacity // size_of(self._net, chunk[0]), 1):
+                self.chunks.append(chunk)
+            elif (place := self._generator.integers(self._seen)) < len(self.chunks):
+                self.chunks[place] = chunk
+            yield chunk
+
+
+def unpadded(values: Any, count: int, size: int) -> np.ndarray:
+    """The part of a chunk's result that comes from its first `count` samples."""
+    values = np.asarray(values)
+    return values if count == size else values[: len(values) // size * count]
+
+
+def require_finite(params: Mapping[str, Any], keys: Sequence[str] = ("model",)) -> None:
+    for path, leaf in jax.tree.leaves_with_path({key: params[key] for key in keys}):
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and np.isnan(leaf).any():
+            raise QjaxError(f"params{jax.tree_util.keystr(path)} contains NaN; load weights that do not")
