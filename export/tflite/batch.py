@@ -9,77 +9,20 @@ from qjax.graph import Graph, Node, Tensor
 from qjax.graph.execute import is_batched
 from qjax.ops.registry import OPERATORS
 
-_ELEMENTWISE = frozenset(
-    [
-        "ABS",
-        "ADD",
-        "ADD_N",
-        "CAST",
-        "CEIL",
-        "COS",
-        "DEQUANTIZE",
-        "DIV",
-        "ELU",
-        "EQUAL",
-        "EXP",
-        "FLOOR",
-        "FLOOR_DIV",
-        "FLOOR_MOD",
-        "GELU",
-        "GREATER",
-        "GREATER_EQUAL",
-        "HARD_SWISH",
-        "LEAKY_RELU",
-        "LESS",
-        "LESS_EQUAL",
-        "LOG",
-        "LOGICAL_AND",
-        "LOGICAL_NOT",
-        "LOGICAL_OR",
-        "LOGISTIC",
-        "MAXIMUM",
-        "MINIMUM",
-        "MUL",
-        "NEG",
-        "NOT_EQUAL",
-        "POW",
-        "PRELU",
-        "QUANTIZE",
-        "RELU",
-        "RELU6",
-        "RELU_0_TO_1",
-        "RELU_N1_TO_1",
-        "ROUND",
-        "RSQRT",
-        "SELECT_V2",
-        "SIGN",
-        "SIN",
-        "SQRT",
-        "SQUARE",
-        "SQUARED_DIFFERENCE",
-        "SUB",
-        "TANH",
-        "ZEROS_LIKE",
-    ]
-)
+_ELEMENTWISE = {
+    *("ABS", "ADD", "ADD_N", "CAST", "CEIL", "COS", "DEQUANTIZE", "DIV", "ELU", "EQUAL", "EXP", "FLOOR"),
+    *("FLOOR_DIV", "FLOOR_MOD", "GELU", "GREATER", "GREATER_EQUAL", "HARD_SWISH", "LEAKY_RELU", "LESS"),
+    *("LESS_EQUAL", "LOG", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "LOGISTIC", "MAXIMUM", "MINIMUM"),
+    *("MUL", "NEG", "NOT_EQUAL", "POW", "PRELU", "QUANTIZE", "RELU", "RELU6", "RELU_0_TO_1"),
+    *("RELU_N1_TO_1", "ROUND", "RSQRT", "SELECT_V2", "SIGN", "SIN", "SQRT", "SQUARE"),
+    *("SQUARED_DIFFERENCE", "SUB", "TANH", "ZEROS_LIKE"),
+}
 # These work on the later axes of their first operand.
-_PER_ROW = frozenset(
-    [
-        "AVERAGE_POOL_2D",
-        "CONV_2D",
-        "DEPTHWISE_CONV_2D",
-        "DEPTH_TO_SPACE",
-        "FULLY_CONNECTED",
-        "L2_NORMALIZATION",
-        "L2_POOL_2D",
-        "LOG_SOFTMAX",
-        "MAX_POOL_2D",
-        "RESIZE_BILINEAR",
-        "RESIZE_NEAREST_NEIGHBOR",
-        "SOFTMAX",
-        "SPACE_TO_DEPTH",
-    ]
-)
+_PER_ROW = {
+    *("AVERAGE_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D", "DEPTH_TO_SPACE", "FULLY_CONNECTED"),
+    *("L2_NORMALIZATION", "L2_POOL_2D", "LOG_SOFTMAX", "MAX_POOL_2D", "RESIZE_BILINEAR"),
+    *("RESIZE_NEAREST_NEIGHBOR", "SOFTMAX", "SPACE_TO_DEPTH"),
+}
 # The operand that lists the axes that the operator acts on.
 _AXES_OPERAND = {
     **dict.fromkeys(
@@ -102,7 +45,7 @@ def _broadcasts(node: Node, batched: Collection[Tensor]) -> bool:
 
 
 def _keeps_samples_apart(node: Node, batched: Collection[Tensor]) -> bool:
-    """With more samples along axis 0 of its `batched` operands, the node gives more along that of its results."""
+    """More samples along axis 0 of its `batched` operands give more along axis 0 of its results."""
     op, attrs = node.op, node.attrs
     if op not in OPERATORS or not all(tensor.shape for tensor in node.outputs):
         return False

@@ -108,7 +108,7 @@ class _Reader:
                 self.decoded[key] = unpack(stored, file_type)
             else:
                 self.decoded[key] = (
-                    stored != 0 if dtype == bool else np.require(stored.view(dtype), None, "A")
+                    stored != 0 if dtype.kind == "b" else np.require(stored.view(dtype), None, "A")
                 )
         return self.decoded[key][:size].reshape(shape)
 
@@ -118,9 +118,7 @@ class _Reader:
         if scale.size <= 1 and not scale.any():
             return None, None, 0
         if zero_point.size not in (0, 1, scale.size):
-            raise QjaxError(
-                f"the model is damaged: tensor {name} has {scale.size} scales and {zero_point.size} zero points"
-            )
+            raise QjaxError(f"tensor {name} has {scale.size} scales and {zero_point.size} zero points")
         # Some give a bias the channel axis of its weights.
         return scale, zero_point if zero_point.size else 0, table.QuantizedDimension() if rank > 1 else 0
 

@@ -73,7 +73,7 @@ class Tensor:
 
     @classmethod
     def derived(cls, name: str, function: Callable[..., Array], *sources: "Tensor") -> "Tensor":
-        """The float constant `function(*sources)`. The function must take NumPy and JAX arrays of any float type."""
+        """The float constant `function(*sources)`. It must take NumPy and JAX arrays of any float type."""
         data = np.asarray(function(*(source.data for source in sources)), np.float32)
         return cls(name, data.shape, data.dtype, data=data, origin=(function, sources))
 

@@ -100,7 +100,16 @@ def verify_runnable(model: "Graph", nodes: Sequence[Node]) -> None:
 
 
 def _is_defined(node: Node) -> bool:
-    return node.op in OPERATORS and not any(t and t.encoding for t in (*node.inputs, *node.outputs))
+    """qjax's definition of the operator covers this use of it."""
+    encoded = any(tensor and tensor.encoding for tensor in (*node.inputs, *node.outputs))
+    return node.op in OPERATORS and not encoded and not _is_hybrid(node)
+
+
+def _is_hybrid(node: Node) -> bool:
+    operator = OPERATORS[node.op]
+    data = node.inputs[operator.data] if operator.data < len(node.inputs) else None
+    has_bytes = any(t and t.dtype.itemsize == 1 and t.scale is not None for t in node.inputs)
+    return _multiplies(operator) and has_bytes and data is not None and data.dtype.kind == "f"
 
 
 def _multiplies(operator: Operator) -> bool:
@@ -108,8 +117,7 @@ def _multiplies(operator: Operator) -> bool:
 
 
 def _refuse_unsupported(node: Node, operator: Operator) -> None:
-    has_bytes = any(tensor and tensor.dtype.itemsize == 1 for tensor in node.inputs)
-    if _multiplies(operator) and node.inputs[operator.data].dtype.kind == "f" and has_bytes:
+    if _is_hybrid(node):
         raise QjaxError(
             "it has float inputs and integer weights (hybrid, or dynamic-range, quantization), which"
             " qjax does not run: load the float model and quantize it with `qjax.trace`"
@@ -239,7 +247,7 @@ def _verify_weights(node: Node, operator: Operator, index: int, axis: int) -> No
     if weights is None or len(weights.shape) <= axis:
         raise QjaxError(f"its weights are {weights}, and must have at least {axis + 1} axes")
     is_float = data.dtype.kind == "f"
-    if not is_float and (data.dtype.itemsize > 2 or weights.dtype.kind not in "iu"):
+    if is_float != (weights.dtype.kind == "f") or (not is_float and data.dtype.itemsize > 2):
         raise QjaxError(f"it cannot multiply {data.dtype} inputs by {weights.dtype} weights")
     if np.size(weights.scale) > 1 and np.size(weights.scale) != weights.shape[axis]:
         raise QjaxError(

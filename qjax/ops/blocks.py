@@ -49,6 +49,12 @@ def _space_to_batch(x: Array, block_shape: np.ndarray, paddings: np.ndarray, fil
     return x.reshape(batch * math.prod(block), *counts, depth)
 
 
+def _space_to_batch_integer(call: Call, x: Array, block_shape: np.ndarray, paddings: np.ndarray) -> Array:
+    # TFLM's kernel never sets the value that it pads with, which in a cleared arena is 0.
+    is_unset = call.arithmetic == "tflm" and x.dtype == np.int8
+    return _space_to_batch(x, block_shape, paddings, 0 if is_unset else stored_zero(call))
+
+
 def _batch_to_space(call: Call, x: Array, block_shape: np.ndarray, crops: np.ndarray) -> Array:
     block = _block(x, block_shape)
     (batch, left_over), counts, depth = divmod(x.shape[0], math.prod(block)), x.shape[1:-1], x.shape[-1]
@@ -67,7 +73,7 @@ define("DEPTH_TO_SPACE", _depth_to_space, scale=Scale.SAME, attrs={"block_size":
 define(
     "SPACE_TO_BATCH_ND",
     lambda call, x, block, paddings: _space_to_batch(x, block, paddings, 0),
-    lambda call, x, block, paddings: _space_to_batch(x, block, paddings, stored_zero(call)),
+    _space_to_batch_integer,
     Scale.SAME,
     static=(1, 2),
 )

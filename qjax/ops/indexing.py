@@ -92,14 +92,17 @@ def _select(call: Call, condition: Array, chosen: Array, other: Array) -> Array:
 
 
 def _arg_extreme(largest: bool, call: Call, x: Array, axis_operand: np.ndarray) -> Array:
-    """The first of equal elements wins, and NaN loses."""
+    """The first of equal elements wins. NaN loses, except in the first place in TFLM."""
     axis = one_axis(axis_operand, x.ndim)
     if x.shape[axis] == 0:
         raise QjaxError(f"axis {axis} of shape {x.shape} is empty")
     best = (jnp.nanmax if largest else jnp.nanmin)(x, axis, keepdims=True)
     # Two plain reductions vectorize, which XLA's reduction over pairs does not.
     places = lax.broadcasted_iota(np.int32, x.shape, axis)
-    return jnp.where(x == best, places, x.shape[axis]).min(axis) % x.shape[axis]
+    wins = x == best
+    if x.dtype.kind == "f" and call.arithmetic == "tflm":
+        wins |= jnp.isnan(x) & (places == 0)
+    return jnp.where(wins, places, x.shape[axis]).min(axis) % x.shape[axis]
 
 
 def _top_k(call: Call, x: Array, k: np.ndarray) -> Sequence[Array]:
