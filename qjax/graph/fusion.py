@@ -30,7 +30,7 @@ def evaluate_fused(
     arithmetic: str,
     evaluate: Evaluate,
 ) -> None:
-    """As `evaluate(nodes, values, arithmetic)`, except that only the `wanted` results are sure to be added."""
+    """As `evaluate`, except that only the `wanted` results are sure to be added."""
     if library.backend() == "xla" or jax.default_backend() != "cpu":
         return evaluate(nodes, values, arithmetic)
     last_use = {tensor: index for index, node in enumerate(nodes) for tensor in node.inputs}
@@ -57,7 +57,7 @@ def _data(node: Node) -> tuple[Tensor, ...]:
     return node.inputs[: operators.data_operands(OPERATORS[node.op])]
 
 
-def _call(node: Node, arithmetic: str) -> Call:
+def call_of(node: Node, arithmetic: str) -> Call:
     return Call(
         node.attrs, tuple(t and t.spec for t in node.inputs), tuple(t.spec for t in node.outputs), arithmetic
     )
@@ -73,7 +73,7 @@ def _is_fusible(node: Node, arithmetic: str) -> bool:
         return False
     if node.op in RESHAPES:
         return node.output.dtype == data[0].dtype and node.output.dtype.itemsize == 1
-    operator, call = OPERATORS[node.op], _call(node, arithmetic)
+    operator, call = OPERATORS[node.op], call_of(node, arithmetic)
     return operators.supports(operator, call, *_constants(node)) and operators.is_one_image(operator, call)
 
 
@@ -107,20 +107,26 @@ class Run:
     ) -> list[None]:
         return [None] * len(results)
 
+    def links(self) -> tuple[list[Link], dict[Tensor, Tensor]]:
+        """The steps, and for each tensor the one that holds its bytes: a reshape moves none."""
+        stored = {tensor: tensor for tensor in self.inputs}
+        links = []
+        for node in self.nodes:
+            sources = tuple(stored[tensor] for tensor in _data(node))
+            stored[node.output] = sources[0] if node.op in RESHAPES else node.output
+            if node.op not in RESHAPES:
+                step = operators.describe(
+                    OPERATORS[node.op], call_of(node, self.arithmetic), *_constants(node)
+                )
+                links.append(Link(step, sources, node.output))
+        return links, stored
+
 
 def _native_form(run: Run, levels: Levels) -> Callable[..., Sequence[Array]] | None:
     kernels = library.selected()
     if kernels is None or not all(map(all, levels)):
         return None
-    # A reshape moves no byte: its result is another name for what it reads.
-    stored = {tensor: tensor for tensor in run.inputs}
-    links = []
-    for node in run.nodes:
-        sources = tuple(stored[tensor] for tensor in _data(node))
-        stored[node.output] = sources[0] if node.op in RESHAPES else node.output
-        if node.op not in RESHAPES:
-            step = operators.describe(OPERATORS[node.op], _call(node, run.arithmetic), *_constants(node))
-            links.append(Link(step, sources, node.output))
+    links, stored = run.links()
     written = list(dict.fromkeys(stored[t] for t in run.outputs if stored[t] not in run.inputs))
     if not written or sum(math.prod(link.step.output) + 64 for link in links) >= 2**31:
         return None

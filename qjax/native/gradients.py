@@ -14,6 +14,7 @@ from ..gradient import clip_tangent
 from ..primitive import Derivative, Levels
 from . import library, operators
 from .calls import maps_only_data
+from .chunks import in_chunks
 from .steps import Link, outline
 
 OPERATORS = ("CONV_2D", "DEPTHWISE_CONV_2D", "ADD", "SUB")
@@ -23,17 +24,19 @@ FEWEST_PIXELS = 4
 
 
 def gradient_form(derivative: Derivative, levels: Levels) -> Callable[..., Sequence[Array]] | None:
-    """The native stand-in for a transposed derivative."""
+    """The stand-in for a transposed derivative."""
+    if not derivative.transposed:
+        return None
     kernel = derivative.kernel
-    if not derivative.transposed or kernel.operator.name not in OPERATORS:
-        return None
-    kernels = library.selected()
-    if kernels is None or not all(maps_only_data(kernel, level) for level in derivative.levels):
-        return None
+    fits = kernel.operator.name in OPERATORS and all(
+        maps_only_data(kernel, level) for level in derivative.levels
+    )
+    kernels = library.selected() if fits else None
 
     def compute(*operands: Array) -> Sequence[Array]:
         leaves, result, (cotangent,) = derivative.split(operands)
-        return _cotangents(kernels, derivative, leaves, result, cotangent) or derivative.compute(*operands)
+        cotangents = kernels and _cotangents(kernels, derivative, leaves, result, cotangent)
+        return cotangents or in_chunks(derivative, *operands)
 
     return compute
 

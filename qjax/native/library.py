@@ -8,6 +8,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -93,7 +94,8 @@ def _load_or_warn(instruction_set: str) -> Library | None:
         return load(instruction_set)
     except BuildError as error:
         warnings.warn(
-            f"{error}. Using XLA, which gives the same integers more slowly; QJAX_BACKEND=xla hides this warning",
+            f"{error}. Using XLA, which gives the same integers more slowly. "
+            "Set QJAX_BACKEND=xla to hide this warning",
             QjaxWarning,
             stacklevel=2,
         )
@@ -158,12 +160,12 @@ def _load(instruction_set: str) -> Library:
     if "__clang__" not in _host_macros():
         flags.append("-fvect-cost-model=dynamic")
     key = hashlib.sha256(repr((flags, _host_macros(), jaxlib.__version__)).encode())
-    for source in sorted(SOURCES.iterdir()):
+    for source in sorted(SOURCES.glob("*.*")):
         key.update(source.read_bytes())
     name = f"{instruction_set}-{key.hexdigest()[:16]}.so"
     try:
         return _build_and_open(instruction_set, flags, _cache_folder() / name)
-    except (OSError, RuntimeError):  # The cache is read-only or damaged, or there is no home folder.
+    except (OSError, RuntimeError):  # The cache is read-only, or there is no home folder.
         pass
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -179,17 +181,26 @@ def _cache_folder() -> Path:
 
 
 def _build_and_open(instruction_set: str, flags: list[str], path: Path) -> Library:
-    if not path.exists():
+    if not _is_whole(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with _lock(path.parent), tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            if not path.exists():
-                # Renaming is atomic, so no process ever loads half a file.
+            if not _is_whole(path):
                 built = Path(folder) / path.name
                 _compile(*flags, "-I", jax.ffi.include_dir(), str(SOURCES / "library.cc"), "-o", str(built))
-                with built.open("rb") as written:
-                    os.fsync(written.fileno())
-                built.replace(path)
+                with built.open("ab") as file:
+                    file.write(
+                        hashlib.sha256(built.read_bytes()).digest() if sys.platform == "linux" else b""
+                    )
+                built.replace(path)  # Atomic, so no process ever sees half a file.
     return Library(instruction_set, path)
+
+
+def _is_whole(path: Path) -> bool:
+    """On Linux, where loading a truncated library ends the process, a build ends with its own digest."""
+    if not path.exists():
+        return False
+    data = path.read_bytes()
+    return sys.platform != "linux" or hashlib.sha256(data[:-32]).digest() == data[-32:]
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..definition import Call, Operator, Spec
-from ..fixedpoint.scales import Array, namespace
+from ..fixedpoint.scales import Array, divide, double, namespace
 from ..ops.accumulate import output_multiplier
 from ..ops.binary import add_multipliers
 from ..ops.reductions import mean_multiplier, resolve_axes
@@ -40,7 +40,7 @@ def has_kernel(operator: Operator) -> bool:
 
 
 def supports(operator: Operator, call: Call, *constants: Array) -> bool:
-    """Whether the kernels compute this call, if it is a valid one. `constants` are the operands after its data."""
+    """Whether the kernels compute this call, if it is valid. `constants` are the operands after its data."""
     name, data = operator.name, call.inputs[: data_operands(operator)]
     if name not in _DESCRIBE or not all(
         _is_bytes(spec) and spec.scale.size == 1 for spec in (*data, call.output)
@@ -50,8 +50,6 @@ def supports(operator: Operator, call: Call, *constants: Array) -> bool:
         return True
     if any(spec.dtype != call.output.dtype or spec.shape != call.input.shape for spec in data):
         return False
-    if name == "FULLY_CONNECTED" and call.arithmetic == "litert":
-        return False  # LiteRT rescales it in float64.
     if operator.weights is not None:
         return len(call.inputs) > 1 and _supports_weights(name, call.input, call.inputs[1])
     if name == "MEAN":
@@ -174,8 +172,11 @@ def _dense(operator: Operator, call: Call, weights: Array, bias: Array | None = 
     units, depth = weights.shape
     rows = math.prod(call.input.shape) // depth
     fields = _weighted(call, weights, bias)
-    once = call.arithmetic == "litert"
-    return _step(call, Kind.CONVOLUTION, (rows, 1, depth), (rows, 1, units), single_rounding=once, **fields)
+    if call.arithmetic == "litert":
+        factor = divide(double(call.input.scale) * double(call.inputs[1].scale), call.output.scale)
+        bits = double(factor).view(np.int64)
+        fields.update(in_float64=True, multiplier=bits, shift=bits >> 32)
+    return _step(call, Kind.CONVOLUTION, (rows, 1, depth), (rows, 1, units), **fields)
 
 
 def _add(operator: Operator, call: Call) -> Step:

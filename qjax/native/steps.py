@@ -42,7 +42,8 @@ class Step:
     unsigned_input: bool = False
     unsigned_output: bool = False
     unsigned_weights: bool = False
-    single_rounding: bool = False
+    in_float64: bool = False
+    """The multiplier and the shift are the low and the high word of a float64 factor."""
 
     # `Numbers` in kernels/step.h. In training, these and all below are traced.
     input_zero: Any = 0
@@ -65,7 +66,7 @@ class Step:
         weight_terms = self.unsigned_weights * (2 if two_terms else 3)
         window = (*self.kernel, *self.stride, *self.dilation, *self.before)
         types = (self.unsigned_input, self.unsigned_output, weight_terms)
-        return [self.kind, *self.input, *self.output, *window, *types, self.single_rounding]
+        return [self.kind, *self.input, *self.output, *window, *types, self.in_float64]
 
     def numbers(self) -> Any:
         scalars = (self.input_zero, self.second_zero, self.output_zero, *self.bounds, *self.addend_rescaling)

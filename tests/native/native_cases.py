@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from qjax.graph import Tensor
+from qjax.graph import Graph, Tensor
 from support.graphs import indices, random_format, random_values, single_operator
 
 CHANNELS = (1, 2, 3, 4, 5, 8, 13, 16, 24, 33, 64, 70)
@@ -135,3 +135,40 @@ def mean(rng, dtype):
 
 
 FAMILIES = (convolution, depthwise, dense, add, pool, mean)
+
+
+def network(rng, side=12, channels=10):
+    """Convolutions with a residual sum, a table, padding, pooling and reshapes. It has three outputs."""
+    nodes = []
+
+    def then(graph, *inputs):
+        (node,) = graph.with_tensors(dict(zip(graph.inputs, inputs, strict=True))).nodes
+        nodes.append(node)
+        return node.output
+
+    def layer(op, x, shape, axis=0, **attrs):
+        depth = np.prod(shape) / shape[axis]
+        weights = Tensor.constant(
+            "w", random_values(rng, shape, np.int8), scale=np.full(shape[axis], 0.01), axis=axis
+        )
+        bias = Tensor.constant(
+            "b", rng.integers(-999, 999, shape[axis]), np.int32, scale=x.scale * weights.scale
+        )
+        return then(
+            single_operator(op, [x, weights, bias], (np.int8, x.scale * 0.5 * depth**0.5, -9), **attrs), x
+        )
+
+    def like(x):
+        return x.dtype, x.scale, x.zero_point
+
+    first = Tensor("x", (1, side, side, 3), np.uint8, 0.02, 120)
+    x = then(single_operator("QUANTIZE", [first], (np.int8, 0.02, -8)), first)
+    x = then(single_operator("PAD", [x, indices([[0, 0], [1, 2], [2, 0], [0, 0]])], like(x)), x)
+    stem = layer("CONV_2D", x, (channels, 3, 3, 3), padding="VALID", activation="RELU")
+    x = layer("DEPTHWISE_CONV_2D", stem, (1, 3, 3, channels), 3)
+    x = then(single_operator("RELU", [x], (np.int8, x.scale / 2, -128)), x)
+    x = layer("CONV_2D", x, (channels, 1, 1, channels))
+    x = then(single_operator("SUB", [x, stem], (np.int8, x.scale, 4)), x, stem)
+    x = then(single_operator("MAX_POOL_2D", [x], like(x)), x)
+    flat = then(single_operator("RESHAPE", [x, indices([1, x.size])], like(x)), x)
+    return Graph([first], [layer("FULLY_CONNECTED", flat, (7, flat.size)), stem, flat], nodes)

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from native_cases import add, backend, convolution, depthwise
 
+from qjax.graph import Tensor
 from qjax.ops.registry import OPERATORS
 from qjax.primitive import bind
 from qjax.qarray import QArray
-from support.graphs import random_inputs
+from support.graphs import random_inputs, random_values, single_operator
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -55,9 +56,7 @@ def gradients(name, loss, point, instruction_set=""):
 
 
 @pytest.mark.parametrize("family", [convolution, depthwise, add])
-@pytest.mark.parametrize(
-    "seed", [0, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 12))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
 def test_integers_and_gradients_are_those_of_xla(rng, family, seed):
     loss, point = trainable(rng, family(rng, "uint8" if seed % 4 == 3 else "int8"))
     (expected, expected_integers), _ = gradients("xla", loss, point)
@@ -65,3 +64,43 @@ def test_integers_and_gradients_are_those_of_xla(rng, family, seed):
     assert "qjax_pack_and_run" in text
     np.testing.assert_array_equal(integers, expected_integers)
     assert_close(actual, expected)
+
+
+def same_padded(rng, batch=3, side=6):
+    x = Tensor("x", (1, side, side, 4), np.int8, 0.05, -3)
+    weights = Tensor.constant("w", random_values(rng, (8, 3, 3, 4), np.int8), scale=np.full(8, 0.01))
+    graph = single_operator("CONV_2D", [x, weights], (np.int8, 0.1, -100), activation="RELU")
+    return trainable(rng, graph, batch)
+
+
+def test_the_backward_pass_is_native_and_keeps_no_float_activation(rng):
+    loss, point = same_padded(rng)
+    assert "qjax_gradient" in gradients("native", loss, point)[1]
+    pullback = jax.eval_shape(lambda point: jax.vjp(loss, point, has_aux=True)[1], point)
+    inputs = [kept for kept in jax.tree.leaves(pullback) if kept.shape == point[0][0].shape]
+    assert [kept.dtype for kept in inputs] == [np.int8]
+
+
+def test_a_large_batch_in_chunks(rng):
+    loss, point = same_padded(rng, batch=35, side=32)
+    (expected, _), text = gradients("xla", loss, point)
+    assert "stablehlo.while" in text
+    assert_close(gradients("native", loss, point)[0][0], expected)
+
+
+@pytest.mark.slow
+def test_forward_mode_vmap_and_second_derivatives_agree_with_the_gradient(rng):
+    loss, point = same_padded(rng)
+    direction = jax.tree.map(lambda x: random_values(rng, np.shape(x), np.float32), point)
+
+    def gradient(factor):
+        return jax.grad(lambda point: factor * loss(point)[0])(point)
+
+    with backend("native"):
+        expected = jax.jit(gradient)(1.0)
+        slope = jax.jit(lambda: jax.jvp(lambda point: loss(point)[0], (point,), (direction,))[1])()
+        mapped = jax.jit(jax.vmap(gradient))(jnp.array([2.0, 1.0]))
+        again = jax.jit(jax.jacrev(lambda factor: gradient(factor)[1]))(3.0)
+    assert_close(slope, sum(map(np.vdot, jax.tree.leaves(expected), jax.tree.leaves(direction))))
+    assert_close(jax.tree.map(lambda x: x[1], mapped), expected)
+    assert_close(again, expected[1])

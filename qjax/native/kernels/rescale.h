@@ -3,7 +3,7 @@
 // TFLM rounds x * m / 2^31 half up, and that over 2^s half away from zero. For s >= 2 both fold into
 //   (((x * m + 2^30 - (x < 0 ? 2^31 : 0)) >> (30 + s)) + 1) >> 1,
 // whose inner shift is the high word of the product shifted by s - 2, and whose last step fits 16 bits.
-// Without the two nudges it is LiteRT's single rounding. Multipliers of 1/4 and more take kGeneral.
+// Multipliers of 1/4 and more take kGeneral.
 #pragma once
 #include "step.h"
 
@@ -13,10 +13,18 @@ namespace qjax {
 inline int table_length(const Step& s) { return s.period + kBlock; }
 
 inline void pack_rescaling(Step& s, const int32_t* multipliers, const int32_t* shifts) {
-  s.rounding = s.single_rounding ? kOnce : s.low >= s.output_zero ? kRectified : kTwice;
+  int32_t* table = s.table<int32_t>(s.rescaling);
+  if (s.in_float64) {
+    s.rounding = kFloat64;
+    for (int i = 0; i < table_length(s); i++) {
+      const int c = i % s.out_channels;
+      store(table + 2 * i, uint64_t{uint32_t(shifts[c])} << 32 | uint32_t(multipliers[c]));
+    }
+    return;
+  }
+  s.rounding = s.low >= s.output_zero ? kRectified : kTwice;
   for (int c = 0; c < s.out_channels; c++)
     if (multipliers[c] != 0 && (shifts[c] > -2 || shifts[c] < -31)) s.rounding = kGeneral;
-  int32_t* table = s.table<int32_t>(s.rescaling);
   for (int i = 0, length = table_length(s); i < length; i++) {
     int c = i % s.out_channels, shift = multipliers[c] ? shifts[c] : -2;
     table[i] = multipliers[c];
@@ -35,9 +43,12 @@ QJAX_INLINE Ints rescale_twice(Ints x, Ints multiplier, Ints shift) {
   return (high >> right) - ((high & mask) > (mask >> 1) - (high >> 31));
 }
 
-inline int32_t rescale_once(int32_t x, int32_t multiplier, int32_t shift) {
-  int total = max(1, min(31 - shift, 62));
-  return int32_t((int64_t{x} * multiplier + (int64_t{1} << (total - 1))) >> total);
+// LiteRT's dense layers round a float64 product, with ties going away from zero. The result is in halves.
+QJAX_INLINE Ints halves_in_float64(const int32_t* sums, const double* factors) {
+  int32_t truncated[kLanes];
+  for (int i = 0; i < kLanes; i++) truncated[i] = int32_t(max(-1024.0, min(2 * (sums[i] * factors[i]), 1024.0)));
+  const Ints result = load<Ints>(truncated);
+  return result + (result >> 31);
 }
 
 template <Rounding mode>
@@ -52,15 +63,12 @@ void rescale_as(const Step& s, const int32_t* sums, int64_t count, int8_t* outpu
     for (int i = 0; i < 4; i++) {
       Ints x = load<Ints>(sums + i * kLanes);
       Ints multiplier = load<Ints>(multipliers + c + i * kLanes), shift = load<Ints>(shifts + c + i * kLanes);
-      if (mode != kGeneral) {
-        v[i] = halves<mode>(x, multiplier, shift);
-      } else if (!s.single_rounding) {
+      if (mode == kFloat64) {
+        v[i] = halves_in_float64(sums + i * kLanes, s.table<double>(s.rescaling) + c + i * kLanes);
+      } else if (mode == kGeneral) {
         v[i] = rescale_twice(x, multiplier, shift) + s.output_zero;
       } else {
-        int32_t lanes[kLanes];
-        for (int k = 0, at = i * kLanes; k < kLanes; k++, at++)
-          lanes[k] = rescale_once(sums[at], multipliers[c + at], shifts[c + at]);
-        v[i] = load<Ints>(lanes) + s.output_zero;
+        v[i] = halves<mode>(x, multiplier, shift);
       }
     }
     Bytes bytes = narrow<mode != kGeneral>(v, offset);
@@ -83,7 +91,7 @@ inline void rescale(const Step& s, const int32_t* sums, int64_t count, int8_t* o
   switch (s.rounding) {
     case kRectified: return rescale_as<kRectified>(s, sums, count, output);
     case kTwice: return rescale_as<kTwice>(s, sums, count, output);
-    case kOnce: return rescale_as<kOnce>(s, sums, count, output);
+    case kFloat64: return rescale_as<kFloat64>(s, sums, count, output);
     case kGeneral: return rescale_as<kGeneral>(s, sums, count, output);
   }
 }

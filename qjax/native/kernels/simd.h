@@ -15,7 +15,7 @@
 namespace qjax {
 
 // kRectified is kTwice where every negative result is clamped away, so that its ties do not matter.
-enum Rounding : int32_t { kRectified, kTwice, kOnce, kGeneral };
+enum Rounding : int32_t { kRectified, kTwice, kFloat64, kGeneral };
 
 template <class T>
 QJAX_INLINE T load(const void* from) {

@@ -21,8 +21,7 @@ QJAX_INLINE Ints dot(Ints sum, Ints x, Ints w) {
 
 template <Rounding mode>
 QJAX_INLINE Ints halves(Ints x, Ints multiplier, Ints shift) {
-  int32x4_t a = (int32x4_t)x, b = (int32x4_t)multiplier;
-  Ints high = (Ints)(mode == kOnce ? vqdmulhq_s32(a, b) : vqrdmulhq_s32(a, b));
+  Ints high = (Ints)vqrdmulhq_s32((int32x4_t)x, (int32x4_t)multiplier);
   if (mode == kTwice) high += x >> 31;
   return (Ints)vshlq_s32((int32x4_t)high, (int32x4_t)~shift);  // To the right, by shift + 1.
 }

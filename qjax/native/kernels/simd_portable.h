@@ -18,7 +18,7 @@ QJAX_INLINE Ints halves(Ints x, Ints multiplier, Ints shift) {
   Ints result = {};
   for (int i = 0; i < kLanes; i++) {
     int64_t product = int64_t{x[i]} * multiplier[i];
-    if (mode != kOnce) product += int64_t{1} << 30;
+    product += int64_t{1} << 30;
     if (mode == kTwice) product -= x[i] & (int64_t{1} << 31);
     result[i] = int32_t(product >> (32 + shift[i]));
   }

@@ -1,9 +1,8 @@
 // AVX2 multiplies 16-bit pairs, since its 8-bit product saturates. VNNI multiplies unsigned by signed bytes.
 #pragma once
-#ifndef QJAX_INTRINSICS  // Tests name a header that emulates them.
-#define QJAX_INTRINSICS <immintrin.h>
+#ifndef QJAX_EMULATED_INTRINSICS  // Tests bring their own, for processors that they do not have.
+#include <immintrin.h>
 #endif
-#include QJAX_INTRINSICS
 
 namespace qjax {
 
@@ -36,7 +35,7 @@ QJAX_INLINE Ints dot(Ints sum, Ints x, Ints w) {
 #else
   sum = (Ints)_mm512_dpbusd_epi32((Register)sum, (Register)x, (Register)w);
 #endif
-#if !defined(QJAX_AVX512_VNNI) || defined(__AVX512F__)
+#ifndef QJAX_EMULATED_INTRINSICS
   asm("" : "+v"(sum));  // Keeps the compiler from reordering the sums, which spills them.
 #endif
   return sum;
@@ -53,7 +52,7 @@ QJAX_INLINE Longs odd_lanes(Longs pairs) {
 template <Rounding mode>
 QJAX_INLINE Longs nudged_product(Longs x, Longs multiplier) {
   Longs product = (Longs)X86(mul_epi32)((Register)x, (Register)multiplier);
-  if (mode != kOnce) product += int64_t{1} << 30;
+  product += int64_t{1} << 30;
   if (mode == kTwice) product -= x & (int64_t{1} << 31);
   return product;
 }

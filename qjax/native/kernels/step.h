@@ -19,7 +19,7 @@ struct Description {
   int32_t kernel_height, kernel_width, stride_y, stride_x, dilation_y, dilation_x, top, left;
   int32_t unsigned_input, unsigned_output;
   int32_t unsigned_weights;  // 0 for int8; else how many int8 terms a weight less its zero point may need
-  int32_t single_rounding;
+  int32_t in_float64;        // each multiplier and shift are the low and the high word of a float64 factor
 };
 
 // The start of a step's numbers. A bias, a multiplier and a shift for each output channel follow.

@@ -1,0 +1,56 @@
+// Runs the kernels without XLA, for processors that Python does not run on here, and under sanitizers.
+// Standard input holds cases, each a count of arrays and then the arrays with their lengths. Every array
+// gets an allocation of exactly its size. The results go to standard output.
+#ifdef QJAX_EMULATED_INTRINSICS
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#endif
+
+#include <stdio.h>
+
+#include <thread>
+#include <vector>
+
+#include "gradient.h"
+#include "program.h"
+
+using namespace qjax;
+using Array = std::vector<char>;
+constexpr int kThreads = 3;
+
+static bool read_count(int64_t& count) { return fread(&count, sizeof count, 1, stdin) == 1; }
+
+static void share(Tasks&& tasks) {
+  if (!tasks.prepare()) abort();
+  std::vector<std::thread> helpers;
+  for (int i = 0; i < tasks.helpers(); i++) helpers.emplace_back([&] { tasks.help(); });
+  tasks.lead();
+  for (std::thread& helper : helpers) helper.join();
+}
+
+int main() {
+  for (int64_t count, size; read_count(count);) {
+    std::vector<Array> arrays;
+    std::vector<char*> at;
+    while (count-- && read_count(size)) {
+      at.push_back(arrays.emplace_back(size).data());
+      if (size && fread(at.back(), size, 1, stdin) != 1) abort();
+    }
+    const int32_t* header = (const int32_t*)at[0];
+    const int backward = header[0], samples = header[1], results = header[2];
+    const Outline* outline = (const Outline*)at[1];
+    if (backward) {
+      const int32_t* numbers = (const int32_t*)at[2];
+      const gradient::Operands operands{numbers[0],     numbers[1],    numbers[2],    (float*)at[3], (int8_t*)at[4],
+                                        (int8_t*)at[5], (float*)at[6], (float*)at[7], (float*)at[8], (float*)at[9]};
+      share(gradient::Call(*(const Description*)(outline + 1), operands, samples, kThreads));
+    } else {
+      Array program(pack(outline, nullptr, nullptr));
+      pack(outline, (const void* const*)&at[2], program.data());
+      share(Call(*(const Program*)program.data(), &at[2 + 2 * outline->steps], samples, kThreads));
+    }
+    for (size_t i = arrays.size() - results; i < arrays.size(); i++)
+      if (!arrays[i].empty()) fwrite(at[i], 1, arrays[i].size(), stdout);
+  }
+}

@@ -1,0 +1,118 @@
+"""Every instruction set, whatever this processor has: under qemu, under SIMDe, and under sanitizers."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from native_cases import FAMILIES, add, backend, convolution, depthwise, network, run_on
+
+from qjax.graph import execute, fusion
+from qjax.native import library, operators
+from qjax.native.steps import Link, outline
+from qjax.ops.registry import OPERATORS
+from support.graphs import random_inputs, random_values
+
+pytestmark = pytest.mark.slow
+
+ARM = ("aarch64-linux-gnu-g++", "-static")
+EMULATED = ("g++", "-DQJAX_EMULATED_INTRINSICS", "-Wno-psabi")
+SANITIZED = ("g++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1")
+BUILDS = {
+    "neon-dot": (*ARM, *library.INSTRUCTION_SETS["neon-dot"].flags),
+    "neon": (*ARM, *library.INSTRUCTION_SETS["neon"].flags),
+    "avx512-vnni": (*EMULATED, "-DQJAX_AVX512_VNNI"),
+    "avx-vnni": (*EMULATED, "-DQJAX_AVX_VNNI"),
+    "sanitized": SANITIZED,
+}
+
+
+def message(backward, samples, arrays, results):
+    """A case as driver.cc reads it, and the results that it should give."""
+    header = np.array([backward, samples, len(results)], np.int32)
+    parts = [np.asarray(a).tobytes() for a in (header, *arrays, *map(np.zeros_like, results))]
+    return np.int64(len(parts)).tobytes() + b"".join(np.int64(len(p)).tobytes() + p for p in parts), results
+
+
+def forward_case(rng, graph, batch):
+    inputs = random_inputs(rng, graph, batch)
+    with backend("xla"):
+        links, stored = fusion.Run(
+            graph.nodes, graph.inputs, graph.outputs, graph.arithmetic, execute.evaluate
+        ).links()
+    arrays = [outline(links, [stored[tensor] for tensor in (*graph.inputs, *graph.outputs)])]
+    arrays += [array for link in links for array in (link.step.numbers(), link.step.weights)]
+    return message(0, batch, [*arrays, *inputs], jax.tree.leaves(run_on("xla", graph, *inputs)))
+
+
+def backward_cases(rng, kernels, graph, batch=5):
+    """This processor's results, which test_native_gradients.py holds to XLA's."""
+    (node,) = graph.nodes
+    step = operators.geometry(OPERATORS[node.op], fusion.call_of(node, "tflm"))
+    if step is None:
+        return
+    x, y = (random_values(rng, (batch, t.size), t.dtype) for t in (node.inputs[0], node.output))
+    weights = (
+        np.zeros(0, np.float32) if node.op == "ADD" else random_values(rng, node.inputs[1].shape, np.float32)
+    )
+    numbers = np.array([step.input_zero, 3, 126], np.int32)
+    arrays = [
+        outline([Link(step, (0,), 1)], [0, 1]),
+        numbers,
+        weights,
+        x,
+        y,
+        random_values(rng, y.shape, np.float32),
+    ]
+    shapes = [
+        jax.ShapeDtypeStruct(shape, np.float32) for shape in (x.shape, weights.shape, (2 + step.output[2],))
+    ]
+    yield message(1, batch, arrays, jax.ffi.ffi_call(kernels.gradient, shapes)(*arrays))
+
+
+def make_cases(kernels, seeds):
+    rng = np.random.default_rng(seeds[0])
+    found = [forward_case(rng, network(rng), 29), forward_case(rng, network(rng, 150, 24), 1)]
+    for seed in seeds:
+        for family in FAMILIES:
+            graph = family(rng, "uint8" if seed % 4 == 3 else "int8")
+            found.append(forward_case(rng, graph, 3))
+            if family in (convolution, depthwise, add):
+                found += backward_cases(rng, kernels, graph)
+    return found
+
+
+@pytest.fixture(scope="module")
+def cases(kernels):
+    return make_cases(kernels, range(8))
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_the_results_are_the_same(build, cases, kernels, tmp_path):
+    command, runner = list(BUILDS[build]), ["qemu-aarch64"] if build.startswith("neon") else []
+    for tool in (command[0], *runner):
+        if not shutil.which(tool):
+            pytest.skip(f"no {tool}")
+    if build.startswith("avx") and not (
+        platform.machine() == "x86_64" and Path("/usr/include/simde").is_dir()
+    ):
+        pytest.skip("no SIMDe headers (Debian's libsimde-dev)")
+    if build == "sanitized":
+        command += library.INSTRUCTION_SETS[kernels.instruction_set].flags
+    driver, source = tmp_path / "driver", Path(__file__).with_name("driver.cc")
+    subprocess.run(
+        [command[0], *library.FLAGS, *command[1:], "-pthread", "-I", library.SOURCES, source, "-o", driver],
+        check=True,
+    )
+    done = subprocess.run([*runner, driver], input=b"".join(case for case, _ in cases), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    offset = 0
+    for index, (_, results) in enumerate(cases):
+        for expected in map(np.ravel, results):
+            actual = np.frombuffer(done.stdout, expected.dtype, expected.size, offset)
+            offset += expected.nbytes
+            tolerance = 1e-5 * np.abs(expected).max(initial=0) if expected.dtype == np.float32 else 0
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, err_msg=f"case {index}")
