@@ -9,22 +9,20 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import QjaxError
-from ..graph import Node
-from . import ethos_u55, ethos_u85
+from . import ethos_n, ethos_u55, ethos_u85, ethos_u_2020, runtimes
 from .definition import Target
-from .report import Finding
 
 TARGETS: Mapping[str, Target] = types.MappingProxyType(
-    {entry.name: entry for module in (ethos_u55, ethos_u85) for entry in module.TARGETS}
+    {
+        entry.name: entry
+        for module in (ethos_u55, ethos_u85, ethos_u_2020, ethos_n, runtimes)
+        for entry in module.TARGETS
+    }
 )
 
 
 def known() -> str:
     return ", ".join(TARGETS)
-
-
-def needs_litert(node: Node, index: int, on_npu: bool) -> list[Finding]:
-    return []
 
 
 def target(

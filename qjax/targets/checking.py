@@ -1,5 +1,6 @@
 """Judges a model by a target's rules, and divides it between the NPU and the CPU."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -9,8 +10,9 @@ from ..graph import Graph, Node, Tensor
 from . import catalogue
 from .budgets import over_budget
 from .definition import Target
-from .judging import breaches, violations_of
+from .judging import MALFORMED, breaches, violations_of
 from .report import Finding, Part, Report, Rewrite
+from .runtimes import needs_litert
 
 
 @runtime_checkable
@@ -53,7 +55,7 @@ def check(
         on_npu = chosen.npu and not broken[index]
         found, waiting = breaches(chosen.warnings if on_npu else (), node, index, scaled)
         pending += waiting
-        warnings += found + (catalogue.needs_litert(node, index, on_npu) if chosen.npu else [])
+        warnings += found + (needs_litert(node, index, on_npu) if chosen.npu else [])
     violations = [finding for findings in broken for finding in findings] + over_budget(graph, chosen)
     parts = _divide(graph, [chosen.npu and not findings for findings in broken])
     return Report(chosen, violations, warnings, pending, parts, list(net_or_graph.rewrites))
@@ -88,13 +90,13 @@ def _graph_of(model: Traced | Graph, params: Any) -> tuple[Graph, bool]:
 
 def _judge(graph: Graph, target: Target, scaled: bool) -> tuple[list[list[Finding]], list[Finding]]:
     """Each node's violations, and the rules that are pending."""
-    fused = {
-        node
-        for fusion in target.fusions
-        for group, replacements in fusion(graph)
-        if not any(violations_of(replacement, target, scaled=scaled)[0] for replacement in replacements)
-        for node in group
-    }
+    fused: set[Node] = set()
+    for fusion in target.fusions:
+        # The rules report a malformed node, and nothing after it is fused.
+        with contextlib.suppress(*MALFORMED):
+            for group, replacements in fusion(graph):
+                if not any(violations_of(node, target, scaled=scaled)[0] for node in replacements):
+                    fused.update(group)
     verdicts = [
         ([], []) if node in fused else violations_of(node, target, index, scaled)
         for index, node in enumerate(graph.nodes)

@@ -1,13 +1,16 @@
 """The rules that Vela 5.2 applies to every Ethos-U."""
 
+import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..graph import Node
+from ..graph import Graph, Node
+from . import general, vela_failures
 from . import operands as on
 from .definition import Rule, names, rule
+from .general import QUANTIZE_IT, types_rule
 from .operands import LSTM, PADS, WEIGHTED, at_most, by
 
 OPERATORS = names(
@@ -19,30 +22,12 @@ OPERATORS = names(
     UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK ethos-u"""
 )
 ESTIMATOR = "qjax.export.cost:estimate"
-QUANTIZE_IT = "quantize the model, inputs and outputs included, with `qjax.trace`"
 
 _NEED_NO_SCALE = PADS | {
     *("ARG_MAX", "QUANTIZE", "TRANSPOSE", "GATHER", "SELECT", "SELECT_V2", "SCATTER_ND", "EXPAND_DIMS"),
     *("REDUCE_ALL", "REDUCE_ANY", "READ_VARIABLE", "ASSIGN_VARIABLE", "ethos-u"),
 }
 _MEAN_ELEMENTS = {"int8": 2**24, "uint8": 2**23, "int16": 2**16}
-
-
-def types_rule(id: str, ops: Collection[str] | None, types: str, fix: str = "") -> Rule:
-    """The rule that some operators take and give only `types`."""
-    sentence = f"Feature maps are {on.either(types.split())}."
-    fix = fix or f"give this layer {on.either(types.split())} activations"
-    return Rule(id, ops, sentence, lambda node: on.type_among(on.feature_maps(node), types), fix)
-
-
-@rule(
-    "shape.static", None, "Every dimension is known and at least 1.", "give the model fixed, non-empty shapes"
-)
-def static_shapes(node: Node) -> str | None:
-    for tensor in on.feature_maps(node):
-        if min(tensor.shape[1:], default=1) < 1 or tensor.shape[:1] == (0,):
-            return f"{tensor.name} has shape {by(tensor.shape)}, and every dimension must be at least 1"
-    return None
 
 
 @rule("shape.scalar", None, "Only a constant is a scalar.", "give it shape (1,)")
@@ -80,27 +65,6 @@ def scale_range(node: Node) -> str | None:
         scales = inputs[0].scale, node.output.scale
         if all(isinstance(s, float) for s in scales) and not abs(scales[0]) < 3.4028235e38 * abs(scales[1]):
             return f"input scale / output scale is {scales[0]:g} / {scales[1]:g}, and must be finite"
-    return None
-
-
-@rule("scale.per-tensor", None, "Only weights and biases have a scale per channel.", "give it one scale")
-def per_tensor(node: Node) -> str | None:
-    for tensor in () if node.op in WEIGHTED else on.tensors(node):
-        if np.size(tensor.scale) > 1:
-            return f"{tensor.name} has {np.size(tensor.scale)} scales, and must have 1"
-    return None
-
-
-@rule(
-    "scale.shared",
-    "MAXIMUM MINIMUM",
-    "Both inputs have the output's scale and zero point.",
-    "requantize the inputs to the output's range",
-)
-def shared_scales(node: Node) -> str | None:
-    for tensor in node.inputs:
-        if not on.same_format(tensor, node.output):
-            return f"{tensor.name} has {on.format_of(tensor)}, and must have {on.format_of(node.output)}"
     return None
 
 
@@ -260,6 +224,11 @@ def mean_size(node: Node) -> str | None:
     )
 
 
+@rule("slice.operands", "STRIDED_SLICE", "It has 4 inputs.", "give it data, begin, end and strides")
+def slice_operands(node: Node) -> str | None:
+    return None if len(node.inputs) == 4 else f"it has {len(node.inputs)} inputs, and must have 4"
+
+
 @rule(
     "slice.strides",
     "STRIDED_SLICE",
@@ -267,14 +236,7 @@ def mean_size(node: Node) -> str | None:
     "slice with stride 1, or reshape so that the strided axis is the width",
 )
 def slice_strides(node: Node) -> str | None:
-    rank, given = len(node.inputs[0].shape), on.integers(node.inputs[3])
-    strides: list[int] = []
-    for i, stride in enumerate(given):
-        if node.attrs.get("ellipsis_mask", 0) >> i & 1:
-            strides += [1] * (rank - len(strides) - (len(given) - i - 1))
-        else:
-            strides.append(stride)
-    strides = list(on.as_4d(tuple(strides + [1] * (rank - len(strides)))[:rank]))
+    given, strides = on.integers(node.inputs[3]), on.as_4d(tuple(s for *_, s in on.slice_bounds(node)))
     if min(strides) < 1 or math.prod(strides[:-3]) * strides[-1] != 1:
         return f"the strides are {by(given)}, and must be positive, and 1 but on height and width"
     return None
@@ -294,13 +256,50 @@ def lstm_variant(node: Node) -> str | None:
     return f"it has {' and '.join(found)} weights, and must have none" if found else None
 
 
+def _through_reshape(node: Node | None, neighbour: Callable[[Node], Node | None]) -> list[Node | None]:
+    """`node`, and the one beyond it if `node` only moves axes of size 1."""
+    if node is None or node.op not in on.RESHAPES:
+        return [node]
+    before, after = ([size for size in t.shape if size != 1] for t in (node.inputs[0], node.output))
+    return [node, neighbour(node) if before == after else None]
+
+
+def dilated_convolutions(graph: Graph) -> Iterator[tuple[list[Node], list[Node]]]:
+    """A convolution between SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND is one with dilation."""
+
+    def previous(node: Node) -> Node | None:
+        x = node.inputs[0]
+        return graph.producers.get(x) if len(graph.consumers[x]) == 1 else None
+
+    def following(node: Node) -> Node | None:
+        readers = graph.consumers[node.output]
+        return readers[0] if len(readers) == 1 else None
+
+    for node in graph.nodes:
+        if node.op in ("CONV_2D", "DEPTHWISE_CONV_2D") and node.attrs["activation"] == "NONE":
+            before, after = (
+                _through_reshape(previous(node), previous),
+                _through_reshape(following(node), following),
+            )
+            first, last = before[-1], after[-1]
+            if first and last and (first.op, last.op) == ("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"):
+                x, y = (
+                    dataclasses.replace(t, shape=on.as_4d(t.shape)) for t in (first.inputs[0], last.output)
+                )
+                attrs = {**node.attrs, "dilation": tuple(on.integers(first.inputs[1]) * 2)[:2]}
+                whole = Node(node.op, (x, *node.inputs[1:]), (y,), attrs)
+                yield [*filter(None, before + after), node], [whole]
+
+
 RULES = (
-    static_shapes,
+    general.static_shapes,
+    general.consistent,
+    general.activation_rule("TANH"),
     no_scalars,
     has_scales,
     scale_range,
-    per_tensor,
-    shared_scales,
+    general.per_tensor,
+    general.same_format_rule("MAXIMUM MINIMUM"),
     weight_type,
     bias_form,
     dense_weights,
@@ -311,12 +310,15 @@ RULES = (
     softmax_size,
     transpose_rank,
     types_rule("type.int8", "ELU", "int8"),
-    types_rule("type.8-bit", "GELU HARD_SWISH", "int8 uint8"),
+    types_rule("type.8-bit", "GELU", "int8 uint8"),
     types_rule("type.signed", {"LOG", "RSQRT", LSTM}, "int8 int16"),
     types_rule("mean.type", "MEAN", "int8 uint8 int16"),
     mean_batch,
     mean_depth,
     mean_size,
+    slice_operands,
     slice_strides,
+    general.non_empty_slice,
     lstm_variant,
+    *vela_failures.COMMON,
 )

@@ -4,9 +4,9 @@ import itertools
 import math
 
 from ..graph import Node
-from . import ethos_u
+from . import ethos_u, general, vela_failures
 from . import operands as on
-from .definition import COMMAND_STREAM, Target, rule
+from .definition import COMMAND_STREAM, ScalePolicy, Target, rule
 from .deviations import DEVIATIONS
 from .operands import LSTM, RESHAPES, RESIZES, at_most, by
 
@@ -19,12 +19,15 @@ _TAKE_INT32 = RESHAPES | {
 @rule(
     "type",
     None,
-    "Feature maps are int8, uint8 or int16. Arithmetic, sums, reshapes and transposes also take int32.",
-    ethos_u.QUANTIZE_IT,
+    "Feature maps are int8, uint8 or int16. Arithmetic, sums, reshapes and transposes also take int32, "
+    "without a fused activation.",
+    general.QUANTIZE_IT,
 )
 def types(node: Node) -> str | None:
     wide = " int32" * (node.op in _TAKE_INT32) + " int64" * (node.op == "ARG_MAX")
-    return None if node.op == "ethos-u" else on.type_among(on.feature_maps(node), f"int8 uint8 int16{wide}")
+    if node.output.dtype.itemsize == 4 and node.attrs.get("activation", "NONE") != "NONE":
+        wide = ""
+    return on.type_among(on.feature_maps(node), f"int8 uint8 int16{wide}")
 
 
 @rule("zero-point", None, "A zero point is 0 for int32, and not negative for uint8.", "use a zero point of 0")
@@ -131,7 +134,7 @@ def transpose_size(node: Node) -> str | None:
         return at_most("the depth", shape[-1], depths[order])
     if order == tuple(sorted(order)):
         return None
-    if math.prod(shape[:-3]) == 1 and len(order) == 4 and order[0] == 0:
+    if math.prod(shape[:-3]) == 1 and order[:-3] == tuple(range(len(order) - 3)):
         return at_most("the longest axis", max(shape), 2**16)
     products = (math.prod(sizes) for sizes in itertools.combinations(x.shape, len(x.shape) - 2))
     return at_most("the product of all axes but two", max(products), 2**16)
@@ -172,6 +175,7 @@ RULES = (
     reverse_axis,
     transpose_size,
     resize_factor,
+    *vela_failures.U55,
 )
 TARGETS = tuple(
     Target(
@@ -179,6 +183,8 @@ TARGETS = tuple(
         ethos_u.OPERATORS,
         RULES,
         warnings=DEVIATIONS,
+        scales=ScalePolicy(shared="RELU LEAKY_RELU"),
+        fusions=[ethos_u.dilated_convolutions],
         emulation=COMMAND_STREAM,
         accelerator=f"ethos-{model}",
         estimator=ethos_u.ESTIMATOR,

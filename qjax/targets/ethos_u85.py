@@ -1,7 +1,9 @@
 """Ethos-U85, as Vela 5.2 compiles for it."""
 
-from ..graph import Node
-from . import ethos_u
+from collections.abc import Iterator
+
+from ..graph import Graph, Node
+from . import ethos_u, general, vela_failures
 from . import operands as on
 from .definition import Target, rule
 from .operands import LSTM, RESIZES, at_most, by
@@ -75,8 +77,15 @@ def scatter_indices(node: Node) -> str | None:
     return at_most("the number of repeated indices", indices.size - len(set(on.integers(indices))), 0)
 
 
+def variables(graph: Graph) -> Iterator[tuple[list[Node], list[Node]]]:
+    """A variable's handle disappears if the NPU does all its reading and writing."""
+    for node in graph.nodes:
+        if node.op == "VAR_HANDLE":
+            yield [node], graph.consumers[node.output]
+
+
 RULES = (
-    ethos_u.types_rule("type", None, "int8 uint8 int16 int32 int64 bool", ethos_u.QUANTIZE_IT),
+    general.types_rule("type", None, "int8 uint8 int16 int32 int64 bool", general.QUANTIZE_IT),
     zero_points,
     *ethos_u.RULES,
     ethos_u.weight_sum(127 << 16, 127 << 24),
@@ -84,10 +93,16 @@ RULES = (
     resize_factor,
     gather_axis,
     scatter_indices,
+    *vela_failures.U85,
 )
 TARGETS = tuple(
     Target(
-        f"ethos-u85-{macs}", OPERATORS, RULES, accelerator=f"ethos-u85-{macs}", estimator=ethos_u.ESTIMATOR
+        f"ethos-u85-{macs}",
+        OPERATORS,
+        RULES,
+        fusions=[ethos_u.dilated_convolutions, variables],
+        accelerator=f"ethos-u85-{macs}",
+        estimator=ethos_u.ESTIMATOR,
     )
     for macs in (128, 256, 512, 1024, 2048)
 )

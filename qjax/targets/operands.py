@@ -28,6 +28,7 @@ _FEATURES: dict[str, tuple[int, ...]] = {
     "TRANSPOSE_CONV": (2,),
     "SCATTER_ND": (0, 1),
     "READ_VARIABLE": (),
+    "ethos-u": (),
 }
 
 
@@ -42,7 +43,7 @@ def feature_inputs(node: Node) -> list[Tensor]:
 
 
 def feature_maps(node: Node) -> list[Tensor]:
-    return [*feature_inputs(node), *node.outputs]
+    return [] if node.op == "ethos-u" else [*feature_inputs(node), *node.outputs]
 
 
 def tensors(node: Node) -> list[Tensor]:
@@ -137,3 +138,23 @@ def all_constant(candidates: Iterable[Tensor | None]) -> str | None:
         if tensor and tensor.data is None:
             return f"{tensor.name} is computed at run time, and must be a constant"
     return None
+
+
+def slice_bounds(node: Node) -> list[tuple[int, int, int]]:
+    """A STRIDED_SLICE's begin, end and stride on each axis, as Vela reads them: it knows no new axes."""
+    shape, entries = node.inputs[0].shape, list(zip(*map(integers, node.inputs[1:4]), strict=False))
+    bounds: list[tuple[int, int, int]] = []
+    for i, (begin, end, stride) in enumerate(entries):
+        masked = {
+            name
+            for name in ("begin", "end", "ellipsis", "shrink_axis")
+            if node.attrs[f"{name}_mask"] >> i & 1
+        }
+        if "ellipsis" in masked:
+            bounds += [(0, size, 1) for size in shape[len(bounds) : len(shape) - (len(entries) - i - 1)]]
+        elif len(bounds) < len(shape):
+            size = shape[len(bounds)]
+            begin = 0 if "begin" in masked else min(max(begin + size * (begin < 0), 0), size - 1)
+            end = size if "end" in masked else min(end + size * (end < 0), size)
+            bounds.append((begin, begin + 1 if "shrink_axis" in masked else end, stride))
+    return bounds + [(0, size, 1) for size in shape[len(bounds) :]]

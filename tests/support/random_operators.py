@@ -54,7 +54,11 @@ class Draw:
         if rank > 1 and not self.rarely(0.25):
             shape[0] = 1
         if stretched:
-            shape[self.between(int(rank > 1), rank - 1)] = self.near(*long)
+            # Vela unrolls the axes before the last three, which takes minutes if they are long.
+            axis = self.between(max(int(rank > 1), rank - 3), rank - 1)
+            shape[axis] = self.near(*long)
+            if shape[axis] > 65000 and axis > 1 and rank <= 4 and self.chance(0.4):
+                shape[axis - 1 : axis + 1] = 256, self.near(256)
         elif rank <= 4 and self.chance(0.3):
             shape[-1] = self.between(10, 40)
         return tuple(shape)

@@ -1,0 +1,39 @@
+"""Where Vela really places operators."""
+
+import functools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from ai_edge_litert import schema_py_generated as schema
+
+from .oracles import model_bytes
+
+
+@functools.cache
+def _worker():
+    command = [sys.executable, "-P", str(Path(__file__).with_name("vela_worker.py"))]
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+
+
+def left_on_cpu(model, accelerator):
+    """The first output's name for each operator outside the `ethos-u` ones, or None if Vela fails."""
+    worker = _worker()
+    pickle.dump((model_bytes(model), accelerator), worker.stdin)
+    worker.stdin.flush()
+    status, compiled = pickle.load(worker.stdout)
+    assert status != signal.SIGVTALRM, "Vela ran out of time"
+    if status:
+        return None
+    result = schema.Model.GetRootAs(compiled)
+    subgraph = result.Subgraphs(0)
+    operators = (subgraph.Operators(i) for i in range(subgraph.OperatorsLength()))
+    return [
+        subgraph.Tensors(operator.Outputs(0)).Name().decode() if operator.OutputsLength() else ""
+        for operator in operators
+        if result.OperatorCodes(operator.OpcodeIndex()).CustomCode() != b"ethos-u"
+    ]
