@@ -1,7 +1,7 @@
 """Compiling a graph for a target: the file that a board loads."""
 
-import inspect
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,15 @@ from .npu_operator import is_compiled
 Model = Graph | str | os.PathLike[str]
 TargetLike = targets.Target | str | os.PathLike[str] | None
 
-_VELA_OPTIONS = tuple(inspect.signature(vela.compile_bytes).parameters)[2:]
+_VELA_OPTIONS = (
+    "memory_mode",
+    "system_config",
+    "optimise",
+    "arena_cache_size",
+    "config",
+    "flags",
+    "time_limit",
+)
 _C_OPTIONS = ("name", "section", "test_inputs")
 _LARGEST_ARENA = 2**31 - 1
 
@@ -37,7 +45,9 @@ def choose_target(graph: Graph, target: TargetLike) -> targets.Target:
     return targets.target(graph.target if target is None else target)
 
 
-def run_vela(graph: Graph, target: targets.Target, **options: Any) -> vela.Compiled:
+def run_vela(
+    graph: Graph, target: targets.Target, options: Mapping[str, Any], steps: bool = False
+) -> vela.Compiled:
     """Compiles for the target's board: in its memory mode, and within its SRAM if Vela can."""
     for option in options:
         if option not in _VELA_OPTIONS:
@@ -51,7 +61,7 @@ def run_vela(graph: Graph, target: targets.Target, **options: Any) -> vela.Compi
         "memory_mode": target.memory_mode,
         "arena_cache_size": target.sram and min(target.sram, _LARGEST_ARENA),
     }
-    return vela.compile_bytes(tflite.write(graph), target.accelerator, **board | given)
+    return vela.compile_bytes(tflite.publish(graph), target.accelerator, steps=steps, **board | given)
 
 
 def compile(graph: Model, path: str | os.PathLike[str], target: TargetLike = None, **options: Any) -> None:
@@ -70,7 +80,7 @@ def compile(graph: Model, path: str | os.PathLike[str], target: TargetLike = Non
     if suffix not in (".tflite", ".cc"):
         raise QjaxError(f"cannot write {path}: the suffix of a compiled model must be .tflite or .cc")
     c_options = {name: options.pop(name) for name in _C_OPTIONS if name in options and suffix == ".cc"}
-    compiled = run_vela(graph, choose_target(graph, target), **options)
+    compiled = run_vela(graph, choose_target(graph, target), options)
     if suffix == ".cc":
         c_source.save(graph, compiled.model, path, **c_options)
     else:

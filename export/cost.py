@@ -105,7 +105,7 @@ def estimate(model: Any, target: TargetLike = None, *, params: Any = None, **opt
             model = model.freeze(model.params if params is None else params)
     graph = as_graph(model, "estimate")
     chosen = choose_target(graph, target)
-    compiled = run_vela(graph, chosen, **options)
+    compiled = run_vela(graph, chosen, options, steps=True)
     summary = compiled.summary
     return Estimate(
         target=chosen.name,

@@ -184,7 +184,7 @@ def emulate(path_or_graph: Model, target: TargetLike = None, **options: Any) -> 
 
 
 def _compiled(graph: Graph, target: targets.Target, options: Mapping[str, Any]) -> Graph:
-    compiled = tflite.read(run_vela(graph, target, **options).model, graph.arithmetic)
+    compiled = tflite.read(run_vela(graph, target, options).model, graph.arithmetic)
     for ours, theirs in ((graph.inputs, compiled.inputs), (graph.outputs, compiled.outputs)):
         if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
             raise QjaxError(f"Vela changed the model's inputs or outputs from {list(ours)} to {list(theirs)}")

@@ -82,11 +82,13 @@ def compile_bytes(
     config: str | os.PathLike[str] | None = None,
     flags: Sequence[str] = (),
     time_limit: float = TIME_LIMIT,
+    steps: bool = True,
 ) -> Compiled:
     """Compiles a `.tflite` or `.tosa` flatbuffer. Options left at `None` keep Vela's defaults.
 
     `optimise` is "Performance" or "Size". `config` is an `.ini` file that defines `system_config` and
-    `memory_mode`. `flags` go to Vela's command line as they are.
+    `memory_mode`. `flags` go to Vela's command line as they are. Without `steps` the result has none, which is
+    quicker for a large model.
     """
     if accelerator not in ACCELERATORS:
         raise QjaxError(f"Vela does not compile for {accelerator!r}; it knows {', '.join(ACCELERATORS)}")
@@ -95,6 +97,8 @@ def compile_bytes(
         raise QjaxError("Vela takes a .tflite or .tosa flatbuffer, and these bytes are neither")
     if optimise is not None and optimise.capitalize() not in ("Performance", "Size"):
         raise QjaxError(f"optimise is {optimise!r}, and must be 'Performance' or 'Size'")
+    if isinstance(flags, str):
+        raise QjaxError(f"flags is the string {flags!r}, and must be a list of strings")
     options = {
         "accelerator-config": accelerator,
         "memory-mode": memory_mode,
@@ -105,7 +109,8 @@ def compile_bytes(
         "config": os.path.abspath(config) if config is not None and os.path.exists(config) else config,
     }
     arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    arguments += ["--verbose-performance", "--enable-debug-db", *flags, "--output-dir=.", f"model{suffix}"]
+    arguments += ["--verbose-performance", "--enable-debug-db"] if steps else []
+    arguments += [*flags, "--output-dir=.", f"model{suffix}"]
     try:
         with tempfile.TemporaryDirectory(prefix="qjax-vela-") as name:
             folder = Path(name)

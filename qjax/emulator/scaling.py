@@ -53,7 +53,11 @@ def _offsets(shift: np.ndarray, rounding: Rounding) -> tuple[np.ndarray, np.ndar
 
 
 def _scale(
-    values: np.ndarray, multiplier: np.ndarray, shift: np.ndarray, offset: np.ndarray, if_negative: np.ndarray | None
+    values: np.ndarray,
+    multiplier: np.ndarray,
+    shift: np.ndarray,
+    offset: np.ndarray,
+    if_negative: np.ndarray | None,
 ) -> np.ndarray:
     values *= multiplier
     if if_negative is not None:

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from qjax.emulator.memory import MAX_ELEMENTS, FeatureMap, Memory, Shadow, feature_map
 from qjax.emulator.scaling import Scale, rounding_of
@@ -53,8 +52,19 @@ class Window:
                 values,
             )
             values[:, top : top + height, left : left + width] = inner
-        windows = np.moveaxis(sliding_window_view(values, self.extent, axis=(1, 2)), 3, 5)  # type: ignore[call-overload]
-        return windows[:, :: self.stride[0], :: self.stride[1], :: self.dilation[0], :: self.dilation[1]]
+        values = np.ascontiguousarray(values)
+        sample, row, column, channel = values.strides
+        height, width = (
+            (p - e) // s + 1 for p, e, s in zip(self.padded, self.extent, self.stride, strict=True)
+        )
+        steps = (
+            row * self.stride[0],
+            column * self.stride[1],
+            row * self.dilation[0],
+            column * self.dilation[1],
+        )
+        shape = (len(values), height, width, *self.taps, values.shape[3])
+        return np.ndarray(shape, values.dtype, values, strides=(sample, *steps, channel))
 
 
 def _decode_window(registers: Registers, ofm: FeatureMap, depth: int, shadow: Shadow) -> Window:
@@ -227,7 +237,7 @@ class Pool:
 
 def _reduce(operation: np.ufunc, windows: np.ndarray) -> np.ndarray:
     height, width = windows.shape[3:5]
-    if height * width > 64:
+    if height * width > 64 or windows.size < 256 * height * width:
         return operation.reduce(windows, axis=(3, 4))
     result = windows[:, :, :, 0, 0].copy()  # a pass for each tap is faster than NumPy's short inner loops
     for tap in range(1, height * width):
