@@ -19,8 +19,8 @@ from ..ops.functions import quantize_bias
 from ..ops.registry import OPERATORS
 from ..primitive import bind, reproducible
 from ..qarray import QArray
-from . import scales
 from .plan import Plan
+from .scales import Scales, joined
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,50 +63,41 @@ def quantize(values: Array, spec: Spec, levels: tuple[int, int] | None = None) -
 
 def resolve(plan: Plan, entries: Mapping[str, Any], constants: Mapping[Tensor, Array]) -> Operands:
     """The scales and integer constants for these ranges and float constants."""
-    tensors = [*dict.fromkeys(range_.members[0] for range_ in plan.learned_ranges)]
-    tensors += [t for t in constants if t.scale is not None and t not in plan.ranges and t not in plan.biases]
-
-    def formats_of_tensors(entries: Mapping[str, Any], values: list[Array]) -> list[scales.Format]:
-        formats = scales.formats(plan, entries, dict(zip(constants, values, strict=True)))
-        return [(formats[t][0], None if t in plan.weights else formats[t][1]) for t in tensors]
-
-    formats = dict(
-        zip(tensors, in_float64(formats_of_tensors, entries, list(constants.values())), strict=True)
-    )
+    scales = Scales(plan)
+    by_slot, zero_points, channels = in_float64(scales.compute, scales.arguments(entries, constants))
     specs = {tensor: tensor.spec for tensor in plan.graph.tensors}
-    for tensor, spec in specs.items():
-        range_ = plan.ranges.get(tensor)
-        if range_ is not None and range_.fixed is not None:
-            scale, zero_point = np.asarray(range_.fixed[0], np.float32), np.asarray(range_.fixed[1], np.int32)
-        elif tensor in plan.weights:
-            scale = formats[tensor][0]
-            zero_point = np.full(scale.shape, plan.weights[tensor].zero_point, np.int32)
-        elif range_ is not None or tensor in formats:
-            scale, zero_point = formats[range_.members[0] if range_ else tensor]
-        else:
-            continue
-        specs[tensor] = dataclasses.replace(spec, scale=scale, zero_point=zero_point)
+    for tensor, (scale, zero_point) in scales.by_tensor(by_slot, zero_points, channels).items():
+        specs[tensor] = dataclasses.replace(specs[tensor], scale=scale, zero_point=zero_point)
 
     quantized = {
         t: t.holding(t.data) for t in plan.graph.tensors if t.data is not None and t not in constants
     }
     for tensor, values in constants.items():
-        if tensor in plan.biases:
-            bias = plan.biases[tensor]
-            scale = specs[bias.input].scale * specs[bias.weights].scale
-            rounded = quantize_bias(values, scale, tensor.dtype)
-            exact = rounded.values if bias.remainder is None else rounded.values + bias.remainder
-            quantized[tensor] = dataclasses.replace(rounded, values=exact)
-        elif tensor.scale is None:
+        if tensor.scale is None:
             quantized[tensor] = QArray(values)
-        else:
+        elif tensor not in plan.biases:
+            # An infinite mask saturates either way, but would make the gradient of its scale NaN.
+            values = jnp.clip(values, -1e20, 1e20) if np.isinf(plan.sources[tensor].data).any() else values
             levels = plan.weights[tensor].levels if tensor in plan.weights else None
-            quantized[tensor] = quantize(
-                jnp.nan_to_num(values, nan=np.nan) if np.isinf(plan.sources[tensor].data).any() else values,
-                specs[tensor],
-                levels,
-            )
+            quantized[tensor] = quantize(values, specs[tensor], levels)
+    if plan.biases:
+        inputs = np.repeat(scales.bias_slots[0], [tensor.size for tensor in plan.biases])
+        quantized |= _biases(plan, constants, by_slot[inputs] * channels[scales.bias_channels()])
     return Operands(specs, quantized)
+
+
+def _biases(plan: Plan, constants: Mapping[Tensor, Array], scales: Array) -> dict[Tensor, QArray]:
+    """All biases, rounded in one operation."""
+    rounded = quantize_bias(joined([constants[tensor] for tensor in plan.biases]), scales)
+    biases, end = {}, 0
+    for tensor, bias in plan.biases.items():
+        start, end = end, end + tensor.size
+        integers = rounded.values[start:end].reshape(tensor.shape)
+        integers = integers if bias.remainder is None else integers + bias.remainder
+        scale = rounded.scale[start] if plan.weights[bias.weights].axis is None else rounded.scale[start:end]
+        zero_point = np.zeros(scale.shape, np.int32)
+        biases[tensor] = QArray(integers, scale, zero_point, constants[tensor], stored_as=tensor.dtype)
+    return biases
 
 
 def frozen_values(plan: Plan, operands: Operands) -> list[tuple[Any, Any, Any]]:

@@ -19,6 +19,8 @@ Entry = Mapping[str, Array]
 
 LEARNED = "stretch"
 LARGEST_STRETCH = 16.0
+ACTIVATION_FIELDS = ("scale", "zero_point", "stretch", "unit")
+WEIGHT_FIELDS = ("scale", "peak", "stretch", "unit")
 
 
 def is_entry(node: object) -> bool:
@@ -97,11 +99,10 @@ def weight_entry(weights: Weights, values: Array, scale: Array | None = None) ->
     return _entry(scale=scale, peak=largest, stretch=np.zeros(largest.shape))
 
 
-def weight_scale(entry: Entry, weights: Weights, values: Array) -> Array:
+def weight_scale(entry: Entry, largest: Array) -> Array:
     """The scale follows the largest weight, so that it stays right when BatchNorm's factor moves."""
     steps_to_peak = jnp.clip(jnp.nan_to_num(_read(entry, "peak") / _read(entry, "scale")), 2.0**-100, 2.0**20)
-    scale = peak(weights, values) / steps_to_peak * jnp.exp(_read(entry, "stretch"))
-    return jnp.clip(scale, weights.lowest_scale, HIGHEST_SCALE)
+    return largest / steps_to_peak * jnp.exp(_read(entry, "stretch"))
 
 
 def least_error_scale(weights: Weights, values: np.ndarray) -> np.ndarray:

@@ -1,9 +1,14 @@
-"""From learned ranges to scales that the runtimes and the target accept, whatever the optimizer did."""
+"""From learned ranges to scales that the runtimes and the target accept, whatever the optimizer did.
 
-import math
-from collections.abc import Callable, Mapping
+All layers go through each step together, as vectors: XLA would otherwise compile and launch a dozen tiny
+kernels for every layer.
+"""
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,62 +17,187 @@ from ..fixedpoint.scales import Array, fence, single
 from ..graph import Tensor
 from ..targets.agreement import agreeing_output_scale, agreeing_weight_scale
 from . import ranges
-from .plan import HIGHEST_SCALE, Bias, Plan, Range
+from .plan import HIGHEST_SCALE, Plan
 
 Format = tuple[Array, Array]
 """A scale and a zero point."""
 
 
-def formats(
-    plan: Plan, entries: Mapping[str, Any], constants: Mapping[Tensor, Array]
-) -> dict[Tensor, Format]:
-    """The format of every activation and constant but the biases. Run it `in_float64`."""
-    learned = {r: ranges.activation_format(entries[r.name], r.dtype) for r in plan.learned_ranges}
-    found: dict[Tensor, Format] = {tensor: r.fixed or learned[r] for tensor, r in plan.ranges.items()}
-    for tensor, values in constants.items():
-        if tensor in plan.weights:
-            weights = plan.weights[tensor]
-            found[tensor] = ranges.weight_scale(entries[tensor.name], weights, values), weights.zero_point
-        elif tensor.scale is not None and tensor not in plan.ranges and tensor not in plan.biases:
-            found[tensor] = _format_of_constant(lax.stop_gradient(values), tensor.dtype)
-
-    def scale_of(tensor: Tensor) -> Array:
-        return found[tensor][0] if tensor in found else tensor.spec.scale
-
-    def change(tensors: tuple[Tensor, ...], function: Callable[..., Array], *others: Array) -> None:
-        scale, zero_point = found[tensors[0]]
-        found.update(dict.fromkeys(tensors, (_adjusted(scale, function, *others), zero_point)))
-
-    for tensor, bias in plan.biases.items():
-        needed = _widest_need(plan, bias, constants[tensor], scale_of(bias.output)) / scale_of(bias.input)
-        change((bias.weights,), _at_least, needed)
-    agreeing = {bias.weights: bias for bias in plan.biases.values() if bias.must_agree}
-    factors = [t for r in plan.learned_ranges for t in r.product_of] + [*agreeing]
-    factors += [bias.input for bias in plan.biases.values() if bias.must_agree]
-    for tensor in dict.fromkeys(factors):
-        range_ = plan.ranges.get(tensor)
-        if range_ is None or range_.fixed is None:
-            change(range_.members if range_ else (tensor,), _in_twelve_bits)
-    for range_ in _in_order_of_dependence(plan):
-        for floor in range_.floors:
-            needed = math.prod(jnp.max(scale_of(tensor)) for tensor in floor.factors) / floor.limit
-            change(range_.members, _at_least, needed)
-        if range_.product_of:
-            change(range_.members, _agreeing_with_mul, *map(scale_of, range_.product_of))
-        # Without the fence XLA would compute the whole chain again for each scale.
-        change(range_.members, fence)
-    for tensor, bias in agreeing.items():
-        change((tensor,), _agreeing_with_layer, scale_of(bias.input), scale_of(bias.output))
-    return found
+def joined(arrays: Sequence[Array]) -> Array:
+    return jnp.concatenate([jnp.ravel(x) for x in arrays]) if arrays else jnp.zeros(0, np.float32)
 
 
-def _adjusted(scale: Array, function: Callable[..., Array], *others: Array) -> Array:
-    """`function(scale, *others)`. The float32 pass only gives gradients, which go straight through."""
-    return function(scale, *others) if scale.dtype == np.float64 else scale
+class Scales:
+    """Gives each activation range, each constant and each layer's weights a slot in one vector of scales.
 
+    The slot of weights holds their largest scale, and their channels lie in a second vector.
+    """
 
-def _at_least(scale: Array, needed: Array) -> Array:
-    return jnp.maximum(scale, jnp.minimum(needed, HIGHEST_SCALE))
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        own = [t for t in plan.sources if t.scale is not None and t not in plan.ranges]
+        self.constants = [t for t in own if t not in plan.weights and t not in plan.biases]
+        by_type = collections.defaultdict(list)
+        for range_ in plan.learned_ranges:
+            by_type[range_.dtype].append(range_)
+        self.ranges_by_type = dict(by_type)
+        holders = [r.members for group in by_type.values() for r in group]
+        holders += [(tensor,) for tensor in (*self.constants, *plan.weights)]
+        self.adjustable = len(holders)
+        self.slots = {tensor: slot for slot, members in enumerate(holders) for tensor in members}
+        self.fixed = [1.0]
+        """The scales after the adjustable ones. The first is the second factor of a floor that has one."""
+        widths = [1 if w.axis is None else tensor.shape[w.axis] for tensor, w in plan.weights.items()]
+        ends = np.cumsum(widths, dtype=int)
+        self.channels = {
+            t: np.arange(end - n, end) for t, n, end in zip(plan.weights, widths, ends, strict=True)
+        }
+        self.owners = np.repeat([self.slots[tensor] for tensor in plan.weights], widths).astype(np.int32)
+        bounded = [(r, floor) for r in plan.learned_ranges for floor in r.floors]
+        self.floor_slots = self._slots([(r.members[0], *f.factors, None)[:3] for r, f in bounded], 3)
+        self.floor_gains = np.array([1 / floor.limit for _, floor in bounded])
+        self.products = [self._slots(wave, 3) for wave in self._products_in_waves()]
+        agreeing = {bias.weights: bias for bias in plan.biases.values() if bias.must_agree}
+        self.layers = self._slots([(b.weights, b.input, b.output) for b in agreeing.values()], 3)
+        self.bias_slots = self._slots([(b.input, b.output) for b in plan.biases.values()], 2)
+
+    def _slot(self, tensor: Tensor | None) -> int:
+        if tensor is None:
+            return self.adjustable
+        if tensor not in self.slots:
+            range_ = self.plan.ranges.get(tensor)
+            self.slots[tensor] = self.adjustable + len(self.fixed)
+            self.fixed.append(range_.fixed[0] if range_ and range_.fixed else float(np.max(tensor.scale)))
+        return self.slots[tensor]
+
+    def _slots(self, rows: Sequence[Sequence[Tensor | None]], columns: int) -> np.ndarray:
+        return np.array([list(map(self._slot, row)) for row in rows], np.int32).reshape(-1, columns).T
+
+    def _products_in_waves(self) -> list[list[tuple[Tensor, ...]]]:
+        """The result and operands of each MUL that must agree, after the MULs that feed it."""
+        depth: dict[Any, int] = {}
+        waves = collections.defaultdict(list)
+        for range_ in self.plan.learned_ranges:
+            if range_.product_of:
+                depth[range_] = 1 + max(depth.get(self.plan.ranges.get(t), 0) for t in range_.product_of)
+                waves[depth[range_]].append((range_.members[0], *range_.product_of))
+        return [waves[level] for level in sorted(waves)]
+
+    def arguments(self, entries: Mapping[str, Any], constants: Mapping[Tensor, Array]) -> dict[str, Any]:
+        """What `compute` needs of the ranges and the float constants. Nothing here rounds."""
+        plan = self.plan
+
+        def gathered(names: Sequence[str], fields: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> Any:
+            pairs = list(zip(names, shapes, strict=True))
+            return {f: joined([jnp.broadcast_to(entries[n][f], shape) for n, shape in pairs]) for f in fields}
+
+        activations = [
+            {f: jnp.stack([entries[r.name][f] for r in group]) for f in ranges.ACTIVATION_FIELDS}
+            for group in self.ranges_by_type.values()
+        ]
+        shapes = [self.channels[tensor].shape for tensor in plan.weights]
+        finite = [jnp.where(jnp.isfinite(constants[t]), constants[t], 0) for t in self.constants]
+        sizes = [jnp.abs(constants[tensor]) for tensor in plan.biases]
+        return {
+            "activations": activations,
+            "ends": lax.stop_gradient([joined([x.min() for x in finite]), joined([x.max() for x in finite])]),
+            "weights": gathered([tensor.name for tensor in plan.weights], ranges.WEIGHT_FIELDS, shapes),
+            "peaks": joined([ranges.peak(weights, constants[t]) for t, weights in plan.weights.items()]),
+            "biases": lax.stop_gradient(joined(sizes)),
+        }
+
+    def compute(self, arguments: Mapping[str, Any]) -> tuple[Array, Array, Array]:
+        """The scales and the zero points by slot, and the scales of the weights' channels."""
+        formats = [
+            jax.vmap(lambda entry, dtype=dtype: ranges.activation_format(entry, dtype))(stacked)
+            for dtype, stacked in zip(self.ranges_by_type, arguments["activations"], strict=True)
+        ]
+        formats.append(self._formats_of_constants(*arguments["ends"]))
+        channels = ranges.weight_scale(arguments["weights"], arguments["peaks"])
+        rest = np.float32([0] * len(self.plan.weights) + self.fixed)
+        scales, zero_points = joined([f[0] for f in formats] + [rest]), joined([f[1] for f in formats])
+        # The float32 pass only gives gradients, which go straight through the adjustments.
+        if scales.dtype == np.float64:
+            channels = self._widened(channels, scales, arguments["biases"])
+            scales, channels = self._adjusted(scales, channels)
+        return scales, zero_points, channels
+
+    def _formats_of_constants(self, low: Array, high: Array) -> Format:
+        high = jnp.where((low == 0) & (high == 0), 1, high)
+        scale, zero_point = low, low
+        for dtype in dict.fromkeys(tensor.dtype for tensor in self.constants):
+            chosen = np.array([tensor.dtype == dtype for tensor in self.constants])
+            its_scale, its_zero_point = ranges.format_covering(low, high, dtype)
+            scale, zero_point = (
+                jnp.where(chosen, its_scale, scale),
+                jnp.where(chosen, its_zero_point, zero_point),
+            )
+        return scale, zero_point
+
+    def _widened(self, channels: Array, scales: Array, bias_sizes: Array) -> Array:
+        """Weight scales at which each bias fits, and the rescaling to each result is not zero."""
+        plan = self.plan
+        lowest = [np.full(len(self.channels[t]), weights.lowest_scale) for t, weights in plan.weights.items()]
+        channels = jnp.maximum(channels, np.concatenate([[], *lowest]))
+        if plan.biases:
+            sizes = [tensor.size for tensor in plan.biases]
+            limits = np.repeat([bias.limit for bias in plan.biases.values()], sizes)
+            least = np.repeat(
+                [plan.weights[b.weights].lowest_multiplier for b in plan.biases.values()], sizes
+            )
+            inputs, outputs = np.repeat(self.bias_slots, sizes, axis=1)
+            needed = jnp.maximum(bias_sizes / limits, scales[outputs] * least) / scales[inputs]
+            channels = channels.at[self.bias_channels()].max(needed)
+        return jnp.minimum(channels, HIGHEST_SCALE)
+
+    def bias_channels(self) -> np.ndarray:
+        """For each element of each bias in turn, the channel of the weights that it belongs to."""
+        pairs = self.plan.biases.items()
+        return np.concatenate([np.broadcast_to(self.channels[bias.weights], t.size) for t, bias in pairs])
+
+    def _adjusted(self, scales: Array, channels: Array) -> tuple[Array, Array]:
+        scales = scales.at[self.owners].max(channels)
+        factors = np.concatenate([self.layers[:2].ravel(), *(wave[1:].ravel() for wave in self.products)])
+        short = np.isin(np.arange(len(scales)), factors[factors < self.adjustable])
+        scales = jnp.where(short, _in_twelve_bits(scales), scales) if short.any() else scales
+        scales = self._above_floors(scales)
+        for wave in self.products:
+            scales = _agreeing(lambda s, a, b: agreeing_output_scale(a, b, s), scales, wave)
+        if self.layers.size:
+            scales = _agreeing(lambda s, x, y: agreeing_weight_scale(x, s, y), scales, self.layers)
+            channels = jnp.where(np.isin(self.owners, self.layers[0]), scales[self.owners], channels)
+        return scales, channels
+
+    def _above_floors(self, scales: Array) -> Array:
+        """A raised scale can raise the floors after it, so this repeats until none moves."""
+        results, first, second = self.floor_slots
+
+        def raised(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            scales, _, turn = carry
+            needed = jnp.minimum(scales[first] * scales[second] * self.floor_gains, HIGHEST_SCALE)
+            return scales.at[results].max(needed), jnp.any(needed > scales[results]), turn + 1
+
+        if not results.size:
+            return scales
+        return lax.while_loop(lambda carry: carry[1] & (carry[2] <= results.size), raised, (scales, True, 0))[
+            0
+        ]
+
+    def by_tensor(self, scales: Array, zero_points: Array, channels: Array) -> dict[Tensor, Format]:
+        """The format of every activation and constant but the biases, from the results of `compute`."""
+        by_slot = [(scales[slot], zero_points[slot]) for slot in range(len(zero_points))]
+        formats = {tensor: by_slot[slot] for tensor, slot in self.slots.items() if slot < len(by_slot)}
+        for tensor, range_ in self.plan.ranges.items():
+            if range_.fixed is not None:
+                formats[tensor] = (
+                    np.asarray(range_.fixed[0], np.float32),
+                    np.asarray(range_.fixed[1], np.int32),
+                )
+        for tensor, weights in self.plan.weights.items():
+            start, count = int(self.channels[tensor][0]), len(self.channels[tensor])
+            scale = channels[start] if weights.axis is None else channels[start : start + count]
+            formats[tensor] = scale, np.full(scale.shape, weights.zero_point, np.int32)
+        return formats
 
 
 def _in_twelve_bits(scale: Array) -> Array:
@@ -76,29 +206,6 @@ def _in_twelve_bits(scale: Array) -> Array:
     return ((bits + 0xFFF) & ~0xFFF).view(np.float32).astype(np.float64)
 
 
-def _agreeing_with_mul(scale: Array, first: Array, second: Array) -> Array:
-    return agreeing_output_scale(single(first), single(second), scale).astype(np.float64)
-
-
-def _agreeing_with_layer(scale: Array, data: Array, output: Array) -> Array:
-    return agreeing_weight_scale(single(data), scale, single(output)).astype(np.float64)
-
-
-def _widest_need(plan: Plan, bias: Bias, values: Array, output_scale: Array) -> Array:
-    """The least accumulator scale at which the bias fits, and the rescaling to the result is not zero."""
-    weights, size = plan.weights[bias.weights], jnp.abs(values)
-    fits = (size.max() if weights.axis is None else size) / bias.limit
-    return jnp.maximum(fits, output_scale * weights.lowest_multiplier)
-
-
-def _format_of_constant(values: Array, dtype: np.dtype) -> Format:
-    finite = jnp.where(jnp.isfinite(values), values, 0)
-    low, high = finite.min(), finite.max()
-    return ranges.format_covering(low, jnp.where((low == 0) & (high == 0), 1, high), dtype)
-
-
-def _in_order_of_dependence(plan: Plan) -> list[Range]:
-    """The ranges that have floors, each at the place where the last of those is known."""
-    position = {tensor: index for index, tensor in enumerate(plan.graph.tensors)}
-    bounded = [range_ for range_ in plan.learned_ranges if range_.floors]
-    return sorted(bounded, key=lambda r: max((position[t] for f in r.floors for t in f.factors), default=0))
+def _agreeing(search: Callable[..., Array], scales: Array, slots: np.ndarray) -> Array:
+    """Moves the scales in the first row of `slots` to where Vela's multiplier is TFLM's."""
+    return scales.at[slots[0]].set(jax.vmap(search)(*single(scales[slots])).astype(scales.dtype))
