@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from .recognised import Dropout
-from .terms import Shape, Term, ordered, reshape, unexpanded
+from .terms import Shape, Term, carried, moves_units, ordered, reshape, unexpanded
 from .views import View
 
 
@@ -12,6 +12,19 @@ from .views import View
 class Drop:
     rate: float
     mask_shape: Shape
+
+    def beneath(self, x: Term) -> tuple[Term, "Drop"]:
+        """The same dropout before the reshapes and transposes that end `x`, since those get merged."""
+        mask, inner = self.mask_shape, x.args[0] if x.args else x
+        if x.op == "transpose":
+            mask = tuple(mask[x["order"].index(axis)] for axis in range(x.ndim))
+        elif moves_units(x):
+            mask = carried(mask, x.shape, inner.shape, 1)
+        elif x.op == "reshape" and mask == x.shape:
+            mask = inner.shape
+        else:
+            return x, self
+        return Drop(self.rate, mask).beneath(inner)
 
     def on(self, view: View) -> Dropout:
         """The same decisions, over the axes of the tensor behind a view."""

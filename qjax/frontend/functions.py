@@ -40,21 +40,6 @@ class _Probe:
     """What `_SLOPES` stood in for."""
 
 
-def _close(values: np.ndarray, expected: np.ndarray) -> bool:
-    """A formula may overflow far from zero where the function does not."""
-    with np.errstate(all="ignore"):
-        agrees = np.abs(values - expected) <= 2e-5 * (np.abs(expected) + 1)
-    return bool((agrees | (~np.isfinite(values) & (np.abs(_GRID) > 50))).all())
-
-
-def _coefficients(values: np.ndarray, *curves: np.ndarray) -> list[float] | None:
-    """The weights of the curves and of 1 whose sum is `values`, if there are any."""
-    basis = np.stack([*curves, np.ones_like(values)], 1)
-    weights = np.linalg.lstsq(basis[_NEAR], values[_NEAR], rcond=None)[0]
-    weights = np.where(np.abs(weights - weights.round()) < 2e-6, weights.round(), weights)
-    return weights.tolist() if _close(values, basis @ weights) else None
-
-
 def _scaled(x: Term, factor: float, offset: float) -> Term:
     return apply("add", apply("mul", x, factor), offset)
 
@@ -62,7 +47,9 @@ def _scaled(x: Term, factor: float, offset: float) -> Term:
 class Functions:
     """A rewriting rule. It must see operands before their users."""
 
-    def __init__(self) -> None:
+    def __init__(self, low_precision: bool) -> None:
+        # A model in bfloat16 has its constants rounded to three digits.
+        self._tolerance = 4e-3 if low_precision else 2e-5
         self._probes: dict[Term, dict[Term, _Probe]] = {}
         x = Term("input", (), {}, (1,), REAL, live=True)
         self._curves = [self._of(build(x))[x].values[0] for build in _SMOOTH]
@@ -75,9 +62,9 @@ class Functions:
         best, least = term, np.inf
         for x, probe in self._of(term).items():
             if x is not term and x.dtype == REAL and np.isfinite(probe.values[:, _NEAR]).all():
-                for cost, build in self._matches(x, probe):
+                for cost, match in self._matches(x, probe):
                     if cost <= least:
-                        best, least = build(), cost
+                        best, least = match, cost
         return best if best.shape == term.shape else term
 
     def _of(self, term: Term) -> dict[Term, _Probe]:
@@ -100,30 +87,44 @@ class Functions:
         """Probing each term in turn keeps the recursion shallow."""
         self._of(term)
 
-    def _matches(self, x: Term, probe: _Probe) -> Iterator[tuple[int, Callable[[], Term]]]:
+    def _close(self, values: np.ndarray, expected: np.ndarray) -> bool:
+        """A formula may overflow far from zero where the function does not."""
+        with np.errstate(all="ignore"):
+            agrees = np.abs(values - expected) <= self._tolerance * (np.abs(expected) + 1)
+        return bool((agrees | (~np.isfinite(values) & (np.abs(_GRID) > 50))).all())
+
+    def _coefficients(self, values: np.ndarray, *curves: np.ndarray) -> list[float] | None:
+        """The weights of the curves and of 1 whose sum is `values`, if there are any."""
+        basis = np.stack([*curves, np.ones_like(values)], 1)
+        weights = np.linalg.lstsq(basis[_NEAR], values[_NEAR], rcond=None)[0]
+        whole = np.where(np.abs(weights - weights.round()) < self._tolerance, weights.round(), weights)
+        return next((fit.tolist() for fit in (whole, weights) if self._close(values, basis @ fit)), None)
+
+    def _matches(self, x: Term, probe: _Probe) -> Iterator[tuple[int, Term]]:
         """Each way to write the function, with the number of steps that it needs besides the operator."""
-        if (slope := probe.constant) is not None:
-            if _close(probe.values, np.where(_INPUT > 0, _INPUT, _SLOPES * _INPUT)):
-                yield 0, lambda: apply("prelu", x, slope)
-            return
         values = probe.values[0]
-        if fit := _coefficients(values, _GRID):
-            yield 0, lambda fit=fit: _scaled(x, *fit)  # type: ignore[misc]
-            return
         low, high = (end if abs(end) < 1e6 else np.sign(end) * np.inf for end in values[[0, -1]])
-        if low < high and _close(values, np.clip(_GRID, low, high)):
-            yield 0, lambda: apply("min", apply("max", x, low), high)
-            return
-        for build, curve in zip(_SMOOTH, self._curves, strict=True):
-            if fit := _coefficients(values, curve):
-                yield (fit[0] != 1) + (fit[1] != 0), lambda b=build, f=fit: _scaled(b(x), *f)  # type: ignore[misc]
-        if _close(values, 1 - self._curves[0]):
-            yield 1, lambda: apply("logistic", apply("neg", x))
         rising, falling = np.maximum(_GRID, 0), np.minimum(_GRID, 0)
-        if (fit := _coefficients(values, rising, falling)) and fit[0]:
-            yield 1 + (fit[0] != 1), lambda f=fit: _scaled(_leaky(x, f[1] / f[0]), f[0], f[2])  # type: ignore[misc]
-        elif fit := _coefficients(values, rising, np.expm1(falling)):
-            yield 3, lambda f=fit: _exponential(x, *f)  # type: ignore[misc]
+        if probe.constant is not None:
+            if self._close(probe.values, np.where(_INPUT > 0, _INPUT, _SLOPES * _INPUT)):
+                yield 0, apply("prelu", x, probe.constant)
+        elif (fit := self._coefficients(values, _GRID)) and fit[0]:
+            yield 0, _scaled(x, *fit)
+        elif low < high and self._close(values, np.clip(_GRID, low, high)):
+            yield 0, apply("min", apply("max", x, low), high)
+        elif self._close(values, 1 - self._curves[0]):
+            yield 1, apply("logistic", apply("neg", x))
+        elif smooth := list(self._smooth(x, values)):
+            yield from smooth
+        elif (fit := self._coefficients(values, rising, falling)) and fit[0]:
+            yield 1 + (fit[0] != 1), _scaled(_leaky(x, fit[1] / fit[0]), fit[0], fit[2])
+        elif (fit := self._coefficients(values, rising, np.expm1(falling))) and fit[1]:
+            yield 3, _exponential(x, *fit)
+
+    def _smooth(self, x: Term, values: np.ndarray) -> Iterator[tuple[int, Term]]:
+        for build, curve in zip(_SMOOTH, self._curves, strict=True):
+            if (fit := self._coefficients(values, curve)) and fit[0]:
+                yield (fit[0] != 1) + (fit[1] != 0), _scaled(build(x), *fit)
 
 
 def _constant(term: Term) -> _Probe:

@@ -47,9 +47,13 @@ def matmul(b: Builder, term: Term) -> View:
 
 
 def _batched(b: Builder, x: View, y: Term) -> View:
-    operands = [b.arranged(x, None, (1, *x.shape)), b.in_frame(y, [None, 0, 1, 2])]
+    adjoint = y.live and any(run.stride == 1 for run in b.views[y].axes[1])
+    operands = [
+        b.arranged(x, None, (1, *x.shape)),
+        b.in_frame(y, [None, 0, *((2, 1) if adjoint else (1, 2))]),
+    ]
     shape = (*x.shape[:2], y.shape[2])
-    return View.of(b.emit("BATCH_MATMUL", operands, (1, *shape)), shape)
+    return View.of(b.emit("BATCH_MATMUL", operands, (1, *shape), adj_y=adjoint), shape)
 
 
 def _dense(b: Builder, view: View, weights: Term) -> View:

@@ -90,10 +90,15 @@ def _lowered(b: Builder, term: Term) -> View:
     return _LOWERINGS[term.op](b, term)
 
 
+def _is_complex(term: Term) -> bool:
+    return getattr(term.dtype, "kind", None) == "c"
+
+
 def lower(b: Builder, program: Program, sizes: Sequence[tuple[int, ...]]) -> list[Tensor]:
     """The output tensors, of the given `sizes`. The builder already has a view of each input."""
     uses = program.uses()
     refusals: dict[tuple[str | None, str], str] = {}
+    around_fft: dict[tuple[str | None, str], str] = {}
     for term in live_terms(program.outputs):
         b.source = term.source
         if term.op != "input":
@@ -101,12 +106,15 @@ def lower(b: Builder, program: Program, sizes: Sequence[tuple[int, ...]]) -> lis
                 b.views[term] = _lowered(b, term)
             except Refusal as refusal:
                 name, (cause, fix) = term.params.get("name", term.op), refusal.args
-                # One cause is reported once, though an FFT's result passes through more complex steps.
-                if not any(arg.dtype.kind == "c" for arg in term.args if b.views.get(arg)):
-                    refusals[term.source, cause] = f"{term.source}  {name}: {cause}\n  fix: {fix}"
+                is_complex = name != "fft" and any(_is_complex(x) for x in (term, *term.args))
+                found = around_fft if is_complex else refusals
+                found[term.source, name] = f"{term.source}  {name}: {cause}\n  fix: {fix}"
                 b.views[term] = View.of(b.input("refused", term.shape, INDEX), term.shape)
         tensor = b.views[term].tensor
         b.claims[tensor] += uses[term] - any(arg.live and b.views[arg].tensor is tensor for arg in term.args)
+    # The complex numbers that go into an FFT and come out of it are not faults of their own.
+    if all(name != "fft" for _, name in refusals):
+        refusals |= around_fft
     if refusals:
         count = f"{len(refusals)} operations" if len(refusals) > 1 else "an operation"
         raise QjaxError("\n".join([f"the model has {count} that qjax cannot trace:", *refusals.values()]))

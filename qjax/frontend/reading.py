@@ -79,8 +79,9 @@ class Reader:
         trains = any(arg.leaves for arg in args) and not any(arg.live for arg in args)
         results: list[Term] | None
         if self.dropped is not None and (dropout := as_dropout(name, args)) is not None:
-            self.dropped[dropout[0]] = dropout[1]
-            return [dropout[0]]
+            x, drop = dropout
+            self.dropped.update([drop.beneath(x)])
+            return [x]
         if name in _CALLS or (name in _CUSTOM_GRADIENTS and not trains):
             body = next(params[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in params)
             results = self.read(body, args, source)

@@ -54,7 +54,7 @@ def _recognised(
     outputs = reader.read(jaxpr, [*leaf_terms, *input_terms], caller)
     _require_outputs(outputs, results, caller)
     program, input_terms = _with_real_inputs(Program(outputs, reader.dropped or {}), input_terms)
-    program = simplify(program, statistics.layers)
+    program = simplify(program, statistics.layers, reader.low_precision)
 
     b = Builder(lambda term: _layer_of(model, term))
     graph_inputs: list[Tensor] = []

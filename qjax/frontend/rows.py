@@ -6,7 +6,7 @@ import numpy as np
 
 from .masks import masked_scores
 from .meanings import ELEMENTWISE, MEANINGS
-from .terms import LAYOUTS, REAL, Term, apply, evaluate, make, ordered, reduce, remake, unexpanded
+from .terms import LAYOUTS, REAL, Term, apply, evaluate, make, ordered, reduce, remake
 
 _MOST_STEPS = 8
 """How far after a sum of exponentials a softmax may end."""
@@ -116,6 +116,6 @@ def simplify_moments(term: Term) -> Term:
             if factor.op == "mul" and not all(arg.live for arg in factor.args):
                 # Normalise first and scale last: the scale is then one per channel, and can fold.
                 row, scale = sorted(factor.args, key=lambda arg: not arg.live)
-                if unexpanded(row).size < factor.size:
+                if scale.size > 1 and row.size < x.size:
                     return apply("mul", apply("mul", x, row), scale)
     return term

@@ -49,7 +49,7 @@ class Program:
             new[term] = result = stamp(rule(result) if result.live else result, term.source)
             if uses is not None:
                 uses[result] += before[term]
-        marks = {new[term]: mark for term, mark in self.marks.items() if term in new}
+        marks = dict(mark.beneath(new[term]) for term, mark in self.marks.items() if term in new)
         return Program([new.get(term, term) for term in self.outputs], marks)
 
 
@@ -72,9 +72,9 @@ def _inside(rule: Rule) -> Rule:
     return wrapped
 
 
-def simplify(program: Program, layers: Mapping[int, object]) -> Program:
+def simplify(program: Program, layers: Mapping[int, object], low_precision: bool) -> Program:
     """`layers` gives the layer of each leaf that is a running statistic."""
-    functions = Functions()
+    functions = Functions(low_precision)
 
     def identify(term: Term) -> Term:
         functions.observe(term := functions(term))
@@ -127,6 +127,13 @@ def _affine(x: Term, scale: Term | float, shift: Term | float) -> Term:
     return x if (scale.number, shift.number) == (1, 0) else apply("affine", x, scale, shift)
 
 
+def _commutes(x: Term, scale: Term, shift: Term) -> bool:
+    """An affine step after `x` can be taken before it, nearer to a layer that it folds into."""
+    if x.op == "slice" and x.args[0].op == "transpose_conv":
+        return x.shape[3] == x.args[0].shape[3] and all(part.size == part.shape[3] for part in (scale, shift))
+    return x.op in ("reshape", "transpose") and scale.size == shift.size == 1
+
+
 @dataclasses.dataclass(frozen=True)
 class _Steps:
     """A rewriting rule: arithmetic with constants becomes `affine` and `clamp` terms, and runs are merged."""
@@ -168,6 +175,10 @@ class _Steps:
     def _merged(self, x: Term, scale: Term, shift: Term) -> Term:
         if self.uses[x] > 1 or np.broadcast_shapes(x.shape, scale.shape, shift.shape) != x.shape:
             return _affine(x, scale, shift)
+        if _commutes(x, scale, shift) and self.uses[x.args[0]] <= 1:
+            ones = (1,) * x.args[0].ndim
+            inside = (reshape(part, ones) if part.size == 1 else part for part in (scale, shift))
+            return remake(x, [self._merged(x.args[0], *inside)])
         # A BatchNorm starts a term of its own, so that what it normalises stays known.
         if x.op == "affine" and self._normalises(scale, shift) <= self._normalises(*x.args[1:]):
             x, inner_scale, inner_shift = x.args
@@ -177,20 +188,12 @@ class _Steps:
             for side, other in (x.args, x.args[::-1]):
                 if side.shape == x.shape and self._takes_bias(side):
                     return make("add", [self._merged(side, scale, shift), other], x.shape)
-        if scale.size == 1 and shift.number == 0 and (scaled := self._scaled_product(x, scale)) is not None:
-            return scaled
+        if x.op == "matmul" and scale.size == 1 and shift.number == 0:
+            # The scale of attention's scores folds into the queries.
+            queries, keys = x.args
+            if queries.live and keys.live and self._takes_bias(queries):
+                return remake(x, [self._merged(queries, scale, shift), keys])
         return _affine(x, scale, shift)
-
-    def _scaled_product(self, x: Term, scale: Term) -> Term | None:
-        """The scale of attention's scores folds into the queries."""
-        if self.uses[x] > 1 or x.op not in (*LAYOUTS, "matmul") or not all(arg.live for arg in x.args):
-            return None
-        inner = x.args[0]
-        scale = reshape(scale, (1,) * inner.ndim)
-        if x.op == "matmul":
-            return remake(x, [_affine(inner, scale, 0), x.args[1]]) if self._takes_bias(inner) else None
-        scaled = self._scaled_product(inner, scale)
-        return scaled and remake(x, [scaled])
 
     def _takes_bias(self, x: Term) -> bool:
         while self.uses[x] <= 1 and x.op in (*LAYOUTS, "affine"):

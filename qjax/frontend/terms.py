@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -138,7 +139,7 @@ def stamp(term: Term, source: str | None) -> Term:
 
 
 def literal(value: Any, dtype: Any = None) -> Term:
-    if not jnp.issubdtype(getattr(value, "dtype", float), jnp.generic):
+    if jnp.issubdtype(getattr(value, "dtype", float), jax.dtypes.extended):
         return Term("literal", (), {}, value.shape, value.dtype, known=value)
     value = np.asarray(value, dtype)
     value = value.astype(held_as(value.dtype), copy=False)
@@ -335,6 +336,9 @@ def reduce(op: str, x: Term, axes: Iterable[int], dtype: Any = None) -> Term:
     if not axes:
         return x if dtype is None else full(0, x.shape, dtype)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    if x.live and moves_units(x):
+        chosen = carried([axis in axes for axis in range(x.ndim)], x.shape, x.args[0].shape, False)
+        return reshape(reduce(op, x.args[0], np.flatnonzero(chosen), dtype), shape)
     return make(op, [x], shape, dtype, axes=axes)
 
 
@@ -360,13 +364,14 @@ def apply(op: str, *operands: Term | float, to: Any = None, **params: Any) -> Te
         params["dtype"] = held_as(to)
     if (same := _trivial(op, args)) is not None:
         return expand(same, shape)
-    varying = [arg for arg in args if arg.live or arg.size > 1]
-    if varying and all(arg.live and moves_units(arg) for arg in varying):
-        inner, outer = varying[0].args[0].shape, varying[0].shape
-        if all(arg.args[0].shape == inner and arg.shape == outer for arg in varying):
-            args = [arg.args[0] if arg.live else reshape(arg, (1,) * len(inner)) for arg in args]
-            return expand(reshape(make(op, args, inner, dtype, **params), outer), shape)
-    return expand(make(op, args, np.broadcast_shapes(*(arg.shape for arg in args)), dtype, **params), shape)
+    outer = np.broadcast_shapes(*(arg.shape for arg in args))
+    whole = [arg for arg in args if arg.live and arg.shape == outer]
+    if whole and all(moves_units(arg) for arg in whole):
+        # Axes of size 1 come and go after the arithmetic, so that they never separate the steps of a pattern.
+        inner = whole[-1].args[0].shape
+        args = [reshape(arg, carried(arg.shape, outer, inner, 1)) for arg in args]
+        return expand(reshape(make(op, args, inner, dtype, **params), outer), shape)
+    return expand(make(op, args, outer, dtype, **params), shape)
 
 
 def _compact(x: Term, rank: int) -> Term:

@@ -112,7 +112,7 @@ def verify(
         raise QjaxError(
             f"{graph.producers[worst].source}  the graph that qjax recognised differs from the model: output "
             f"{worst.name} is off by {max(errors):.1%} of its range on random inputs\n"
-            "  fix: if the model is deterministic and takes any values, this is a fault of qjax; please report it"
+            "  fix: unless the model is random, this is a fault of qjax; please report it"
         )
     # A model that takes only the first sample, as `f(x[0])[None]` does, mixes nothing.
     if not all(_error(y, z[:1]) <= tolerance for y, z in zip(expected, found, strict=True)):

@@ -92,7 +92,7 @@ class View:
         return None
 
     def frame(self, needed: Iterable[int] = ()) -> Frame:
-        """The layout that moves the least data, with a place for the `needed` axes even if their size is 1."""
+        """The layout that moves the least data, with a place even for `needed` axes of size 1."""
         shape = self.shape
         stored = [axis for axis in long_axes(shape) if any(run.stride for run in self.axes[axis])]
         stored.sort(key=lambda axis: -max(run.stride for run in self.axes[axis]))

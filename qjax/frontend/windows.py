@@ -18,8 +18,10 @@ from .terms import (
     apply,
     concat,
     literal,
+    long_axes,
     make,
     move_axis,
+    moves_units,
     pad,
     replaced,
     reshape,
@@ -201,6 +203,9 @@ def resize(x: Term, axis: int, size: int, method: tuple[str, bool, bool]) -> Ter
     shape = replaced(x.shape, axis, size)
     if x.op == "transpose":
         return transpose(resize(x.args[0], x["order"][axis], size, method), x["order"])
+    if moves_units(x) and x.shape[axis] > 1:
+        inner = long_axes(x.args[0].shape)[long_axes(x.shape).index(axis)]
+        return reshape(resize(x.args[0], inner, size, method), shape)
     if x.op == "resize" and x["method"] == method and len(x["axes"]) == 1 and x["axes"] != (axis,):
         return make("resize", x.args, shape, axes=tuple(sorted((axis, *x["axes"]))), method=method)
     return make("resize", [x], shape, axes=(axis,), method=method)
