@@ -1,7 +1,7 @@
 """The table that `print(net)` shows."""
 
 from ..graph import Node
-from ..text import printable
+from ..text import printable, table
 from .plan import Plan
 
 
@@ -22,7 +22,7 @@ def summary(plan: Plan, target: str) -> str:
         activation = node.attrs.get("activation", "NONE")
         rows.append(
             (
-                printable(node.name),
+                node.name,
                 node.op if activation == "NONE" else f"{node.op}+{activation}",
                 " ".join("x".join(map(str, tensor.shape)) for tensor in node.outputs),
                 node.output.dtype.name,
@@ -31,11 +31,6 @@ def summary(plan: Plan, target: str) -> str:
                 f"{sum(tensor.size * tensor.dtype.itemsize for tensor in node.outputs):,}",
             )
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<<<>>", widths, strict=True))
-        for row in rows
-    ]
     inputs = ", ".join(f"{printable(t.name)} {t.dtype}{list(t.shape)}" for t in plan.graph.inputs)
     footer = f"{len(plan.graph.nodes)} operators, {total:,} bytes of weights before compression"
-    return "\n".join([f"Net for {target}; input {inputs}", *lines, footer])
+    return "\n".join([f"Net for {target}; input {inputs}", table(rows, "<<<<<>>"), footer])
