@@ -56,6 +56,9 @@ def _accept(tensor: Tensor, x: Any) -> Array:
         quantize = tensor.scale is not None and jnp.issubdtype(x.dtype, jnp.floating)
         way_out = "quantize it with `graph.inputs[i].quantize`" if quantize else "convert it"
         raise QjaxError(f"input {tensor.name} has type {x.dtype}, and must be {tensor.dtype}: {way_out}")
+    held_as = jax.dtypes.canonicalize_dtype(x.dtype)
+    if isinstance(x, np.ndarray) and x.dtype != held_as and not np.array_equal(x, x.astype(held_as)):
+        raise QjaxError(f"input {tensor.name} has values beyond {held_as}: turn on JAX's jax_enable_x64")
     fixed = slice(1 if is_batched(tensor) else 0, None)
     if x.ndim != len(tensor.shape) or x.shape[fixed] != tensor.shape[fixed]:
         wanted = ", ".join(["batch"] * is_batched(tensor) + [str(size) for size in tensor.shape[fixed]])
@@ -157,8 +160,8 @@ class _Interpreter:
         elif node.op == "ASSIGN_VARIABLE":
             key = self.keys[operands[0]]
             self.state[key] = _shaped(operands[1], self.model.memory.tensors[key])
-        elif node.op in ("IF", "WHILE"):
-            results = (self._branch if node.op == "IF" else self._loop)(node, operands)
+        elif node.op not in ("VAR_HANDLE", "CALL_ONCE"):
+            results = {"IF": self._branch, "WHILE": self._loop}.get(node.op, self._inline)(node, operands)
             values.update((t, _shaped(x, t)) for t, x in zip(node.outputs, results, strict=True))
 
     def _called(self, graph: "Graph", state: State, inputs: Sequence[Any], like: Sequence[Tensor]) -> Any:
@@ -166,6 +169,9 @@ class _Interpreter:
         inner = _Interpreter(self.model, state)
         outputs = inner.call(graph, inputs)
         return inner.state, _arrays(outputs, like)
+
+    def _inline(self, node: Node, operands: list[Any]) -> list[Any]:
+        return self.call(callees(self.model, node)[0], operands)
 
     def _branch(self, node: Node, operands: list[Any]) -> list[Any]:
         branches = [

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 SUBGRAPH_ATTRS = {
     "CALL_ONCE": ("init_subgraph_index",),
     "IF": ("then_subgraph_index", "else_subgraph_index"),
+    "STABLEHLO_COMPOSITE": ("decomposition_subgraph_index",),
     "WHILE": ("cond_subgraph_index", "body_subgraph_index"),
 }
 STRUCTURAL = frozenset({"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", *SUBGRAPH_ATTRS})

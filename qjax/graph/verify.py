@@ -64,7 +64,8 @@ def verify(model: "Graph") -> None:
 
 def verify_order(graph: "Graph") -> None:
     """Every tensor is written once, before it is read. So there is no cycle."""
-    defined = {t for t in graph.tensors if t.data is not None or t.variable or t.encoding is not None}
+    defined = {t for t in graph.tensors if t.data is not None or t.variable}
+    defined.update(t for t in graph.tensors if t.encoding is not None and t not in graph.producers)
     defined.update(graph.inputs)
     for node in graph.nodes:
         for tensor in filter(None, node.inputs):
@@ -73,7 +74,8 @@ def verify_order(graph: "Graph") -> None:
             if tensor not in defined and not (is_scratch and tensor not in graph.producers):
                 raise QjaxError(f"{node.place}: it reads {tensor.name}, which nothing before it writes")
         for tensor in node.outputs:
-            if tensor in defined and not tensor.variable:
+            # Vela may have several command streams each write a part of one tensor.
+            if tensor in defined and not tensor.variable and node.op != "ethos-u":
                 raise QjaxError(f"{node.place}: it writes {tensor.name}, which already has a value")
             defined.add(tensor)
     for tensor in graph.outputs:
@@ -87,6 +89,11 @@ def verify_runnable(model: "Graph", nodes: Sequence[Node]) -> None:
         with blaming(node):
             if node.op == "ethos-u":
                 raise QjaxError("the model is compiled for an NPU: run it with `qjax.export.emulate`")
+            if node.op.startswith("Signal"):
+                raise QjaxError(
+                    f"qjax has no operator {node.op}, nor any other of TFLM's signal library:"
+                    " compute the audio features first, and give them to the network that follows"
+                )
             if node.op not in STRUCTURAL:
                 _refuse_unsupported(node, lookup(node.op))
             for tensor in filter(None, (*node.inputs, *node.outputs)):

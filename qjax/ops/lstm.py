@@ -21,7 +21,7 @@ from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multi
 from .accumulate import dot_with_zero_points
 from .registry import define
 from .sigmoids import logistic_int16, tanh_int16
-from .streaming import float32_multiplier
+from .streaming import product_multiplier
 from .tables import look_up
 
 PROJECTION, PROJECTION_BIAS, HIDDEN, CELL = 16, 17, 18, 19
@@ -134,7 +134,7 @@ def _tflm_step(call: Call, present: dict[int | None, Any]) -> Callable[..., Any]
     def dense(x: Array, spec: Spec, weights: int, bias: Array) -> Array:
         total = dot_with_zero_points(x, present[weights], spec, specs[weights]) + bias
         rounding = rescale_wide if x.dtype == np.int16 else rescale
-        return _int16(rounding(total, *float32_multiplier(spec.scale, specs[weights].scale, GATE_SCALE)))
+        return _int16(rounding(total, *product_multiplier(spec.scale, specs[weights].scale, GATE_SCALE)))
 
     def step(x: Array, hidden: Array, cell: Array) -> tuple[Array, Array]:
         def opened(gate: _Gate, function: Callable[..., Array]) -> Array:
@@ -156,6 +156,11 @@ def _tflm_step(call: Call, present: dict[int | None, Any]) -> Callable[..., Any]
         return jnp.clip(result + out.zero_point, *out.limits), cell
 
     return step
+
+
+def _float32_multiplier(a: Array, b: Array, divisor: Array) -> tuple[Array, Array]:
+    """As `product_multiplier`, in the precision of LiteRT's LSTM."""
+    return quantize_multiplier(single(divide(single(double(a) * double(b)), divisor)))
 
 
 def _layer_norm(z: Array, weights: Array, bias: Array, scale: Array) -> Array:
@@ -187,7 +192,7 @@ def _litert_step(call: Call, present: dict[int | None, Any]) -> Callable[..., An
 
     def dense(x: Array, spec: Spec, weights: int, bias: Array, scale: Array) -> Array:
         total = dot_with_zero_points(x, present[weights], spec, specs[weights]) + bias
-        return rescale(total, *float32_multiplier(spec.scale, specs[weights].scale, scale))
+        return rescale(total, *_float32_multiplier(spec.scale, specs[weights].scale, scale))
 
     def step(x: Array, hidden: Array, cell: Array) -> tuple[Array, Array]:
         def opened(gate: _Gate, cell: Array) -> Array:
@@ -195,7 +200,7 @@ def _litert_step(call: Call, present: dict[int | None, Any]) -> Callable[..., An
             z = _int16(dense(x, specs[0], gate.weights, 0 if normalised else present[gate.bias], scale))
             z = _int16(z + dense(hidden, out, gate.recurrent, 0, scale))
             if gate.peephole is not None and gate.peephole in present:
-                factor = float32_multiplier(2.0**power, specs[gate.peephole].scale, scale)
+                factor = _float32_multiplier(2.0**power, specs[gate.peephole].scale, scale)
                 z = _int16(z + rescale(narrow(present[gate.peephole]) * cell, *factor))
             if normalised:
                 z = _layer_norm(z, present[gate.norm], present[gate.bias], specs[gate.norm].scale)

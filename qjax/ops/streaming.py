@@ -10,7 +10,7 @@ from jax import lax
 from ..definition import Call, Scale, Spec
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale
-from ..fixedpoint.scales import Array, divide, double, quantize_multiplier, single
+from ..fixedpoint.scales import Array, divide, double, quantize_multiplier
 from .accumulate import dot_with_zero_points
 from .custom import custom_option
 from .registry import define
@@ -19,9 +19,9 @@ UPDATED_OPERANDS = {"SVDF": (4,), "UNIDIRECTIONAL_SEQUENCE_LSTM": (18, 19)}
 """The variable tensors that the runtimes change in place."""
 
 
-def float32_multiplier(a: Array, b: Array, divisor: Array) -> tuple[Array, Array]:
-    """The multiplier and shift of `a * b / divisor`, worked out in float32."""
-    return quantize_multiplier(single(divide(single(double(a) * double(b)), divisor)))
+def product_multiplier(a: Array, b: Array, divisor: Array) -> tuple[Array, Array]:
+    """The multiplier and shift of `a * b / divisor`."""
+    return quantize_multiplier(divide(double(a) * double(b), divisor))
 
 
 def _remember(state: Array, newest: Array, time_weights: Array) -> Array:
@@ -56,12 +56,12 @@ def _svdf_integer(
     symmetric = Spec(features.shape, features.dtype, features.scale, np.int32(0))
     newest = rescale(
         dot_with_zero_points(x, weights, source, symmetric),
-        *float32_multiplier(source.scale, features.scale, memory.scale),
+        *product_multiplier(source.scale, features.scale, memory.scale),
     )
     zero = 0 if call.arithmetic == "litert" and state.dtype == np.int16 else memory.zero_point
     history = _remember(state, jnp.clip(newest, *memory.limits) + zero, time_weights)
     total = _sum_over_time(call, (narrow(history) - zero) * narrow(time_weights), bias)
-    result = rescale(total, *float32_multiplier(memory.scale, time.scale, call.output.scale))
+    result = rescale(total, *product_multiplier(memory.scale, time.scale, call.output.scale))
     return result + call.output.zero_point, history.reshape(state.shape)
 
 

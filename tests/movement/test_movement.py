@@ -164,6 +164,13 @@ def test_an_index_out_of_range_is_refused_if_constant_and_clamped_if_computed():
     assert graph(np.array([-1, 1, 7], np.int32)).tolist() == [10, 20, 30]
 
 
+def test_an_int64_input_that_jax_would_wrap_is_refused():
+    graph = single_operator("REVERSE_V2", [Tensor("x", (2,), np.int64), indices([0])], ("int64",))
+    assert graph(np.array([1, -2])).tolist() == [-2, 1]
+    with pytest.raises(QjaxError, match="jax_enable_x64"):
+        graph(np.array([1, 2**40]))
+
+
 def test_the_runtimes_differ_on_nan_in_an_arg_max():
     graph = single_operator("ARG_MAX", [Tensor("x", (1, 3), *FLOAT), indices(1)], INDEX)
     x = np.array([[np.nan, -np.inf, -np.inf], [1, np.nan, 2], [np.nan] * 3], np.float32)

@@ -1,5 +1,7 @@
 """Operators with state, control flow, and the interface for streams."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -49,7 +51,9 @@ def weights(rng, shape, dtype, size=0.5):
 def bias(rng, count, dtype, scale):
     if dtype == "float32":
         return weights(rng, (count,), dtype)
-    return Tensor.constant("b", np.round(0.5 * rng.standard_normal(count) / scale), dtype, scale=scale)
+    return Tensor.constant(
+        "b", np.round(rng.uniform(-1, 1, count) * min(0.5 / scale, 2**30)), dtype, scale=scale
+    )
 
 
 def svdf(rng, state_type, rank):
@@ -143,6 +147,33 @@ def test_the_lstm_cells_that_only_litert_has(rng, dtype):
     check(rng, side_by_side(cells), "tflm", litert)
 
 
+def near_ties(graph, operands, target):
+    """With weights scaled so that the multiplier is nearly 0.7, where its last bits decide many ties."""
+    inputs = graph.nodes[0].inputs
+    scales = {inputs[i]: 0.7 * target / inputs[source].scale for i, source in operands.items()}
+    return graph.with_tensors({t: dataclasses.replace(t, scale=scale) for t, scale in scales.items()})
+
+
+def svdf_near_ties(rng):
+    graph = svdf(rng, "int16", 1)
+    state = graph.nodes[0].inputs[4]
+    graph = graph.with_tensors(
+        {state: dataclasses.replace(state, scale=state.scale * rng.uniform(1, 1.0001))}
+    )
+    return near_ties(graph, {1: 0}, graph.nodes[0].inputs[4].scale)
+
+
+def lstm_near_ties(rng):
+    return near_ties(lstm(rng, "int8"), {i: 0 if i < 5 else 18 for i in range(1, 9)}, 2**-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arithmetic", ORACLES)
+@pytest.mark.parametrize(("make", "count"), [(svdf_near_ties, 12), (lstm_near_ties, 3)])
+def test_scales_are_combined_with_the_precision_of_the_runtimes(rng, make, count, arithmetic):
+    check(rng, side_by_side(make(rng) for _ in range(count)), arithmetic, frames=2000)
+
+
 def handle(name):
     tensor = Tensor(f"{name}/handle", (), np.int32, file_type="RESOURCE")
     return tensor, Node("VAR_HANDLE", (), (tensor,), {"container": "", "shared_name": name})
@@ -207,7 +238,7 @@ def test_a_model_runs_in_parts():
 
 
 def buffers(*strides):
-    """Circular buffers of three slots in a row, each after the first fed the oldest slot of the one before."""
+    """Circular buffers of three slots in a row. Each passes its oldest slot on."""
     x = frame = Tensor("x", (1, 1, 1, 2), *INT8)
     nodes = []
     for stride in strides:
@@ -257,6 +288,13 @@ def test_each_sample_takes_its_own_way_through_while_and_if(rng, arithmetic):
     model, n = tflite.publish(counting_loop()), np.arange(8, dtype=np.int32)
     inputs = n, rng.integers(-99, 99, (8, 2), np.int32), n % 2 == 1
     assert_equal(jax.jit(tflite.read(model, arithmetic))(*inputs), ORACLES[arithmetic](model, *inputs))
+
+
+def test_a_composite_runs_its_decomposition(rng):
+    x, y, inner, reversed_ = (Tensor(name, (1, 9), *INT8) for name in "xyab")
+    body = Graph([inner], [reversed_], [Node("REVERSE_V2", (inner, indices([1])), (reversed_,))])
+    attrs = {"name": "mirror", "decomposition_subgraph_index": 1, "composite_attributes": (0,)}
+    check(rng, Graph([x], [y], [Node("STABLEHLO_COMPOSITE", (x,), (y,), attrs)], subgraphs=[body]), "litert")
 
 
 def test_a_branch_changes_a_variable_only_when_it_is_taken(rng):

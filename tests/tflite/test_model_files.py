@@ -24,7 +24,7 @@ def listed(form, values=MODEL):
     return ",\n  ".join(rows)
 
 
-XXD = f"unsigned char model_tflite[] = {{\n  {listed('0x{:02x}')}\n}};\nunsigned int model_len = {len(MODEL)};\n"
+XXD = f"unsigned char model[] = {{\n  {listed('0x{:02x}')}\n}};\nint model_len = {len(MODEL)};\n"
 ARM = f"""/* Copyright {{2024}}, see "x.h". // 0x00 */
 #include "BufAttributes.hpp"
 #define NAME {{ 1, 2 }}

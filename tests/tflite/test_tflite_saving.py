@@ -27,19 +27,18 @@ def test_every_builtin_operator_has_its_versions():
 
 
 def test_litert_knows_the_highest_version_of_every_operator():
-    x, y = Tensor("x", (1,), np.float32), Tensor("y", (1,), np.float32)
-    for op, features in VERSIONS.items():
-        # LiteRT lacks the int16 LSTM of version 5, which is TFLM's.
-        highest = max(features.values(), default=1) - (op == "UNIDIRECTIONAL_SEQUENCE_LSTM")
-        model = unpacked(Graph([x], [y], [Node("NEG", (x,), (y,))]))
-        model.operatorCodes.append(
-            schema.OperatorCodeT(127, None, highest, getattr(schema.BuiltinOperator, op))
-        )
-        model.operatorCodes[1].deprecatedBuiltinCode = min(model.operatorCodes[1].builtinCode, 127)
-        Interpreter(model_content=packed(model))
-    model.operatorCodes[1].version += 1
-    with pytest.raises(ValueError, match="Didn't find op"):
-        Interpreter(model_content=packed(model))
+    def is_known(op, number):
+        model = unpacked(Graph([], [], [Node(op, (), (), version=number)]))
+        try:
+            Interpreter(model_content=packed(model))
+        except ValueError as error:
+            return "Didn't find op" not in str(error)
+        return True
+
+    highest = {op: max(features.values(), default=1) for op, features in VERSIONS.items()}
+    # The int16 LSTM of version 5 is TFLM's alone.
+    assert {op for op in highest if not is_known(op, highest[op])} <= {"UNIDIRECTIONAL_SEQUENCE_LSTM"}
+    assert not is_known("CONV_2D", 99)
 
 
 def typed(dtype, shape=(1, 4, 4, 4)):
@@ -138,6 +137,15 @@ def test_litert_resizes_a_saved_file_to_another_batch(rng):
     assert_equal(graph(x), tflm(data, x))
 
 
+def test_an_open_batch_costs_nothing_on_the_npu(rng, tmp_path):
+    graph = with_every_way_to_spell_the_batch()
+    export.save(graph, tmp_path / "model.tflite")
+    export.compile(export.load(tmp_path / "model.tflite"), tmp_path / "compiled.tflite", "ethos-u55-128")
+    assert [node.op for node in export.load(tmp_path / "compiled.tflite").nodes] == ["ethos-u"]
+    (x,) = random_inputs(rng, graph)
+    assert_equal(export.emulate(tmp_path / "compiled.tflite", "ethos-u55-128")(x), tflm(graph, x))
+
+
 @pytest.mark.parametrize(
     ("op", "constants", "attrs"),
     [
@@ -157,6 +165,7 @@ def test_the_batch_stays_fixed_where_samples_would_mix(op, constants, attrs):
     [
         ("LOCAL_RESPONSE_NORMALIZATION", {"radius": 2, "beta": 0.5}),
         ("Mine", {"custom_options": b"\1\2"}),
+        ("SignalWindow", {"custom_options": b""}),
         ("BUILTIN_999", {}),
     ],
 )

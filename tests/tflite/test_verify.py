@@ -59,7 +59,7 @@ def test_use_before_definition():
 
 
 def test_scales_for_each_channel_of_an_activation_are_refused():
-    with pytest.raises(QjaxError, match="x has a scale for each channel"):
+    with pytest.raises(QjaxError, match="CONV_2D: .* has a scale (per|for each) channel"):
         with_tensor(0, scale=[0.1, 0.2, 0.3], zero_point=0, axis=3)(np.zeros((1, 3, 3, 3), np.int8))
 
 

@@ -25,11 +25,10 @@ STREAMING = ["esphome_okay_nabu_v2_int8", "tflm_keyword_svdf_int8", "tflm_mnist_
 
 
 def cases(keep):
-    for name in zoo_names():
-        if not isinstance(name, str):
-            yield name
-        elif keep(name):
-            yield pytest.param(name, marks=() if name.startswith(QUICK) else pytest.mark.slow)
+    names = zoo_names()
+    if not isinstance(names[0], str):
+        return names
+    return [pytest.param(n, marks=() if n.startswith(QUICK) else pytest.mark.slow) for n in names if keep(n)]
 
 
 def inputs_for(rng, graph, batch):
@@ -74,8 +73,8 @@ def test_the_default_arithmetic_equals_litert_where_tflm_cannot_run(rng, zoo, na
 )
 def test_streams_for_a_hundred_frames(rng, zoo, name, arithmetic):
     graph, oracle = export.load(zoo(name), arithmetic), {"tflm": tflm, "litert": litert}[arithmetic]
-    # The last operators squash the signal, so the first one after the state is compared too.
-    inner = next(n.output for n in reversed(graph.nodes) if n.op == "FULLY_CONNECTED")
+    # The last operators squash the signal, so an earlier result is compared too.
+    inner = next(n.output for n in graph.nodes if n.op == "FULLY_CONNECTED")
     graph = graph.replace(outputs=(*graph.outputs, inner))
     streams = [random_inputs(rng, graph, 100)[0] for _ in range(2)]
     _, outputs = jax.lax.scan(graph.step, graph.init_state(2), np.stack(streams, axis=1))
