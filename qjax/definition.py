@@ -152,8 +152,8 @@ def _finish(call: Call, spec: Spec, result: Array) -> Array:
         low, high = call.bounds() if clamped else spec.limits
         result = jnp.clip(result, jnp.asarray(low, result.dtype), jnp.asarray(high, result.dtype))
     elif clamped:
-        low, high = call.activation
-        result = jnp.where(result <= low, np.asarray(low, result.dtype), result)
-        if np.isfinite(high):
-            result = jnp.where(result >= high, np.asarray(high, result.dtype), result)
+        for bound, beyond in zip(call.activation, (jnp.less_equal, jnp.greater_equal), strict=True):
+            if np.isfinite(bound):
+                limit = np.asarray(bound, result.dtype)
+                result = jnp.where(beyond(result, limit), limit, result)
     return result.astype(spec.dtype)

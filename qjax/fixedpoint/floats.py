@@ -20,7 +20,7 @@ def rescale_as_float64(x: Array, factor: Array) -> Array:
     xp, limb = namespace(factor), 2**24 - 1
     bits = double(factor).view(np.int64)
     significand, shift = (bits & (2**52 - 1)) + 2**52, 1075 - 48 - (bits >> 52)
-    size = jnp.minimum(jnp.abs(wide(x)), xp.where(shift < 1, 2**24, 2**48 - 1)) << xp.clip(1 - shift, 0, 23)
+    size = jnp.minimum(jnp.abs(wide(x)), xp.where(shift < 1, 2**26, 2**48 - 1)) << xp.clip(1 - shift, 0, 21)
 
     # The product is `high * 2**48 + rest`.
     low = (size & limb) * (significand & limb)

@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..errors import QjaxError
 from .number import Fixed
+from .scales import Array
 
 Function = Callable[[np.ndarray], np.ndarray]
 
@@ -29,12 +31,18 @@ def _tables(name: str, frac_bits: int, dtype: np.dtype) -> tuple[np.ndarray, np.
         return clamped.astype(dtype), np.where(clamped == steps, slope(x), 0).astype(np.float32)
 
 
+@jax.jit
+def _look_up(results: Array, slopes: Array, raw: Array, tangent: Array) -> tuple[Array, Array]:
+    index = raw.astype(np.int32) - np.iinfo(raw.dtype).min
+    return jnp.take(results, index, mode="clip"), jnp.take(slopes, index, mode="clip") * tangent
+
+
 def _apply(name: str, x: Fixed) -> Fixed:
     if not isinstance(x, Fixed):
         raise QjaxError(f"{name} takes a Fixed, and got {type(x).__name__}: use `Fixed.from_float` first")
-    index = x._steps - np.iinfo(x.dtype).min
-    raw, slope = (jnp.take(table, index, mode="clip") for table in _tables(name, x.frac_bits, x.dtype))
-    return Fixed.tree_unflatten(x.frac_bits, (raw, slope * x._tangent))
+    return Fixed.tree_unflatten(
+        x.frac_bits, _look_up(*_tables(name, x.frac_bits, x.dtype), x.raw, x._tangent)
+    )
 
 
 def exp(x: Fixed) -> Fixed:

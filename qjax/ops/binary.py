@@ -160,7 +160,7 @@ FUSES = {"activation": "NONE"}
 
 for _name, _real in (("ADD", jnp.add), ("SUB", jnp.subtract)):
     _integer = broadcasting(functools.partial(_add, _name == "SUB"))
-    define_for(NUMBERS, _name, plain(_real), _integer, attrs={**FUSES, "pot_scale_int16": True})
+    define_for(NUMBERS, _name, plain(_real), _integer, attrs={**FUSES, "pot_scale_int16": False})
 define_for(NUMBERS, "MUL", plain(jnp.multiply), broadcasting(_multiply), attrs=FUSES)
 define_for(
     "int8 uint8 int16 int32 float32", "DIV", broadcasting(_divide_real), broadcasting(_divide), attrs=FUSES

@@ -11,7 +11,13 @@ from ..qarray import QArray, along
 from .registry import define
 
 
-def identity(call: Call, x: Array) -> Array:
+def _conversion_real(call: Call, x: Array) -> Array:
+    if not call.quantized and not all(
+        jnp.issubdtype(s.dtype, jnp.floating) for s in (call.input, call.output)
+    ):
+        raise QjaxError(
+            f"it converts {call.input.dtype} to {call.output.dtype}, and the integer must have a scale"
+        )
     return x
 
 
@@ -48,5 +54,5 @@ def _dequantize(call: Call, x: Array) -> Array:
 
 
 # `levels` narrows the type's range, for weights: (-7, 7) is int4. It never reaches a file.
-define("QUANTIZE", identity, _quantize, attrs={"levels": None}, rounds_operand=True)
-define("DEQUANTIZE", identity, _dequantize)
+define("QUANTIZE", _conversion_real, _quantize, attrs={"levels": None}, rounds_operand=True)
+define("DEQUANTIZE", _conversion_real, _dequantize)

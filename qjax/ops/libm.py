@@ -22,11 +22,11 @@ from ..fixedpoint.scales import Array, double, single
 def _of_this_machine(name: str) -> Callable[[np.ndarray], np.ndarray]:
     function = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)[f"{name}f"]
     function.argtypes, function.restype = [ctypes.c_float], ctypes.c_float
-    return np.vectorize(function, otypes=[np.float32])
+    return np.errstate(all="ignore")(np.vectorize(function, otypes=[np.float32]))
 
 
 def libm(name: str, call: Call, x: Array) -> Array:
-    """`exp`, `expm1`, `log`, `tanh` or `erfc` of float32 values. They are held as float64, as is the result."""
+    """exp, expm1, log, tanh or erfc of float32 values. They and the result are float64 arrays."""
     traced = isinstance(x, jax.Array)
     if call.arithmetic != "litert":
         on_host = np.vectorize(math.erfc) if name == "erfc" else getattr(np, name)

@@ -35,7 +35,8 @@ def _count(x: Array, axes: np.ndarray) -> int:
 def _mean_real(call: Call, x: Array, axes: np.ndarray) -> Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
         return _over_axes(jnp.mean)(call, x, axes)
-    return lax.div(_over_axes(jnp.sum)(call, wide(x), axes), np.int64(_count(x, axes)))
+    total = _over_axes(jnp.sum)(call, x, axes)
+    return lax.div(total, np.asarray(_count(x, axes), total.dtype))
 
 
 def mean_multiplier(call: Call, count: int) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """The types that each computing operator takes. Any other is refused, since no runtime defines its result."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -67,6 +68,7 @@ def define_for(
 ) -> Operator:
     """`define`, for the signatures in `types` alone. `integer` serves 8 and 16 bits, and `real` the rest."""
 
+    @functools.wraps(real)
     def checked_real(call: Call, *operands: Any) -> Any:
         _check(operator, call)
         return real(call, *operands)

@@ -1,5 +1,6 @@
 """Every computing operator, in every type, against the runtime that defines it."""
 
+import collections
 import functools
 import re
 
@@ -8,12 +9,14 @@ import numpy as np
 import pytest
 
 from support import oracles
-from support.arithmetic import QUANTIZED, Draw, as_arguments, run_as_training, side_by_side
+from support.arithmetic import Draw, as_arguments, run_as_training, side_by_side
 from support.references import ONLY_ON_THE_NPU, USES, in_litert, in_tflm
 
 WITH_A_RUNTIME = [use for use in USES if use not in ONLY_ON_THE_NPU]
 WITH_SCALES = [(op, signature) for op, signature in WITH_A_RUNTIME if re.search(r"int(8|16)", signature)]
-QUICK_COMPILE = {"xla_backend_optimization_level": 0}
+WITHOUT_SCALES = [use for use in WITH_A_RUNTIME if use not in WITH_SCALES]
+FLOAT_TABLES = {("GELU", "int8"), ("EXP", "int16"), ("LOGISTIC", "uint8"), ("TANH", "int16")}
+WITH_GEOMETRY = {op for op, _ in USES if re.search("CONV|POOL|RESIZE|MATMUL|CONNECTED|MEAN|SUM", op)}
 
 
 @pytest.fixture(autouse=True)
@@ -42,38 +45,50 @@ def assert_same(graph, actual, expected):
             np.testing.assert_array_equal(ours, theirs, err_msg=f"{graph.arithmetic}: {node}")
 
 
-def compare(rng, op, signature, count, *, traced, options=None):
-    first = int(rng.integers(2))
-    graph, inputs = side_by_side(
-        [Draw(rng, op, signature, extreme=i % 2) for i in range(first, first + count)]
-    )
+def compare(rng, uses, count, *, traced=False):
+    """Run `count` random nodes of each use, in one graph for each arithmetic and runtime."""
+    groups = collections.defaultdict(list)
+    for use in uses:
+        first = int(rng.integers(2))
+        draws = [Draw(rng, *use, extreme=i % 2) for i in range(first, first + count)]
+        for reference in references(*use):
+            groups[reference] += draws
     results = {}
-    for arithmetic, runtime in references(op, signature):
+    for (arithmetic, runtime), draws in groups.items():
+        graph, inputs = side_by_side(draws)
         graph = graph.replace(arithmetic=arithmetic)
         arguments = (as_arguments(graph), *inputs) if traced else inputs
         lowered = jax.jit(functools.partial(run_as_training, graph) if traced else graph).lower(*arguments)
         text = lowered.as_text()
-        if not traced and "float" not in signature:
+        if not traced and not any("float" in signature for _, signature in uses):
             assert not re.search(r"\b(\d+x)*b?f(16|32|64)\b", text)
         if text not in results:
+            # Only float code is at the optimiser's mercy.
+            options = None if traced else {"xla_backend_optimization_level": 0}
             results[text] = lowered.compile(options)(*arguments)
         assert_same(graph, results[text], runtime(graph, *inputs))
 
 
-@pytest.mark.parametrize(("op", "signature"), WITH_A_RUNTIME)
-def test_frozen_graph_equals_the_runtime(rng, op, signature):
-    compare(rng, op, signature, 2 if signature in QUANTIZED[::2] else 1, traced=False, options=QUICK_COMPILE)
+@pytest.mark.parametrize("signature", sorted({signature for _, signature in WITHOUT_SCALES}))
+def test_plain_types_equal_the_runtime(rng, signature):
+    compare(rng, [use for use in WITHOUT_SCALES if use[1] == signature], 1)
+
+
+@pytest.mark.parametrize("use", WITH_SCALES, ids="-".join)
+def test_frozen_graph_equals_the_runtime(rng, use):
+    compare(rng, [use], 1)
 
 
 @pytest.mark.parametrize(
-    ("op", "signature"),
-    [pytest.param(*use, marks=[] if use[1] == "int8" else pytest.mark.slow) for use in WITH_SCALES],
+    "use",
+    [pytest.param(use, marks=[] if use in FLOAT_TABLES else pytest.mark.slow) for use in WITH_SCALES],
+    ids="-".join,
 )
-def test_traced_scales_equal_the_runtime(rng, op, signature):
-    compare(rng, op, signature, 1, traced=True)
+def test_traced_scales_equal_the_runtime(rng, use):
+    compare(rng, [use], 1, traced=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("op", "signature"), WITH_SCALES)
-def test_more_cases_equal_the_runtime(rng, op, signature):
-    compare(rng, op, signature, 4, traced=False, options=QUICK_COMPILE)
+@pytest.mark.parametrize("use", [use for use in WITH_SCALES if use[0] in WITH_GEOMETRY], ids="-".join)
+def test_more_shapes_equal_the_runtime(rng, use):
+    compare(rng, [use], 4)

@@ -141,6 +141,8 @@ def _binary(draw):
     attrs = {"activation": draw.choice(*ACTIVATIONS)} if "activation" in OPERATORS[draw.op].attrs else {}
     if draw.op == "ADD" and draw.type == "int32":
         attrs = {}  # TFLM ignores it.
+    if draw.op in ("ADD", "SUB") and draw.type == "int16":
+        attrs["pot_scale_int16"] = draw.choice(False, True)
     operands = [b, a] if draw.op in ("ADD", "SUB", "MUL") and draw.choice(True, False) else [a, b]
     output = None
     if draw.op in ("ADD", "SUB", "SQUARED_DIFFERENCE", "DIV") and draw.quantized:
