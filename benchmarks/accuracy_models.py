@@ -15,8 +15,7 @@ from flax import nnx
 
 DATA = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "qjax" / "accuracy"
-FLOAT_STEPS = 4000
-BATCH = 64
+FLOAT_STEPS, FLOAT_BATCH = 6000, 32
 
 
 @functools.cache
@@ -28,12 +27,12 @@ def fashion_mnist(split: str) -> tuple[np.ndarray, np.ndarray]:
     return pixels / np.float32(255), np.frombuffer(labels, np.uint8, offset=8).astype(np.int32)
 
 
-def training_batches(seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def training_batches(seed: int, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     images, labels = fashion_mnist("train")
     generator = np.random.default_rng(seed)
     while True:
         order = generator.permutation(len(images))
-        for rows in order[: len(order) // BATCH * BATCH].reshape(-1, BATCH):
+        for rows in order[: len(order) // size * size].reshape(-1, size):
             yield images[rows], labels[rows]
 
 
@@ -44,21 +43,27 @@ def accuracy(predict) -> float:
     return 100 * float(np.mean(np.concatenate(guesses) == labels))
 
 
-def shifted_products(x, kernel, strides, padding, **_):
-    """A 3x3 `SAME` depthwise convolution, in a form that XLA trains several times faster on a CPU."""
-    size, stride = x.shape[1], strides[0]
-    x = jnp.pad(x, [(0, 0), *jax.lax.padtype_to_pads((size, size), (3, 3), strides, padding), (0, 0)])
-    return sum(
-        x[:, i : i + size : stride, j : j + size : stride] * kernel[i, j, 0]
-        for i in range(3)
-        for j in range(3)
-    )
+def shifted_products(x, kernel, strides, padding, *, feature_group_count, **_):
+    """A square convolution in a form that XLA trains faster on a CPU. Only the float training uses it."""
+    size, side = x.shape[1], kernel.shape[0]
+    reach = (size - 1) // strides[0] * strides[0] + 1
+    x = jnp.pad(x, [(0, 0), *jax.lax.padtype_to_pads((size, size), (side, side), strides, padding), (0, 0)])
+    taps = [
+        jax.lax.slice(x, (0, i, j, 0), (len(x), i + reach, j + reach, x.shape[3]), (1, *strides, 1))
+        for i in range(side)
+        for j in range(side)
+    ]
+    if feature_group_count > 1:
+        return sum(tap * weights for tap, weights in zip(taps, kernel.reshape(side * side, -1), strict=True))
+    patches = jnp.concatenate(taps, axis=-1)
+    products = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+    return products.reshape(*patches.shape[:3], -1)
 
 
 class ConvNorm(nnx.Module):
     def __init__(self, inputs, outputs, size, stride, rngs, **options):
         self.conv = nnx.Conv(inputs, outputs, (size, size), stride, use_bias=False, rngs=rngs, **options)
-        self.norm = nnx.BatchNorm(outputs, momentum=0.9, rngs=rngs)
+        self.norm = nnx.BatchNorm(outputs, momentum=0.97, rngs=rngs)
 
     def __call__(self, x):
         return self.norm(self.conv(x))
@@ -91,10 +96,10 @@ class ResNet8(nnx.Module):
 
 
 class DSCNN(nnx.Module):
-    def __init__(self, rngs, **depthwise):
+    def __init__(self, rngs):
         layers = [ConvNorm(1, 32, 3, 2, rngs)]
         for stride in (1, 2, 1, 1):
-            layers.append(ConvNorm(32, 32, 3, stride, rngs, feature_group_count=32, **depthwise))
+            layers.append(ConvNorm(32, 32, 3, stride, rngs, feature_group_count=32))
             layers.append(ConvNorm(32, 32, 1, 1, rngs))
         self.layers = nnx.List(layers)
         self.head = nnx.Linear(32, 10, rngs=rngs)
@@ -109,8 +114,9 @@ MODELS = {"resnet": ResNet8, "dscnn": DSCNN}
 
 
 def _train(name: str, seed: int) -> nnx.State:
-    options = {"conv_general_dilated": shifted_products} if name == "dscnn" else {}
-    graphdef, params, stats = nnx.split(MODELS[name](nnx.Rngs(seed), **options), nnx.Param, ...)
+    model = MODELS[name](nnx.Rngs(seed))
+    model.set_attributes(conv_general_dilated=shifted_products)
+    graphdef, params, stats = nnx.split(model, nnx.Param, ...)
     optimizer = optax.adamw(optax.cosine_onecycle_schedule(FLOAT_STEPS, 1e-2, 0.1), weight_decay=0.02)
 
     def loss(params, stats, x, y):
@@ -125,7 +131,7 @@ def _train(name: str, seed: int) -> nnx.State:
         return optax.apply_updates(params, updates), stats, state
 
     state = optimizer.init(params)
-    for _, batch in zip(range(FLOAT_STEPS), training_batches(seed), strict=False):
+    for _, batch in zip(range(FLOAT_STEPS), training_batches(seed, FLOAT_BATCH), strict=False):
         params, stats, state = step(params, stats, state, *batch)
     return nnx.merge_state(params, stats)
 

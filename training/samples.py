@@ -1,7 +1,7 @@
 """Calibration data: checked, and cut into chunks of one size so that each program compiles once."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -126,9 +126,3 @@ def unpadded(values: Any, count: int, size: int) -> np.ndarray:
     """The part of a chunk's result that comes from its first `count` samples."""
     values = np.asarray(values)
     return values if count == size else values[: len(values) // size * count]
-
-
-def require_finite(params: Mapping[str, Any], keys: Sequence[str] = ("model",)) -> None:
-    for path, leaf in jax.tree.leaves_with_path({key: params[key] for key in keys}):
-        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and np.isnan(leaf).any():
-            raise QjaxError(f"params{jax.tree_util.keystr(path)} contains NaN; load weights that do not")

@@ -61,8 +61,24 @@ def quantize(values: Array, spec: Spec, levels: tuple[int, int] | None = None) -
     return bind(OPERATORS["QUANTIZE"], [QArray(values)], [spec], {"levels": levels})[0]
 
 
+def _corrected(
+    plan: Plan, entries: Mapping[str, Any], constants: Mapping[Tensor, Array]
+) -> Mapping[Tensor, Array]:
+    """`constants` with what equalisation, adaptive rounding and bias correction found."""
+    tensors = [t for t in constants if ranges.is_correction(entries.get(t.name, {}))]
+
+    def correct(found: list[Any], values: list[Array]) -> list[Array]:
+        return list(map(ranges.corrected, found, map(plan.weights.get, tensors), values))
+
+    if not tensors:
+        return constants
+    results = in_float64(correct, [entries[t.name] for t in tensors], [constants[t] for t in tensors])
+    return {**constants, **dict(zip(tensors, results, strict=True))}
+
+
 def resolve(plan: Plan, entries: Mapping[str, Any], constants: Mapping[Tensor, Array]) -> Operands:
     """The scales and integer constants for these ranges and float constants."""
+    constants = _corrected(plan, entries, constants)
     scales = Scales(plan)
     by_slot, zero_points, channels = in_float64(scales.compute, scales.arguments(entries, constants))
     specs = {tensor: tensor.spec for tensor in plan.graph.tensors}

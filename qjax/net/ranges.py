@@ -4,6 +4,8 @@ An entry holds what calibration found, which does not train, and a `stretch`, wh
 the factor by which the range has grown since. A step of any optimizer is then a relative change, whatever
 the range's size. Every number is stored times `unit`, which has no gradient: weight decay shrinks the two
 alike, and leaves the range as it was.
+
+The entry of a weight or a bias may also hold corrections to that constant; see `corrected`.
 """
 
 from collections.abc import Mapping
@@ -13,11 +15,13 @@ import numpy as np
 from jax import lax
 
 from ..fixedpoint.scales import Array, namespace
+from ..qarray import along
 from .plan import HIGHEST_SCALE, LOWEST_SCALE, Range, Weights
 
 Entry = Mapping[str, Array]
 
 LEARNED = "stretch"
+CORRECTIONS = ("gain", "input_gain", "nudge", "shift")
 LARGEST_STRETCH = 16.0
 ACTIVATION_FIELDS = ("scale", "zero_point", "stretch", "unit")
 WEIGHT_FIELDS = ("scale", "peak", "stretch", "unit")
@@ -25,9 +29,11 @@ WEIGHT_FIELDS = ("scale", "peak", "stretch", "unit")
 
 def is_entry(node: object) -> bool:
     """Whether a node of a pytree is one of these entries."""
-    return (
-        isinstance(node, dict) and "unit" in node and not node.keys().isdisjoint({LEARNED, "gain", "shift"})
-    )
+    return isinstance(node, dict) and "unit" in node and (LEARNED in node or is_correction(node))
+
+
+def is_correction(entry: Entry) -> bool:
+    return any(name in entry for name in CORRECTIONS)
 
 
 def _entry(**values: Array) -> dict[str, Array]:
@@ -118,3 +124,22 @@ def least_error_scale(weights: Weights, values: np.ndarray) -> np.ndarray:
     factors = np.linspace(1, 0.1, 46, dtype=np.float32)
     errors = [np.square(np.clip(np.round(steps / f), low, high) * f - steps).sum(axis=1) for f in factors]
     return widest * factors[np.argmin(errors, axis=0)].reshape(widest.shape)
+
+
+def with_corrections(entry: Entry | None, **corrections: Array) -> dict[str, Array]:
+    """A fresh entry, or none, with more corrections."""
+    return {**(entry or {}), **_entry(**corrections)}
+
+
+def corrected(entry: Entry, weights: Weights | None, values: Array) -> Array:
+    """A constant as it is rounded. Run it `in_float64`.
+
+    Equalisation leaves a `gain` for each output channel and an `input_gain` for each input channel. Adaptive
+    rounding leaves a `nudge` for each weight, as a share of the peak. Bias correction leaves a `shift`.
+    """
+    for name in ("gain", "input_gain"):
+        if name in entry:
+            values = values * _read(entry, name)
+    if weights is not None and "nudge" in entry:
+        values = values + _read(entry, "nudge") * along(peak(weights, values), weights.axis or 0, values.ndim)
+    return values + _read(entry, "shift") if "shift" in entry else values
