@@ -19,6 +19,7 @@ from ..ops.functions import quantize_bias
 from ..ops.registry import OPERATORS
 from ..primitive import bind, reproducible
 from ..qarray import QArray
+from . import ranges
 from .plan import Plan
 from .scales import Scales, joined
 
