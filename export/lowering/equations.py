@@ -1,0 +1,339 @@
+"""Replays a JAX function on a builder, so that no format needs its own copy of an operator's arithmetic."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from .builder import Builder, Inexpressible, Operand, Shape, Value, replaced
+
+ELEMENTWISE = frozenset(
+    """
+    abs add and ceil clz cos div eq erf erfc exp expm1 floor ge gt is_finite le log log1p logistic lt max min
+    mul ne neg not or population_count pow rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sqrt sub tanh xor
+    """.split()  # noqa: SIM905
+)
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "and": np.bitwise_and},
+    **{"max": np.maximum, "min": np.minimum, "lt": np.less, "ge": np.greater_equal, "eq": np.equal},
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
+}
+"""Constants that these take are folded without compiling anything."""
+
+
+def replay(builder: Builder, function: Callable[..., Any], *operands: Operand) -> list[Operand]:
+    """The results of `function`. It gets constants as they are, and is traced with 64-bit types on."""
+    computed = [index for index, x in enumerate(operands) if isinstance(x, Value)]
+
+    def of_computed(*arrays: Any) -> Any:
+        given = dict(zip(computed, arrays, strict=True))
+        return function(*(given.get(index, x) for index, x in enumerate(operands)))
+
+    values = [operands[index] for index in computed]
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+    ):
+        jaxpr = jax.make_jaxpr(of_computed)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values))
+        return _Replay(builder).run(jaxpr, values)
+
+
+class _Replay:
+    """A method for each primitive, which takes its operands and parameters."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+
+    def run(self, closed: Any, operands: Sequence[Operand]) -> list[Operand]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        values = dict(zip(jaxpr.constvars, map(np.asarray, getattr(closed, "consts", ())), strict=True))
+        values.update(zip(jaxpr.invars, operands, strict=True))
+
+        def read(atom: Any) -> Operand:
+            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+
+        for equation in jaxpr.eqns:
+            results = self._results(equation, [read(atom) for atom in equation.invars])
+            results = results if isinstance(results, list | tuple) else [results]
+            for variable, x in zip(equation.outvars, results, strict=True):
+                shape, dtype = variable.aval.shape, variable.aval.dtype
+                values[variable] = self.shaped(x, shape) if math.prod(shape) else np.zeros(shape, dtype)
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _results(self, equation: Any, operands: list[Operand]) -> Any:
+        name, params = equation.primitive.name, equation.params
+        avals = [variable.aval for variable in equation.outvars]
+        if not any(math.prod(aval.shape) for aval in avals):
+            return [None] * len(avals)
+        if name in ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint"):
+            return self.run(params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"], operands)
+        if name in ("optimization_barrier", "copy", "stop_gradient", "reshape", "squeeze"):
+            return operands
+        constant = not any(isinstance(x, Value) for x in operands)
+        if constant and name not in ("broadcast_in_dim", "convert_element_type", "transpose", "iota"):
+            if name not in _IN_NUMPY:
+                return jax.tree.map(np.asarray, equation.primitive.bind(*operands, **params))
+            with np.errstate(all="ignore"):
+                return np.asarray(_IN_NUMPY[name](*operands), avals[0].dtype)
+        if name in ELEMENTWISE:
+            if name == "round" and params["rounding_method"] != jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+                raise Inexpressible("it rounds floats away from zero")
+            result = self.builder.apply(name, *operands)
+            return self.spread(result, avals[0].shape)
+        if not hasattr(self, f"_{name}"):
+            raise Inexpressible(f"its arithmetic needs {name}, which has no building block here")
+        return getattr(self, f"_{name}")(*operands, **{**params, "result": avals[0]})
+
+    def shaped(self, x: Operand, shape: Shape) -> Operand:
+        if x.shape == tuple(shape):
+            return x
+        return self.builder.reshape(x, tuple(shape)) if isinstance(x, Value) else x.reshape(shape)
+
+    def spread(self, x: Operand, shape: Shape) -> Operand:
+        x = self.shaped(x, (1,) * (len(shape) - x.ndim) + x.shape)
+        if x.shape == shape:
+            return x
+        return self.builder.broadcast(x, shape) if isinstance(x, Value) else np.broadcast_to(x, shape)
+
+    def combine(self, name: str, *operands: Operand) -> Operand:
+        if any(isinstance(x, Value) for x in operands):
+            return self.builder.apply(name, *operands)
+        return np.asarray(_IN_NUMPY[name](*operands))
+
+    def _convert_element_type(self, x: Operand, new_dtype: Any, **_: Any) -> Operand:
+        if x.dtype == new_dtype:
+            return x
+        return self.builder.cast(x, new_dtype) if isinstance(x, Value) else x.astype(new_dtype)
+
+    def _bitcast_convert_type(self, x: Operand, new_dtype: np.dtype, **_: Any) -> Operand:
+        if {x.dtype.kind, new_dtype.kind} - {"i", "u"} or x.dtype.itemsize != new_dtype.itemsize:
+            raise Inexpressible("it reads the bits of a float")
+        return self._convert_element_type(x, new_dtype)
+
+    def _iota(self, dimension: int, result: Any, **_: Any) -> Operand:
+        line = np.arange(result.shape[dimension]).astype(result.dtype)
+        return self._broadcast_in_dim(line, (dimension,), result)
+
+    def _broadcast_in_dim(self, x: Operand, broadcast_dimensions: Shape, result: Any, **_: Any) -> Operand:
+        sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+        return self.spread(self.shaped(x, tuple(sizes.get(i, 1) for i in range(result.ndim))), result.shape)
+
+    def _transpose(self, x: Operand, permutation: Sequence[int], **_: Any) -> Operand:
+        if not isinstance(x, Value):
+            return x.transpose(permutation)
+        moved = [axis for axis in permutation if x.shape[axis] > 1]
+        if moved == sorted(moved):
+            return self.shaped(x, tuple(x.shape[axis] for axis in permutation))
+        return self.builder.transpose(x, tuple(map(int, permutation)))
+
+    def _clamp(self, low: Operand, x: Operand, high: Operand, **_: Any) -> Operand:
+        return self.combine("min", self.combine("max", x, low), high)
+
+    def _square(self, x: Operand, **_: Any) -> Operand:
+        return self.combine("mul", x, x)
+
+    def _integer_pow(self, x: Operand, y: int, **_: Any) -> Operand:
+        one = np.ones(x.shape, x.dtype)
+        power = functools.reduce(functools.partial(self.combine, "mul"), [x] * abs(y) or [one])
+        return self.combine("div", one, power) if y < 0 else power
+
+    def _slice(
+        self, x: Operand, start_indices: Shape, limit_indices: Shape, strides: Any, **_: Any
+    ) -> Operand:
+        return self.builder.slice(x, start_indices, limit_indices, strides or (1,) * x.ndim)
+
+    def _split(self, x: Operand, sizes: Sequence[int], axis: int, **_: Any) -> list[Operand]:
+        edges = itertools.accumulate(map(int, sizes), initial=0)
+        return [self.builder.along(x, axis, *ends) for ends in itertools.pairwise(edges)]
+
+    def _unstack(self, x: Operand, axis: int, **_: Any) -> list[Operand]:
+        return self._split(x, [1] * x.shape[axis], axis)
+
+    def _concatenate(self, *parts: Operand, dimension: int, **_: Any) -> Operand:
+        parts = tuple(x for x in parts if x.size)
+        if not any(isinstance(x, Value) for x in parts):
+            return np.concatenate(parts, dimension)
+        return self.builder.concatenate(parts, dimension) if len(parts) > 1 else parts[0]
+
+    def _stack(self, *parts: Operand, axis: int, result: Any, **_: Any) -> Operand:
+        shape = replaced(result.shape, axis, 1)
+        return self._concatenate(*(self.shaped(x, shape) for x in parts), dimension=axis)
+
+    def _tile(self, x: Operand, reps: Sequence[int], **_: Any) -> Operand:
+        for axis, count in enumerate(reps):
+            x = self._concatenate(*[x] * count, dimension=axis)
+        return x
+
+    def _rev(self, x: Operand, dimensions: Sequence[int], **_: Any) -> Operand:
+        for axis in dimensions:
+            x = self.builder.take(x, np.arange(x.shape[axis], dtype=np.int32)[::-1], axis)
+        return x
+
+    def _pad(self, x: Operand, fill: Operand, padding_config: Any, **_: Any) -> Operand:
+        if any(between for *_, between in padding_config):
+            raise Inexpressible("it pads between elements")
+        for axis, (before, after, _between) in enumerate(padding_config):
+            x = self.builder.along(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
+        widths = [(max(int(before), 0), max(int(after), 0)) for before, after, _ in padding_config]
+        if isinstance(x, Value) and not isinstance(fill, Value):
+            return self.builder.pad(x, widths, fill) if np.any(widths) else x
+        for axis, pair in enumerate(widths):
+            shapes = [replaced(x.shape, axis, width) for width in pair]
+            before, after = (self.spread(fill, s) if s[axis] else np.zeros(s, x.dtype) for s in shapes)
+            x = self._concatenate(before, x, after, dimension=axis)
+        return x
+
+    def _clamped(self, index: Operand, last: int) -> Operand:
+        index = self._convert_element_type(index, np.dtype(np.int32))
+        return self._clamp(np.zeros((), np.int32), index, np.asarray(last, np.int32))
+
+    def _take(self, x: Operand, indices: Operand, axis: int) -> Operand:
+        indices = self.shaped(indices, (indices.size,))
+        if isinstance(indices, Value):
+            return self.builder.take(x, indices, axis)
+        if not isinstance(x, Value):
+            return x.take(indices, axis)
+        first, last = int(indices[0]), int(indices[-1])
+        if np.array_equal(indices, np.arange(first, last + 1)):
+            return self.builder.along(x, axis, first, last + 1)
+        return self.builder.take(x, indices, axis)
+
+    def _dynamic_slice(self, x: Operand, *starts: Operand, slice_sizes: Shape, **_: Any) -> Operand:
+        for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
+            if size != x.shape[axis]:
+                first = self._clamped(start, x.shape[axis] - size)
+                x = self._take(x, self.combine("add", first, np.arange(size, dtype=np.int32)), axis)
+        return x
+
+    def _dynamic_update_slice(self, x: Operand, update: Operand, *starts: Operand, **_: Any) -> Operand:
+        inside: Operand = np.ones((), bool)
+        for axis, (start, size) in enumerate(zip(starts, update.shape, strict=True)):
+            first = self._clamped(start, x.shape[axis] - size)
+            place = self.combine("sub", np.arange(x.shape[axis], dtype=np.int32), first)
+            nearest = self._clamped(place, size - 1)
+            update = self._take(update, nearest, axis)
+            line = self.shaped(self.combine("eq", place, nearest), replaced((1,) * x.ndim, axis, place.size))
+            inside = self.combine("and", inside, line)
+        return self.spread(self.combine("select_n", inside, x, update), x.shape)
+
+    def _gather(
+        self, x: Operand, indices: Operand, dimension_numbers: Any, slice_sizes: Shape, result: Any, **_: Any
+    ) -> Operand:
+        """Indices are clamped. The indexed axes become one, which is then read with a single index."""
+        numbers, places = dimension_numbers, indices.shape[:-1]
+        coordinates = {
+            axis: self._clamped(
+                self.shaped(self.builder.along(indices, indices.ndim - 1, i, i + 1), places),
+                x.shape[axis] - slice_sizes[axis],
+            )
+            for i, axis in enumerate(numbers.start_index_map)
+        }
+        for axis, shared in zip(
+            numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
+        ):
+            coordinates[axis] = np.indices(places, np.int32)[shared]
+        if any(slice_sizes[axis] != 1 for axis in coordinates):
+            raise Inexpressible("it gathers slices that overlap")
+        indexed, others = sorted(coordinates), [axis for axis in range(x.ndim) if axis not in coordinates]
+        for axis in others:
+            x = self.builder.along(x, axis, 0, slice_sizes[axis])
+        index = coordinates[indexed[0]]
+        for axis in indexed[1:]:
+            index = self.combine("mul", index, np.asarray(x.shape[axis], np.int32))
+            index = self.combine("add", index, coordinates[axis])
+        at = indexed[0]
+        sizes = [x.shape[axis] for axis in others]
+        merged = (*sizes[:at], math.prod(x.shape[axis] for axis in indexed), *sizes[at:])
+        x = self.shaped(self._transpose(x, [*others[:at], *indexed, *others[at:]]), merged)
+        x = self.shaped(self._take(x, index, at), (*sizes[:at], *places, *sizes[at:]))
+        # Axes of size 1 may be anywhere, so only the others are put in the result's order.
+        dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+        kept = [axis for axis in range(len(slice_sizes)) if axis not in dropped]
+        position = dict(zip(kept, numbers.offset_dims, strict=True))
+        of_places = [axis for axis in range(result.ndim) if axis not in numbers.offset_dims]
+        of_others = [position.get(axis, -1) for axis in others]
+        return self._transpose(x, np.argsort([*of_others[:at], *of_places, *of_others[at:]]).tolist())
+
+    def _reduce_sum(self, x: Operand, axes: Sequence[int], kind: str = "sum", **_: Any) -> Operand:
+        axes = [int(axis) for axis in axes if x.shape[axis] > 1]
+        return self.builder.reduce(kind, x, axes) if axes else x
+
+    _reduce_prod = functools.partialmethod(_reduce_sum, kind="prod")
+    _reduce_max = functools.partialmethod(_reduce_sum, kind="max")
+    _reduce_min = functools.partialmethod(_reduce_sum, kind="min")
+    _reduce_or = functools.partialmethod(_reduce_sum, kind="max")
+    _reduce_and = functools.partialmethod(_reduce_sum, kind="min")
+
+    def _cumsum(self, x: Operand, axis: int, reverse: bool, **_: Any) -> Operand:
+        """Each pass adds the sums from twice as far away."""
+        distance = 1
+        while distance < x.shape[axis]:
+            moves = [(0, 0, 0)] * x.ndim
+            moves[axis] = (-distance, distance, 0) if reverse else (distance, -distance, 0)
+            x = self.combine("add", x, self._pad(x, np.zeros((), x.dtype), moves))
+            distance *= 2
+        return x
+
+    def _reduce_window_sum(self, x: Operand, result: Any, kind: str = "add", **window: Any) -> Operand:
+        lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+        fill = np.asarray(0 if kind == "add" else lowest, x.dtype)
+        x = self._pad(x, fill, [(*pair, 0) for pair in window["padding"]])
+        sides = zip(window["window_dimensions"], window["window_strides"], result.shape, strict=True)
+        for axis, (size, stride, count) in enumerate(sides):
+            if count == 1:
+                x = self._reduce_sum(self.builder.along(x, axis, 0, size), [axis], kind.replace("add", "sum"))
+            else:
+                reach = (count - 1) * stride + 1
+                taps = [self.builder.along(x, axis, start, start + reach, stride) for start in range(size)]
+                x = functools.reduce(functools.partial(self.combine, kind), taps)
+        return x
+
+    _reduce_window_max = functools.partialmethod(_reduce_window_sum, kind="max")
+
+    def _dot_general(self, a: Operand, b: Operand, dimension_numbers: Any, result: Any, **_: Any) -> Operand:
+        def as_stack(x: Operand, side: int) -> Operand:
+            summed, shared = (list(axes[side]) for axes in dimension_numbers)
+            free = [axis for axis in range(x.ndim) if axis not in summed + shared]
+            groups = [shared, summed, free] if side else [shared, free, summed]
+            shape = tuple(math.prod(x.shape[axis] for axis in group) for group in groups)
+            return self.shaped(self._transpose(x, [axis for group in groups for axis in group]), shape)
+
+        return self.builder.matmul(as_stack(a, 0), as_stack(b, 1), result.dtype)
+
+    def _conv_general_dilated(self, x: Operand, weights: Operand, result: Any, **params: Any) -> Operand:
+        if x.ndim != 4 or set(params["lhs_dilation"]) != {1} or np.min(params["padding"]) < 0:
+            raise Inexpressible("it needs a kind of convolution that has no building block here")
+        *specs, (batch, channels, *image) = params["dimension_numbers"]
+        x, weights = (
+            self._transpose(y, [first, *rest, second])
+            for y, (first, second, *rest) in zip((x, weights), specs, strict=True)
+        )
+        geometry = {"stride": params["window_strides"], "dilation": params["rhs_dilation"]}
+        y = self.builder.convolve(x, weights, result.dtype, padding=params["padding"], **geometry)
+        return self._transpose(y, np.argsort([batch, *image, channels]).tolist())
+
+    def _scan(
+        self, *operands: Operand, jaxpr: Any, length: int, reverse: bool, **params: Any
+    ) -> list[Operand]:
+        if "num_consts" in params:
+            fixed, carried = params["num_consts"], params["num_carry"]
+        else:
+            fixed, carried, _ = map(len, params["ft_in"].unpack())
+        carry, rows = list(operands[fixed : fixed + carried]), {}
+        for step in reversed(range(length)) if reverse else range(length):
+            frames = [
+                self.shaped(self.builder.along(x, 0, step, step + 1), x.shape[1:])
+                for x in operands[fixed + carried :]
+            ]
+            results = self.run(jaxpr, [*operands[:fixed], *carry, *frames])
+            carry, rows[step] = results[:carried], [self.shaped(y, (1, *y.shape)) for y in results[carried:]]
+        columns = zip(*(rows[step] for step in range(length)), strict=True)
+        return [*carry, *(self._concatenate(*column, dimension=0) for column in columns)]

@@ -1,0 +1,38 @@
+"""A graph as a serialised `jax.export` artifact, which runs wherever JAX does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from qjax.errors import QjaxError
+from qjax.graph import Graph
+from qjax.graph.execute import is_batched
+
+from .lowering import refuse, unrunnable
+
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+def write(graph: Graph, platforms: str | Sequence[str] = PLATFORMS) -> bytes:
+    """The artifact of `graph`, or of `graph.step` if it streams. Its batch size is symbolic."""
+    platforms = (platforms,) if isinstance(platforms, str) else tuple(dict.fromkeys(platforms))
+    if not platforms or not set(platforms) <= set(PLATFORMS):
+        raise QjaxError(f"platforms is {platforms!r}, and must be some of {', '.join(PLATFORMS)}")
+    refuse("StableHLO", unrunnable(graph))
+    (batch,) = jax.export.symbolic_shape("batch")
+    rows = batch if any(map(is_batched, graph.inputs)) else 1
+
+    def array(shape: tuple[Any, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
+
+    arguments: list[Any] = [
+        array((batch, *t.shape[1:]) if is_batched(t) else t.shape, t.dtype) for t in graph.inputs
+    ]
+    state = {key: array((rows, *t.shape), t.dtype) for key, t in graph.memory.tensors.items()}
+
+    def model(*arguments: Any) -> Any:
+        return graph.step(*arguments) if state else graph(*arguments)
+
+    exported = jax.export.export(jax.jit(model), platforms=platforms)(*[state] * bool(state), *arguments)
+    return bytes(exported.serialize())

@@ -1,0 +1,222 @@
+"""The operators that have a form of their own in TOSA. Any other is its definition, replayed.
+
+A form exists where an NPU has hardware for it: RESCALE in place of 64-bit products, TABLE, and no comparisons.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from qjax.definition import Call
+from qjax.fixedpoint.scales import divide, double, quantize_multiplier
+from qjax.ops.binary import add_multipliers, product_multiplier
+from qjax.ops.normalisation import SUM_BITS, exponentials, int16_softmax_tables
+from qjax.ops.reductions import mean_multiplier, resolve_axes
+
+from ..lowering import Inexpressible, Operand, Rule, Value, from_definition, table_of
+from ..lowering.builder import replaced
+from ..lowering.nodes import FUNCTIONS_OF_ONE
+from . import windows
+from .builder import INT8, INT16, INT32, ONE, TosaBuilder
+from .windows import finish
+
+
+def _centred(builder: TosaBuilder, call: Call, x: Operand, index: int = 0) -> Operand:
+    return builder.widen(x, call.inputs[index].zero_point)
+
+
+def _to_output(call: Call) -> tuple[Any, Any]:
+    return quantize_multiplier(divide(call.input.scale, call.output.scale))
+
+
+def _to_common_scale(
+    builder: TosaBuilder, call: Call, x: Operand, index: int, spare: int, factor: Any
+) -> Operand:
+    zero_points = (call.inputs[index].zero_point, 0)
+    if tuple(factor) == (2**30, 0) and spare:
+        return builder.rescale(x, (2**30, spare), zero_points=zero_points)
+    if x.dtype == INT16 and spare:  # the result of a RESCALE must be a bit narrower than this
+        return builder.rescale(builder.multiply(_centred(builder, call, x, index), 2**spare), factor)
+    return builder.rescale(builder.rescale(x, (2**30, spare + 1), zero_points=zero_points), factor)
+
+
+def _add(builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Any:
+    if call.arithmetic == "litert" and call.output.dtype == INT16 and call["pot_scale_int16"]:
+        return from_definition(builder, op, call, *operands)
+    spare = 15 if call.output.dtype == INT16 else 20
+    factors = add_multipliers(call, spare)
+    terms = (_to_common_scale(builder, call, x, i, spare, factors[i]) for i, x in enumerate(operands))
+    return finish(builder, call, builder.each(op, *terms), factors[2])
+
+
+def _multiply(builder: TosaBuilder, op: str, call: Call, a: Operand, b: Operand) -> Any:
+    product = builder.multiply(_centred(builder, call, a), _centred(builder, call, b, 1))
+    return finish(builder, call, product, product_multiplier(call))
+
+
+def _squared_difference(builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Any:
+    spare = 0 if call.output.dtype == INT16 else 7
+    factors = add_multipliers(call, spare)
+    terms = (_to_common_scale(builder, call, x, i, spare, factors[i]) for i, x in enumerate(operands))
+    difference = builder.each("SUB", *terms)
+    common = 2 * double(max(spec.scale for spec in call.inputs))
+    factor = quantize_multiplier(divide(common * common, 4**spare * double(call.output.scale)))
+    return finish(builder, call, builder.multiply(difference, difference), factor)
+
+
+def _prelu(builder: TosaBuilder, op: str, call: Call, x: Operand, alpha: Operand) -> Any:
+    steps = _centred(builder, call, x)
+    above = builder.rescale(builder.each("MAXIMUM", steps, 0), _to_output(call))
+    product = builder.multiply(builder.each("MINIMUM", steps, 0), _centred(builder, call, alpha, 1))
+    return finish(
+        builder, call, builder.each("ADD", above, builder.rescale(product, product_multiplier(call))), ONE
+    )
+
+
+def _every_value(dtype: np.dtype) -> np.ndarray:
+    return np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1).astype(dtype)
+
+
+def _interpolated(builder: TosaBuilder, table: np.ndarray, x: Operand) -> Value:
+    return builder.shift_right(builder.emit("TABLE", [x, table.astype(INT16)], x.shape, INT32), 7)
+
+
+def _segment_ends(results: np.ndarray) -> np.ndarray | None:
+    """The 513 entries whose interpolation gives all of `results`, if there are any."""
+    rows = results.astype(np.int64).reshape(512, 128)
+    last_rise = (rows[-1, -1] - rows[-1, 0]) * 128 // 127
+    for last in np.clip(rows[-1, 0] + last_rise + np.arange(-1, 3), -(2**15), 2**15 - 1):
+        ends = np.append(rows[:, 0], last)
+        rises = np.diff(ends)[:, None]
+        if np.abs(rises).max() < 2**15 and np.array_equal(
+            rows[:, :1] + (rises * np.arange(128) + 64 >> 7), rows
+        ):
+            return ends
+    return None
+
+
+def _function_of_one(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Any:
+    out = call.output
+    if op == "QUANTIZE":
+        return finish(builder, call, x, _to_output(call), call.input.zero_point)
+    values = _every_value(x.dtype)
+    results = table_of(op, call, values)
+    if x.dtype == out.dtype and np.array_equal(results, np.clip(values, results[0], results[-1])):
+        return builder.clamp(x, results[0], results[-1])
+    if x.dtype != INT16:
+        return builder.look_up(results, x)
+    to_output = _to_output(call)
+    if op.startswith("RELU"):
+        return builder.clamp(
+            finish(builder, call, x, to_output, call.input.zero_point), results[0], results[-1]
+        )
+    if op == "ABS":
+        return finish(builder, call, builder.each("ABS", _centred(builder, call, x)), to_output)
+    if op == "LEAKY_RELU":
+        alpha = float(np.float32(call["alpha"]))
+        slope = quantize_multiplier(divide(double(call.input.scale) * abs(alpha), out.scale))
+        steps = _centred(builder, call, x)
+        above = builder.rescale(builder.each("MAXIMUM", steps, 0), to_output)
+        below = builder.rescale(builder.each("MINIMUM", steps, 0), slope)
+        return finish(builder, call, builder.each("SUB" if alpha < 0 else "ADD", above, below), ONE)
+    if (ends := _segment_ends(results)) is not None:
+        return builder.rescale(_interpolated(builder, ends, x), dtype=INT16)
+    index = builder.reshape(builder.widen(x, -(2**15)), (x.size,))
+    return builder.reshape(builder.take(results, index, 0), x.shape)
+
+
+def _sum(builder: TosaBuilder, op: str, call: Call, x: Operand, axes: np.ndarray) -> Any:
+    over = resolve_axes(axes, x.ndim)
+    count = math.prod(x.shape[axis] for axis in over)
+    total = builder.reduce("sum", _centred(builder, call, x), [axis for axis in over if x.shape[axis] > 1])
+    y = finish(builder, call, total, mean_multiplier(call, count if op == "MEAN" else 1))
+    return builder.reshape(y, call.output.shape)
+
+
+def _reciprocal(builder: TosaBuilder, half_denominator: Operand) -> Value:
+    """`q31.one_over_one_plus`, from half of the denominator."""
+    estimate = builder.multiply(half_denominator, round(-32 / 17 * 2**29), 31)
+    estimate = builder.each("ADD", estimate, round(48 / 17 * 2**29))
+    for _ in range(3):
+        error = builder.each("SUB", 2**29, builder.multiply(half_denominator, estimate, 31))
+        estimate = builder.each("ADD", estimate, builder.multiply(builder.multiply(estimate, error, 31), 4))
+    # Twice the estimate, saturated.
+    return builder.each("ADD", *(builder.each("MINIMUM", estimate, top) for top in (2**30, 2**30 - 1)))
+
+
+def _softmax(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Any:
+    last, out = [x.ndim - 1], call.output
+    below_top = builder.each("SUB", builder.widen(x), builder.widen(builder.reduce("max", x, last)))
+    if x.dtype == INT16:
+        exp_table, inverse_table = int16_softmax_tables(call.arithmetic)
+        factor = double(call.input.scale) * float(np.float32(call["beta"]))
+        factor = divide(factor, 10 / 65535)
+        position = builder.rescale(below_top, quantize_multiplier(factor), INT16, zero_points=(0, 32767))
+        powers = _interpolated(builder, exp_table, position)
+        total = builder.reduce("sum", powers, last)
+    else:
+        powers = builder.look_up(
+            exponentials(call)[::-1], builder.rescale(below_top, ONE, INT8, zero_points=(0, 127))
+        )
+        total = builder.reduce("sum", builder.shift_right(powers, SUM_BITS), last)
+    headroom = builder.each("CLZ", total)
+    normalised = builder.each("LOGICAL_LEFT_SHIFT", total, builder.each("SUB", headroom, 1))
+    if x.dtype == INT16:
+        position = builder.rescale(
+            builder.shift_right(normalised, 14), dtype=INT16, zero_points=(3 * 2**15, 0)
+        )
+        shares = builder.multiply(powers, _interpolated(builder, inverse_table, position))
+        return builder.rescale(builder.shift_right(shares, builder.each("SUB", 31, headroom)), dtype=INT16)
+    shares = builder.multiply(powers, _reciprocal(builder, normalised), 31)
+    shift = builder.each("SUB", SUM_BITS + 31 - 8 * out.dtype.itemsize, headroom)
+    if x.shape[-1] >= 2**9:  # only then can the shift pass TOSA's limit of 31
+        excess = builder.each("MAXIMUM", builder.each("SUB", shift, 31), 0)
+        shares, shift = (
+            builder.shift_right(shares, excess, rounding=False),
+            builder.each("SUB", shift, excess),
+        )
+    return builder.rescale(
+        builder.shift_right(shares, shift), dtype=out.dtype, zero_points=(0, out.limits[0])
+    )
+
+
+def _arg_extreme(builder: TosaBuilder, op: str, call: Call, x: Operand, axis_operand: np.ndarray) -> Any:
+    (axis,) = resolve_axes(axis_operand, x.ndim)
+    if op == "ARG_MIN":
+        x = builder.each("BITWISE_NOT", x, dtype=x.dtype)
+    return builder.emit("ARGMAX", [x], replaced(x.shape, axis), INT32, axis=axis)
+
+
+def _for_integers(rule: Rule, builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Any:
+    """The rules above are for 8 and 16 bits with scales. Plain int32 needs no form of its own."""
+    x = call.inputs[2 if op == "TRANSPOSE_CONV" else 0]
+    if "f" in (x.dtype.kind, call.output.dtype.kind):
+        way_out = "pass integer_io=True if it converts an input or an output, else quantize the layer"
+        converts = op in ("QUANTIZE", "DEQUANTIZE")
+        raise Inexpressible(
+            f"the integer profile has no floats; {way_out if converts else 'quantize the layer'}"
+        )
+    quantized = x.scale is not None and (x.dtype.itemsize < 4 or op == "QUANTIZE")
+    return (rule if quantized else from_definition)(builder, op, call, *operands)
+
+
+_FORMS: dict[str, Rule] = {
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), windows.convolution),
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), windows.pool),
+    **dict.fromkeys(("ADD", "SUB"), _add),
+    **dict.fromkeys(("MEAN", "SUM"), _sum),
+    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _arg_extreme),
+    **dict.fromkeys(FUNCTIONS_OF_ONE, _function_of_one),
+    "BATCH_MATMUL": windows.batch_matmul,
+    "FULLY_CONNECTED": windows.dense,
+    "MUL": _multiply,
+    "PRELU": _prelu,
+    "RESIZE_BILINEAR": windows.resize_bilinear,
+    "RESIZE_NEAREST_NEIGHBOR": windows.resize_nearest,
+    "SOFTMAX": _softmax,
+    "SQUARED_DIFFERENCE": _squared_difference,
+    "TRANSPOSE_CONV": windows.transposed,
+}
+RULES: dict[str, Rule] = {op: functools.partial(_for_integers, rule) for op, rule in _FORMS.items()}

@@ -1,0 +1,233 @@
+"""Convolutions, products of matrices, pooling and resizing in TOSA's own operators."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from qjax.definition import Call, Spec
+from qjax.ops.accumulate import has_wide_accumulator, output_multiplier
+from qjax.ops.binary import product_multiplier
+from qjax.ops.windows import Window
+
+from ..lowering import Inexpressible, Operand, Value, from_definition
+from ..lowering.builder import replaced
+from .builder import INT16, INT32, INT48, TosaBuilder
+from .flatbuffer import BILINEAR, NEAREST, TYPE_CODES
+
+
+def finish(builder: TosaBuilder, call: Call, total: Operand, factor: Any, before: Any = 0) -> Value:
+    """An operator's result, from what is left to rescale."""
+    out = call.output
+    y = builder.rescale(total, factor, out.dtype, zero_points=(before, out.zero_point))
+    return builder.clamp(y, *call.bounds())
+
+
+def _fitted(builder: TosaBuilder, x: Operand, window: Window) -> tuple[Operand, tuple[int, ...]]:
+    """`x` without the rows and columns that no window reaches, which TOSA forbids, and its padding."""
+    for side, (before, _) in enumerate(window.padding):
+        reach = (window.output[side] - 1) * window.stride[side] + window.span[side] - before
+        x = builder.along(x, 1 + side, 0, min(reach, window.image[side]))
+    return x, tuple(np.ravel(window.padding).tolist())
+
+
+def _weighted(
+    builder: TosaBuilder,
+    op: str,
+    call: Call,
+    operands: tuple[Operand, Operand, Operand],
+    shape: tuple[int, ...],
+    *,
+    channels: slice = slice(None),
+    **attributes: Any,
+) -> Value:
+    """A convolution and its rescaling, for some output channels. `call` has input, weights and bias."""
+    (x, weights, bias), (x_spec, weight_spec) = operands, call.inputs[:2]
+    if isinstance(weights, Value) or isinstance(bias, Value):
+        raise Inexpressible("its weights or its bias are computed, which needs TOSA's dynamic extension")
+    weight_zeros = np.unique(weight_spec.zero_point)
+    if weight_zeros.size > 1 or (x.dtype == INT16 and x_spec.zero_point):
+        raise Inexpressible("TOSA takes one zero point for the weights, and none for an int16 input")
+    accumulator = INT48 if x.dtype == INT16 else INT32
+    sums = np.zeros(shape[3], accumulator) if bias is None else bias.ravel()[channels].astype(accumulator)
+    zeros = [np.array([x_spec.zero_point], x.dtype), weight_zeros.astype(weights.dtype)]
+    attributes["acc_type"] = TYPE_CODES[accumulator.name]
+    total = builder.emit(op, [x, weights, sums, *zeros], shape, accumulator, **attributes)
+    factor = output_multiplier(call, x_spec, weight_spec)
+    factor = tuple(part[channels] if np.ndim(part) else part for part in factor)
+    bias_spec = None if bias is None else call.inputs[2]
+    is_wide = has_wide_accumulator(x_spec, bias_spec, call.attrs.get("quantized_bias_type", 0))
+    if accumulator == INT48 and not is_wide:
+        total = builder.rescale(total)
+    return finish(builder, call, total, factor)
+
+
+def convolution(
+    builder: TosaBuilder, op: str, call: Call, x: Operand, weights: Operand, bias: Any = None
+) -> Any:
+    window = Window.of(call, x, weights.shape[1:3])
+    x, pad = _fitted(builder, x, window)
+    options: dict[str, Any] = {"pad": pad, "stride": tuple(window.stride), "dilation": tuple(window.dilation)}
+    shape, depth = call.output.shape, x.shape[3]
+    if op == "CONV_2D" and weights.shape[3] == 1 < depth:
+        op, weights = "DEPTHWISE_CONV_2D", builder.transpose(weights, (3, 1, 2, 0))
+    if op == "DEPTHWISE_CONV_2D" and depth == 1:
+        weights = builder.transpose(weights, (3, 1, 2, 0))
+    elif op == "DEPTHWISE_CONV_2D":
+        weights = builder.reshape(weights, (*window.size, depth, shape[3] // depth))
+        return _weighted(builder, "DEPTHWISE_CONV2D", call, (x, weights, bias), shape, **options)
+    groups, parts = depth // weights.shape[3], []
+    count = shape[3] // groups
+    for group in range(groups):
+        channels = slice(group * count, (group + 1) * count)
+        part = builder.along(x, 3, group * weights.shape[3], (group + 1) * weights.shape[3])
+        operands = (part, builder.along(weights, 0, channels.start, channels.stop), bias)
+        parts.append(
+            _weighted(builder, "CONV2D", call, operands, (*shape[:3], count), channels=channels, **options)
+        )
+    return builder.concatenate(parts, 3)
+
+
+def dense(builder: TosaBuilder, op: str, call: Call, x: Operand, weights: Operand, bias: Any = None) -> Any:
+    if isinstance(weights, Value) or isinstance(bias, Value) or call.arithmetic == "litert":
+        return from_definition(builder, op, call, x, weights, bias)
+    units, depth = weights.shape
+    rows = x.size // depth
+    y = _weighted(
+        builder,
+        "CONV2D",
+        call,
+        (builder.reshape(x, (rows, 1, 1, depth)), weights.reshape(units, 1, 1, depth), bias),
+        (rows, 1, 1, units),
+        pad=(0, 0, 0, 0),
+        stride=(1, 1),
+        dilation=(1, 1),
+    )
+    return builder.reshape(y, call.output.shape)
+
+
+def transposed(
+    builder: TosaBuilder, op: str, call: Call, _: Any, weights: Operand, x: Operand, bias: Any = None
+) -> Any:
+    image, size, stride = call.output.shape[1:3], weights.shape[1:3], tuple(call["stride"])
+    before = np.transpose(Window(image, size, stride, (1, 1), call["padding"] == "SAME").padding)[0]
+    for side in range(2):
+        x = builder.along(
+            x, 1 + side, 0, min(x.shape[1 + side], -(-(image[side] + before[side]) // stride[side]))
+        )
+    after = np.subtract(x.shape[1:3], 1) * stride + size - before - image
+    # TFLM widens an int16 bias to 64 bits.
+    bias_spec = None if bias is None else Spec(bias.shape, INT48 if bias.dtype == INT16 else bias.dtype)
+    as_convolution = Call(
+        call.attrs, (call.inputs[2], call.inputs[1], bias_spec), call.outputs, call.arithmetic
+    )
+    return _weighted(
+        builder,
+        "TRANSPOSE_CONV2D",
+        as_convolution,
+        (x, weights, bias),
+        call.output.shape,
+        out_pad=tuple((-np.transpose([before, after])).ravel().tolist()),
+        stride=stride,
+    )
+
+
+def batch_matmul(builder: TosaBuilder, op: str, call: Call, a: Operand, b: Operand) -> Any:
+    zero_points = [spec.zero_point for spec in call.inputs]
+    if call.output.dtype == INT32 or (a.dtype == INT16 and any(zero_points)):
+        return from_definition(builder, op, call, a, b)
+    stack = call.output.shape[:-2]
+
+    def as_stack(x: Operand, adjoint: bool) -> Operand:
+        x = builder.broadcast(
+            builder.reshape(x, (1,) * (len(stack) + 2 - x.ndim) + x.shape), stack + x.shape[-2:]
+        )
+        x = builder.reshape(x, (math.prod(stack), *x.shape[-2:]))
+        return builder.transpose(x, (0, 2, 1)) if adjoint else x
+
+    a, b = as_stack(a, call["adj_x"]), builder.cast(as_stack(b, call["adj_y"]), a.dtype)
+    total = builder.matmul(a, b, INT48 if a.dtype == INT16 else INT32, zero_points)
+    y = finish(builder, call, total, product_multiplier(call))
+    return builder.reshape(y, call.output.shape)
+
+
+def pool(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Any:
+    window = Window.of(call, x, call["window"])
+    # TOSA divides by a product with a 30-bit reciprocal, which rounds like a division below this sum.
+    if op == "AVERAGE_POOL_2D" and math.prod(window.size) << 8 * x.dtype.itemsize >= 2**29:
+        return from_definition(builder, op, call, x)
+    x, pad = _fitted(builder, x, window)
+    attributes = {"kernel": tuple(window.size), "stride": tuple(window.stride), "pad": pad}
+    if op == "MAX_POOL_2D":
+        y = builder.emit("MAX_POOL2D", [x], call.output.shape, x.dtype, **attributes)
+    else:
+        zero = np.zeros(1, x.dtype)
+        y = builder.emit(
+            "AVG_POOL2D",
+            [x, zero, zero],
+            call.output.shape,
+            x.dtype,
+            acc_type=TYPE_CODES["int32"],
+            **attributes,
+        )
+    return builder.clamp(y, *call.bounds())
+
+
+def _resize(
+    builder: TosaBuilder, x: Operand, shape: Any, sides: list[tuple[Fraction, Fraction]], mode: int
+) -> Any:
+    """RESIZE with a step and a first position for each side, and the scale of its sums. None if beyond it."""
+    scale, offset, border = [], [], []
+    for (step, first), source, target in zip(sides, x.shape[1:3], shape[1:3], strict=True):
+        one = math.lcm(step.denominator, first.denominator)
+        beyond = int((first + step * (target - 1) - (source - 1)) * one)
+        if one > 2048 or not 0 < step < 16 or not -16 * one <= beyond < one or max(source, target) >= 2**14:
+            return None
+        scale += [one, int(step * one)]
+        offset.append(int(first * one))
+        border.append(beyond)
+    dtype = x.dtype if mode == NEAREST else INT48 if x.dtype == INT16 else INT32
+    operands = [x, *map(builder.shape, (scale, offset, border))]
+    return builder.emit("RESIZE", operands, shape, dtype, mode=mode), scale[0] * scale[2]
+
+
+def resize_bilinear(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.ndarray) -> Any:
+    shape, centred = call.output.shape, bool(call["half_pixel_centers"])
+    if x.shape in (shape, (shape[0], 1, 1, shape[3])):
+        return builder.broadcast(x, shape)
+    sides = []
+    for source, target in zip(x.shape[1:3], shape[1:3], strict=True):
+        span, steps = (source - 1, target - 1) if call["align_corners"] and target > 1 else (source, target)
+        if x.dtype == np.uint8:
+            sides.append((Fraction(span, steps), centred * (Fraction(span, steps) - 1) / 2))
+        else:
+            step = (1024 * span + steps // 2) // steps
+            sides.append((Fraction(step, 1024), Fraction(centred * (step // 2 - 512), 1024)))
+    # LiteRT blends uint8 in float32, which is exact for weights of seven bits.
+    exact = x.dtype != np.uint8 or all(128 % part.denominator == 0 for side in sides for part in side)
+    resized = _resize(builder, x, shape, sides, BILINEAR) if exact else None
+    if resized is None or (x.dtype == INT16 and resized[1] > 2**13):
+        return from_definition(builder, op, call, x, size)
+    total, one = resized
+    shift = 2 - one.bit_length()
+    if x.dtype == np.uint8:
+        return builder.rescale(total, (2**30, shift), x.dtype, zero_points=(0, 128), once=True)
+    # A multiplier just above a power of two sends ties away from zero.
+    total = builder.rescale(total) if x.dtype == INT16 else total
+    return builder.rescale(total, (2**30 + 1, shift), x.dtype, once=True)
+
+
+def resize_nearest(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.ndarray) -> Any:
+    shape = call.output.shape
+    factors = [target // source for source, target in zip(x.shape[1:3], shape[1:3], strict=True)]
+    pixels = np.arange(math.prod(x.shape[1:3]), dtype=np.int32).reshape(1, *x.shape[1:3], 1)
+    specs = [Spec(replaced(replaced(s, 0, 1), 3, 1), INT32) for s in (x.shape, shape)]
+    (picked,) = from_definition(
+        builder, op, Call(call.attrs, (specs[0], call.inputs[1]), (specs[1],)), pixels, size
+    )
+    if x.dtype.itemsize < 4 and np.array_equal(picked, pixels.repeat(factors[0], 1).repeat(factors[1], 2)):
+        sides = [(Fraction(1, factor), Fraction(1 - factor, 2 * factor)) for factor in factors]
+        if resized := _resize(builder, x, shape, sides, NEAREST):
+            return resized[0]
+    return from_definition(builder, op, call, x, size)
