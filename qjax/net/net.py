@@ -39,6 +39,8 @@ class Net:
     _source: Recognised
     _plan: Plan
     _ranges: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _requantized: Any = None
+    """From `(source, formats)` to the net that the same call of `trace` gives in other formats."""
 
     def __repr__(self) -> str:
         return summary(self._plan, self.target.name)

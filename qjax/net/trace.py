@@ -60,15 +60,19 @@ def trace(
             raise QjaxError(
                 "an integer graph keeps the formats of its inputs and outputs, so none can be pinned"
             )
-        graph = from_graph.trainable(model).replace(target=target)
-        formats.require_matches(graph)
-        plan, ranges = from_graph.plan_integer_graph(graph, formats)
-        plan = dataclasses.replace(plan, taps=logits_of(plan.graph)) if logits else plan
-        return Net(from_graph.recognised(plan.graph, plan.sources), plan, ranges)
+        return _from_integers(from_graph.trainable(model).replace(target=target), formats, logits)
     else:
         graph = from_graph.trainable(model)
         source = from_graph.recognised(graph, from_graph.float_parameters(graph))
     return quantized(source, formats, target, pin_inputs, pin_outputs, feedback, logits, rewrite)
+
+
+def _from_integers(graph: Graph, formats: Formats, logits: bool) -> Net:
+    formats.require_matches(graph)
+    plan, ranges = from_graph.plan_integer_graph(graph, formats)
+    plan = dataclasses.replace(plan, taps=logits_of(plan.graph)) if logits else plan
+    source = from_graph.recognised(plan.graph, plan.sources)
+    return Net(source, plan, ranges, _requantized=lambda _, formats: _from_integers(graph, formats, logits))
 
 
 def quantized(
@@ -92,4 +96,6 @@ def quantized(
         graph, rewrites = targets.fit(graph, target, formats.dtype_of)
         graph = graph.replace(rewrites=tuple(rewrites))
     plan = plan_float_graph(graph, formats, target, *pins, state)
-    return Net(source, dataclasses.replace(plan, taps=logits_of(plan.graph)) if logits else plan)
+    plan = dataclasses.replace(plan, taps=logits_of(plan.graph)) if logits else plan
+    options = target, pin_inputs, pin_outputs, feedback, logits, rewrite
+    return Net(source, plan, _requantized=lambda source, formats: quantized(source, formats, *options))
