@@ -57,7 +57,7 @@ def distillation_loss(
     return loss
 
 
-def relative_error(output: jax.Array, wanted: jax.Array) -> jax.Array:
+def _relative_error(output: jax.Array, wanted: jax.Array) -> jax.Array:
     """The squared error as a share of the mean square, so that outputs of any size count alike."""
     finite = jnp.isfinite(wanted)  # Masked outputs saturate, whatever is learned.
     output, wanted = jnp.where(finite, output, 0), jnp.where(finite, wanted, 0)
@@ -66,7 +66,7 @@ def relative_error(output: jax.Array, wanted: jax.Array) -> jax.Array:
 
 def _gap(output: jax.Array, wanted: jax.Array, temperature: float | None) -> jax.Array:
     if temperature is None:
-        return relative_error(output, wanted)
+        return _relative_error(output, wanted)
     divergence = optax.kl_divergence(
         jax.nn.log_softmax(output / temperature), jax.nn.softmax(wanted / temperature)
     )

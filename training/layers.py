@@ -43,7 +43,7 @@ class Layer:
         return np.moveaxis(matrices.mT.reshape(self.channels, *others), 0, self.axis)
 
     def patches(self, inputs: np.ndarray) -> np.ndarray:
-        """What the weights multiply, as (group, position, term), at positions that depend on the shape alone."""
+        """What the weights multiply, as (group, position, term). The shape alone decides the positions."""
         if self.node.op == "FULLY_CONNECTED":
             rows = inputs.reshape(-1, self.weights.shape[-1])
             return rows[_some(len(rows), rows.shape[1])][None]

@@ -111,8 +111,8 @@ class Observations:
                 (low, high), (lowest, highest) = self._spans[branch], self._spans[node.output]
                 warnings.warn(
                     f"{node.place}: branch {node.inputs.index(branch)} ({self._origin(branch)}) spans "
-                    f"{low:.3g} to {high:.3g}, and keeps about {int(width / scale) + 1} level(s) of the range "
-                    f"{lowest:.3g} to {highest:.3g} that the branches share. Return them as two outputs, "
+                    f"{low:.3g} to {high:.3g}, and keeps about {int(width / scale) + 1} level(s) of the "
+                    f"range {lowest:.3g} to {highest:.3g} that the branches share. Return them as two outputs, "
                     "or bring them to like sizes before joining them",
                     QjaxWarning,
                     stacklevel=4,

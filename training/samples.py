@@ -50,8 +50,8 @@ def checked_batches(net: Net, batches: Iterable[Any]) -> Iterator[Inputs]:
 
 def _flat(net: Net, batch: Any) -> Inputs:
     tensors, arguments = net._plan.real_inputs, net._source.in_tree.children()
-    several = isinstance(batch, tuple | list) and jax.tree.structure(batch) not in arguments[:1]
-    given = tuple(batch) if several or (isinstance(batch, tuple) and len(arguments) > 1) else (batch,)
+    alone = [jax.tree.structure(batch)] == arguments or not isinstance(batch, tuple | list)
+    given = (batch,) if alone else tuple(batch)
     if len(given) != len(arguments):
         raise QjaxError(
             f"it has {len(given)} arrays, and the model takes {len(arguments)}; "
@@ -126,3 +126,8 @@ def unpadded(values: Any, count: int, size: int) -> np.ndarray:
     """The part of a chunk's result that comes from its first `count` samples."""
     values = np.asarray(values)
     return values if count == size else values[: len(values) // size * count]
+
+
+def without_padding(net: Net, inputs: Inputs, count: int) -> tuple[Any, ...]:
+    """A chunk as the batch that a user would give."""
+    return net._source.in_tree.unflatten(_rows(net, inputs, slice(count)))

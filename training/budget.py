@@ -1,0 +1,49 @@
+"""A board's limits, and Vela's figures against them."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from qjax.errors import QjaxError
+
+if TYPE_CHECKING:
+    from qjax.export import Estimate
+
+FIGURES = {"flash": "file_size", "sram": "sram", "cycles": "cycles"}
+"""The field of an estimate that each limit holds."""
+UNITS = {"flash": "bytes of flash", "sram": "bytes of SRAM", "cycles": "cycles"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    limits: Mapping[str, int]
+
+    @classmethod
+    def parse(cls, target: Any, **given: Any) -> "Budget":
+        """What is not given is the target's."""
+        limits = {}
+        for name, limit in given.items():
+            if (limit := getattr(target, name, None) if limit is None else limit) is None:
+                continue
+            if (
+                isinstance(limit, bool)
+                or not isinstance(limit, numbers.Real)
+                or not 1 <= float(limit) < 2**63
+            ):
+                raise QjaxError(f"`{name}` is {limit!r}, and must be a positive number of {UNITS[name]}")
+            limits[name] = int(float(limit))
+        if not limits:
+            raise QjaxError(
+                "there is no budget: give `flash`, `sram` or `cycles`, or trace for a target with one"
+            )
+        return cls(limits)
+
+    def exceeded(self, estimate: "Estimate") -> list[str]:
+        return [name for name, limit in self.limits.items() if getattr(estimate, FIGURES[name]) > limit]
+
+    def describe(self, estimate: "Estimate", names: Any = None) -> str:
+        return "; ".join(
+            f"{getattr(estimate, FIGURES[name]):,} {UNITS[name]}, against a budget of {self.limits[name]:,}"
+            for name in names or self.limits
+        )
