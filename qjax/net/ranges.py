@@ -8,7 +8,7 @@ alike, and leaves the range as it was.
 The entry of a weight or a bias may also hold corrections to that constant; see `corrected`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -63,6 +63,17 @@ def format_covering(low: Array, high: Array, dtype: np.dtype) -> tuple[Array, Ar
     return scale, rounded if xp is np else lax.stop_gradient(rounded) + (
         zero_point - lax.stop_gradient(zero_point)
     )
+
+
+def formats_covering(low: Array, high: Array, dtypes: Sequence[np.dtype]) -> tuple[Array, Array]:
+    """`format_covering` for vectors, with a type for each element."""
+    high = jnp.where((low >= 0) & (high <= 0), 1, high)
+    scale, zero_point = low, low
+    for dtype in dict.fromkeys(dtypes):
+        chosen = np.array([other == dtype for other in dtypes])
+        its_scale, its_zero_point = format_covering(low, high, dtype)
+        scale, zero_point = jnp.where(chosen, its_scale, scale), jnp.where(chosen, its_zero_point, zero_point)
+    return scale, zero_point
 
 
 def activation_entry(scale: Array, zero_point: Array) -> dict[str, Array]:

@@ -1,0 +1,77 @@
+import functools
+
+import numpy as np
+import pytest
+from training_cases import classifier, dense_params, error, mlp, normal
+
+import qjax
+from qjax import QjaxError, export, training
+
+X = normal(0, 128, 64)
+
+
+def two_paths(params, x):
+    return x @ params["main"] + (x @ params["faint"]) * 0.02
+
+
+@functools.cache
+def lopsided():
+    """Two layers of one size, of which one hardly matters."""
+    params = {"main": normal(1, 64, 96), "faint": normal(2, 64, 96)}
+    return qjax.trace(two_paths, X[:1], params=params)
+
+
+def test_the_bits_go_where_they_matter_and_vela_confirms_the_size(tmp_path):
+    net = lopsided()
+    budget = int(0.8 * export.estimate(net).file_size)
+    best = training.search_precision(
+        net, iter([X]), flash=budget, weights=["int2", "int8"], activations=["int8"]
+    )
+    assert best.weights == {"main": "int8", "faint": "int2"}
+    export.compile(best.net.freeze(best.params), tmp_path / "model.tflite", net.target)
+    assert (tmp_path / "model.tflite").stat().st_size == best.estimate.file_size <= budget
+    assert best.error == pytest.approx(error(best.net, best.params, X), rel=1e-3)
+
+
+def test_a_budget_that_cannot_be_met_gives_both_numbers():
+    with pytest.raises(QjaxError, match=r"cannot be met.*int2.*[\d,]+ cycles, against a budget of 10\b"):
+        training.search_precision(classifier()[0], [X[:, :16]], cycles=10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "no budget"),
+        ({"sram": -5}, "`sram` is -5"),
+        ({"flash": "1MB"}, "number of bytes"),
+        ({"flash": 10, "weights": ["int9"]}, "int2, int3"),
+        ({"flash": 10, "activations": []}, "int8, int16"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises(QjaxError, match=message):
+        training.search_precision(classifier()[0], [X[:, :16]], **arguments)
+
+
+@pytest.mark.slow
+def test_int16_goes_where_an_outlier_is_if_sram_allows():
+    params = dense_params(64, 256, 256, 8, 4)
+    params["layer2"]["bias"][0] = 300
+    params["layer3"]["kernel"][0] = 0
+    net = qjax.trace(mlp, X[:1], params=params)
+    all_wide = export.estimate(qjax.trace(mlp, X[:1], params=params, activations="int16"))
+    best = training.search_precision(net, [X], sram=all_wide.sram - 1, weights=["int8"])
+    assert best.activations == {"*": "int8", "layer2": "int16", "layer3": "int16"}
+    assert best.error < 0.1 * error(net, training.calibrate(net, [X]), X)
+    again = qjax.trace(mlp, X[:1], params=params, weights=best.weights, activations=best.activations)
+    np.testing.assert_array_equal(again.apply(best.params, X), best.net.apply(best.params, X))
+
+
+@pytest.mark.slow
+def test_an_integer_file_is_narrowed_to_its_targets_budget(zoo, rng):
+    graph = export.load(zoo("mlperf_resnet8_int8"))
+    board = qjax.target("ethos-u55-128", flash=60_000)
+    images = rng.uniform(0, 255, (32, 32, 32, 3)).astype(np.float32)
+    best = training.search_precision(qjax.trace(graph, target=board, logits=True), [images])
+    assert 50_000 < best.estimate.file_size <= 60_000
+    assert qjax.check(best.net.freeze(best.params)).ok
