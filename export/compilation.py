@@ -1,5 +1,6 @@
 """Compiling a graph for a target: the file that a board loads."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from qjax import targets
 from qjax.errors import QjaxError
 from qjax.graph import Graph
+from qjax.targets.deviations import is_misread
 
 from . import c_source, tflite, vela
 from .atomic import write_atomically
@@ -56,12 +58,16 @@ def run_vela(
         raise QjaxError(f"Vela does not compile for {target}; it does for {', '.join(vela.ACCELERATORS)}")
     if is_compiled(graph):
         raise QjaxError("Vela has compiled this model already: use the model that it was compiled from")
+    graph.verify()
+    closed = {t: dataclasses.replace(t, shape_signature=None) for t in graph.tensors if is_misread(t)}
     given = {option: value for option, value in options.items() if value is not None}
     board: dict[str, Any] = {
         "memory_mode": target.memory_mode,
         "arena_cache_size": target.sram and min(target.sram, _LARGEST_ARENA),
     }
-    return vela.compile_bytes(tflite.publish(graph), target.accelerator, steps=steps, **board | given)
+    return vela.compile_bytes(
+        tflite.write(graph.with_tensors(closed)), target.accelerator, steps=steps, **board | given
+    )
 
 
 def compile(graph: Model, path: str | os.PathLike[str], target: TargetLike = None, **options: Any) -> None:

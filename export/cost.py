@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from qjax.graph import Graph, Node
+from qjax.graph.state import STRUCTURAL, callees
 from qjax.text import printable
 
 from . import vela
@@ -105,7 +106,10 @@ def estimate(model: Any, target: TargetLike = None, *, params: Any = None, **opt
             model = model.freeze(model.params if params is None else params)
     graph = as_graph(model, "estimate")
     chosen = choose_target(graph, target)
-    compiled = run_vela(graph, chosen, options, steps=True)
+    compiled = run_vela(graph, chosen, options, steps=not graph.subgraphs)
+    alone = _without_subgraphs(graph)
+    # Vela reports the layers of only the subgraph that it compiles last.
+    steps = run_vela(alone, chosen, options, steps=True).steps if graph.subgraphs else compiled.steps
     summary = compiled.summary
     return Estimate(
         target=chosen.name,
@@ -118,24 +122,41 @@ def estimate(model: Any, target: TargetLike = None, *, params: Any = None, **opt
         flash=summary.flash,
         dram=summary.dram,
         file_size=len(compiled.model),
-        layers=_layers(graph, compiled.steps),
+        layers=_layers(graph, steps),
     )
+
+
+def _without_subgraphs(graph: Graph) -> Graph:
+    """The main graph, with an operator unknown to Vela for each IF and WHILE, and no CALL_ONCE."""
+    nodes = [
+        dataclasses.replace(node, op="subgraph", attrs={"custom_options": b""})
+        if callees(graph, node)
+        else node
+        for node in graph.nodes
+        if node.op != "CALL_ONCE"
+    ]
+    return graph.replace(nodes=nodes, subgraphs=())
 
 
 def _layers(graph: Graph, steps: tuple[vela.Step, ...]) -> tuple[LayerCost, ...]:
     producers = {tensor.name: index for index, node in enumerate(graph.nodes) for tensor in node.outputs}
+    positions = [index for index, node in enumerate(graph.nodes) if node.op != "CALL_ONCE"]
     by_node = defaultdict(list)
     index = 0
     for step in steps:
         # A step that Vela adds of its own accord counts towards its tensor's producer, or else the layer before.
-        index = producers.get(step.tensor, index) if step.operator is None else step.operator
+        index = producers.get(step.tensor, index) if step.operator is None else positions[step.operator]
         by_node[index].append(step)
     return tuple(_layer(index, node, by_node[index]) for index, node in enumerate(graph.nodes))
 
 
 def _layer(index: int, node: Node, steps: list[vela.Step]) -> LayerCost:
-    on_npu = all(step.on_npu for step in steps)
-    constants = sum(t.data.nbytes for t in set(node.inputs) if t is not None and t.data is not None)
+    on_npu = node.op not in STRUCTURAL and all(step.on_npu for step in steps)
+    constants = sum(
+        t.data.nbytes
+        for t in set(node.inputs)
+        if t and t.data is not None and (t.scale is not None or not on_npu)
+    )
     return LayerCost(
         index=index,
         name=node.name,

@@ -139,8 +139,9 @@ class Emulator:
         if at_outputs is None:
             return None
         computed = [
-            t for node in graph.nodes for t in node.outputs if node.op != "VAR_HANDLE" and not t.variable
+            t for node in graph.nodes for t in node.outputs if t.scale is not None or t in graph.outputs
         ]
+        computed = [tensor for tensor in computed if tensor not in graph.variables]
         exposed = graph.replace(outputs=computed, signatures=())
         try:
             emulator = Emulator(exposed, self._target, self._options)

@@ -56,8 +56,9 @@ class Schedule:
         self.npu_operators: list[NpuOperator] = []
         self._parts: list[_Part] = []
         for group in [graph.nodes] if groups is None else groups:
-            for alone, nodes in itertools.groupby(group, self._runs_alone):
-                self._parts += map(self._single, nodes) if alone else [self._operators(list(nodes))]
+            for alone, members in itertools.groupby(group, self._runs_alone):
+                nodes = list(members)
+                self._parts += map(self._single, nodes) if alone else [self._operators(nodes)]
 
     def run(self, state: State, inputs: Sequence[np.ndarray], samples: int) -> tuple[State, list[np.ndarray]]:
         frame = _Frame(self.graph, state, inputs, samples)

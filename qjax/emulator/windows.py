@@ -206,6 +206,7 @@ def decode_convolution(
 class Pool:
     window: Window
     mode: int
+    channels: int
     bias: np.ndarray | int = 0
     scale: Scale | None = None
 
@@ -217,6 +218,8 @@ class Pool:
     def assumption(self) -> str | None:
         if self.mode == _AVERAGE and self.scale is None:
             return "a padded average pool divides as TFLM does, to the nearest and away from zero"
+        if self.mode == _REDUCE_SUM and self.channels > 1:
+            return "a sum over the depth that has several output channels writes the same to each"
         return None
 
     def __call__(self, memory: Memory) -> np.ndarray:
@@ -248,11 +251,9 @@ def _reduce(operation: np.ufunc, windows: np.ndarray) -> np.ndarray:
 def decode_pool(registers: Registers, mode: int, ofm: FeatureMap, shadow: Shadow) -> Pool:
     if mode > _REDUCE_SUM:
         raise StreamError(f"there is no pooling mode {mode}")
-    if mode == _REDUCE_SUM and ofm.shape[2] != 1:
-        raise StreamError(f"a sum over the depth has one output channel, not {ofm.shape[2]}")
     depth = registers["IFM_DEPTH_M1"] + 1 if mode == _REDUCE_SUM else ofm.shape[2]
     window = _decode_window(registers, ofm, depth, shadow)
     divides = mode == _AVERAGE and window.padded != window.inside
     if divides or (mode == _MAX and not registers.field("OFM_PRECISION", 8)):
-        return Pool(window, mode)
-    return Pool(window, mode, *_decode_scale(registers, ofm.shape[2], shadow))
+        return Pool(window, mode, ofm.shape[2])
+    return Pool(window, mode, ofm.shape[2], *_decode_scale(registers, ofm.shape[2], shadow))

@@ -20,6 +20,8 @@ from .agreement import tflm_ratio, vela_product_ratio, vela_weighted_ratio
 from .definition import rule
 
 _RARELY = "a few results can differ from TFLM's by 1"
+_TIE_MARGIN = 1e-3
+"""In steps: several times the error of the runtimes' float32 and fixed-point functions."""
 _SAME_FORMAT = "give the result its input's scale and zero point"
 
 
@@ -156,9 +158,8 @@ def multiplier(node: Node) -> str | None:
 
 def _has_one_weight_scale(node: Node) -> bool:
     is_uint8 = on.main_input(node).dtype == np.uint8
-    return (
-        is_uint8
-        or (node.op != "BATCH_MATMUL" or node.inputs[0].dtype == np.int8)
+    return is_uint8 or (
+        (node.op != "BATCH_MATMUL" or node.inputs[0].dtype == np.int8)
         and (node.op not in on.CONVOLUTIONS and np.size(on.weights(node).scale) == 1)
     )
 
@@ -228,6 +229,11 @@ def table(node: Node) -> str | None:
         exact = result.zero_point + _TABLES[node.op](node, _steps(x) * x.scale) / result.scale
         # Vela converts to int32 before it clamps.
         vela = np.clip(np.where(exact < 2**31, round_half_away(exact), -math.inf), *result.spec.limits)
+        near_tie = np.abs(exact % 1 - 0.5) < _TIE_MARGIN
+    low, high = result.spec.limits
+    unusual = node.op == "TANH" and (result.scale, result.zero_point) != (2**-7, low + 128)
+    if not (unusual or np.any(exact >= 2**31) or np.any(near_tie & (low < exact) & (exact < high))):
+        return None  # which spares compiling the runtime's kernel
     return _largest_difference(vela, _reference(node, _values(x).astype(x.dtype)))
 
 
@@ -294,6 +300,40 @@ def sum_rounding(node: Node) -> str | None:
 
 
 @rule(
+    "differs.dropped-axis",
+    "REDUCE_MAX REDUCE_MIN SUM",
+    "Vela mistakes the result's shape where a reduction drops an axis that follows one of some size.",
+    "keep the reduced axes, and reshape afterwards",
+)
+def dropped_axis(node: Node) -> str | None:
+    x, shape = node.inputs[0], node.output.shape
+    axes = [axis % len(x.shape) for axis in on.integers(node.inputs[1])]
+    if len(shape) == len(x.shape):
+        return None
+    if axes[0 if node.op == "SUM" else -1] == len(x.shape) - 1:
+        reshaped_first = node.op == "SUM" and (len(x.shape) > 3 or x.zero_point)
+        wrong = not reshaped_first and math.prod(shape[-1:]) > 1
+    else:
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        wrong = node.op != "SUM" and (1,) * (len(kept) - len(shape)) + shape != kept
+    return (
+        f"Vela lays {on.by(shape)} over the wrong axes of {on.by(x.shape)}, so the results are wrong" * wrong
+    )
+
+
+@rule(
+    "differs.mirror-axis",
+    "MIRROR_PAD",
+    "Vela mirrors only the height and the width.",
+    "transpose or reshape so that the padded axis is the height or the width",
+)
+def mirror_axis(node: Node) -> str | None:
+    amounts = np.reshape(on.integers(node.inputs[1]), (-1, 2))
+    ignored = [axis for axis, pair in enumerate(amounts) if pair.any() and len(amounts) - axis not in (2, 3)]
+    return f"Vela does not pad axes {ignored}, so the results are wrong" * bool(ignored)
+
+
+@rule(
     "differs.transpose",
     "TRANSPOSE",
     "Vela transposes uint8 as int8, and clamps the result at 0.",
@@ -316,6 +356,47 @@ def lost_bias(node: Node) -> str | None:
     bias = on.bias(node)
     lost = on.weights(node).data is None and bias is not None and (bias.data is None or bias.data.any())
     return "its weights are computed, and Vela then leaves out the bias" * bool(lost)
+
+
+@rule(
+    "differs.bias-range",
+    on.WEIGHTED,
+    "The NPU's bias has 40 bits with its sign, and Vela accepts one more.",
+    "widen the weights' scale",
+    needs_scales=lambda node: getattr(on.bias(node), "dtype", None) == np.int64,
+)
+def wide_bias(node: Node) -> str | None:
+    bias = on.bias(node)
+    wraps = bias is not None and bias.data is not None and np.any(bias.data.astype(np.int64) + 2**39 >> 40)
+    return "a bias is beyond 2^39, and wraps around on the NPU" * bool(wraps)
+
+
+@rule(
+    "differs.matmul-rank",
+    "BATCH_MATMUL",
+    "Vela multiplies only the matrices along the last two batch axes.",
+    "merge the batch axes with a reshape",
+)
+def matmul_rank(node: Node) -> str | None:
+    shape = node.output.shape
+    return f"Vela computes only the first {on.by(shape[-4:])} of {on.by(shape)}" * (math.prod(shape[:-4]) > 1)
+
+
+def is_misread(tensor: Tensor) -> bool:
+    """Vela takes an open first axis to have size 1, whatever size is stored."""
+    return (tensor.shape_signature or ())[:1] == (-1,) and tensor.shape[:1] != (1,)
+
+
+@rule(
+    "differs.open-axis",
+    None,
+    "Vela takes an open first axis to have size 1, whatever size the file stores.",
+    "compile it with `qjax.export.compile`, which closes the axis first",
+)
+def open_axis(node: Node) -> str | None:
+    for tensor in filter(is_misread, on.tensors(node)):
+        return f"Vela's own command line would compile {tensor.name} with 1 row, and it has {tensor.shape[0]}"
+    return None
 
 
 # The runtimes copy integers through these as they are. Vela converts what is listed.
@@ -361,8 +442,13 @@ DEVIATIONS = (
     int16,
     sum_axes,
     sum_rounding,
+    dropped_axis,
+    mirror_axis,
     transpose,
     lost_bias,
+    wide_bias,
+    matmul_rank,
+    open_axis,
     changed_format,
 )
 """For the operators that an Ethos-U55 or U65 runs."""

@@ -1,0 +1,162 @@
+"""Streams assembled here, for what Vela seldom emits and for what it never should."""
+
+import struct
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from ethosu import mlw_codec
+from ethosu.vela.ethos_u55_regs import ethos_u55_regs as arm
+
+from qjax import QjaxError, emulator
+from qjax.emulator import stream
+from qjax.emulator.compression import decompress
+from qjax.emulator.scaling import Rounding, Scale
+
+CODES = {name: code for code, name in {**stream.REGISTERS, **stream.OPERATIONS}.items()}
+U55_128, U65_256, U85_256 = 7, 1 << 28 | 8, 2 << 28 | 8
+
+
+def assemble(configuration=U55_128, **commands):
+    """A payload of commands in the order given, and STOP."""
+    words = []
+    for name, value in {**commands, "STOP": 0}.items():
+        if CODES[name] & 0x4000:
+            words += [CODES[name] | (value >> 32 & 0xFF) << 16, value & 0xFFFFFFFF]
+        else:
+            words.append(CODES[name] | (value & 0xFFFF) << 16)
+    return b"COP1" + struct.pack(f"<{4 + len(words)}I", 1, configuration, 0, 2 | len(words) << 16, *words)
+
+
+def copy(**changes):
+    """Registers with which an average pool copies 4x4x2 int8 values from address 0 to 32."""
+    registers = {"OFM_HEIGHT_M1": 3, "OFM_WIDTH_M1": 3, "OFM_DEPTH_M1": 1, "OFM_SCALE": 1, "OFM_BASE0": 32}
+    for name in ("IFM", "OFM"):
+        layout = {"REGION": 1, "STRIDE_Y": 8, "STRIDE_X": 2, "WIDTH0_M1": 3, "HEIGHT0_M1": 3, "HEIGHT1_M1": 3}
+        registers |= {f"{name}_{key}": value for key, value in layout.items()}
+    types = {"IFM_PRECISION": 1, "OFM_PRECISION": 0x101, "ACTIVATION_MIN": -128, "ACTIVATION_MAX": 127}
+    return registers | types | changes
+
+
+def run(payload, constants=b""):
+    """The upper 32 of 64 bytes, for two samples whose lower ones count up."""
+    memory = {1: np.zeros((2, 64), np.uint8)}
+    memory[1][:, :32] = np.arange(64).reshape(2, 32)
+    emulator.decode(payload, constants, {1: 64}).run(memory)
+    return memory[1][:, 32:]
+
+
+SAMPLES = np.arange(64).reshape(2, 4, 4, 2)
+
+
+def test_the_commands_are_arms():
+    theirs = {code.name[8:]: code.value for code in arm.cmd0 if code.name.startswith("NPU_SET_")}
+    theirs |= {code.name[7:]: code.value for code in arm.cmd0 if code.name.startswith("NPU_OP_")}
+    theirs |= {code.name[8:]: code.value | 0x4000 for code in arm.cmd1}
+    assert {name: code for name, code in theirs.items() if not name.startswith("USER_DEFINED")} == CODES
+
+
+def test_four_tiles():
+    corners = {"IFM_BASE0": 20, "IFM_BASE1": 16, "IFM_BASE2": 4, "IFM_BASE3": 0}
+    cuts = {"IFM_WIDTH0_M1": 1, "IFM_HEIGHT0_M1": 1, "IFM_HEIGHT1_M1": 1}
+    result = run(assemble(**copy(**corners, **cuts), POOL=1))
+    np.testing.assert_array_equal(result.reshape(SAMPLES.shape), np.roll(SAMPLES, (2, 2), (1, 2)))
+
+
+@pytest.mark.parametrize("configuration", [U55_128, U65_256])
+def test_a_negative_stride_reverses(configuration):
+    result = run(assemble(configuration, **copy(OFM_BASE0=56, OFM_STRIDE_Y=-8), POOL=1))
+    np.testing.assert_array_equal(result.reshape(SAMPLES.shape), SAMPLES[:, ::-1])
+
+
+@pytest.mark.parametrize("source_region", [0, 1])
+def test_dma_scatters_in_three_dimensions(source_region):
+    regions = {"DMA0_SRC_REGION": source_region, "DMA0_DST_REGION": 1 | 2 << 9, "DMA0_DST": 32}
+    shape = {"DMA0_LEN": 2, "DMA0_SIZE0": 3, "DMA0_SIZE1": 2, "DMA0_SKIP0": 2, "DMA0_SKIP1": 10}
+    result = run(assemble(U65_256, **regions, **shape, DMA_START=0), bytes(range(32, 44)))
+    expected = np.zeros((2, 4, 4), int)
+    expected[:, :3, :2] = np.arange(32, 44).reshape(2, 3, 2)
+    np.testing.assert_array_equal(result[1], expected.ravel())
+
+
+def test_a_staged_constant_reaches_the_operation_that_reads_it():
+    staged = {"DMA0_DST_REGION": 1, "DMA0_LEN": 32, "DMA_START": 0}
+    memory = {1: np.zeros((2, 64), np.uint8)}
+    emulator.decode(assemble(**staged, **copy(), POOL=1), bytes(range(32)), {1: 64}, [(1, 32, 32)]).run(
+        memory
+    )
+    np.testing.assert_array_equal(memory[1][:, 32:], [range(32)] * 2)
+
+
+def exactly_scaled(value, multiplier, shift, rounding):
+    exact = Fraction(value * multiplier, 2**shift)
+    if rounding == Rounding.TRUNCATE:
+        return int(exact)
+    if rounding == Rounding.NATURAL or shift <= 31:
+        return (exact + Fraction(1, 2)) // 1
+    high = Fraction((value * multiplier + 2**30) >> 31, 2 ** (shift - 31))
+    return int(high + Fraction(1 if high > 0 else -1, 2))
+
+
+@pytest.mark.parametrize("rounding", Rounding)
+@pytest.mark.parametrize("bits", [8, 31, 40])
+def test_scaling_is_exact_beyond_64_bits(rng, rounding, bits):
+    values, shifts = rng.integers(-(2**bits), 2**bits, (40, 64)), np.arange(64)
+    multipliers = np.where(rng.random(64) < 0.5, rng.integers(0, 2**32, 64), 1 << rng.integers(0, 32, 64))
+    expected = [
+        [exactly_scaled(*map(int, each), rounding) for each in zip(row, multipliers, shifts, strict=True)]
+        for row in values
+    ]
+    scaled = Scale(multipliers, shifts, rounding)(values.copy())
+    np.testing.assert_array_equal(scaled.clip(-(2**40), 2**40), np.clip(expected, -(2**40), 2**40))
+
+
+@pytest.mark.parametrize("density", [1, 0.7, 0.2, 0.01, 0])
+@pytest.mark.parametrize("spread", [0.7, 4, 30, 1000])
+def test_decompression_undoes_arms_compression(rng, density, spread):
+    smooth = rng.normal(0, spread, 3000).round().clip(-255, 255)
+    few = rng.choice(rng.integers(-255, 256, 7), 1500)
+    weights = (np.concatenate([smooth, few, smooth[:500] // 4]) * (rng.random(5000) < density)).astype(int)
+    np.testing.assert_array_equal(decompress(bytes(mlw_codec.encode(weights.tolist())), 5000), weights)
+
+
+def test_weights_that_are_cut_short_or_too_many_are_refused(rng):
+    data = bytes(mlw_codec.encode(rng.integers(-20, 20, 400).tolist()))
+    for size in range(len(data.rstrip(b"\xff")) - 1):
+        with pytest.raises(QjaxError, match="truncated"):
+            decompress(data[:size], 400)
+    with pytest.raises(QjaxError, match="more than the 399"):
+        decompress(data, 399)
+
+
+GOOD = assemble(**copy(), POOL=1)
+DAMAGED = {
+    "not with COP1": b"COP3" + GOOD[4:],
+    "payload is truncated": GOOD[:-4],
+    "without a STOP": GOOD[:-4] + struct.pack("<I", CODES["IRQ"]),
+    "unknown command 0x0004 at byte 0": GOOD[:20] + struct.pack("<I", 4) + GOOD[24:],
+    "unknown driver action 9": GOOD[:4] + struct.pack("<I", 9) + GOOD[8:],
+    "for ethos-u85-256": assemble(U85_256),
+    "unknown NPU": assemble(3),
+    "the OFM covers bytes 33 to 65 of region 1, which has 64": assemble(**copy(OFM_BASE0=33), POOL=1),
+    "the IFM covers bytes -24 to 8": assemble(**copy(IFM_STRIDE_Y=-8), POOL=1),
+    "the IFM is in region 5": assemble(**copy(IFM_REGION=5), POOL=1),
+    "overwrite the constants": assemble(**copy(OFM_REGION=0), POOL=1),
+    "overwrite itself": assemble(**copy(OFM_STRIDE_Y=0, OFM_HEIGHT_M1=999, OFM_HEIGHT0_M1=999), POOL=1),
+    "the IFM would be -5x4x2": assemble(**copy(IFM_PAD_TOP=9), POOL=1),
+    "too large": assemble(**copy(KERNEL_WIDTH_M1=65535, KERNEL_HEIGHT_M1=65535), POOL=1),
+    "reserved value 3": assemble(**copy(IFM_UPSCALE=3), POOL=1),
+    "no pooling mode 3": assemble(**copy(), POOL=3),
+    "no elementwise mode 10": assemble(**copy(), ELEMENTWISE=10),
+    "no DMA has filled": assemble(**copy(ACTIVATION=16), POOL=1),
+    "weights are truncated": assemble(**copy(), CONV=0),
+    "the weight stream covers bytes 0 to 80": assemble(**copy(WEIGHT_LENGTH=80), CONV=0),
+    "the source covers bytes 0 to 65": assemble(DMA0_DST_REGION=1, DMA0_LEN=65, DMA_START=0),
+    "bytes 24576 to 24592 of SHRAM": assemble(DMA0_DST_REGION=256, DMA0_DST=24576, DMA0_LEN=16, DMA_START=0),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGED)
+def test_a_damaged_stream_is_refused(message):
+    with pytest.raises(QjaxError, match=message):
+        run(DAMAGED[message], bytes(64))

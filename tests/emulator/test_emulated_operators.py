@@ -1,0 +1,72 @@
+"""Random operators give the runtimes' integers on the emulator, unless `check` warns that they may not."""
+
+import numpy as np
+import pytest
+from side_by_side import defined_inputs, differences, on_npu, warnings
+
+from qjax import export
+from qjax.export.vela import ACCELERATORS
+from qjax.graph import Graph, Node, Tensor
+from support import oracles
+from support.graphs import random_inputs
+from support.random_operators import OPERATORS
+
+EXECUTED = ACCELERATORS[:6]
+WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
+LEGACY = ["--debug-force-legacy-core"]
+
+
+def assert_exact(rng, target, count, ops=OPERATORS, **options):
+    graphs = [graph for graph in on_npu(rng, target, count, ops) if not warnings(graph, target)]
+    found = differences(graphs, [defined_inputs(rng, graph, 4) for graph in graphs], target, **options)
+    assert [(graph.nodes, largest) for graph, largest in zip(graphs, found, strict=True) if largest] == []
+    assert found.count(0) > 0.7 * count
+
+
+@pytest.mark.parametrize("target", EXECUTED)
+def test_a_sample_of_operators(rng, target):
+    assert_exact(rng, target, 24, [*WEIGHTED, *OPERATORS[EXECUTED.index(target) :: 6]])
+
+
+def test_the_legacy_compiler(rng):
+    ops = [*WEIGHTED, "ADD", "AVERAGE_POOL_2D", "MAX_POOL_2D", "SOFTMAX", "TANH", "RESIZE_BILINEAR", "MEAN"]
+    assert_exact(rng, "ethos-u65-512", 33, ops, flags=LEGACY)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", EXECUTED)
+@pytest.mark.parametrize("seed", range(2))
+def test_many_operators(rng, target, seed):
+    assert_exact(rng, target, 110)
+
+
+def deep_stack(rng, dtype):
+    """Convolutions whose feature maps are large enough to cascade, and whose weights come in many blocks."""
+    unit, wide = (2.0**-4, np.int32) if dtype == np.int8 else (2.0**-12, np.int64)
+    tensors, nodes = [Tensor("x", (1, 40, 12, 3), dtype, unit)], []
+    for height, width, depth, dilation in [(3, 3, 45, 1), (9, 2, 35, 1), (5, 1, 70, 2), (1, 1, 5, 1)]:
+        x = tensors[-1]
+        data = rng.normal(0, 30, (depth, height, width, x.shape[3])).clip(-127, 127)
+        scale = rng.uniform(0.5, 1, depth) / (30 * np.sqrt(data[0].size))
+        weights = Tensor.constant("weights", data * (rng.random(data.shape) < 0.6), np.int8, scale=scale)
+        bias = Tensor.constant("bias", rng.integers(-999, 999, depth), wide, scale=unit * weights.scale)
+        tensors.append(Tensor("y", (1, 40, 12, depth), dtype, unit, -7 * (dtype == np.int8)))
+        attrs = {"padding": "SAME", "dilation": (dilation, dilation)}
+        nodes.append(Node("CONV_2D", (x, weights, bias), tensors[-1:], attrs))
+    return Graph(tensors[:1], tensors[-1:], nodes)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "options"),
+    [
+        ("ethos-u55-32", np.int8, {"optimise": "Size"}),
+        ("ethos-u65-512", np.int16, {"flags": ["--cop-format=COP2", "--separate-io-regions"]}),
+        pytest.param("ethos-u55-64", np.int16, {"optimise": "Size", "flags": LEGACY}, marks=pytest.mark.slow),
+        pytest.param("ethos-u55-256", np.int8, {"flags": ["--cop-format=COP2"]}, marks=pytest.mark.slow),
+        pytest.param("ethos-u55-128", np.int8, {"memory_mode": "Sram_Only"}, marks=pytest.mark.slow),
+    ],
+)
+def test_schedules_and_formats(rng, target, dtype, options):
+    graph = deep_stack(rng, dtype)
+    (x,) = random_inputs(rng, graph, 2)
+    oracles.assert_equal(export.emulate(graph, target, **options)(x), oracles.tflm(graph, x))
