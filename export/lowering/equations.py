@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from qjax.fixedpoint.scales import round_half_away
+
 from .builder import Builder, Inexpressible, Operand, Shape, Value, replaced
 
 ELEMENTWISE = frozenset(
@@ -83,9 +85,9 @@ class _Replay:
                 return jax.tree.map(np.asarray, equation.primitive.bind(*operands, **params))
             with np.errstate(all="ignore"):
                 return np.asarray(_IN_NUMPY[name](*operands), avals[0].dtype)
+        if name == "round" and params["rounding_method"] == jax.lax.RoundingMethod.AWAY_FROM_ZERO:
+            return replay(self.builder, round_half_away, *operands)
         if name in ELEMENTWISE:
-            if name == "round" and params["rounding_method"] != jax.lax.RoundingMethod.TO_NEAREST_EVEN:
-                raise Inexpressible("it rounds floats away from zero")
             result = self.builder.apply(name, *operands)
             return self.spread(result, avals[0].shape)
         if not hasattr(self, f"_{name}"):

@@ -1,4 +1,4 @@
-"""The exact form. An operator is its own code, replayed, unless ONNX has a more direct way to its integers."""
+"""The exact form. An operator is its own code, replayed, unless ONNX has a more direct way."""
 
 import dataclasses
 from typing import Any

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -204,14 +205,18 @@ _FLOAT_RULES: dict[str, Rule] = {
 }
 
 
-def _arranged(builder: OnnxBuilder, op: str, x: Operand, weights: Operand) -> Operand:
-    """The main operand in the layout that its operator takes, so that DequantizeLinear feeds it directly."""
+def _arranged(builder: OnnxBuilder, op: str, operands: Sequence[Operand]) -> list[Operand]:
+    """The operands in the layout that their operator takes, so that DequantizeLinear feeds it directly."""
+    x = operands[lookup(op).data]
     if op == "FULLY_CONNECTED":
-        x = builder.reshape(x, (x.size // weights.shape[1], weights.shape[1]))
-        return builder.result(builder.rows(x), x.shape, x.dtype, (1,), x)
+        x = builder.reshape(x, (x.size // operands[1].shape[1], operands[1].shape[1]))
+        return [builder.result(builder.rows(x), x.shape, x.dtype, (1,), x), *operands[1:]]
+    alike = [y for y in operands if y is x or (isinstance(y, Array) and y.ndim == x.ndim)]
+    axes = builder.layout(*alike)
     if (op in _ON_IMAGES or op.startswith("RESIZE")) and x.shape[0] == 1:
-        return builder.result(builder.read(x, CHANNELS_FIRST), x.shape, x.dtype, CHANNELS_FIRST, x)
-    return x
+        axes = CHANNELS_FIRST
+    moved = {id(y): builder.result(builder.read(y, axes), y.shape, y.dtype, axes, y) for y in alike}
+    return [moved.get(id(y), y) if isinstance(y, Array) else y for y in operands]
 
 
 def _between_conversions(builder: OnnxBuilder, op: str, call: Call, *operands: Operand) -> Any:
@@ -223,10 +228,7 @@ def _between_conversions(builder: OnnxBuilder, op: str, call: Call, *operands: O
     fits = all(spec.dtype in _SMALL for spec in scaled) and all(np.size(s.scale) == 1 for s in call.outputs)
     if op in _ON_STORED_VALUES or not fits or not (scaled or call.inputs[operator.data].dtype == FLOAT):
         return exact.RULES.get(op, from_definition)(builder, op, call, *operands)
-    reals = list(operands)
-    reals[operator.data] = _arranged(
-        builder, op, operands[operator.data], operands[min(1, len(operands) - 1)]
-    )
+    reals = _arranged(builder, op, operands)
     for index, spec in enumerate(call.inputs):
         if index == operator.data or not (operator.weights and op in _FLOAT_RULES):
             reals[index] = _dequantized(builder, reals[index], spec)

@@ -102,7 +102,7 @@ class TosaBuilder(Builder):
         once: bool = False,
         unsigned: tuple[bool, bool] = (False, False),
     ) -> Value:
-        """qjax's `rescale`, `rescale_once` or, for int48, `rescale_wide`, between zero points. It saturates."""
+        """`rescale`, `rescale_once` or, for int48, `rescale_wide`, between zero points. It saturates."""
         dtype, (before, after) = np.dtype(dtype), map(int, zero_points)
         if before and x.dtype.itemsize > 1:
             x, before = self.each("SUB", self.rescale(x) if x.dtype == INT16 else x, before), 0
@@ -153,7 +153,7 @@ class TosaBuilder(Builder):
         return self.emit("CLAMP", [x], x.shape, x.dtype, min_val=low, max_val=high)
 
     def look_up(self, table: np.ndarray, x: Operand) -> Value:
-        """`table[x - lowest]` for an 8-bit `x`. TOSA's table has 8-bit entries, so wider ones come in parts."""
+        """`table[x - lowest]` for an 8-bit `x`. Entries wider than TOSA's 8 bits come in parts."""
         if table.dtype.itemsize == 1 and table.dtype != bool:
             return self.emit("TABLE", [x, table], x.shape, table.dtype)
         lowest = int(table.min())

@@ -102,6 +102,16 @@ class LimbBuilder(TosaBuilder):
                 sums[i + j + 1] = self._narrow("add", sums[i + j + 1], high)
         return self._carried(sums[:4])
 
+    def _quotient(self, limbs: Limbs, divisor: np.ndarray) -> list[Operand]:
+        """Long division by a number of at most 15 bits."""
+        digits: list[Operand] = []
+        rest: Operand = 0
+        for limb in reversed(limbs):
+            rest = self._narrow("add", self._narrow("shift_left", rest, BITS), limb)
+            digits.append(self.each("INTDIV", rest, divisor))
+            rest = self._narrow("sub", rest, self._narrow("mul", digits[-1], divisor))
+        return digits[::-1]
+
     def _less(self, a: Limbs, b: Limbs, signed: bool) -> Operand:
         """The borrow that is left after subtracting."""
         borrow: Operand = 0
@@ -178,6 +188,11 @@ class LimbBuilder(TosaBuilder):
                 return self.apply("max", *operands, self.apply("neg", *operands))
             case "sign":
                 return self.apply("min", self.apply("max", *operands, -one), one)
+            case "div" if not isinstance(operands[1], Value) and np.all(
+                (operands[1] > 0) & (operands[1] < 2**15)
+            ):
+                size = self._quotient(self._limbs(self.apply("abs", operands[0])), b[0])
+                return self.apply("mul", self._wide(size, dtype, shape), self.apply("sign", operands[0]))
             case "add" | "sub":
                 limbs = self._carried(self._pairwise(name, a, b))
             case "and" | "or" | "xor":

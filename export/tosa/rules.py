@@ -1,6 +1,6 @@
 """The operators that have a form of their own in TOSA. Any other is its definition, replayed.
 
-A form exists where an NPU has hardware for it: RESCALE in place of 64-bit products, TABLE, and no comparisons.
+The forms are what an NPU has hardware for: RESCALE for 64-bit products, TABLE, and no comparisons.
 """
 
 import functools
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from qjax.definition import Call
+from qjax.fixedpoint.rounding import rescale
 from qjax.fixedpoint.scales import divide, double, quantize_multiplier
 from qjax.ops.binary import add_multipliers, product_multiplier
 from qjax.ops.normalisation import SUM_BITS, exponentials, int16_softmax_tables
@@ -35,11 +36,33 @@ def _to_common_scale(
     builder: TosaBuilder, call: Call, x: Operand, index: int, spare: int, factor: Any
 ) -> Operand:
     zero_points = (call.inputs[index].zero_point, 0)
-    if tuple(factor) == (2**30, 0) and spare:
+    if not spare:
+        return builder.rescale(x, factor, zero_points=zero_points)
+    if tuple(factor) == (2**30, 0):
         return builder.rescale(x, (2**30, spare), zero_points=zero_points)
-    if x.dtype == INT16 and spare:  # the result of a RESCALE must be a bit narrower than this
+    if x.dtype == INT16:  # RESCALE shifts 16 bits left by at most 14
         return builder.rescale(builder.multiply(_centred(builder, call, x, index), 2**spare), factor)
     return builder.rescale(builder.rescale(x, (2**30, spare + 1), zero_points=zero_points), factor)
+
+
+def _fusable(call: Call, op: str, factors: list[Any]) -> list[Any] | None:
+    """Factors that take one RESCALE for each 8-bit operand, which Vela fuses with the sum.
+
+    They round less often than the definition, so they serve only if all pairs of values give its results.
+    """
+    steps = [_every_value(spec.dtype).astype(INT32) - spec.zero_point for spec in call.inputs]
+
+    def results(spare: int, first: Any, second: Any, last: Any) -> np.ndarray:
+        a, b = rescale(steps[0] << spare, *first)[:, None], rescale(steps[1] << spare, *second)
+        return np.clip(
+            rescale(a - b if op == "SUB" else a + b, *last) + call.output.zero_point, *call.bounds()
+        )
+
+    # Between equal scales, an Ethos-U takes only factors of 16 bits.
+    spare = 15 if call.inputs[0].scale == call.inputs[1].scale else 20
+    moves = (spare, spare, 20 - spare)
+    fused = [(multiplier, shift + move) for (multiplier, shift), move in zip(factors, moves, strict=True)]
+    return fused if np.array_equal(results(0, *fused), results(20, *factors)) else None
 
 
 def _add(builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Any:
@@ -47,6 +70,8 @@ def _add(builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Any:
         return from_definition(builder, op, call, *operands)
     spare = 15 if call.output.dtype == INT16 else 20
     factors = add_multipliers(call, spare)
+    if call.output.dtype != INT16 and (fused := _fusable(call, op, factors)):
+        factors, spare = fused, 0
     terms = (_to_common_scale(builder, call, x, i, spare, factors[i]) for i, x in enumerate(operands))
     return finish(builder, call, builder.each(op, *terms), factors[2])
 

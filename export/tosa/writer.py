@@ -7,6 +7,7 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Tensor
+from qjax.ops.registry import OPERATORS
 
 from ..lowering import Inexpressible, Operand, Value, lower
 from ..lowering.ports import port_names
@@ -45,11 +46,17 @@ def _with_integer_ports(graph: Graph) -> Graph:
 
 
 def _without_int64(graph: Graph) -> Graph:
-    """Computed indices are int32, as they are when JAX runs the graph."""
-    computed = [tensor for tensor in graph.tensors if tensor.dtype == np.int64 and tensor.data is None]
-    return (
-        graph.with_tensors({t: dataclasses.replace(t, dtype=INT32) for t in computed}) if computed else graph
-    )
+    """Indices are int32, as they are when JAX runs the graph. Only a bias keeps its width."""
+    narrowed = {}
+    for tensor in graph.tensors:
+        if tensor.dtype == np.int64 and (tensor.data is None or tensor.scale is None):
+            data = None if tensor.data is None else tensor.data.astype(INT32)
+            is_bias = any(
+                node.op in OPERATORS and OPERATORS[node.op].bias for node in graph.consumers[tensor]
+            )
+            if data is None or (np.array_equal(data, tensor.data) and not is_bias):
+                narrowed[tensor] = dataclasses.replace(tensor, dtype=INT32, data=data)
+    return graph.with_tensors(narrowed) if narrowed else graph
 
 
 def _received(builder: TosaBuilder, name: str, tensor: Tensor) -> Operand:

@@ -15,7 +15,7 @@ from .oracles import RuntimeRefused
 
 
 def tosa_python():
-    """The interpreter that has `tosa-tools`. Tests skip without one, except where it was asked for or in CI."""
+    """The interpreter that has `tosa-tools`. Tests skip without one, unless it was named or this is CI."""
     default = Path(__file__).parents[2] / ".venv-tosa" / "bin" / "python"
     python = Path(os.environ.get("QJAX_TOSA_PYTHON", default))
     if not python.exists() and not {"CI", "QJAX_TOSA_PYTHON"} & os.environ.keys():
