@@ -39,6 +39,10 @@ def _pick(items: Sequence[Any], index: int, what: str) -> Any:
     return items[index]
 
 
+def _require_size(name: str, shape: tuple[int, ...]) -> None:
+    limits.require(math.prod(max(size, 1) for size in shape), limits.TENSOR_ELEMENTS, f"elements of {name}")
+
+
 class _Reader:
     def __init__(self, data: bytes, arithmetic: str) -> None:
         self.data, self.arithmetic = data, arithmetic
@@ -145,9 +149,7 @@ class _Reader:
             shape, signature = tuple(1 if size == -1 else size for size in shape), shape
         if min(shape, default=0) < 0:
             raise QjaxError(f"the model is damaged: tensor {name} has the shape {list(shape)}")
-        limits.require(
-            math.prod(max(size, 1) for size in shape), limits.TENSOR_ELEMENTS, f"elements of {name}"
-        )
+        _require_size(name, shape)
         if table.Type() not in _TYPE_NAMES:
             raise QjaxError(f"tensor {name} has the type {table.Type()}, which this LiteRT does not know")
         if table.ExternalBuffer():
@@ -217,7 +219,10 @@ class _Reader:
             signatures=tuple(self.signature(signature, table) for signature in signatures),
         )
         verify_order(graph)
-        return with_inferred_shapes(graph)
+        graph = with_inferred_shapes(graph)
+        for tensor in graph.producers:
+            _require_size(tensor.name, tensor.shape)
+        return graph
 
     def graph(self) -> Graph:
         tables = self.tables(self.model, "Subgraphs", limits.SUBGRAPHS)

@@ -79,6 +79,9 @@ class _Writer:
             raise QjaxError(f"{tensor.name} has the type {tensor.dtype}, which a .tflite file cannot hold")
         stored.isVariable, stored.hasRank = tensor.variable, True
         signature = tensor.shape_signature or ()
+        if signature and tensor.shape[:1] != (1,):
+            # Vela takes a leading -1 for 1, whatever the shape says. LiteRT works the size out anyway.
+            signature = (*tensor.shape[:1], *signature[1:])
         if -1 in signature and len(signature) == len(tensor.shape):
             stored.shapeSignature = [
                 -1 if s == -1 else n for s, n in zip(signature, tensor.shape, strict=True)
@@ -109,7 +112,8 @@ class _Writer:
     def subgraph(self, graph: Graph, names: Mapping[Tensor, str]) -> tuple[Any, list[Any]]:
         """The table, and its signatures."""
         tensors = _stored_tensors(graph)
-        indices = {None: -1, **{tensor: index for index, tensor in enumerate(tensors)}}
+        indices: dict[Tensor | None, int] = {tensor: index for index, tensor in enumerate(tensors)}
+        indices[None] = -1
         table = schema.SubGraphT()
         table.name, table.tensors = graph.name, [self.tensor(tensor, names[tensor]) for tensor in tensors]
         table.inputs, table.outputs = ([indices[t] for t in side] for side in (graph.inputs, graph.outputs))

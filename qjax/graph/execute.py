@@ -230,7 +230,7 @@ def initial_sample_state(model: "Graph") -> State:
     for node in model.nodes:
         if node.op == "CALL_ONCE":
             verify_runnable(model, [node])
-            interpreter.call(*callees(model, node), ())
+            interpreter.call(callees(model, node)[0], ())
     return {key: jnp.asarray(value) for key, value in interpreter.state.items()}
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..definition import Call
 from ..ops.registry import OPERATORS
+from .abstract import verify_result_shapes
 from .blame import blaming
 from .ir import Node, Tensor
 
@@ -42,6 +43,9 @@ def can_fold(node: Node, known: Mapping[Tensor, object]) -> bool:
 
 def fold(node: Node, arithmetic: str) -> dict[Tensor, Tensor]:
     """The results of a node whose operands are constants, or that reads only their shapes."""
+    with blaming(node):
+        # The stated shapes are small, but the operands may ask for anything.
+        verify_result_shapes(node, arithmetic)
     specs = tuple(t and t.spec for t in node.inputs), tuple(t.spec for t in node.outputs)
     operands = [t and (np.broadcast_to(False, t.shape) if t.data is None else t.data) for t in node.inputs]
     with (

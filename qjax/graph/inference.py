@@ -5,18 +5,20 @@ from typing import TYPE_CHECKING
 
 from ..errors import QjaxError
 from ..ops.registry import OPERATORS
+from .abstract import result_shapes
 from .blame import blaming
 from .folding import can_fold, fold, with_constants
 from .ir import Node, Tensor
-from .verify import result_shapes
 
 if TYPE_CHECKING:
     from .graph import Graph
 
 
-def _is_open(tensor: Tensor) -> bool:
+def _has_open_result(node: Node) -> bool:
     """Converters store an unknown size as 1 with -1 in the signature, and an unknown rank as no axes."""
-    return not tensor.shape or -1 in (tensor.shape_signature or ())[1:]
+    # A convolution passes axis 0 on, and is slow to trace.
+    first = int(node.op in ("CONV_2D", "DEPTHWISE_CONV_2D"))
+    return any(not tensor.shape or -1 in (tensor.shape_signature or ())[first:] for tensor in node.outputs)
 
 
 def _shapes(node: Node, arithmetic: str) -> list[tuple[int, ...]]:
@@ -26,12 +28,12 @@ def _shapes(node: Node, arithmetic: str) -> list[tuple[int, ...]]:
 
 def with_inferred_shapes(graph: "Graph") -> "Graph":
     """The graph, with the shapes that follow from its inputs' wherever it leaves them open."""
-    if not any(_is_open(t) and node.op in OPERATORS for node in graph.nodes for t in node.outputs):
+    if not any(map(_has_open_result, graph.nodes)):
         return graph
     changed: dict[Tensor, Tensor] = {}
     folded: dict[Tensor, Tensor] = {}
     for node in filter(lambda node: node.op in OPERATORS, graph.nodes):
-        stale = any(map(_is_open, node.outputs)) or not changed.keys().isdisjoint(node.inputs)
+        stale = _has_open_result(node) or not changed.keys().isdisjoint(node.inputs)
         node = dataclasses.replace(node, inputs=tuple(folded.get(t, changed.get(t, t)) for t in node.inputs))
         try:
             if stale:

@@ -54,7 +54,8 @@ class Tensor:
     encoding: Encoding | None = None
 
     def __post_init__(self) -> None:
-        scale, zero_point = self.scale, None
+        scale = self.scale
+        zero_point: Any = None
         if scale is not None:
             scale = np.asarray(scale, np.float32).reshape(-1)
             zero_point = np.asarray(0 if self.zero_point is None else self.zero_point, np.int64).reshape(-1)

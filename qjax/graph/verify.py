@@ -1,17 +1,16 @@
 """Checks that a graph is well formed, and that qjax can compute it. A device's limits are another matter."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
-from ..definition import Call, Operator, Scale, as_tuple
+from ..definition import Operator, Scale
 from ..errors import QjaxError
 from ..ops.registry import OPERATORS, lookup
+from .abstract import verify_result_shapes
 from .blame import blaming
 from .folding import with_constants
 from .ir import Node, Tensor
@@ -250,7 +249,7 @@ def _verify_types(node: Node, operator: Operator) -> None:
 
 def _verify_weights(node: Node, operator: Operator, index: int, axis: int) -> None:
     data, weights = node.inputs[operator.data], node.inputs[index]
-    bias = node.inputs[operator.bias] if operator.bias in range(len(node.inputs)) else None
+    bias = node.inputs[operator.bias] if operator.bias and operator.bias < len(node.inputs) else None
     if weights is None or len(weights.shape) <= axis:
         raise QjaxError(f"its weights are {weights}, and must have at least {axis + 1} axes")
     is_float = data.dtype.kind == "f"
@@ -270,48 +269,9 @@ def _verify_weights(node: Node, operator: Operator, index: int, axis: int) -> No
         raise QjaxError(f"its bias has {bias.size} element(s) for {weights.shape[axis]} channels")
 
 
-def result_shapes(node: Node, arithmetic: str, *, stated: bool = True) -> list[tuple[int, ...]]:
-    """The shapes that a node's operator gives. Without `stated`, it is not told those of the graph."""
-    operator = OPERATORS[node.op]
-    outputs = tuple(t.spec if stated else dataclasses.replace(t.spec, shape=None) for t in node.outputs)
-    call = Call(node.attrs, tuple(t and t.spec for t in node.inputs), outputs, arithmetic)
-    # The real-valued meaning has the same shapes as the integer function, and is far quicker to trace.
-    constants = {
-        index: tensor and tensor.data
-        for index, tensor in enumerate(node.inputs)
-        if tensor is None or (tensor.data is not None and (index in operator.static or _is_index(tensor)))
-    }
-    computed = {
-        index: jax.ShapeDtypeStruct(tensor.shape, _traced_type(tensor, operator))
-        for index, tensor in enumerate(node.inputs)
-        if index not in constants
-    }
-
-    def results(arrays: dict[int, Any]) -> Any:
-        operands = {**constants, **arrays}
-        return as_tuple(operator.real(call, *(operands[index] for index in sorted(operands))))
-
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return [result.shape for result in jax.eval_shape(results, computed)]
-
-
-def _is_index(tensor: Tensor) -> bool:
-    return tensor.scale is None and tensor.dtype.kind == "i"
-
-
-def _traced_type(tensor: Tensor, operator: Operator) -> Any:
-    is_real = tensor.scale is not None or tensor.dtype.kind == "f" or _multiplies(operator)
-    return np.float32 if is_real else jax.dtypes.canonicalize_dtype(tensor.dtype)
-
-
 def _verify_shapes(node: Node, arithmetic: str) -> None:
     operands = dict(enumerate(node.inputs))
     if any(operands.get(index) and operands[index].data is None for index in OPERATORS[node.op].static):
         return  # Its shapes depend on data. The runtimes allow that, and running it here is an error.
     with blaming(node):
-        shapes = result_shapes(node, arithmetic)
-        if len(shapes) != len(node.outputs):
-            raise QjaxError(f"it has {len(node.outputs)} result(s), and must have {len(shapes)}")
-        for tensor, shape in zip(node.outputs, shapes, strict=True):
-            if shape != tensor.shape:
-                raise QjaxError(f"it gives shape {shape}, but {tensor.name} has shape {tensor.shape}")
+        verify_result_shapes(node, arithmetic)

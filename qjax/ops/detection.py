@@ -67,8 +67,8 @@ def _suppress(call: Call, boxes: Array, scores: Array, count: int) -> tuple[Arra
 
 def _per_class(call: Call, boxes: Array, scores: Array, count: int) -> tuple[Array, ...]:
     each = min(int(custom_option(call.attrs, "detections_per_class", 100)), count)
-    if each < 1:
-        raise QjaxError(f"detections_per_class is {each}, and must be positive")
+    if not 0 < each * scores.shape[1] <= MOST_DETECTIONS * 256:
+        raise QjaxError(f"it cannot keep {each} detections for each of {scores.shape[1]} classes")
     rows, found = jax.vmap(lambda column: _suppress(call, boxes, column, each), 1)(scores)
     classes, rows, found = np.arange(scores.shape[1]).repeat(each), rows.ravel(), found.ravel()
     order = jnp.argsort(jnp.where(found, -scores[rows, classes], np.inf), stable=True)[:count]

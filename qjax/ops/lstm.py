@@ -64,7 +64,7 @@ def _over_time(call: Call, step: Callable[..., Any], present: dict[int | None, A
         raise QjaxError(f"the input has shape {x.shape}, and must have three axes")
     frames = x if call["time_major"] else x.swapaxes(0, 1)
 
-    def advance(state: tuple[Array, Array], frame: Array) -> tuple[Any, Array]:
+    def advance(state: tuple[Array, ...], frame: Array) -> tuple[Any, Array]:
         new_hidden, new_cell = step(frame, *state)
         state = new_hidden.astype(hidden.dtype), new_cell.astype(cell.dtype)
         return state, state[0]

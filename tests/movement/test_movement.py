@@ -149,6 +149,14 @@ def test_shape_arithmetic_becomes_constants_and_open_shapes_are_inferred(rng):
     assert [node.op for node in fold_shapes(graph).nodes] == ["RESIZE_NEAREST_NEIGHBOR", "PAD"]
 
 
+def test_an_open_first_axis_is_inferred_too(rng):
+    x = Tensor("x", (1, 3, 2), *INT8, shape_signature=(-1, 3, 2))
+    rows = Tensor("rows", (1, 2), *INT8, shape_signature=(-1, 2))
+    model = tflite.write(Graph([x], [rows], [Node("RESHAPE", (x, indices([-1, 2])), (rows,))]))
+    values = random_values(rng, (2, 3, 2), np.int8)
+    assert_equal(tflite.read(model)(values), litert(model, values))
+
+
 def test_a_table_with_a_scale_for_each_row_gives_floats(rng):
     table = Tensor.constant("table", random_values(rng, (6, 4), np.int8), scale=rng.uniform(0.1, 1, 6))
     graph = single_operator("EMBEDDING_LOOKUP", [Tensor("ids", (3,), *INDEX), table], FLOAT)

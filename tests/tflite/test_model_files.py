@@ -15,6 +15,8 @@ from qjax import QjaxError, export
 from qjax.export import model_files, tflite
 from qjax.export.loading import read_model_bytes
 from qjax.export.tflite import limits
+from qjax.graph import Graph, Node, Tensor
+from support.graphs import indices
 
 MODEL = tflite.write(classifier())
 
@@ -88,6 +90,12 @@ def with_long_vector(count):
     return bytes(data)
 
 
+def with_open_result():
+    """A result whose shape the file leaves open, and whose operands make it huge."""
+    y = Tensor("y", (), np.int32)
+    return tflite.write(Graph([], [y], [Node("FILL", (indices([2**20, 2**20]), indices(1)), (y,))]))
+
+
 TENSOR = "subgraphs.0.tensors."
 BAD = {
     "is empty": b"",
@@ -116,6 +124,7 @@ BAD = {
     r"has the shape \[1, -5\]": edited(TENSOR + "0.shape", [1, -5]),
     "elements of x: .* above qjax's limit": edited(TENSOR + "0.shape", [2**31 - 1] * 4),
     "elements of mixed": edited(TENSOR + "3.shape", [0, 2**30, 2**30]),
+    "elements of y": with_open_result(),
     "axes of x: 17": edited(TENSOR + "0.shape", [1] * 17),
     "has the type 99": edited(TENSOR + "0.type", 99),
     "3 scales and 2 zero points": edited(TENSOR + "1.quantization.zeroPoint", [0, 0]),

@@ -121,7 +121,9 @@ def with_every_way_to_spell_the_batch():
         Node("SQUEEZE", (b,), (c,), {"squeeze_dims": (0,)}),
         Node("RESHAPE", (c, indices(d.shape)), (d,)),
     ]
-    return Graph([x], [*graph.outputs, d], [*graph.nodes, *nodes])
+    rows, kernel = Tensor("rows", (3, 40), *INT8), weights((40, 3))
+    nodes.append(Node("FULLY_CONNECTED", (d, kernel, bias(kernel)), (rows,)))
+    return Graph([x], [*graph.outputs, rows], [*graph.nodes, *nodes])
 
 
 def test_litert_resizes_a_saved_file_to_another_batch(rng):

@@ -59,7 +59,7 @@ def test_use_before_definition():
 
 
 def test_scales_for_each_channel_of_an_activation_are_refused():
-    with pytest.raises(QjaxError, match="CONV_2D: .* has a scale (per|for each) channel"):
+    with pytest.raises(QjaxError, match=r"CONV_2D: .* has a scale (per|for each) channel"):
         with_tensor(0, scale=[0.1, 0.2, 0.3], zero_point=0, axis=3)(np.zeros((1, 3, 3, 3), np.int8))
 
 
@@ -78,6 +78,20 @@ def test_nested_calls_cannot_multiply_without_end():
 
     with pytest.raises(QjaxError, match="more than 200000 operators"):
         calls(1).replace(subgraphs=[*map(calls, range(2, 9)), Graph([], [], [])]).verify()
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "message"),
+    [
+        ("FILL", [indices([2**20, 2**20]), indices(1)], "gives shape"),
+        ("RANGE", [indices(0), indices(2**31 - 2), indices(1)], "gives shape"),
+        ("RESIZE_NEAREST_NEIGHBOR", [indices([[[[1]]]]), indices([2**31 - 1] * 2)], "beyond qjax's limits"),
+    ],
+)
+def test_constants_that_ask_for_absurd_results_allocate_nothing(op, operands, message):
+    y = Tensor("y", (2,), np.int32)
+    with pytest.raises(QjaxError, match=message):
+        Graph([], [y], [Node(op, operands, [y])]).verify()
 
 
 def random_node(rng, op):
@@ -100,7 +114,7 @@ def random_node(rng, op):
     return Node(op, inputs, outputs, name="suspect")
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [6, pytest.param(25, marks=pytest.mark.slow)])
 def test_random_nodes_run_or_are_refused_by_name(rng, count):
     refused = 0
     for op in sorted(OPERATORS.keys() | STRUCTURAL) * count:

@@ -74,14 +74,14 @@ def test_the_default_arithmetic_equals_litert_where_tflm_cannot_run(rng, zoo, na
 def test_streams_for_a_hundred_frames(rng, zoo, name, arithmetic):
     graph, oracle = export.load(zoo(name), arithmetic), {"tflm": tflm, "litert": litert}[arithmetic]
     # The last operators squash the signal, so an earlier result is compared too.
-    inner = next(n.output for n in graph.nodes if n.op == "FULLY_CONNECTED")
+    inner = next(n.output for n in graph.nodes if n.op in ("SVDF", "FULLY_CONNECTED"))
     graph = graph.replace(outputs=(*graph.outputs, inner))
     streams = [random_inputs(rng, graph, 100)[0] for _ in range(2)]
     _, outputs = jax.lax.scan(graph.step, graph.init_state(2), np.stack(streams, axis=1))
     for row, frames in enumerate(streams):
         assert_equal(outputs[0][:, row], oracle(zoo(name), frames))
         assert_equal(tuple(y[:, row] for y in outputs), oracle(graph, frames))
-    assert len(np.unique(outputs[1])) > 3
+    assert len(np.unique(outputs[1][:, 0], axis=0)) > 3
 
 
 def described(data):
