@@ -4,6 +4,7 @@ from .compilation import compile
 from .cost import Estimate, estimate
 from .emulation import Emulator, emulate
 from .loading import load
+from .page import report
 from .saving import save
 
 __all__ = [
@@ -13,5 +14,6 @@ __all__ = [
     "emulate",
     "estimate",
     "load",
+    "report",
     "save",
 ]

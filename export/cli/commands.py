@@ -15,7 +15,7 @@ from qjax.errors import QjaxError
 from qjax.graph import Graph
 from qjax.text import printable
 
-from .. import compilation, cost, emulation, loading, saving
+from .. import compilation, cost, emulation, loading, page, saving
 from . import inspection, running
 from .inputs import read_inputs
 
@@ -274,6 +274,18 @@ def report(
     _protect(output, file, *inputs or ())
     board = _target(target, sram=sram, flash=flash, memory_mode=memory_mode)
     options = _given(system_config=system_config, optimise=optimise)
-    estimate = cost.estimate(graph, board, **options)
-    _show(as_json, estimate.to_dict(), estimate)
+    if output:
+        batches = None
+        if inputs:
+            data = running.batches(graph, _data(graph, inputs, pixel_range))
+            batches = (
+                tuple(t.dequantize(x) for t, x in zip(graph.inputs, batch, strict=True)) for batch in data
+            )
+        page.report(file, output, batches=batches, target=board, **options)
+        _show(as_json, {"output": str(output)}, f"wrote {output}")
+    elif inputs:
+        raise QjaxError("the figures on accuracy are on the page: pass --output report.html")
+    else:
+        estimate = cost.estimate(graph, board, **options)
+        _show(as_json, estimate.to_dict(), estimate)
     raise typer.Exit(0 if qjax.check(graph, board).ok else 1)

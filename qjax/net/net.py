@@ -14,7 +14,7 @@ from ..fixedpoint.scales import Array
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Tensor
 from ..graph.execute import accept_inputs
-from . import forward, operands
+from . import forward, live, moving, operands
 from .plan import Plan
 from .skeleton import skeleton
 from .summary import summary
@@ -41,6 +41,8 @@ class Net:
     _ranges: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     _requantized: Any = None
     """From `(source, formats)` to the net that the same call of `trace` gives in other formats."""
+    _moving: moving.Moving | None = None
+    _jitted: dict[Any, Callable[..., Any]] = dataclasses.field(init=False, default_factory=dict)
 
     def __repr__(self) -> str:
         return summary(self._plan, self.target.name)
@@ -49,6 +51,21 @@ class Net:
     def params(self) -> dict[str, Any]:
         """`{"model": the model's parameters, "ranges": ...}` as traced. Calibration fills the ranges."""
         return jax.tree.map(jnp.asarray, {"model": self._source.params, "ranges": dict(self._ranges)})
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """What `train_apply` updates: BatchNorm's running statistics, and the moving ranges."""
+        stats = {"model": self._source.stats, "ranges": self._moving or moving.unseen(self._plan)}
+        return jax.tree.map(jnp.asarray, stats)
+
+    def with_stats(self, stats: Params) -> "Net":
+        """The net whose `apply`, `freeze` and `to_model` use these statistics."""
+        self._check_stats(stats)
+        source = dataclasses.replace(self._source, stats=stats["model"])
+        net = dataclasses.replace(self, _source=source, _moving=stats["ranges"])
+        # Statistics are arguments of the compiled functions, so an evaluation loop compiles once.
+        object.__setattr__(net, "_jitted", self._jitted)
+        return net
 
     @property
     def target(self) -> Any:
@@ -75,7 +92,18 @@ class Net:
 
     def apply_float(self, params: Params, *inputs: Any) -> Any:
         """The outputs with nothing rounded or clipped. It needs no ranges."""
-        return self._apply_float(self._checked(params, ranges=False), self._flat_inputs(inputs))
+        return self._run(Net._float_pass, self._checked(params, ranges=False), self._flat_inputs(inputs))
+
+    def train_apply(
+        self, params: Params, stats: Params, key: jax.Array, *inputs: Any, moving_ranges: bool = True
+    ) -> tuple[Any, dict[str, Any]]:
+        """`(outputs, stats)` with BatchNorm on the batch's own statistics, and with dropout.
+
+        The ranges of activations follow a moving average of what they see, times what they have learned.
+        With `moving_ranges=False` they stay where calibration and learning put them.
+        """
+        arguments = self._checked(params), key, self._flat_inputs(inputs)
+        return self.with_stats(stats)._run(Net._live_pass, *arguments, moving_ranges=moving_ranges)
 
     def freeze(self, params: Params) -> Graph:
         """The integer graph that computes what `apply` does."""
@@ -88,7 +116,7 @@ class Net:
                     f"params{jax.tree_util.keystr(path)} is not finite, so there is nothing to freeze: "
                     "go back to a checkpoint, and lower the learning rate"
                 )
-        return operands.filled(self._plan, jax.device_get(self._frozen_values(params)))
+        return operands.filled(self._plan, jax.device_get(self._run(Net._frozen_values, params)))
 
     def to_model(self, params: Params) -> Any:
         """The user's kind of model, in float, with these parameters."""
@@ -101,7 +129,10 @@ class Net:
         )
 
     def _operands(self, params: Params) -> operands.Operands:
-        return operands.resolve(self._plan, params["ranges"], self._constants(params))
+        entries = params["ranges"]
+        if self._moving is not None:
+            entries = moving.anchored(self._plan, entries, self._moving)
+        return operands.resolve(self._plan, entries, self._constants(params))
 
     def _outputs(self, values: Sequence[Array]) -> Any:
         shaped = (
@@ -110,27 +141,34 @@ class Net:
         )
         return self._source.out_tree.unflatten(shaped)
 
-    @functools.cached_property
-    def _apply(self) -> Callable[..., Any]:
-        def apply(params: Params, inputs: Sequence[Array]) -> Any:
-            return self._outputs(
-                forward.run_quantized(self._plan, self._operands(params), inputs, self._plan.taps)
-            )
+    def _apply(self, params: Params, inputs: Sequence[Array]) -> Any:
+        return self._run(Net._quantized_pass, params, inputs)
 
-        return _compiled(apply)
+    def _quantized_pass(self, params: Params, inputs: Sequence[Array]) -> Any:
+        return self._outputs(
+            forward.run_quantized(self._plan, self._operands(params), inputs, self._plan.taps)
+        )
 
-    @functools.cached_property
-    def _apply_float(self) -> Callable[..., Any]:
-        def apply_float(params: Params, inputs: Sequence[Array]) -> Any:
-            return self._outputs(
-                forward.run_float(self._plan, self._constants(params), inputs, self._plan.taps)
-            )
+    def _float_pass(self, params: Params, inputs: Sequence[Array]) -> Any:
+        return self._outputs(forward.run_float(self._plan, self._constants(params), inputs, self._plan.taps))
 
-        return _compiled(apply_float)
+    def _live_pass(self, params: Params, key: Array, inputs: Sequence[Array], moving_ranges: bool) -> Any:
+        taps, stats = live.run_live(self._source, self._plan, params, self.stats, key, inputs, moving_ranges)
+        return self._outputs(taps), stats
 
-    @functools.cached_property
-    def _frozen_values(self) -> Callable[..., Any]:
-        return _compiled(lambda params: operands.frozen_values(self._plan, self._operands(params)))
+    def _frozen_values(self, params: Params) -> Any:
+        return operands.frozen_values(self._plan, self._operands(params))
+
+    def _run(self, method: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
+        """A method under `jit`, and under JAX's usual promotion rules whatever the caller's are."""
+
+        key = (method, *static.items())
+        if key not in self._jitted:
+            # The compiled function outlives this call, so it must not hold statistics that may be traced.
+            source = dataclasses.replace(self._source, stats=None)
+            function = functools.partial(_compute, functools.partial(method, **static), source, self._plan)
+            self._jitted[key] = jax.jit(function, inline=True)
+        return self._jitted[key](self._source.stats, self._moving, *arguments)
 
     def _flat_inputs(self, inputs: Sequence[Any]) -> list[Array]:
         leaves, structure = jax.tree.flatten(tuple(inputs))
@@ -138,7 +176,19 @@ class Net:
             raise QjaxError(
                 f"the inputs have the structure {structure}, and the model was traced with {self._source.in_tree}"
             )
-        return accept_inputs(self._plan.real_inputs, leaves)
+        tensors, traced_with = self._plan.real_inputs, self._source.input_types
+        for position, (tensor, example) in enumerate(zip(tensors, traced_with, strict=False)):
+            if jnp.issubdtype(example, jnp.integer) and jnp.issubdtype(
+                jnp.result_type(leaves[position]), jnp.integer
+            ):
+                leaves[position] = leaves[position].astype(tensor.dtype)
+        return accept_inputs(tensors, leaves)
+
+    def _check_stats(self, stats: Params) -> None:
+        if difference := first_difference(
+            stats, {"model": self._source.stats, "ranges": moving.unseen(self._plan)}
+        ):
+            raise QjaxError(f"these statistics are not this net's: stats{difference}; start from `net.stats`")
 
     def _checked(self, params: Params, *, ranges: bool = True) -> Params:
         if not isinstance(params, Mapping) or "model" not in params:
@@ -156,12 +206,14 @@ class Net:
         return {"model": params["model"], "ranges": params.get("ranges", {})}
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` under `jit`, and under JAX's usual promotion rules whatever the caller's are."""
-
-    @functools.wraps(function)
-    def with_usual_rules(*arguments: Any) -> Any:
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            return function(*arguments)
-
-    return jax.jit(with_usual_rules, inline=True)
+def _compute(
+    method: Callable[..., Any],
+    source: Recognised,
+    plan: Plan,
+    model_stats: Any,
+    moving_stats: Any,
+    *arguments: Any,
+) -> Any:
+    net = Net(dataclasses.replace(source, stats=model_stats), plan, _moving=moving_stats)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return method(net, *arguments)

@@ -62,7 +62,7 @@ def quantize(values: Array, spec: Spec, levels: tuple[int, int] | None = None) -
     return bind(OPERATORS["QUANTIZE"], [QArray(values)], [spec], {"levels": levels})[0]
 
 
-def _corrected(
+def corrected(
     plan: Plan, entries: Mapping[str, Any], constants: Mapping[Tensor, Array]
 ) -> Mapping[Tensor, Array]:
     """`constants` with what equalisation, adaptive rounding and bias correction found."""
@@ -79,7 +79,7 @@ def _corrected(
 
 def resolve(plan: Plan, entries: Mapping[str, Any], constants: Mapping[Tensor, Array]) -> Operands:
     """The scales and integer constants for these ranges and float constants."""
-    constants = _corrected(plan, entries, constants)
+    constants = corrected(plan, entries, constants)
     scales = Scales(plan)
     by_slot, zero_points, channels = in_float64(scales.compute, scales.arguments(entries, constants))
     specs = {tensor: tensor.spec for tensor in plan.graph.tensors}

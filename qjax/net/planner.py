@@ -13,7 +13,7 @@ from ..ops.registry import OPERATORS
 from ..ops.signatures import SIGNATURES
 from ..targets import Rewrite, Target
 from .boundary import Pin
-from .formats import ACTIVATION_FORMATS, Formats, weights_of
+from .formats import Formats, weights_of
 from .plan import Bias, Plan, Weights
 from .sharing import Groups, ScaleRules, with_headroom
 
@@ -49,10 +49,6 @@ def plan_float_graph(
 
 def _is_real(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.dtype.kind == "f"
-
-
-def _casts_to_float(node: Node) -> bool:
-    return node.op == "CAST" and _is_real(node.output)
 
 
 class _Planner:
@@ -100,10 +96,6 @@ class _Planner:
 
     def add_input(self, tensor: Tensor, pin: Pin | None) -> Tensor:
         readers = self.graph.consumers[tensor]
-        if tensor.dtype.name in ACTIVATION_FORMATS[:3] and all(map(_casts_to_float, readers)):
-            # Bytes that the model casts to float are a quantized tensor as they stand.
-            self.typed[tensor] = self.activation(tensor.name, tensor.shape, tensor.dtype, (1.0, 0))
-            return self.typed[tensor]
         while readers and self.rules.keeps_scale(readers[0]) and not self.formats.singles_out(readers[0]):
             readers = self.graph.consumers[readers[0].output]
         dtype = self.formats.dtype_of(readers[0]) if readers else np.dtype(self.formats.activations.default)
@@ -178,9 +170,6 @@ class _Planner:
         if not any(map(_is_real, (*node.inputs, *node.outputs))):
             self.typed.update((tensor, tensor) for tensor in node.outputs)
             self.nodes.append(node)
-            return
-        if _casts_to_float(node) and self.typed.get(node.inputs[0]) in self.groups.of:
-            self.typed[node.output] = self.typed[node.inputs[0]]
             return
         dtype = self.node_dtype(node)
         quantized = dtype != FLOAT32

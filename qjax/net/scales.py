@@ -112,7 +112,7 @@ class Scales:
             jax.vmap(lambda entry, dtype=dtype: ranges.activation_format(entry, dtype))(stacked)
             for dtype, stacked in zip(self.ranges_by_type, arguments["activations"], strict=True)
         ]
-        formats.append(self._formats_of_constants(*arguments["ends"]))
+        formats.append(ranges.formats_covering(*arguments["ends"], [t.dtype for t in self.constants]))
         channels = ranges.weight_scale(arguments["weights"], arguments["peaks"])
         rest = np.float32([0] * len(self.plan.weights) + self.fixed)
         scales, zero_points = joined([f[0] for f in formats] + [rest]), joined([f[1] for f in formats])
@@ -121,18 +121,6 @@ class Scales:
             channels = self._widened(channels, scales, arguments["biases"])
             scales, channels = self._adjusted(scales, channels)
         return scales, zero_points, channels
-
-    def _formats_of_constants(self, low: Array, high: Array) -> Format:
-        high = jnp.where((low == 0) & (high == 0), 1, high)
-        scale, zero_point = low, low
-        for dtype in dict.fromkeys(tensor.dtype for tensor in self.constants):
-            chosen = np.array([tensor.dtype == dtype for tensor in self.constants])
-            its_scale, its_zero_point = ranges.format_covering(low, high, dtype)
-            scale, zero_point = (
-                jnp.where(chosen, its_scale, scale),
-                jnp.where(chosen, its_zero_point, zero_point),
-            )
-        return scale, zero_point
 
     def _widened(self, channels: Array, scales: Array, bias_sizes: Array) -> Array:
         """Weight scales at which each bias fits, and the rescaling to each result is not zero."""

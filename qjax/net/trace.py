@@ -9,7 +9,7 @@ from ..errors import QjaxError
 from ..frontend.recognised import Recognised
 from ..graph import Graph
 from . import from_graph
-from .boundary import Pins, logits_of, parse_feedback, parse_pins
+from .boundary import Pins, byte_pins, logits_of, parse_feedback, parse_pins
 from .formats import Choice, Formats
 from .net import Net
 from .planner import plan_float_graph
@@ -88,7 +88,7 @@ def quantized(
     graph = source.graph
     formats.require_matches(graph)
     pins = (
-        parse_pins("pin_inputs", graph.inputs, pin_inputs),
+        byte_pins(graph.inputs, source.input_types) | parse_pins("pin_inputs", graph.inputs, pin_inputs),
         parse_pins("pin_outputs", graph.outputs, pin_outputs),
     )
     state = parse_feedback(graph, feedback)
