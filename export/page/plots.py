@@ -21,7 +21,19 @@ COLOURS = {"npu": "#2a7f8e", "cpu": "#d9480f"}
 GREY = "#8a949e"
 PER_ROW = 20
 
-_SHORT_NAMES = {"DEPTHWISE_CONV_2D": "dw", "FULLY_CONNECTED": "dense", "AVERAGE_POOL_2D": "avg", "TRANSPOSE_CONV": "tconv", "CONCATENATION": "cat", "LOGISTIC": "sigm", "SOFTMAX": "smax", "HARD_SWISH": "hswish", "RESHAPE": "shape", "TRANSPOSE": "perm", "BATCH_MATMUL": "matmul"}  # fmt: skip
+_SHORT_NAMES = {
+    "DEPTHWISE_CONV_2D": "dw",
+    "FULLY_CONNECTED": "dense",
+    "AVERAGE_POOL_2D": "avg",
+    "TRANSPOSE_CONV": "tconv",
+    "CONCATENATION": "cat",
+    "LOGISTIC": "sigm",
+    "SOFTMAX": "smax",
+    "HARD_SWISH": "hswish",
+    "RESHAPE": "shape",
+    "TRANSPOSE": "perm",
+    "BATCH_MATMUL": "matmul",
+}
 
 
 def _inline(figure: Figure) -> Html:

@@ -8,8 +8,9 @@ import numpy as np
 
 from ..graph import Graph, Tensor
 
-LOWEST_SCALE, HIGHEST_SCALE = 1e-18, 1e18
-"""A product of two scales is still a normal float32, as the runtimes require of a bias's."""
+LOWEST_SCALE, HIGHEST_SCALE = 1e-18, 2.0**30
+"""A product of two scales is still a normal float32, as the runtimes require of a bias's. Vela
+refuses scales from 2**31."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,8 @@ Entry = Mapping[str, Array]
 
 LEARNED = "stretch"
 CORRECTIONS = ("gain", "input_gain", "nudge", "shift")
-LARGEST_STRETCH = 16.0
+LARGEST_STRETCH = 4.0
+"""A factor of 55 either way. With more, the floors of scales could grow from layer to layer."""
 ACTIVATION_FIELDS = ("scale", "zero_point", "stretch", "unit")
 WEIGHT_FIELDS = ("scale", "peak", "stretch", "unit")
 
@@ -93,7 +94,7 @@ def entry_covering(range_: Range, low: Array, high: Array) -> dict[str, Array]:
 def activation_format(entry: Entry, dtype: np.dtype) -> tuple[Array, Array]:
     """The scale and zero point of an entry. They are valid whatever it holds."""
     info = np.iinfo(dtype)
-    scale = jnp.clip(_read(entry, "scale"), LOWEST_SCALE, HIGHEST_SCALE)
+    scale = jnp.clip(jnp.abs(_read(entry, "scale")), LOWEST_SCALE, HIGHEST_SCALE)
     growth = jnp.exp(_read(entry, "stretch"))
     if dtype == np.int16:
         return format_covering(0.0, scale * info.max * growth[1], dtype)
@@ -118,7 +119,9 @@ def weight_entry(weights: Weights, values: Array, scale: Array | None = None) ->
 
 def weight_scale(entry: Entry, largest: Array) -> Array:
     """The scale follows the largest weight, so that it stays right when BatchNorm's factor moves."""
-    steps_to_peak = jnp.clip(jnp.nan_to_num(_read(entry, "peak") / _read(entry, "scale")), 2.0**-100, 2.0**20)
+    steps_to_peak = jnp.clip(
+        jnp.nan_to_num(jnp.abs(_read(entry, "peak") / _read(entry, "scale"))), 2.0**-100, 2.0**20
+    )
     return largest / steps_to_peak * jnp.exp(_read(entry, "stretch"))
 
 

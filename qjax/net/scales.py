@@ -135,6 +135,7 @@ class Scales:
             )
             inputs, outputs = np.repeat(self.bias_slots, sizes, axis=1)
             needed = jnp.maximum(bias_sizes / limits, scales[outputs] * least) / scales[inputs]
+            channels = channels.at[self.bias_channels()].min(HIGHEST_SCALE / scales[inputs])
             channels = channels.at[self.bias_channels()].max(needed)
         return jnp.minimum(channels, HIGHEST_SCALE)
 

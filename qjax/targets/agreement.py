@@ -54,4 +54,7 @@ def _first_agreeing(scale: Array, ratios: Callable[[Array], tuple[Array, Array]]
     candidates = (xp.asarray(scale, np.float32).reshape(1).view(np.int32) + _STEPS).view(np.float32)
     (ours, our_shift), (theirs, their_shift) = map(quantize_multiplier, ratios(candidates))
     agree = (ours == theirs) & (our_shift == their_shift)
-    return namespace(agree).asarray(candidates)[agree.argmax()].reshape(np.shape(scale))
+    # JAX lowers argmax after 64-bit types are off again, and then fails on its own int64 index.
+    xp = namespace(agree)
+    first = xp.where(agree, np.arange(len(_STEPS), dtype=np.int32), len(_STEPS)).min() % len(_STEPS)
+    return xp.asarray(candidates)[first].reshape(np.shape(scale))
