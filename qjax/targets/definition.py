@@ -107,6 +107,8 @@ class Target:
     rules: Sequence[Rule] = ()
     warnings: Sequence[Rule] = ()
     """Rules about the operators that run on the NPU, which do not change where they run."""
+    avoid: Sequence[Rule] = ()
+    """Rules about forms that the NPU runs, but that `trace` replaces where it can."""
     scales: ScalePolicy = dataclasses.field(default_factory=ScalePolicy)
     fusions: Sequence[Fusion] = ()
     npu: bool = True
@@ -123,9 +125,9 @@ class Target:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "operators", names(self.operators))
-        for field in ("rules", "warnings", "fusions"):
+        for field in ("rules", "warnings", "avoid", "fusions"):
             object.__setattr__(self, field, tuple(getattr(self, field)))
-        for entry in (*self.rules, *self.warnings):
+        for entry in (*self.rules, *self.warnings, *self.avoid):
             if not isinstance(entry, Rule):
                 raise QjaxError(f"target {self.name} lists {entry!r}, which must be a qjax.Rule")
 

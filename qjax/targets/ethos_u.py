@@ -10,6 +10,7 @@ from ..graph import Graph, Node
 from . import general, vela_failures
 from . import operands as on
 from .definition import Rule, names, rule
+from .deviations import DEVIATIONS
 from .general import QUANTIZE_IT, types_rule
 from .operands import LSTM, PADS, WEIGHTED, at_most, by
 
@@ -291,6 +292,20 @@ def dilated_convolutions(graph: Graph) -> Iterator[tuple[list[Node], list[Node]]
                 yield [*filter(None, before + after), node], [whole]
 
 
+@rule("inexact", "SUM NEG PRELU LEAKY_RELU", "Vela computes other integers than TFLM for some forms.")
+def inexact(node: Node) -> str | None:
+    if (node.op == "PRELU" and node.output.dtype == np.int8) or node.attrs.get("alpha", -1) >= 0:
+        return None
+    return "Vela computes other integers for it than TFLM"
+
+
+@rule("inexact.mean", "MEAN", "Vela reads the axes of a mean as those of four.")
+def mean_of_high_rank(node: Node) -> str | None:
+    return at_most("the rank", len(node.inputs[0].shape), 4)
+
+
+_MISREAD = ("differs.dropped-axis", "differs.mirror-axis", "differs.matmul-rank")
+INEXACT = (inexact, mean_of_high_rank, *(entry for entry in DEVIATIONS if entry.id in _MISREAD))
 RULES = (
     general.static_shapes,
     general.consistent,

@@ -183,6 +183,7 @@ TARGETS = tuple(
         ethos_u.OPERATORS,
         RULES,
         warnings=DEVIATIONS,
+        avoid=ethos_u.INEXACT,
         scales=ScalePolicy(shared="RELU LEAKY_RELU"),
         fusions=[ethos_u.dilated_convolutions],
         emulation=COMMAND_STREAM,

@@ -100,6 +100,7 @@ TARGETS = tuple(
         f"ethos-u85-{macs}",
         OPERATORS,
         RULES,
+        avoid=ethos_u.INEXACT,
         fusions=[ethos_u.dilated_convolutions, variables],
         accelerator=f"ethos-u85-{macs}",
         estimator=ethos_u.ESTIMATOR,

@@ -1,13 +1,227 @@
 """Rewrites what would miss a target into an equivalent that does not."""
 
-from collections.abc import Callable
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..graph import Graph, Node
+import numpy as np
+
+from ..graph import Graph, Node, Tensor
+from ..ops.registry import OPERATORS
+from . import catalogue
+from . import operands as on
 from .definition import Target
-from .report import Rewrite
+from .judging import breaches, violations_of
+from .report import Finding, Rewrite
+from .rewrites import STRATEGIES, Builder, Strategy
+from .runtimes import LITERT, TFLM
+
+DEEPEST = 7
+"""How many rewrites may follow one another on the way from an operator to its final form."""
+MOST_ATTEMPTS = 600
+"""For one operator, so that tracing stays quick where nothing helps."""
+
+Solution = tuple[list[Node], list[str]]
+"""Nodes, and the descriptions of the rewrites that gave them."""
 
 
-def fit(graph: Graph, target: Target | str, dtype_of: Callable[[Node], Any]) -> tuple[Graph, list[Rewrite]]:
-    """A float graph with the same meaning that suits `target`, and what was changed."""
-    return graph, []
+def fit(
+    graph: Graph, target: Target | str | os.PathLike[str], dtype_of: Callable[[Node], Any]
+) -> tuple[Graph, list[Rewrite]]:
+    """A float graph with the same meaning that suits `target`, and what was changed.
+
+    `dtype_of` gives the type that a node's activations will have. A node is left as it is unless every one
+    of its replacements runs on the target.
+    """
+    chosen = catalogue.target(target)
+    nodes: list[Node] = []
+    rewrites = []
+    for node in graph.nodes:
+        real = node.op in OPERATORS and all(tensor.dtype.kind == "f" for tensor in node.outputs)
+        dtype = np.dtype(dtype_of(node) if real else np.float32)
+        solved = _improve(node, chosen, dtype) if real and (dtype.kind != "f" or not chosen.npu) else None
+        if solved is None:
+            nodes.append(node)
+            continue
+        (replacements, descriptions), cause = solved
+        nodes += replacements
+        message = f"{cause.message}; it became {', with '.join(dict.fromkeys(descriptions))}"
+        rewrites.append(Rewrite(node.op, cause.rule, message, node.source, node.name))
+    if not rewrites:
+        return graph, []
+    original = set(graph.nodes)
+    merged = _merge_reshapes(nodes, graph.outputs, lambda node: node not in original)
+    return _with_unique_names(graph.replace(nodes=merged), graph), rewrites
+
+
+def _improve(node: Node, target: Target, dtype: np.dtype) -> tuple[Solution, Finding] | None:
+    """First look for a form that the runtime has too. Failing that, for any that the target runs."""
+    # TFLM has no uint8 operators.
+    runtime = (LITERT if dtype == np.uint8 else TFLM) if target.npu else None
+    strict, lenient = _Search(target, dtype, runtime), _Search(target, dtype, None)
+    must_go = lenient.faults(node)
+    for search in (strict, lenient) if must_go else (strict,):
+        faults = must_go or search.faults(node)
+        solution = search.solve(node, DEEPEST, bool(must_go)) if faults else None
+        if solution is None or solution[0] == [node]:
+            continue
+        nodes = _merge_reshapes(solution[0], node.outputs, lambda _: True)
+        outer = {*node.inputs, *node.outputs}
+        if not any(search.faults(new) for new in nodes if not outer & {new.inputs[0], new.output}):
+            return (nodes, solution[1]), faults[0]
+    return None
+
+
+class _Search:
+    """Finds the shortest chain of rewrites after which no node has a fault."""
+
+    def __init__(self, target: Target, dtype: np.dtype, runtime: Target | None) -> None:
+        self.target, self.dtype, self.runtime = target, dtype, runtime
+        self.attempts = 0
+        self.failed: dict[Hashable, int] = {}
+        """For each form of node, the depth to which nothing was found."""
+
+    def faults(self, node: Node) -> list[Finding]:
+        typed = _typed(node, self.target, self.dtype)
+        found = violations_of(typed, self.target, scaled=False)[0] or breaches(self.target.avoid, typed)[0]
+        return found or (violations_of(typed, self.runtime, scaled=False)[0] if self.runtime else [])
+
+    def solve(self, node: Node, depth: int, last_resort: bool) -> Solution | None:
+        # A reshape to a rank that the target lacks may yet cancel against its neighbour.
+        if node.op == "RESHAPE" or not self.faults(node):
+            return [node], []
+        form = _form(node)
+        for limit in range(self.failed.get(form, 0) + 1, depth + 1):
+            for strategy in STRATEGIES:
+                usable = node.op in strategy.ops and (last_resort or not strategy.last_resort)
+                if usable and (solution := self.attempt(strategy, node, limit - 1, last_resort)):
+                    return solution
+            self.failed[form] = limit
+        return None
+
+    def attempt(self, strategy: Strategy, node: Node, depth: int, last_resort: bool) -> Solution | None:
+        replacements = apply(strategy, node) if self.attempts < MOST_ATTEMPTS else None
+        if replacements is None:
+            return None
+        self.attempts += 1
+        nodes, descriptions = [], [strategy.description]
+        for replacement in replacements:
+            solution = self.solve(replacement, depth, last_resort)
+            if solution is None:
+                return None
+            nodes += solution[0]
+            descriptions += solution[1]
+        return nodes, descriptions
+
+
+def apply(strategy: Strategy, node: Node) -> list[Node] | None:
+    """The nodes that a strategy puts in a node's place. They write the same output tensors."""
+    builder = Builder(node)
+    results = strategy.emit(builder, node)
+    if results is None:
+        return None
+    renamed = {}
+    for result, output in zip(
+        [results] if isinstance(results, Tensor) else results, node.outputs, strict=True
+    ):
+        result = builder.reshape(result, output.shape)
+        if not any(result in new.outputs for new in builder.nodes):
+            result = builder.op("RESHAPE", (result, builder.integers(output.shape)), output.shape)
+        renamed[result] = output
+    *others, last = (_swapped(new, renamed) for new in builder.nodes)
+    return [*others, dataclasses.replace(last, name=node.name)]
+
+
+def _swapped(node: Node, tensors: Mapping[Tensor, Tensor]) -> Node:
+    if not any(tensor in tensors for tensor in (*node.inputs, *node.outputs)):
+        return node
+    inputs, outputs = (
+        tuple(tensors.get(tensor, tensor) for tensor in side) for side in (node.inputs, node.outputs)
+    )
+    return dataclasses.replace(node, inputs=inputs, outputs=outputs)
+
+
+def _form(node: Node) -> Hashable:
+    """All that a verdict on a node can depend on."""
+
+    def outline(tensor: Tensor | None) -> Hashable:
+        if tensor is None or tensor.data is None:
+            return tensor and tensor.shape
+        return tensor.shape, tensor.dtype.kind == "f" or tensor.data.tobytes()
+
+    return node.op, repr(sorted(node.attrs.items())), *map(outline, (*node.inputs, *node.outputs))
+
+
+def _typed(node: Node, target: Target, dtype: np.dtype) -> Node:
+    """A float node with the types that it will have, and placeholders for its scales and constants."""
+    if dtype.kind == "f":
+        return node
+    operator = OPERATORS[node.op]
+    fixed = target.scales.fixed.get(node.op, operator.scale)
+    result_format = fixed.get(dtype.name, (1.0, 0)) if isinstance(fixed, Mapping) else (1.0, 0)
+
+    def typed(tensor: Any, position: int | None) -> Any:
+        if tensor is None or tensor.dtype.kind != "f":
+            return tensor
+        own: Any = dtype
+        if tensor.data is not None and operator.weights and position == operator.weights[0]:
+            own = dtype if dtype == np.uint8 else np.int8
+        elif position is not None and position == operator.bias:
+            own = np.int64 if dtype == np.int16 else np.int32
+        data = None if tensor.data is None else np.broadcast_to(np.zeros((), own), tensor.shape)
+        scale, zero_point = result_format if position is None else (1.0, 0)
+        return Tensor(tensor.name, tensor.shape, own, scale, zero_point, data=data)
+
+    operands = list(node.inputs)
+    if operator.bias is not None and operands[operator.bias :] == [None]:
+        # `trace` gives every layer a bias.
+        operands[-1] = Tensor.constant("bias", np.zeros(node.output.shape[-1], np.float32))
+    inputs = tuple(typed(tensor, position) for position, tensor in enumerate(operands))
+    return dataclasses.replace(
+        node, inputs=inputs, outputs=tuple(typed(tensor, None) for tensor in node.outputs)
+    )
+
+
+def _merge_reshapes(
+    nodes: Sequence[Node], outputs: Iterable[Tensor], is_new: Callable[[Node], bool]
+) -> list[Node]:
+    """Two reshapes in a row become one or none, where a rewrite made either."""
+    needed = set(outputs)
+    sources: dict[Tensor, tuple[Tensor, bool]] = {}
+    aliases: dict[Tensor, Tensor] = {}
+    merged = []
+    for node in nodes:
+        new, node = is_new(node), _swapped(node, aliases)
+        if node.op in on.RESHAPES:
+            x, y = node.inputs[0], node.output
+            source, after_new = sources.get(x, (x, False))
+            if source is not x and (new or after_new):
+                if source.shape == y.shape and y not in needed:
+                    aliases[y] = source
+                    continue
+                shape = Tensor.constant(f"{y.name}/shape", y.shape, np.int32)
+                node, new = Node("RESHAPE", (source, shape), (y,), {}, node.name, node.source), True
+            sources[y] = node.inputs[0], new
+        merged.append(node)
+    kept = []
+    for node in reversed(merged):
+        if node.op not in on.RESHAPES or node.output in needed:
+            needed.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
+
+
+def _with_unique_names(graph: Graph, original: Graph) -> Graph:
+    """Ranges are saved under their tensors' names, so a new tensor needs one of its own."""
+    known = set(original.tensors)
+    taken = {tensor.name for tensor in known}
+    renamed = {}
+    for tensor in graph.tensors:
+        if tensor not in known:
+            numbered = (f"{tensor.name}_{count}" for count in itertools.count(2))
+            name = next(name for name in itertools.chain([tensor.name], numbered) if name not in taken)
+            taken.add(name)
+            renamed[tensor] = dataclasses.replace(tensor, name=name)
+    return graph.replace(nodes=[_swapped(node, renamed) for node in graph.nodes])

@@ -1,6 +1,5 @@
 """Rules that several targets share."""
 
-import math
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -8,10 +7,11 @@ import numpy as np
 from ..definition import ACTIVATIONS
 from ..graph import Node
 from . import operands as on
-from .definition import Rule, rule
+from .definition import Rule, names, rule
 from .operands import WEIGHTED, by
 
 QUANTIZE_IT = "quantize the model, inputs and outputs included, with `qjax.trace`"
+_KEEP_TYPE = on.POOLS | names("ABS ELU EXP GATHER GELU HARD_SWISH LEAKY_RELU LOG MAXIMUM MINIMUM RSQRT")
 
 
 def types_rule(id: str, ops: Collection[str] | None, types: str, fix: str = "") -> Rule:
@@ -132,20 +132,8 @@ def consistent(node: Node) -> str | None:
     inputs, op = on.feature_inputs(node), node.op
     if op in on.RESHAPES and inputs[0].size != node.output.size and min(node.output.shape, default=1) > 0:
         return f"the output has {node.output.size} elements, and must have the input's {inputs[0].size}"
-    if op in on.POOLS | {
-        "MAXIMUM",
-        "MINIMUM",
-        "ABS",
-        "EXP",
-        "LOG",
-        "GELU",
-        "ELU",
-        "LEAKY_RELU",
-        "RSQRT",
-        "GATHER",
-    }:
-        if complaint := on.type_among(node.outputs, inputs[0].dtype.name):
-            return complaint
+    if op in _KEEP_TYPE and (complaint := on.type_among(node.outputs, inputs[0].dtype.name)):
+        return complaint
     if op in on.BINARY:
         first, second = inputs
         if op != "DIV" and (complaint := on.type_among([second], first.dtype.name)):
@@ -178,6 +166,6 @@ def non_empty_slice(node: Node) -> str | None:
     if on.all_constant(node.inputs[1:4]):
         return None
     for axis, (begin, end, stride) in enumerate(on.slice_bounds(node)):
-        if end <= begin and math.copysign(1, stride) > 0:
+        if end <= begin and stride > 0:
             return f"axis {axis} ends at {end}, and must end after its begin, {begin}"
     return None

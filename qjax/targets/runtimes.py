@@ -95,8 +95,51 @@ def _runtime(name: str, table: Mapping[str, str], *rules: Rule) -> Target:
     return Target(name, " ".join(table.values()), every, npu=False, emulation=None)
 
 
-TFLM = _runtime("tflm", _TFLM, no_hybrids)
-LITERT = _runtime("litert", _LITERT)
+def _result_rule(ops: str, results: Mapping[str, str], sentence: str) -> Rule:
+    """`results` has the types of the result for some types of the data."""
+
+    def predicate(node: Node) -> str | None:
+        types = results.get(_data(node).dtype.name)
+        return types and on.type_among(node.outputs, types)
+
+    return Rule(f"result.{ops.split()[0].lower()}", ops, sentence, predicate, "give the result another type")
+
+
+@rule("concatenation.inputs", "CONCATENATION", "It has at most 10 inputs.", "concatenate in steps")
+def few_inputs(node: Node) -> str | None:
+    return on.at_most("the number of inputs", len(node.inputs), 10)
+
+
+@rule("conv.bias", "CONV_2D", "It has a bias.", "give it a bias of zeros")
+def has_bias(node: Node) -> str | None:
+    return "the bias is left out, and must be given" if node.inputs[2:] == (None,) else None
+
+
+TFLM = _runtime(
+    "tflm",
+    _TFLM,
+    no_hybrids,
+    few_inputs,
+    _rank_rule(4, "PRELU"),
+    _rank_rule(5, "PAD PADV2 SLICE"),
+    _result_rule("ARG_MAX ARG_MIN", dict.fromkeys(["float32", "int8"], "int32"), "The result is int32."),
+    _result_rule(
+        "QUANTIZE",
+        {"float32": "int8 int16", "uint8": "int8", "int16": "int8 int16 int32", "int32": "int8 int16"},
+        "Only int8 is converted to uint8, and uint8 only to int8.",
+    ),
+)
+LITERT = _runtime(
+    "litert",
+    _LITERT,
+    has_bias,
+    _rank_rule(5, "PAD PADV2"),
+    _result_rule(
+        "QUANTIZE",
+        {"int8": "int8 uint8 int16", "uint8": "int8 uint8 int16", "int16": "int8 int16 int32"},
+        "Only int16 is converted to int32, and int16 not to uint8.",
+    ),
+)
 TARGETS = (TFLM, LITERT)
 
 

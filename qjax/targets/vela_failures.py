@@ -45,12 +45,14 @@ def reshape_scale(node: Node) -> str | None:
 @failure("vela.depth", WEIGHTED | {"MEAN"}, "The input is at most 65536 deep.", "split the channels in two")
 def depth(node: Node) -> str | None:
     dense = node.op == "FULLY_CONNECTED"
+    if dense and on.weights(node).data is None:
+        return None
     return at_most("the input's depth", (on.weights(node) if dense else on.main_input(node)).shape[-1], 2**16)
 
 
-@failure("vela.mean-rank", "MEAN", "The rank is at most 4.", "merge axes with a reshape")
+@failure("vela.mean-rank", "MEAN", "Axes before the last four have size 1.", "merge axes with a reshape")
 def mean_rank(node: Node) -> str | None:
-    return at_most("the rank", len(node.inputs[0].shape), 4)
+    return at_most("the product of the axes before the last four", math.prod(node.inputs[0].shape[:-4]), 1)
 
 
 def _is_uint8(node: Node) -> bool:
@@ -97,12 +99,13 @@ def batch(node: Node) -> str | None:
 
 @failure(
     "vela.computed-weights",
-    "CONV_2D TRANSPOSE_CONV",
-    "The weights of a grouped or transposed convolution are constants.",
+    on.CONVOLUTIONS,
+    "Weights are constants in a grouped or transposed convolution, and with a dilation above 2.",
     "use weights that are parameters",
 )
 def grouped_weights(node: Node) -> str | None:
-    plain = node.op == "CONV_2D" and node.inputs[0].shape[-1] == on.weights(node).shape[-1]
+    grouped = node.op == "CONV_2D" and node.inputs[0].shape[-1] != on.weights(node).shape[-1]
+    plain = node.op != "TRANSPOSE_CONV" and not grouped and max(on.dilation(node)) <= 2
     return None if plain else on.all_constant([on.weights(node)])
 
 
@@ -118,11 +121,14 @@ _NARROW = (
 @failure(
     "vela.wide",
     None,
-    "Pools, resizes, products of matrices and activations, fused ones too, take 8 or 16 bits.",
+    "Pools, resizes, products of matrices and activations take 8 or 16 bits. "
+    "So does a fused activation on an axis longer than 65536.",
     "give this layer int8 or int16 activations",
 )
 def wide(node: Node) -> str | None:
-    fused = node.attrs.get("activation", "NONE") != "NONE"
+    if node.op in RESIZES and node.inputs[0].shape == node.output.shape:
+        return None
+    fused = node.attrs.get("activation", "NONE") != "NONE" and max(node.output.shape, default=1) > 2**16
     candidates = on.feature_inputs(node) * (node.op in _NARROW) + [*node.outputs] * fused
     return on.type_among((t for t in candidates if t.dtype.kind != "f"), "int8 uint8 int16")
 
@@ -133,14 +139,64 @@ def quantize(node: Node) -> str | None:
     return f"{x.name} has no scale, and must have one" if x.dtype == np.int32 and x.scale is None else None
 
 
-@failure("vela.arg-max", "ARG_MAX", "An int64 result needs an axis of at most 32768.", "ask for int32")
+@failure(
+    "vela.arg-max",
+    "ARG_MAX",
+    "With more than 4 axes, the axis has at most 32768 elements.",
+    "merge axes with a reshape",
+)
 def long_arg_max(node: Node) -> str | None:
     shape, (axis,) = node.inputs[0].shape, on.reduced_axes(node)
-    if node.output.dtype == np.int64 and shape[axis] > 2**15:
+    if len(shape) > 4 and shape[axis] > 2**15:
         return f"the input is {by(shape)}, and axis {axis} must have at most 32768 elements"
     return None
 
 
-COMMON = (eight_bits, reshape_scale, depth, mean_rank, prelu)
-U55 = (constant_weights, batch)
+@failure(
+    "vela.prelu-slopes",
+    "PRELU",
+    "The slopes have the input's type, or are all equal.",
+    "give this layer int8 activations",
+)
+def prelu_slopes(node: Node) -> str | None:
+    x, slopes = node.inputs
+    return (
+        None
+        if slopes.data is not None and np.ptp(slopes.data) == 0
+        else on.type_among([slopes], x.dtype.name)
+    )
+
+
+@failure(
+    "vela.grouped-stride",
+    "CONV_2D",
+    "A grouped convolution has a stride of at most 3x3.",
+    "use a smaller stride",
+)
+def grouped_stride(node: Node) -> str | None:
+    stride, grouped = node.attrs["stride"], node.inputs[0].shape[-1] != on.weights(node).shape[-1]
+    if grouped and any(
+        step > 3 and size > 1 for step, size in zip(stride, node.output.shape[1:3], strict=True)
+    ):
+        return f"stride is {by(stride)}, and must be at most 3x3 with groups"
+    return None
+
+
+@failure(
+    "vela.sum",
+    "SUM",
+    "Unless it is the last, the axis has at most 65536 elements, as have all before it and all after it.",
+    "take the mean instead",
+)
+def long_sum(node: Node) -> str | None:
+    shape = node.inputs[0].shape
+    axis = on.integers(node.inputs[1])[0] % len(shape)
+    sizes = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    if axis < len(shape) - 1 and max(sizes) > 2**16:
+        return f"the sizes before, along and after the axis are {by(sizes)}, and must be at most 65536"
+    return None
+
+
+COMMON = (eight_bits, reshape_scale, depth, mean_rank, prelu, prelu_slopes)
+U55 = (constant_weights, batch, grouped_stride, long_sum)
 U85 = (grouped_weights, wide, quantize, long_arg_max)

@@ -290,7 +290,9 @@ def _unary(d):
 def _prelu(d):
     x = d.input(d.shape(long=()))
     shape = d.pick(x.shape[-1:], (1,) * len(x.shape[1:-1]) + x.shape[-1:], (1,))
-    return [x, d.input(shape, not d.rarely(), **d.format(d.pick(0.5, 3)))], [d.output(x.shape)], {}
+    y = d.output(x.shape)
+    d.dtype = np.dtype(np.int8) if d.dtype == np.int16 else d.dtype
+    return [x, d.input(shape, not d.rarely(), **d.format(d.pick(0.5, 3)))], [y], {}
 
 
 @makes("QUANTIZE")

@@ -9,7 +9,8 @@ import sys
 from ethosu import regor
 from ethosu.vela import vela
 
-TIME_LIMIT = int(os.environ.get("QJAX_VELA_SECONDS", 120))
+TIME_LIMIT = 120
+"""In seconds of CPU time."""
 
 
 @functools.cache
