@@ -173,7 +173,8 @@ def test_an_index_out_of_range_is_refused_if_constant_and_clamped_if_computed():
 
 
 def test_an_int64_input_that_jax_would_wrap_is_refused():
-    graph = single_operator("REVERSE_V2", [Tensor("x", (2,), np.int64), indices([0])], ("int64",))
+    x, y = (Tensor(name, (2,), np.int64) for name in "xy")
+    graph = Graph([x], [y], [Node("REVERSE_V2", (x, indices([0])), (y,))])
     assert graph(np.array([1, -2])).tolist() == [-2, 1]
     with pytest.raises(QjaxError, match="jax_enable_x64"):
         graph(np.array([1, 2**40]))

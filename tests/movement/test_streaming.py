@@ -9,8 +9,12 @@ from flatbuffers import flexbuffers
 from movement_cases import FLAG, FLOAT, INDEX, side_by_side
 
 from qjax import QjaxError
+from qjax.definition import Call
 from qjax.export import tflite
 from qjax.graph import Graph, Node, Tensor, execute
+from qjax.graph.state import cleared, with_updates
+from qjax.ops.registry import lookup
+from qjax.primitive import bind
 from support.graphs import indices, random_format, random_inputs, random_values
 from support.oracles import assert_equal, litert, tflm
 
@@ -145,6 +149,34 @@ def test_lstm_at_every_scale_of_the_cell(rng, arithmetic):
 def test_the_lstm_cells_that_only_litert_has(rng, dtype):
     cells = [lstm(rng, dtype, "coupled", "peephole"), lstm(rng, dtype, "norm", "projection", proj_clip=0.6)]
     check(rng, side_by_side(cells), "tflm", litert)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda rng: svdf(rng, "int8", 2), pytest.param(lambda rng: lstm(rng, "int8"), marks=pytest.mark.slow)],
+)
+def test_training_gives_the_same_integers_and_a_gradient_like_the_float_layers(rng, make):
+    graph = make(rng)
+    node, (x,) = with_updates(graph.nodes[0]), random_inputs(rng, graph, 1)
+    x = (x // 8 + np.int8(7 * graph.inputs[0].zero_point // 8)).astype(np.int8)
+    held = [
+        t and t.holding(cleared(t) if t.variable else x if t.data is None else t.data) for t in node.inputs
+    ]
+    operator, specs = lookup(node.op), [tensor.spec for tensor in node.outputs]
+
+    def quantized(real, operands):
+        operands = [dataclasses.replace(operands[0], real=real), *operands[1:]]
+        result = bind(operator, operands, specs, node.attrs)[0]
+        return result.real.sum(), result.values
+
+    def plain(real):
+        call = Call(node.attrs, tuple(t and t.spec for t in node.inputs), tuple(specs))
+        return operator.real(call, real, *(q and q.to_float() for q in held[1:]))[0].sum()
+
+    gradient, integers = jax.jit(jax.grad(quantized, has_aux=True))(held[0].to_float(), held)
+    assert_equal(integers, tflm(graph, x))
+    assert np.any(gradient)
+    np.testing.assert_allclose(gradient, jax.jit(jax.grad(plain))(held[0].to_float()), rtol=1e-4, atol=1e-6)
 
 
 def near_ties(graph, operands, target):
