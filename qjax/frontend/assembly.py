@@ -6,10 +6,10 @@ from typing import Any
 
 from ..graph import Graph, Node, Tensor
 from .builder import Builder, Draft
-from .constants import values_now
+from .constants import value_now
 from .lower_linear import WEIGHTED
 from .models import Model
-from .terms import Term
+from .terms import INDEX, Term
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,8 @@ def assemble(b: Builder, model: Model, inputs: Sequence[Tensor], outputs: Sequen
         key = operand.key, role, draft.output if alone else draft.op if role == "weights" else None
         if key not in shared:
             name = b.names.unique(f"{draft.output.name}/{role}")
-            shared[key] = Tensor.constant(name, values_now(model, [operand])[0])
+            dtype = INDEX if operand.dtype.kind in "iu" else operand.dtype
+            shared[key] = Tensor.constant(name, value_now(model, operand), dtype)
             if operand.leaves:
                 trained[name] = operand
         return shared[key]

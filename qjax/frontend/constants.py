@@ -22,15 +22,12 @@ def _trained(roots: Sequence[Term]) -> list[Term]:
     return ordered(roots, lambda term: bool(term.leaves))
 
 
-def values_now(model: Model, terms: Sequence[Term]) -> list[np.ndarray]:
-    """In NumPy, which compiles nothing; one by one, so that few float64 copies exist at a time."""
-    values = []
-    for term in terms:
-        leaves = [leaf for leaf in _trained([term]) if leaf.op == "leaf"]
-        real = np.float32 if _only_moves(term) else np.float64
-        given = {leaf: np.asarray(model.leaves[leaf["index"]].value).astype(real) for leaf in leaves}
-        values.append(np.array(evaluate([term], given, np, real)[0], term.dtype, order="C"))
-    return values
+def value_now(model: Model, term: Term) -> np.ndarray:
+    """In NumPy, which compiles nothing."""
+    real = np.float32 if _only_moves(term) else np.float64
+    leaves = [leaf for leaf in _trained([term]) if leaf.op == "leaf"]
+    given = {leaf: np.asarray(model.leaves[leaf["index"]].value).astype(real) for leaf in leaves}
+    return np.array(evaluate([term], given, np, real)[0], term.dtype, order="C")
 
 
 def _only_moves(term: Term) -> bool:

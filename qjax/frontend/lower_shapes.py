@@ -7,7 +7,7 @@ from typing import Any
 
 from ..graph import Tensor
 from .builder import Builder, indices
-from .terms import INDEX, Shape, Term, reshape
+from .terms import INDEX, Shape, Term, replaced, reshape
 from .views import Frame, View, frame_order, framed_shape
 
 REDUCTIONS = {
@@ -42,10 +42,24 @@ def sliced(b: Builder, term: Term) -> View:
     frame = b.views[term.args[0]].frame()
     x = b.in_frame(term.args[0], frame)
     ranges = [range(1) if axis is None else term["ranges"][axis] for axis in frame]
+    strided = [axis for axis, part in enumerate(ranges) if part.step > 1]
+    if len(frame) <= 4 and set(strided) <= {len(frame) - 3, len(frame) - 2} - {0}:
+        return View.of(_sliced(b, x, ranges), term.shape, frame_order(frame, term.ndim))
+    # NPUs take steps along height and width only, so each axis in turn is made the width.
+    y, sizes = x, list(x.shape)
+    for axis in (axis for axis, part in enumerate(ranges) if len(part) < x.shape[axis]):
+        shape = 1, math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :])
+        y = _sliced(b, b.reshaped(y, shape), replaced([range(size) for size in shape], 2, ranges[axis]))
+        sizes[axis] = len(ranges[axis])
+    return View.of(y, term.shape, frame_order(frame, term.ndim))
+
+
+def _sliced(b: Builder, x: Tensor, ranges: Sequence[range]) -> Tensor:
     starts, stops, steps = zip(*((r.start, r.stop, r.step) for r in ranges), strict=True)
+    shape = [len(part) for part in ranges]
     if max(steps) == 1:
-        return _result(b, "SLICE", [x, indices(*starts), indices(*map(len, ranges))], term, frame)
-    return _result(b, "STRIDED_SLICE", [x, indices(*starts), indices(*stops), indices(*steps)], term, frame)
+        return b.emit("SLICE", [x, indices(*starts), indices(*shape)], shape)
+    return b.emit("STRIDED_SLICE", [x, indices(*starts), indices(*stops), indices(*steps)], shape)
 
 
 def concatenated(b: Builder, term: Term) -> View:
@@ -80,16 +94,15 @@ def reversed_axes(b: Builder, term: Term) -> View:
 def taken(b: Builder, term: Term) -> View:
     x, positions = term.args
     axis = term["axis"]
-    if not x.live:
-        # A table is stored with its rows first, which is the one form that NPUs gather from.
-        frame: Frame = [axis, *(other for other in range(x.ndim) if other != axis)]
-        table = reshape(b.in_frame(x, frame), (x.shape[axis], x.size // x.shape[axis]))
-        rows = b.arranged(b.views[positions], None, (1, positions.size))
-        y = b.emit("GATHER", [table, rows], (1, positions.size, table.shape[1]), x.dtype, axis=0)
-        return View.of(y, term.shape, frame_order(frame, x.ndim))
-    frame = b.views[x].frame([axis])
-    operands = [b.in_frame(x, frame), b.in_frame(positions, [0])]
-    return _result(b, "GATHER", operands, term, frame, axis=frame.index(axis))
+    frame: Frame = b.views[x].frame([axis]) if x.live else [axis, *(a for a in range(x.ndim) if a != axis)]
+    if math.prod(framed_shape(frame[: frame.index(axis)], x.shape)) > 1:
+        operands = [b.in_frame(x, frame), b.in_frame(positions, [0])]
+        return _result(b, "GATHER", operands, term, frame, axis=frame.index(axis))
+    # Rows of a table are the one thing that NPUs gather.
+    order, shape = frame_order(frame, x.ndim), (x.shape[axis], x.size // x.shape[axis])
+    table = b.arranged(b.views[x], order, shape) if x.live else reshape(b.in_frame(x, frame), shape)
+    operands = [table, b.in_frame(positions, [None, 0])]
+    return View.of(b.emit("GATHER", operands, (1, positions.size, shape[1]), x.dtype), term.shape, order)
 
 
 def _stored_order(view: View) -> list[int]:

@@ -13,6 +13,7 @@ from . import sources
 from .assembly import assemble
 from .builder import Builder
 from .constants import Constants, Statistics
+from .lower_elementwise import QUANTIZED_INPUTS
 from .lowering import lower
 from .models import Forward, Model, adapt
 from .reading import Reader
@@ -59,7 +60,7 @@ def _recognised(
     b = Builder(lambda term: _layer_of(model, term))
     graph_inputs: list[Tensor] = []
     for name, term in zip(inputs.names, input_terms, strict=True):
-        graph_inputs.append(b.input(name, term.shape, INDEX if term.dtype.kind in "iu" else term.dtype))
+        graph_inputs.append(b.input(name, term.shape, term.dtype))
         b.views[term] = View.of(graph_inputs[-1], term.shape)
     sizes = [y.shape if y.shape[:1] == (1,) else (1, *y.shape) for y in outputs]
     built = assemble(b, model, graph_inputs, lower(b, program, sizes))
@@ -92,16 +93,28 @@ def _require_outputs(outputs: Sequence[Term], results: Any, caller: str) -> None
 
 
 def _with_real_inputs(program: Program, inputs: Sequence[Term]) -> tuple[Program, list[Term]]:
-    """An integer input that is only ever cast to float, as an image is, becomes a real one."""
+    """The inputs in the types that the graph takes.
+
+    An integer that is only ever cast to float, as an image is, is a real number. With 8 or 16 bits it is
+    quantized already and keeps its type. Any other integer is an index.
+    """
     terms = live_terms(program.outputs)
-    real = {}
-    for x in inputs:
-        users = [term for term in terms if x in term.args] if x.dtype.kind in "iu" else []
-        if users and all(user.op == "convert" and user.dtype == REAL for user in users):
-            real[x] = Term("input", (), {}, x.shape, REAL, live=True, source=x.source)
-    if real:
-        program = program.rewritten(lambda term: real.get(term.args[0], term) if term.args else term)
-    return program, [real.get(x, x) for x in inputs]
+    retyped = {}
+    for x in (x for x in inputs if x.dtype.kind in "iu"):
+        users = [term for term in terms if x in term.args]
+        is_real = bool(users) and all(user.op == "convert" and user.dtype == REAL for user in users)
+        dtype = (x.dtype if x.dtype in QUANTIZED_INPUTS else REAL) if is_real else INDEX
+        if dtype != x.dtype:
+            retyped[x] = Term("input", (), {}, x.shape, dtype, live=True, source=x.source)
+
+    def retype(term: Term) -> Term:
+        return (
+            term.args[0]
+            if term.op == "convert" and term.args[0].dtype == term.dtype
+            else retyped.get(term, term)
+        )
+
+    return program.rewritten(retype) if retyped else program, [retyped.get(x, x) for x in inputs]
 
 
 def _layer_of(model: Model, constant: Term) -> str | None:

@@ -55,7 +55,7 @@ class Recognised:
     """The structure of the tuple of inputs, whose leaves are the graph's inputs."""
     out_tree: Any
     input_types: tuple[Any, ...] = ()
-    """The type of each of the user's example inputs. It may differ from the graph's: a uint8 image that
-    the model casts is a float32 input, and every index is int32."""
+    """The type of each of the user's example inputs. It may differ from the graph's: every index is
+    int32, and an int32 that the model only casts to float is a float32 input."""
     normalisations: tuple[Normalisation, ...] = ()
     dropouts: tuple[Dropout, ...] = ()

@@ -22,6 +22,7 @@ REAL, INDEX, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(bool)
 LAYOUTS = ("reshape", "transpose", "expand")
 _SMALL = 64
 """Literals up to this size are compared by value."""
+_SHORT = 4
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -160,13 +161,13 @@ def make(op: str, args: Sequence[Term], result: Sequence[int], dtype: Any = None
     anchor = next((arg for arg in args if arg.key is arg), None)
     if anchor is not None and key in anchor.users:
         return anchor.users[key]
-    live = any(arg.live for arg in args)
+    live, dtype = any(arg.live for arg in args), args[0].dtype if dtype is None else held_as(dtype)
     term = Term(
         op,
         tuple(args),
         params,
         tuple(int(size) for size in result),
-        args[0].dtype if dtype is None else held_as(dtype),
+        INDEX if live and getattr(dtype, "kind", "") in ("i", "u") else dtype,
         live,
         frozenset() if live else frozenset().union(*(arg.leaves for arg in args)),
         not live and (params.get("name") == "random_bits" or any(arg.random for arg in args)),
@@ -304,10 +305,19 @@ def concat(pieces: Sequence[Term], axis: int) -> Term:
 
 
 def reverse(x: Term, axes: Iterable[int]) -> Term:
+    """Few NPUs reverse, so a short axis, or the steps of a scan, are joined in the other order."""
     axes = {int(axis) for axis in axes if x.shape[axis] > 1}
     if x.op == "rev":
         x, axes = x.args[0], axes ^ set(x["axes"])
+    for axis in sorted(axes) if x.live else ():
+        steps = range(x.shape[axis])[::-1]
+        if len(steps) <= _SHORT or not any(_is_slice(along(x, axis, step, step + 1)) for step in steps):
+            x, axes = concat([along(x, axis, step, step + 1) for step in steps], axis), axes - {axis}
     return make("rev", [x], x.shape, axes=tuple(sorted(axes))) if axes else x
+
+
+def _is_slice(x: Term) -> bool:
+    return _is_slice(x.args[0]) if x.op in LAYOUTS else x.op == "slice"
 
 
 def pad(x: Term, fill: Term, widths: Sequence[Sequence[int]]) -> Term:

@@ -30,7 +30,7 @@ def _draw(graph: Graph, inputs: Inputs, binary: Collection[int], positive: bool)
         if like.dtype == bool or index in binary:
             x = random.random(like.shape) < 0.75
             x.reshape(_BATCH, -1)[:, 0] = True
-        elif tensor.dtype.kind == "i":
+        elif tensor.dtype == np.int32:
             x = random.integers(0, min(_index_limit(graph), np.iinfo(like.dtype).max), like.shape)
         elif like.dtype.kind in "iu":
             x = random.integers(0, min(255, np.iinfo(like.dtype).max), like.shape, endpoint=True)

@@ -150,10 +150,8 @@ def pool(equation: Any, x: Term, start: Term | None = None) -> Term | None:
     if not x.live or x.dtype != REAL or set(params["base_dilation"]) != {1}:
         return None
     geometry = [params[key] for key in ("window_dimensions", "window_strides", "padding", "window_dilation")]
-    if kind == "min":
-        y = apply("neg", _pooled("max", apply("neg", x), *geometry))
-    else:
-        y = _pooled(kind, x, *geometry)
+    negated = (lambda x: apply("neg", x)) if kind == "min" else (lambda x: x)
+    y = negated(_pooled("sum" if kind == "sum" else "max", negated(x), *geometry))
     return y if start is None or kind == "sum" else apply(kind, y, start)
 
 
