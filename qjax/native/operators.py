@@ -50,8 +50,12 @@ def supports(operator: Operator, call: Call, *constants: Array) -> bool:
         return True
     if any(spec.dtype != call.output.dtype or spec.shape != call.input.shape for spec in data):
         return False
-    if operator.weights is not None:
-        return len(call.inputs) > 1 and _supports_weights(name, call.input, call.inputs[1])
+    if operator.weights is not None and not (
+        len(call.inputs) > 1 and _supports_weights(name, *call.inputs[:2])
+    ):
+        return False
+    if name.endswith("_2D"):
+        return _padded_size(call) <= LARGEST_TENSOR
     if name == "MEAN":
         over = sorted({int(axis) % max(len(call.input.shape), 1) for axis in np.ravel(constants[:1])})
         return bool(over) and over[-1] - over[0] + 1 == len(over)
@@ -61,6 +65,14 @@ def supports(operator: Operator, call: Call, *constants: Array) -> bool:
         )
         return bool(spatial and call.input.zero_point == call.output.zero_point)
     return True
+
+
+def _padded_size(call: Call) -> int:
+    """At least the elements of the image, with all that a window may reach beyond it."""
+    size = call["window"] if "window" in call.attrs else call.inputs[1].shape[1:3]
+    steps = zip(call.input.shape[1:3], size, call.attrs.get("dilation", (1, 1)), call["stride"], strict=False)
+    sides = (side + int(taps) * int(dilation) + int(stride) for side, taps, dilation, stride in steps)
+    return math.prod((*sides, *call.input.shape[3:]))
 
 
 def _supports_weights(name: str, x: Spec, weights: Spec) -> bool:

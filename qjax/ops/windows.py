@@ -67,7 +67,7 @@ class Window:
         return lax.pad(x, jnp.asarray(fill).astype(x.dtype), widths)
 
     def shifts(self, padded: Array, axis: int) -> list[Array]:
-        """For each row (axis 1) or column (axis 2) of the window: what lies under it at every output position."""
+        """For each row (axis 1) or column (axis 2) of the window: what lies under it at each output."""
         side = axis - 1
         stride, reach = self.stride[side], (self.output[side] - 1) * self.stride[side] + 1
         starts = range(0, self.span[side], self.dilation[side])

@@ -5,6 +5,12 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#ifndef _mm512_cvtepi8_epi32  // Older versions of SIMDe lack it.
+static __m512i _mm512_cvtepi8_epi32(__m128i bytes) {
+  __m512i low = _mm512_castsi256_si512(_mm256_cvtepi8_epi32(bytes));
+  return _mm512_inserti64x4(low, _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8)), 1);
+}
+#endif
 #endif
 
 #include <stdio.h>

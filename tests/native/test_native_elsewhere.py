@@ -75,7 +75,7 @@ def backward_cases(rng, kernels, graph, batch=5):
 
 def make_cases(kernels, seeds):
     rng = np.random.default_rng(seeds[0])
-    found = [forward_case(rng, network(rng), 29), forward_case(rng, network(rng, 150, 24), 1)]
+    found = [forward_case(rng, network(rng), 29), forward_case(rng, network(rng, 200, 40), 1)]
     for seed in seeds:
         for family in FAMILIES:
             graph = family(rng, "uint8" if seed % 4 == 3 else "int8")

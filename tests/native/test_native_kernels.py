@@ -27,7 +27,7 @@ def test_every_instruction_set_gives_the_integers_of_xla(rng, family, seed):
 
 
 @pytest.mark.parametrize(
-    ("side", "channels", "batch"), [(12, 10, 1), (12, 10, 67), (150, 24, 1), (150, 24, 3)]
+    ("side", "channels", "batch"), [(12, 10, 1), (12, 10, 67), (200, 40, 1), (200, 40, 3)]
 )
 def test_a_run_is_split_by_rows_or_by_samples(rng, side, channels, batch):
     graph = network(rng, side, channels)

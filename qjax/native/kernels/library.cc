@@ -118,20 +118,24 @@ QJAX_EXPORT XLA_FFI_Error* qjax_gradient(XLA_FFI_CallFrame* frame) {
   return share(frame, new gradient::Call(step, operands, samples_in(argument(frame, 5)), pool_threads(frame)));
 }
 
-// Does only the kernels' multiply-adds, in registers, and returns how many: the peak that benchmarks cite.
+// Runs only the innermost loop of a convolution, on data that never leaves the first-level cache, and returns
+// its count of multiply-adds: the peak that benchmarks cite.
 QJAX_EXPORT int64_t qjax_peak(int64_t rounds) {
-  constexpr int kSums = kTileRows * kTileVectors;
-  volatile int32_t source = 1;
-  Ints sums[kSums], total = {};
-  for (Ints& sum : sums) sum = splat(source);
-  const Ints w = splat(source);
+  constexpr int kWords = 64, kWidth = kTileVectors * kLanes;
+  struct {
+    Step step;
+    int32_t offsets[1];
+    alignas(64) int32_t inputs[kWords], weights[(1 + kWords) * kWidth], sums[kTileRows * kWidth];
+  } data = {};
+  data.step.taps = 1, data.step.tap_words = kWords, data.step.out_channels = kWidth;
+  data.step.offsets = (char*)data.offsets - (char*)&data.step;
+  const char* pixels[kTileRows];
+  for (const char*& pixel : pixels) pixel = (const char*)data.inputs;
   for (int64_t round = 0; round < rounds; round++) {
-    QJAX_UNROLL
-    for (int i = 0; i < kSums; i++) sums[i] = dot(sums[i], sums[(i + kSums / 2) % kSums], w);
+    convolution::block<kTileVectors>(data.step, kTileVectors, pixels, kTileRows, data.weights, data.sums);
+    asm volatile("" : : "r"(&data) : "memory");
   }
-  for (Ints sum : sums) total += sum;
-  source = total[0];
-  return rounds * kSums * kLanes * kGroup;
+  return rounds * kTileRows * kWidth * kWords * kGroup;
 }
 
 }  // namespace qjax

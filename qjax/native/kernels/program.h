@@ -62,6 +62,8 @@ class Call : public Tasks {
   Call(const Program& program, char* const* buffers, int64_t samples, int threads)
       : program_(program), buffers_(buffers), samples_(samples) {
     threads_ = max<int64_t>(1, min<int64_t>(threads, program.work * samples / kThreadWork));
+    // Threads that share a sample stall when one of them loses its core, so that takes much more work.
+    if (samples < threads_) threads_ = max(samples, min<int64_t>(threads_, program.work * samples / kSharedWork));
     by_step_ = samples < threads_;
     if (by_step_) {
       group_ = samples;
@@ -77,7 +79,7 @@ class Call : public Tasks {
   }
 
  private:
-  static constexpr int64_t kPieceWork = 25000, kGroupWork = 1000000, kGroupBytes = 96 << 10;
+  static constexpr int64_t kSharedWork = 750000, kPieceWork = 25000, kGroupWork = 1000000, kGroupBytes = 96 << 10;
 
   int64_t pieces(const Step& s) const {
     const int64_t most = min<int64_t>(threads_, s.out_height * samples_);

@@ -57,7 +57,7 @@ class Tasks {
 
  protected:
   // The least work that is worth waking a thread, in vector operations: a core does a few thousand a microsecond.
-  static constexpr int64_t kThreadWork = 400000;
+  static constexpr int64_t kThreadWork = 150000;
 
   virtual void work(char* own) = 0;
   virtual void finish() const {}
