@@ -23,6 +23,7 @@ class Side(NamedTuple):
 def _side(call: Call, source: int, target: int, fixed_point: bool) -> Side:
     span, steps = (source - 1, target - 1) if call["align_corners"] and target > 1 else (source, target)
     centred = bool(call["half_pixel_centers"])
+    position: Array
     if fixed_point:
         one, step = 1024, (1024 * span + steps // 2) // steps
         position = np.arange(target, dtype=np.int32) * step + centred * (step // 2 - 512)

@@ -90,6 +90,11 @@ def _softmax_of_int16(call: Call, x: Array) -> Array:
     return narrow(shift_right_half_up(powers * inverse, 31 - headroom))
 
 
+def _softmax_real(call: Call, x: Array) -> Array:
+    # A row that a mask has made all -inf is uniform, as it is in integers, and not NaN.
+    return jax.nn.softmax(jnp.maximum(x * _beta(call), jnp.finfo(x.dtype).min))
+
+
 def _softmax(call: Call, x: Array) -> Array:
     if x.dtype == np.int16:
         require_output(call, PROBABILITY)
@@ -129,7 +134,7 @@ def _l2_normalise(call: Call, x: Array) -> Array:
 define_for(
     "int8 uint8 int16 int8>int16 uint8>int16 float32",
     "SOFTMAX",
-    lambda call, x: jax.nn.softmax(x * _beta(call)),
+    _softmax_real,
     _softmax,
     PROBABILITY,
     {"beta": 1.0},

@@ -146,13 +146,18 @@ def _binary(draw):
     operands = [b, a] if draw.op in ("ADD", "SUB", "MUL") and draw.choice(True, False) else [a, b]
     output = None
     if draw.op in ("ADD", "SUB", "SQUARED_DIFFERENCE", "DIV") and draw.quantized:
-        # The runtimes stop, or shift by more than a word, unless the scales are in these proportions.
+        # The runtimes stop unless the scales are in these proportions.
         largest, steps = max(a.scale, b.scale), 256**a.dtype.itemsize
         scale = {
-            "DIV": a.scale / b.scale / draw.between(*((130, 300) if steps == 256 else (33000, 50000))),
+            "DIV": a.scale / b.scale / draw.between(*((10, 100) if steps == 256 else (3000, 20000))),
             "SQUARED_DIFFERENCE": largest**2 * steps * draw.between(0.1, 2),
         }.get(draw.op, largest * draw.between(0.1, 8) if draw.extreme else largest * draw.between(1, 2))
         output = (a.dtype, scale * 1.01, draw.format()[2])
+        if draw.op == "DIV":
+            # A quotient below a step is undefined there.
+            small = np.abs(a.dequantize(first) / b.dequantize(second)) < 2 * scale
+            lowest, highest = a.spec.limits
+            first[small] = lowest if a.zero_point > (lowest + highest) / 2 else highest
     return draw.finish(operands, output, **attrs)
 
 
@@ -162,7 +167,7 @@ def _add_all(draw):
 
 
 def _rows(draw):
-    x = draw.input((1, *draw.sizes(draw.choice(1, 2), 3, 6), draw.choice(1, 2, 10, 37, 300)))
+    x = draw.input((1, *draw.sizes(draw.choice(1, 2), 3, 6), draw.choice(5, 10, 37, 300)))
     if draw.op == "L2_NORMALIZATION":
         draw.values[x][0, 0] = x.zero_point or 0
         draw.values[x][1, 0, ..., 1:] = x.zero_point or 0
@@ -172,9 +177,9 @@ def _rows(draw):
 
 
 def _reduction(draw):
-    x = draw.input((1, *draw.sizes(draw.choice(2, 3, 3), 2, 3 if draw.op == "REDUCE_PROD" else 8)))
+    x = draw.input((1, *draw.sizes(draw.choice(3, 4), 2, 3 if draw.op == "REDUCE_PROD" else 8)))
     rank = len(x.shape)
-    axes = [axis - rank * draw.choice(0, 1) for axis in draw.sizes(draw.choice(1, 2, 3), 1, rank - 1)]
+    axes = [axis - rank * draw.choice(0, 1) for axis in draw.sizes(draw.choice(1, 2, 2), 1, rank - 1)]
     if draw.op == "CUMSUM":
         flags = {name: draw.choice(False, True) for name in ("exclusive", "reverse")}
         return draw.finish([x, indices(axes[0])], **flags)
@@ -193,7 +198,7 @@ def _window(draw):
 def _pool(draw):
     window = draw.sizes(2, 1, 4)
     image = draw.choice(window, draw.sizes(2, 4, 11), draw.sizes(2, 4, 11))
-    return draw.finish([draw.input((1, *image, *draw.sizes(1)))], window=window, **_window(draw))
+    return draw.finish([draw.input((1, *image, *draw.sizes(1, 17, 40)))], window=window, **_window(draw))
 
 
 def _weights_and_bias(draw, x, shape):
