@@ -12,7 +12,7 @@ from .report import Finding
 NAMED_LAYERS = 4
 
 
-def over_budget(graph: Graph, target: Target) -> list[Finding]:
+def over_budget(graph: Graph, target: Target, has_violations: bool) -> list[Finding]:
     """A violation for each budget that the model exceeds, which names the layers that take the most."""
     if target.estimator is None or (target.sram is None and target.flash is None):
         return []
@@ -25,6 +25,8 @@ def over_budget(graph: Graph, target: Target) -> list[Finding]:
     try:
         cost = estimate(graph, target)
     except QjaxError as error:
+        if not has_violations:
+            raise
         message = f"its memory cannot be estimated, so the budgets cannot be held: {error}"
         return [
             Finding("", "budget.unknown", " ".join(message.split()), fix="mend the other violations first")

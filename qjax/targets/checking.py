@@ -56,7 +56,9 @@ def check(
         found, waiting = breaches(chosen.warnings if on_npu else (), node, index, scaled)
         pending += waiting
         warnings += found + (needs_litert(node, index, on_npu) if chosen.npu else [])
-    violations = [finding for findings in broken for finding in findings] + over_budget(graph, chosen)
+    violations = [finding for findings in broken for finding in findings] + over_budget(
+        graph, chosen, any(broken)
+    )
     parts = _divide(graph, [chosen.npu and not findings for findings in broken])
     return Report(chosen, violations, warnings, pending, parts, list(net_or_graph.rewrites))
 

@@ -257,6 +257,18 @@ def lstm_variant(node: Node) -> str | None:
     return f"it has {' and '.join(found)} weights, and must have none" if found else None
 
 
+def compiled_for(name: str) -> Rule:
+    def predicate(node: Node) -> str | None:
+        payload = np.asarray(node.inputs[0].data).tobytes()
+        # The configuration word has the product at the top, and the logarithm of the MACs at the bottom.
+        (word,) = np.frombuffer(payload, "<u4", 1, {b"COP1": 8, b"COP2": 40}[payload[:4]]).tolist()
+        found = f"ethos-{('u55', 'u65', 'u85')[word >> 28]}-{1 << (word & 15)}"
+        return None if found == name else f"it was compiled for {found}, and must be compiled for {name}"
+
+    sentence = "A command stream is for this very configuration."
+    return Rule("compiled", "ethos-u", sentence, predicate, "compile the original model for this target")
+
+
 def _through_reshape(node: Node | None, neighbour: Callable[[Node], Node | None]) -> list[Node | None]:
     """`node`, and the one beyond it if `node` only moves axes of size 1."""
     if node is None or node.op not in on.RESHAPES:

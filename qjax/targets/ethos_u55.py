@@ -181,7 +181,7 @@ TARGETS = tuple(
     Target(
         f"ethos-{model}",
         ethos_u.OPERATORS,
-        RULES,
+        (*RULES, ethos_u.compiled_for(f"ethos-{model}")),
         warnings=DEVIATIONS,
         avoid=ethos_u.INEXACT,
         scales=ScalePolicy(shared="RELU LEAKY_RELU"),

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ..graph import Node
+from ..ops.registry import OPERATORS
 from .definition import Rule, Target
 from .report import Finding
 
@@ -47,6 +48,11 @@ def violations_of(
     node: Node, target: Target, index: int | None = None, scaled: bool = True
 ) -> tuple[list[Finding], list[Finding]]:
     """What keeps a node off a target, and the rules that wait for scales."""
+    if node.op in OPERATORS and not (any(node.inputs) and node.outputs):
+        message = (
+            f"it has {sum(map(bool, node.inputs))} inputs and {len(node.outputs)} outputs, and must have both"
+        )
+        return [finding(node, index, "malformed", message, f"give it the operands that {node.op} takes")], []
     if node.op in target.operators:
         return breaches(target.rules, node, index, scaled)
     message = f"the operator is {node.op}, and must be one that {target} has (docs/targets.md lists them)"

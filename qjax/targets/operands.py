@@ -154,7 +154,7 @@ def slice_bounds(node: Node) -> list[tuple[int, int, int]]:
             bounds += [(0, size, 1) for size in shape[len(bounds) : len(shape) - (len(entries) - i - 1)]]
         elif len(bounds) < len(shape):
             size = shape[len(bounds)]
-            begin = 0 if "begin" in masked else min(max(begin + size * (begin < 0), 0), size - 1)
+            begin = 0 if "begin" in masked else max(begin + size * (begin < 0), 0)
             end = size if "end" in masked else min(end + size * (end < 0), size)
             bounds.append((begin, begin + 1 if "shrink_axis" in masked else end, stride))
     return bounds + [(0, size, 1) for size in shape[len(bounds) :]]

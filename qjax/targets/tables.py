@@ -41,9 +41,9 @@ def _title(family: Sequence[Target]) -> str:
 
 def markdown(targets: Iterable[Target] = TARGETS.values()) -> str:
     """A section for each family of targets with the same rules."""
-    families: dict[tuple[Rule, ...], list[Target]] = {}
+    families: dict[tuple[str, ...], list[Target]] = {}
     for target in targets:
-        families.setdefault(tuple(target.rules), []).append(target)
+        families.setdefault(tuple(rule.sentence for rule in target.rules), []).append(target)
     return "\n\n".join([INTRODUCTION, *("\n".join(_section(family)) for family in families.values())])
 
 

@@ -135,10 +135,6 @@ VELA_CASES = {
     "stride 2": (strided_slice(strides=(1, 1, 2, 1)), False, True),
     "fifth input": (strided_slice(extra=[indices([1, 1, 1, 1])]), False, False),
     "ellipsis": (strided_slice(ellipsis_mask=1), False, True),
-    "begin at the end": (strided_slice(begin=(0, 7, 2, 0)), False, False),
-    "end at the begin": (strided_slice(end=(0, 7, 2, 0)), False, False),
-    "no begin mask": (strided_slice(begin_mask=0), False, False),
-    "no end mask": (strided_slice(end_mask=0), False, False),
 }
 
 
@@ -148,6 +144,25 @@ def test_the_cases_of_vela(graph, in_2020, now):
     assert [report.ok for report in reports] == [in_2020, now]
     assert all("must" in violation.message for report in reports for violation in report.violations)
     assert (left_on_cpu(graph, U55) == []) == now
+
+
+@pytest.mark.parametrize(
+    ("change", "shape", "by_vela"),
+    [
+        ({"begin": (0, 7, 2, 0)}, (1, 0, 5, 10), None),
+        ({"end": (0, 7, 2, 0)}, (1, 5, 0, 10), None),
+        ({"begin_mask": 0}, (0, 5, 5, 10), []),
+        ({"end_mask": 0}, (0, 5, 5, 0), []),
+    ],
+)
+def test_an_end_at_or_before_its_begin(change, shape, by_vela):
+    """Vela fails on an empty slice, or clamps its bounds and compiles another slice. Neither is support."""
+    graph = strided_slice(**change)
+    empty = graph.with_tensors({graph.outputs[0]: tensor(shape)})
+    assert left_on_cpu(empty, U55) == by_vela
+    for target in ("ethos-u-2020", U55):
+        assert [violation.rule for violation in qjax.check(graph, target).violations] == ["slice.empty"]
+        assert not qjax.check(empty, target).ok
 
 
 def test_an_operator_as_a_fused_activation_is_refused():
