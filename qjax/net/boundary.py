@@ -74,15 +74,6 @@ def parse_pins(argument: str, tensors: Sequence[Tensor], pins: Pins) -> dict[int
     return parsed
 
 
-def byte_pins(inputs: Sequence[Tensor], types: Sequence[Any]) -> dict[int, Pin]:
-    """Integers that the model casts to float, such as an image's bytes, are quantized as they stand."""
-    return {
-        position: Pin(1.0, 0, np.dtype(given))
-        for position, (tensor, given) in enumerate(zip(inputs, types, strict=False))
-        if tensor.dtype.kind == "f" and np.dtype(given).name in ("int8", "uint8", "int16")
-    }
-
-
 def parse_feedback(graph: Graph, feedback: Mapping[int | str, int | str] | None) -> list[tuple[int, int]]:
     """Positions of an input and of an output that may be fed back to it."""
     if feedback is None:

@@ -17,7 +17,7 @@ from ..graph.execute import is_batched
 from ..ops.functions import quantize_bias
 from ..qarray import QArray
 from . import forward, moving, operands, ranges
-from .plan import Plan, Range
+from .plan import Plan, Range, made_from
 
 BATCH = "qjax_batch"
 
@@ -45,11 +45,6 @@ def run_live(
     samples = [x if axis is None else x[:, None] for x, axis in zip(inputs, axes, strict=True)]
     taps, after = jax.vmap(one_sample, axes, (0, None), axis_name=BATCH)(*samples)
     return [lax.collapse(tap, 0, 2) for tap in taps], after
-
-
-def _made_from(source: Tensor) -> set[str]:
-    """The names of the front end's constants behind one that may have been rewritten."""
-    return set().union(*map(_made_from, source.origin[1])) if source.origin else {source.name}
 
 
 class _LivePass:
@@ -82,7 +77,7 @@ class _LivePass:
         for tensor, x in zip(plan.graph.inputs, sample, strict=True):
             self.finish(tensor, x)
         for node in plan.graph.nodes:
-            read = {name for t in node.inputs if t in plan.sources for name in _made_from(plan.sources[t])}
+            read = {name for t in node.inputs if t in plan.sources for name in made_from(plan.sources[t])}
             for norm, layer in list(waiting.items()):
                 if read & {tensor.name for tensor in layer.inputs if tensor and tensor.data is not None}:
                     self.normalise(norm, waiting.pop(norm))
@@ -150,9 +145,7 @@ class _LivePass:
                 self.averages[path] = (norm.momentum * old + (1 - norm.momentum) * new).astype(old.dtype)
         refolded = norm.constants(self.model, measured)
         self.from_model.update(refolded)
-        self.requantize(
-            [t for t, source in self.plan.sources.items() if _made_from(source) & refolded.keys()]
-        )
+        self.requantize([t for t, source in self.plan.sources.items() if made_from(source) & refolded.keys()])
 
     def requantize(self, tensors: Sequence[Tensor]) -> None:
         plan = self.plan

@@ -176,12 +176,10 @@ class Net:
             raise QjaxError(
                 f"the inputs have the structure {structure}, and the model was traced with {self._source.in_tree}"
             )
-        tensors, traced_with = self._plan.real_inputs, self._source.input_types
-        for position, (tensor, example) in enumerate(zip(tensors, traced_with, strict=False)):
-            if jnp.issubdtype(example, jnp.integer) and jnp.issubdtype(
-                jnp.result_type(leaves[position]), jnp.integer
-            ):
-                leaves[position] = leaves[position].astype(tensor.dtype)
+        tensors = self._plan.real_inputs
+        for position, (tensor, x) in enumerate(zip(tensors, leaves, strict=True)):
+            if tensor.dtype == np.int32 and jnp.issubdtype(jnp.result_type(x), jnp.integer):
+                leaves[position] = x.astype(np.int32)  # Indices of any width.
         return accept_inputs(tensors, leaves)
 
     def _check_stats(self, stats: Params) -> None:

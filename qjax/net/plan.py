@@ -13,6 +13,11 @@ LOWEST_SCALE, HIGHEST_SCALE = 1e-18, 2.0**30
 refuses scales from 2**31."""
 
 
+def made_from(source: Tensor) -> set[str]:
+    """The names of the constants behind one that a rewrite may have derived from them."""
+    return set().union(*map(made_from, source.origin[1])) if source.origin else {source.name}
+
+
 @dataclasses.dataclass(frozen=True)
 class Floor:
     """A result's scale is at least the product of the scales of `factors`, divided by `limit`."""

@@ -1,7 +1,6 @@
 """Gives a float graph its integer types, with a conversion wherever two formats meet."""
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,28 +9,26 @@ import numpy as np
 from ..errors import QjaxError
 from ..graph import Graph, Node, Tensor
 from ..ops.registry import OPERATORS
-from ..ops.signatures import SIGNATURES
-from ..targets import Rewrite, Target
+from ..ops.signatures import QUANTIZED_TYPES
+from ..targets import Target, fit
 from .boundary import Pin
 from .formats import Formats, weights_of
-from .plan import Bias, Plan, Weights
+from .plan import Bias, Plan, Weights, made_from
 from .sharing import Groups, ScaleRules, with_headroom
-
-FLOAT32, INT8 = np.dtype(np.float32), np.dtype(np.int8)
-
-MISCOMPILED_IN_UINT8 = ("SUM", "TRANSPOSE")
-"""Vela places these on the NPU, where values above 127 come out as 0."""
+from .types import FLOAT32, INT8, Types, casts_to_float, is_real
 
 
 def plan_float_graph(
-    graph: Graph,
+    original: Graph,
     formats: Formats,
     target: Target,
     pinned_inputs: Mapping[int, Pin],
     pinned_outputs: Mapping[int, Pin],
     feedback: Sequence[tuple[int, int]],
+    rewrite: bool,
 ) -> Plan:
-    planner = _Planner(graph, formats, target)
+    graph, rewrites = fit(original, target, formats.dtype_of) if rewrite else (original, [])
+    planner = _Planner(original, graph, formats, target, rewrite)
     inputs = [planner.add_input(tensor, pinned_inputs.get(i)) for i, tensor in enumerate(graph.inputs)]
     for node in graph.nodes:
         planner.add_node(node)
@@ -39,7 +36,11 @@ def plan_float_graph(
     for i, o in feedback:
         outputs[o] = planner.fed_back(outputs[o], inputs[i])
     typed = graph.replace(
-        inputs=inputs, outputs=outputs, nodes=planner.nodes, target=target, rewrites=tuple(planner.rewrites)
+        inputs=inputs,
+        outputs=outputs,
+        nodes=planner.nodes,
+        target=target,
+        rewrites=(*rewrites, *planner.types.rewrites),
     )
     ranges = planner.groups.ranges(typed, {node: planner.rules.floors(node) for node in typed.nodes})
     masks = [tensor for tensor, source in planner.sources.items() if np.isneginf(source.data).any()]
@@ -47,14 +48,13 @@ def plan_float_graph(
     return Plan(typed, typed.outputs, planner.sources, ranges, planner.weights, planner.biases, graph.inputs)
 
 
-def _is_real(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.dtype.kind == "f"
-
-
 class _Planner:
-    def __init__(self, graph: Graph, formats: Formats, target: Target) -> None:
+    def __init__(
+        self, original: Graph, graph: Graph, formats: Formats, target: Target, rewrite: bool
+    ) -> None:
         self.graph, self.formats, self.rules = graph, formats, ScaleRules(target)
-        self.rewrites: list[Rewrite] = list(graph.rewrites)
+        self.types = Types(graph, formats, self.rules, avoids_differences=rewrite)
+        self.from_model = {tensor.name for tensor in original.tensors}
         self.nodes: list[Node] = []
         self.groups = Groups()
         self.sources: dict[Tensor, Tensor] = {}
@@ -87,7 +87,7 @@ class _Planner:
 
     def define(self, tensor: Tensor, dtype: np.dtype, fixed: tuple[float, int] | None) -> Tensor:
         """The typed counterpart of one of the model's activations."""
-        typed = self.activation(tensor.name, tensor.shape, dtype, fixed) if _is_real(tensor) else tensor
+        typed = self.activation(tensor.name, tensor.shape, dtype, fixed) if is_real(tensor) else tensor
         self.typed[tensor] = typed
         boundary = tensor in self.graph.inputs or tensor in self.graph.outputs
         if len(self.graph.consumers[tensor]) <= 1 and not boundary:
@@ -95,12 +95,12 @@ class _Planner:
         return typed
 
     def add_input(self, tensor: Tensor, pin: Pin | None) -> Tensor:
-        readers = self.graph.consumers[tensor]
-        while readers and self.rules.keeps_scale(readers[0]) and not self.formats.singles_out(readers[0]):
-            readers = self.graph.consumers[readers[0].output]
-        dtype = self.formats.dtype_of(readers[0]) if readers else np.dtype(self.formats.activations.default)
-        if pin and pin.dtype is not None:
-            dtype = pin.dtype
+        if tensor.dtype.name in QUANTIZED_TYPES and all(map(casts_to_float, self.graph.consumers[tensor])):
+            # Integers that the model casts to float, such as an image's bytes, are quantized as they stand.
+            self.typed[tensor] = self.activation(tensor.name, tensor.shape, tensor.dtype, (1.0, 0))
+            return self.typed[tensor]
+        dtype = self.types.of_input(tensor) if pin is None or pin.dtype is None else pin.dtype
+        self.types.wanted[tensor] = dtype
         return self.define(tensor, dtype, pin.checked(tensor, dtype) if pin else None)
 
     def convert(self, tensor: Tensor, dtype: np.dtype, source: str | None) -> Tensor:
@@ -124,7 +124,7 @@ class _Planner:
         return tensor
 
     def operand(self, node: Node, tensor: Tensor | None, dtype: np.dtype) -> Tensor | None:
-        if tensor is None or not _is_real(tensor):
+        if tensor is None or not is_real(tensor):
             return tensor
         if tensor.data is None:
             return self.as_type(self.typed[tensor], dtype, node.source)
@@ -138,40 +138,15 @@ class _Planner:
             self.made[tensor, dtype] = self.constant(tensor, dtype)
         return self.made[tensor, dtype]
 
-    def node_dtype(self, node: Node) -> np.dtype:
-        """An operator that only moves values follows its input, unless a pattern names it."""
-        computed = [self.typed[tensor] for tensor in node.inputs if _is_real(tensor) and tensor.data is None]
-        follows = self.rules.keeps_scale(node) and len(computed) == 1 and not self.formats.singles_out(node)
-        # TFLM has no uint8 operators, so a camera's bytes are converted at once.
-        asked = (
-            computed[0].dtype if follows and computed[0].dtype != np.uint8 else self.formats.dtype_of(node)
-        )
-        if node.op == "CAST":
-            return FLOAT32
-        if asked == FLOAT32 or self.has_form(node, asked):
-            return asked
-        if not self.has_form(node, INT8):
-            raise QjaxError(
-                f"{node.place}: no runtime has an integer form of this operator; replace the layer, or keep "
-                f"it in float on the CPU with activations={{{node.name!r}: 'float32'}}"
-            )
-        message = f"it has no exact {asked} form, so it runs in int8"
-        self.rewrites.append(Rewrite(node.op, "type", message, node.source, node.name))
-        return INT8
-
-    def has_form(self, node: Node, dtype: np.dtype) -> bool:
-        if dtype == np.uint8 and self.rules.by_vela and node.op in MISCOMPILED_IN_UINT8:
-            return False
-        if node.op not in SIGNATURES:
-            return node.op in OPERATORS and self.rules.keeps_scale(node)
-        return any(re.split("[,>]", signature)[0] == dtype.name for signature in SIGNATURES[node.op])
-
     def add_node(self, node: Node) -> None:
-        if not any(map(_is_real, (*node.inputs, *node.outputs))):
+        if not any(map(is_real, (*node.inputs, *node.outputs))):
             self.typed.update((tensor, tensor) for tensor in node.outputs)
             self.nodes.append(node)
             return
-        dtype = self.node_dtype(node)
+        if casts_to_float(node) and self.typed.get(node.inputs[0]) in self.groups.of:
+            self.typed[node.output] = self.typed[node.inputs[0]]
+            return
+        dtype = self.types.of_node(node)
         quantized = dtype != FLOAT32
         outputs = [self.define(tensor, dtype, self.rules.fixed_scale(node, dtype)) for tensor in node.outputs]
         if quantized and weights_of(node):
@@ -211,7 +186,9 @@ class _Planner:
         return inputs
 
     def weights_for(self, node: Node, source: Tensor, axis: int, dtype: np.dtype) -> Tensor:
-        top, legacy = self.formats.highest_level(node), dtype == np.uint8
+        # Weights that a rewrite invented, to interpolate or average, have to stay as they are.
+        top = self.formats.highest_level(node) if made_from(source) & self.from_model else 127
+        legacy = dtype == np.uint8
         per_channel = not (
             legacy or source.shape[axis] == 1 or node.op in self.rules.target.scales.per_tensor_weights
         )
@@ -250,9 +227,10 @@ class _Planner:
                 f"the output {tensor.name} does not depend on the input; leave it out of the model"
             )
         typed = self.typed[tensor]
+        dtype = self.types.wanted.get(tensor, typed.dtype) if is_real(tensor) else typed.dtype
         if pin is None:
-            return typed
-        dtype = typed.dtype if pin.dtype is None else pin.dtype
+            return self.as_type(typed, dtype, None)
+        dtype = dtype if pin.dtype is None else pin.dtype
         fixed = pin.checked(tensor, dtype)
         if dtype == typed.dtype and self.groups.of[typed].fixed == fixed:
             return typed

@@ -9,7 +9,7 @@ from ..errors import QjaxError
 from ..frontend.recognised import Recognised
 from ..graph import Graph
 from . import from_graph
-from .boundary import Pins, byte_pins, logits_of, parse_feedback, parse_pins
+from .boundary import Pins, logits_of, parse_feedback, parse_pins
 from .formats import Choice, Formats
 from .net import Net
 from .planner import plan_float_graph
@@ -88,14 +88,11 @@ def quantized(
     graph = source.graph
     formats.require_matches(graph)
     pins = (
-        byte_pins(graph.inputs, source.input_types) | parse_pins("pin_inputs", graph.inputs, pin_inputs),
+        parse_pins("pin_inputs", graph.inputs, pin_inputs),
         parse_pins("pin_outputs", graph.outputs, pin_outputs),
     )
     state = parse_feedback(graph, feedback)
-    if rewrite:
-        graph, rewrites = targets.fit(graph, target, formats.dtype_of)
-        graph = graph.replace(rewrites=tuple(rewrites))
-    plan = plan_float_graph(graph, formats, target, *pins, state)
+    plan = plan_float_graph(graph, formats, target, *pins, state, rewrite)
     plan = dataclasses.replace(plan, taps=logits_of(plan.graph)) if logits else plan
     options = target, pin_inputs, pin_outputs, feedback, logits, rewrite
     return Net(source, plan, _requantized=lambda source, formats: quantized(source, formats, *options))

@@ -1,0 +1,227 @@
+"""The command line, on files as users bring them."""
+
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from qjax import export
+from qjax.export.cli import main
+from qjax.graph import Graph, Node, Tensor
+from support.graphs import random_values, single_operator
+from support.oracles import assert_equal, tflm
+
+RNG = np.random.default_rng(0)
+X = random_values(RNG, (5, 4, 4, 3), np.int8)
+WEIGHTS = random_values(RNG, (2, 3, 3, 3), np.int8)
+U55 = ("--target", "ethos-u55-128")
+
+
+def convolution():
+    x = Tensor("pixels", (1, 4, 4, 3), np.int8, 1 / 255, -128)
+    weights = Tensor.constant("w", WEIGHTS, scale=[0.01, 0.02])
+    bias = Tensor.constant("b", [5, -7], np.int32, scale=np.float32(x.scale) * weights.scale)
+    return single_operator("CONV_2D", [x, weights, bias], ("int8", 0.1, 3))
+
+
+def float_convolution():
+    inputs = [Tensor("x", (1, 4, 4, 3), np.float32), Tensor.constant("w", WEIGHTS / 100, np.float32)]
+    return single_operator("CONV_2D", [*inputs, Tensor.constant("b", [1, 0], np.float32)], ("float32",))
+
+
+@pytest.fixture
+def qjax(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder with a model and data, and gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    export.save(convolution(), "model.tflite")
+    export.save(float_convolution(), "float.tflite")
+    np.save("x.npy", X)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def outputs_for(qjax, *inputs, command=("run",), model="model.tflite"):
+    status, _, errors = qjax(*command, model, *(f"--input={path}" for path in inputs), "--output", "y.npz")
+    assert status == 0, errors
+    (values,) = np.load("y.npz").values()
+    return values
+
+
+def test_inspect(qjax):
+    status, text, _ = qjax("inspect", "model.tflite")
+    assert status == 0 and "int8[1, 4, 4, 3] scale 0.00392157 zero point -128" in text and "1 CONV_2D" in text
+    assert json.loads(qjax("inspect", "model.tflite", "--json")[1])["inputs"][0]["name"] == "pixels"
+
+
+def test_an_unknown_operator_with_a_hostile_name_stops_only_run(qjax):
+    x, y = (Tensor(name, (1, 4, 4, 3), np.int8, 0.1, 0) for name in ("x", "\x1b[2J<script>"))
+    export.save(Graph([x], [y], [Node("Mine\x1b[31m", [x], [y], {"custom_options": b""})]), "custom.tflite")
+    results = [
+        qjax("inspect", "custom.tflite"),
+        qjax("check", "custom.tflite", *U55),
+        qjax("run", "custom.tflite", "-i", "x.npy"),
+    ]
+    assert [status for status, *_ in results] == [0, 1, 2]
+    assert all("Mine" in out + errors and "\x1b" not in out + errors for _, out, errors in results)
+
+
+def test_check(qjax):
+    assert qjax("check", "model.tflite", *U55)[0] == 0
+    status, text, _ = qjax("check", "float.tflite", *U55, "--json")
+    assert status == 1 and json.loads(text)["violations"][0]["op"] == "CONV_2D"
+
+
+def test_run_and_emulate_give_tflms_integers(qjax):
+    expected = tflm(convolution(), X)
+    assert_equal(outputs_for(qjax, "x.npy", command=("emulate", *U55, "--compare")), expected)
+    assert (
+        json.loads(qjax("run", "model.tflite", "-i", "x.npy", "--json")[1])["outputs"][0]["values"]
+        == expected.tolist()
+    )
+    assert qjax("convert", "model.tflite", *U55)[0] == 0
+    assert_equal(outputs_for(qjax, "x.npy", command=("emulate",), model="model_vela.tflite"), expected)
+    assert qjax("convert", "model.tflite", "-o", "model.cc")[0] == 0
+    assert_equal(outputs_for(qjax, "x.npy", model="model.cc"), expected)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        X,
+        X[0],
+        X[:, None],
+        X.astype(">i4"),
+        np.asfortranarray(X),
+        X.astype(np.int64),
+        ((X + 128.0) / 255).astype(">f8"),
+    ],
+    ids=["plain", "no batch", "stacked", "big-endian", "Fortran", "int64", "real"],
+)
+def test_arrays_in_any_layout(stored, qjax):
+    np.save("a.npy", stored)
+    np.savez_compressed("a.npz", images=stored, labels=np.arange(5))
+    expected = tflm(convolution(), X[:1] if stored.ndim == 3 else X)
+    assert_equal(outputs_for(qjax, "a.npy"), expected)
+    assert_equal(outputs_for(qjax, "a.npz"), expected)
+
+
+def test_several_inputs_go_by_name_or_in_order(qjax):
+    a, b = (Tensor(name, (1, 4, 4, 3), np.int8, 0.1, 0) for name in "ab")
+    graph = single_operator("SUB", [a, b], ("int8", 0.2, 0))
+    export.save(graph, "two.tflite")
+    np.save("b.npy", X[::-1])
+    np.savez("named.npz", b=X[::-1], a=X)
+    np.savez("unclear.npz", left=X, right=X)
+    for files in ["x.npy", "b.npy"], ["named.npz"]:
+        assert_equal(outputs_for(qjax, *files, model="two.tflite"), tflm(graph, X, X[::-1]))
+    assert "use those names" in qjax("run", "two.tflite", "-i", "unclear.npz")[2]
+
+
+def test_a_folder_of_images(qjax):
+    Path("photos").mkdir()
+    for index, image in enumerate(X):
+        Image.fromarray((image.astype(int) + 128).astype(np.uint8)).save(f"photos/{index}.PNG")
+    assert_equal(outputs_for(qjax, "photos"), tflm(convolution(), X))
+    assert "pixels 0 to 255 stand for 0 to 1" in qjax("run", "model.tflite", "-i", "photos")[2]
+    assert "--pixel-range" in qjax("run", "float.tflite", "-i", "photos")[2]
+    Path("photos/broken.jpg").write_text("no picture")
+    assert "broken.jpg" in qjax("run", "model.tflite", "-i", "photos")[2]
+
+
+def test_a_streaming_model_keeps_its_state(qjax, zoo):
+    path = zoo("tflm_keyword_svdf_int8")
+    frames = random_values(RNG, (6, 96), np.int16)
+    np.save("frames.npy", frames)
+    assert_equal(outputs_for(qjax, "frames.npy", command=("run", "--stream"), model=path), tflm(path, frames))
+
+
+def test_convert_quantizes_a_float_model(qjax):
+    x = X / np.float32(128)
+    np.save("data.npy", x)
+    assert qjax("convert", "float.tflite", "--calibrate", "data.npy")[0] == 0
+    graph = export.load("float_quantized.tflite")
+    ours = graph.outputs[0].dequantize(tflm("float_quantized.tflite", graph.inputs[0].quantize(x)))
+    np.testing.assert_allclose(ours, tflm(float_convolution(), x), atol=2 * graph.outputs[0].scale)
+    assert "exists already" in qjax("convert", "float.tflite", "--calibrate", "data.npy")[2]
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+BAD_DATA = {
+    "too wide": (lambda f: np.save(f, X.astype(np.int16) * 2), "whole numbers from -128 to 127"),
+    "shape": (lambda f: np.save(f, X[..., :2]), r"needs (4, 4, 3)"),
+    "empty": (lambda f: np.save(f, X[:0]), "no sample"),
+    "NaN": (lambda f: np.save(f, np.where(X > 100, np.nan, X)), "NaN, first at"),
+    "text": (lambda f: np.save(f, X.astype(str)), "must hold real numbers"),
+    "objects": (lambda f: np.save(f, np.array([Trap()])), "pickled"),
+    "archived objects": (lambda f: np.savez(f, x=np.array([Trap()])), "pickled"),
+    "pickle": (lambda f: pickle.dump(Trap(), f), "a pickle"),
+    "cut short": (lambda f: f.write(Path("x.npy").read_bytes()[:-9]), "damaged"),
+    "absurd": (
+        lambda f: np.lib.format.write_array_header_1_0(
+            f, {"descr": "|i1", "fortran_order": False, "shape": (2**50, 4, 4, 3)}
+        ),
+        "damaged",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", BAD_DATA)
+def test_bad_data_is_one_message(kind, qjax):
+    write, message = BAD_DATA[kind]
+    with open("bad.npy", "wb") as file:
+        write(file)
+    status, _, errors = qjax("run", "model.tflite", "-i", "bad.npy", "-o", "y.npz")
+    assert (status, errors.count("\n")) == (2, 1) and message in errors
+    assert not Path("y.npz").exists() and not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("inspect missing.tflite", "missing.tflite"),
+        ("inspect x.npy", "x.npy"),
+        ("check model.tflite", "ethos-u55-128"),
+        ("check model.tflite --target ethos-u56", "ethos-u65-512"),
+        ("run model.tflite", "--input"),
+        ("run model.tflite -i x.npy -o x.npy", "also read"),
+        ("run model.tflite -i x.npy -o y.csv", ".npz"),
+        ("run model.tflite -i x.npy -o nowhere/y.npz", "cannot write"),
+        ("convert model.tflite -o model.tflite", "also read"),
+        ("convert model.tflite -o model.pt", ".onnx"),
+        ("convert model.tflite --calibrate x.npy", "quantized already"),
+        ("report model.tflite --target ethos-u55-128 -o page.pdf", ".html"),
+        ("frobnicate", "No such command"),
+    ],
+)
+def test_mistakes_exit_with_two_and_change_nothing(arguments, message, qjax):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    status, _, errors = qjax(*arguments.split())
+    assert status == 2 and message in errors
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_report(qjax):
+    assert json.loads(qjax("report", "model.tflite", *U55, "--json")[1])["cycles"] > 0
+    assert qjax("report", "model.tflite", *U55, "-i", "x.npy", "-o", "report.html")[0] == 0
+    assert "Measured on 5 samples" in Path("report.html").read_text()
+
+
+def test_the_installed_command_prints_no_traceback(tmp_path):
+    done = subprocess.run(
+        [Path(sys.executable).with_name("qjax"), "inspect", tmp_path], capture_output=True, text=True
+    )
+    assert done.returncode == 2 and done.stderr.startswith("error:") and "Traceback" not in done.stderr
