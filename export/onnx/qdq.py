@@ -189,7 +189,7 @@ _ELEMENTWISE = {
     **{"LOGISTIC": "Sigmoid", "HARD_SWISH": "HardSwish", "LEAKY_RELU": "LeakyRelu", "PRELU": "PRelu"},
     **{"GELU": "Gelu", "ELU": "Elu"},
 }
-_FLOAT_RULES: dict[str, Rule] = {
+FLOAT_RULES: dict[str, Rule] = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), _convolution),
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), _pool),
     **dict.fromkeys(("SOFTMAX", "LOG_SOFTMAX"), _softmax),
@@ -230,9 +230,9 @@ def _between_conversions(builder: OnnxBuilder, op: str, call: Call, *operands: O
         return exact.RULES.get(op, from_definition)(builder, op, call, *operands)
     reals = _arranged(builder, op, operands)
     for index, spec in enumerate(call.inputs):
-        if index == operator.data or not (operator.weights and op in _FLOAT_RULES):
+        if index == operator.data or not (operator.weights and op in FLOAT_RULES):
             reals[index] = _dequantized(builder, reals[index], spec)
-    results = _FLOAT_RULES.get(op, _real)(builder, op, call, *reals)
+    results = FLOAT_RULES.get(op, _real)(builder, op, call, *reals)
     outputs = []
     for y, spec in zip(results if isinstance(results, list) else [results], call.outputs, strict=True):
         y = _quantized(builder, _clipped(builder, y, call.attrs.get("activation", "NONE")), spec)

@@ -70,7 +70,7 @@ class TosaBuilder(Builder):
         """The result of an operator. Equal operators are written once."""
         inputs = tuple(self.constant(x).name for x in operands)
         operation = Operation(op, inputs, "", tuple(map(int, shape)), np.dtype(dtype), attributes)
-        return self._add(repr(operation), operation)
+        return self._add((op, inputs, operation.shape, operation.dtype, *attributes.items()), operation)
 
     def placeholder(self, shape: Shape, dtype: np.dtype) -> Value:
         return Value(next(self._names), shape, dtype)
@@ -118,7 +118,9 @@ class TosaBuilder(Builder):
             raise Inexpressible(
                 f"its scales differ by a factor of 2**{31 - shift.min()}, beyond what RESCALE takes"
             )
-        multiplier, shift = np.where(shift > 62, 0, multiplier), np.minimum(shift, 62)
+        # TOSA requires a value to have fewer bits than the shift, and a dead channel's bias may have 31.
+        vanishes = (shift > 62) | (multiplier == 0)
+        multiplier, shift = np.where(vanishes, 0, multiplier), np.where(vanishes, 62, shift)
         zeros = [
             np.array([zero], np.uint8).view(np.int8) if raw else held([zero], type_)
             for zero, type_, raw in zip((before, after), (x.dtype, dtype), unsigned, strict=True)

@@ -24,6 +24,33 @@ class Wide(Value):
     limbs: Limbs
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Product(Wide):
+    """`(a * b + addend) >> shift` of narrow factors. It gets limbs only if TOSA's MUL cannot give it."""
+
+    factors: tuple[Operand, ...]
+    addend: int = 0
+    shift: int = 0
+
+
+def _factors(x: Operand) -> tuple[Operand, ...]:
+    if isinstance(x, Product):
+        return () if x.addend or x.shift else x.factors
+    fits = not isinstance(x, Value) and np.array_equal(x, x.astype(INT32))
+    return (x.astype(INT32),) if fits else ()
+
+
+def _as_product(name: str, x: Operand, y: Operand) -> Product | None:
+    if name == "mul" and len(_factors(x)) == len(_factors(y)) == 1:
+        return Product("", np.broadcast_shapes(x.shape, y.shape), x.dtype, (), _factors(x) + _factors(y))
+    if isinstance(x, Product) and not x.shift and not isinstance(y, Value) and y.size == 1:
+        if name == "add" and not x.addend:
+            return dataclasses.replace(x, addend=y.item())
+        if name == "shift_right_arithmetic":
+            return dataclasses.replace(x, shift=y.item())
+    return None
+
+
 def _is_wide(dtype: np.dtype) -> bool:
     return dtype in (np.int64, np.uint64, np.uint32, np.uint16)
 
@@ -58,6 +85,15 @@ class LimbBuilder(TosaBuilder):
 
     def _limbs(self, x: Operand) -> list[Operand]:
         """Of `x` extended to 64 bits."""
+        if isinstance(x, Product):
+            limbs = functools.reduce(self._product, map(self._limbs, x.factors))
+            if x.addend:
+                limbs = self._carried(self._pairwise("add", limbs, self._limbs(np.asarray(x.addend))))
+            if x.shift:
+                limbs = self._shifted(
+                    "shift_right_arithmetic", limbs, np.asarray(min(x.shift, 63), INT32), True
+                )
+            return list(self._wide(limbs, x.dtype, x.shape).limbs)
         if isinstance(x, Wide):
             return list(x.limbs)
         if not isinstance(x, Value):
@@ -164,6 +200,8 @@ class LimbBuilder(TosaBuilder):
         dtype = operands[-1].dtype
         if not _is_wide(dtype) or name in ("ne", "le"):
             return super().apply(name, *operands)
+        if dtype == np.int64 and len(operands) == 2 and (product := _as_product(name, *operands)):
+            return product
         shape, signed = np.broadcast_shapes(*(x.shape for x in operands)), dtype.kind == "i"
         zero, one = np.zeros((), dtype), np.ones((), dtype)
         if name == "select_n":
@@ -213,6 +251,16 @@ class LimbBuilder(TosaBuilder):
         dtype = np.dtype(dtype)
         if not isinstance(x, Value) or not (isinstance(x, Wide) or _is_wide(dtype)):
             return super().cast(x, dtype)
+        if dtype == np.int64 and not isinstance(x, Wide):
+            return Product("", x.shape, dtype, (), (super().cast(x, INT32),))
+        if (
+            isinstance(x, Product)
+            and dtype == INT32
+            and len(x.factors) == 2
+            and (x.addend, x.shift) == (2**30, 31)
+        ):
+            y = self.multiply(x.factors[0], x.factors[1], 31)
+            return self.broadcast(self.reshape(y, (1,) * (x.ndim - y.ndim) + y.shape), x.shape)
         if _is_wide(dtype):
             return self._wide(self._limbs(x), dtype, x.shape)
         if dtype.kind == "b":

@@ -15,6 +15,7 @@ from qjax.fixedpoint.scales import divide, double, quantize_multiplier
 from qjax.ops.binary import add_multipliers, product_multiplier
 from qjax.ops.normalisation import SUM_BITS, exponentials, int16_softmax_tables
 from qjax.ops.reductions import mean_multiplier, resolve_axes
+from qjax.ops.sigmoids import _CURVE, table_multiplier
 
 from ..lowering import Inexpressible, Operand, Rule, Value, from_definition, table_of
 from ..lowering.builder import replaced
@@ -122,8 +123,31 @@ def _segment_ends(results: np.ndarray) -> np.ndarray | None:
     return None
 
 
+def _sigmoid(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Value | None:
+    """int16 logistic or tanh: a line between two points of the runtimes' curve, mirrored below zero."""
+    is_tanh = op == "TANH"
+    multiplier, shift = table_multiplier(call.input.scale, (-12, -11) if is_tanh else (-12,))
+    if multiplier >= 2**15:
+        return None
+    position = builder.multiply(_centred(builder, call, x), int(multiplier), int(shift))
+    bits, distance = 8 if is_tanh else 9, builder.each("ABS", position)
+    segment = builder.shift_right(distance, bits, rounding=False)
+    fraction = builder.each("SUB", distance, builder.multiply(segment, 2**bits))
+    index = builder.rescale(segment, dtype=np.uint8)
+    starts, slopes = np.append(_CURVE[:-1], 0xFFFF if is_tanh else 0xFFFE), np.append(np.diff(_CURVE), 0)
+    start, slope = (builder.look_up(table.astype(INT32), index) for table in (starts, slopes))
+    height = builder.each("ADD", builder.multiply(start, 2**bits), builder.multiply(slope, fraction))
+    middle = 0 if is_tanh else 2**14
+    rise = builder.each("SUB", builder.shift_right(height, 8 if is_tanh else 10), 2**15 - middle)
+    sign = builder.each("ADD", builder.multiply(builder.shift_right(position, 31, rounding=False), 2), 1)
+    return builder.rescale(builder.multiply(rise, sign), dtype=INT16, zero_points=(0, middle))
+
+
 def _function_of_one(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Any:
     out = call.output
+    if op == "QUANTIZE" and x.dtype == INT32:
+        steps = windows.within_reach(builder, _centred(builder, call, x), _to_output(call), 2**31)
+        return finish(builder, call, steps, _to_output(call))
     if op == "QUANTIZE":
         return finish(builder, call, x, _to_output(call), call.input.zero_point)
     values = _every_value(x.dtype)
@@ -146,6 +170,8 @@ def _function_of_one(builder: TosaBuilder, op: str, call: Call, x: Operand) -> A
         above = builder.rescale(builder.each("MAXIMUM", steps, 0), to_output)
         below = builder.rescale(builder.each("MINIMUM", steps, 0), slope)
         return finish(builder, call, builder.each("SUB" if alpha < 0 else "ADD", above, below), ONE)
+    if op in ("LOGISTIC", "TANH") and (y := _sigmoid(builder, op, call, x)):
+        return y
     if (ends := _segment_ends(results)) is not None:
         return builder.rescale(_interpolated(builder, ends, x), dtype=INT16)
     index = builder.reshape(builder.widen(x, -(2**15)), (x.size,))

@@ -24,6 +24,17 @@ def finish(builder: TosaBuilder, call: Call, total: Operand, factor: Any, before
     return builder.clamp(y, *call.bounds())
 
 
+def within_reach(builder: TosaBuilder, x: Operand, factor: Any, largest: Any) -> Operand:
+    """int32 `x`, clamped to what RESCALE is defined for if it can be `largest`. Such a value saturates anyway."""
+    multiplier, shift = factor
+    reach = 1 << np.clip(np.where(multiplier == 0, 31, 30 - shift), 0, 31).astype(np.int64)
+    if np.all(np.minimum(largest, 2**31 - 1) < reach):
+        return x
+    return builder.each(
+        "MINIMUM", builder.each("MAXIMUM", x, (-reach).astype(INT32)), (reach - 1).astype(INT32)
+    )
+
+
 def _fitted(builder: TosaBuilder, x: Operand, window: Window) -> tuple[Operand, tuple[int, ...]]:
     """`x` without the rows and columns that no window reaches, which TOSA forbids, and its padding."""
     for side, (before, _) in enumerate(window.padding):
@@ -60,6 +71,12 @@ def _weighted(
     is_wide = has_wide_accumulator(x_spec, bias_spec, call.attrs.get("quantized_bias_type", 0))
     if accumulator == INT48 and not is_wide:
         total = builder.rescale(total)
+    if not is_wide:
+        by_channel = (
+            weights.reshape(-1, shape[3]).T if op == "DEPTHWISE_CONV2D" else weights.reshape(shape[3], -1)
+        )
+        largest = np.abs(by_channel.astype(np.int64) - weight_zeros).sum(axis=1) << 8 * x.dtype.itemsize
+        total = within_reach(builder, total, factor, largest + np.abs(sums.astype(np.int64)))
     return finish(builder, call, total, factor)
 
 

@@ -9,16 +9,23 @@ from qjax import QjaxError
 from qjax.export import onnx, tosa
 from qjax.export.onnx import exact, qdq
 from qjax.export.tosa import rules
+from qjax.graph import Tensor
 from qjax.ops.registry import OPERATORS
 from support import oracles
 from support.arithmetic import Draw, side_by_side
 from support.formats import onnx_runtime, tosa_reference
+from support.graphs import random_inputs, single_operator
 from support.references import ONLY_ON_THE_NPU, USES, in_litert, in_tflm
 
 COMPUTING = [use for use in USES if use not in ONLY_ON_THE_NPU]
 STATEFUL = {"SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM", "CIRCULAR_BUFFER"}
 REFUSED_BY_BOTH = {"SCATTER_ND", "TOPK_V2", "TFLite_Detection_PostProcess"}
 WITH_A_FORM = sorted({*rules.RULES, *exact.RULES})
+WITH_QDQ = [
+    use
+    for use in COMPUTING
+    if use[0] in (*qdq.FLOAT_RULES, "ADD", "MUL", "BATCH_MATMUL") and use[1] in ("int8", "uint8")
+]
 
 
 def as_tuple(arrays):
@@ -107,3 +114,33 @@ def test_every_operator_is_tested_or_refused():
     covered = {op for op, _ in COMPUTING} | set(movement_cases.OPERATORS) | STATEFUL | REFUSED_BY_BOTH
     assert covered == set(OPERATORS)
     assert set(WITH_A_FORM) <= set(OPERATORS) == set(qdq.RULES)
+
+
+@pytest.mark.parametrize("suffix", ["tosa", "onnx"])
+def test_huge_biases_and_extreme_multipliers(rng, suffix):
+    """Converters leave them in dead channels. TOSA leaves the rescaling of such sums undefined."""
+    x = Tensor("x", (1, 3, 3, 2), np.int8, 1.0, 0)
+    scale = np.float32([1e-12, 1e-12, 0.9, 3.0, 1e-7])
+    weights = Tensor.constant("w", rng.integers(-127, 128, (5, 1, 1, 2)), np.int8, scale=scale)
+    values = [-(2**30) - 128, 2**30 + 2**29, 2**30 + 99, -(2**28) - 2**27, 2**30]
+    bias = Tensor.constant("b", values, np.int32, scale=scale)
+    graph = single_operator("CONV_2D", [x, weights, bias], (np.int8, 1.0, 5))
+    inputs = random_inputs(rng, graph)
+    oracles.assert_equal(run(suffix, graph, inputs), (oracles.tflm(graph, *inputs),))
+
+
+@pytest.mark.parametrize("suffix", ["tosa", "onnx"])
+def test_softmax_over_a_long_flat_row(rng, suffix):
+    graph = single_operator("SOFTMAX", [Tensor("x", (1, 1500), np.int8, 0.002, 0)], (np.int8, 1 / 256, -128))
+    (x,) = random_inputs(rng, graph, 2)
+    # TFLM's shift is undefined here, so the graph decides.
+    oracles.assert_equal(run(suffix, graph, [x]), (graph(x),))
+
+
+@pytest.mark.parametrize("use", [quick_if(u[0] in qdq.FLOAT_RULES and u[1] == "int8", u) for u in WITH_QDQ])
+def test_one_operator_in_qdq_form_is_close(rng, use):
+    graph, inputs = side_by_side([Draw(rng, *use) for _ in range(2)])
+    actual = as_tuple(onnx_runtime(onnx.write(graph, qdq=True), *inputs, optimised=False))
+    expected = as_tuple(reference(*use, "tflm")(graph, *inputs))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert np.abs(ours.astype(int) - theirs).max() <= 1
