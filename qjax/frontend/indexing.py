@@ -22,6 +22,7 @@ from .terms import (
     expand,
     literal,
     make,
+    ordered,
     remake,
     replaced,
     reshape,
@@ -81,14 +82,22 @@ def _positions(x: Term) -> np.ndarray:
 
 
 def _unwrapped(indices: Term) -> Term:
-    """Without NumPy's counting of negative indices from the end, which no runtime does."""
+    """Without NumPy's counting of negative indices from the end, unless a subtraction may need it."""
     if indices.op in LAYOUTS:
         return remake(indices, [_unwrapped(indices.args[0])])
     if indices.op == "select":
         test, _, plain = indices.args
         if test.op == "lt" and test.args[0] is plain and test.args[1].number == 0:
-            return plain
+            return indices if any(_subtracts(term) for term in _arithmetic(plain)) else plain
     return indices
+
+
+def _arithmetic(indices: Term) -> list[Term]:
+    return ordered([indices], lambda term: term.live and term.dtype.kind in "iu")
+
+
+def _subtracts(term: Term) -> bool:
+    return term.op in ("sub", "neg") or any(arg.fixed and (arg.value < 0).any() for arg in term.args)
 
 
 def _look_up(x: Term, indices: Term, axis: int) -> Term:

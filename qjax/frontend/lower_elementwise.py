@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .builder import Builder, Refusal
-from .terms import BOOL, INDEX, REAL, Term, reshape, scalar, transpose
+from .terms import BOOL, REAL, Term, reshape, scalar, transpose
 from .views import View, frame_order, framed_shape
 
 UNARY = {
@@ -33,8 +33,6 @@ COMPARISONS = {
     "ge": "GREATER_EQUAL",
 }
 LOGIC = {"and": "LOGICAL_AND", "or": "LOGICAL_OR", "not": "LOGICAL_NOT", "xor": "NOT_EQUAL"}
-QUANTIZED_INPUTS = ("int8", "uint8", "int16")
-"""An input of such a type needs no work to become a real number: its scale is 1."""
 
 
 def unary(b: Builder, op: str, view: View, dtype: Any = None, **attrs: Any) -> View:
@@ -102,16 +100,9 @@ def convert(b: Builder, term: Term) -> View:
     x = term.args[0]
     if x.dtype == BOOL and term.dtype == REAL:
         return broadcasting(b, "SELECT_V2", [b.views[x], scalar(1, term), scalar(0, term)], REAL)
-    if x.dtype == BOOL or (x.op == "input" and x.dtype in QUANTIZED_INPUTS):
-        return unary(b, "CAST", b.views[x], REAL if term.dtype == REAL else INDEX)
-    if term.dtype == REAL:
-        raise Refusal(
-            "an integer that is an index, or is computed from one, is used as a real number",
-            "pass the real number as an input of its own, or look it up in a table",
-        )
-    raise Refusal(
-        "a real number is cast to an integer", "return the real number, and cast it after the model"
-    )
+    if x.dtype == REAL:
+        raise Refusal("a real number is cast to an integer", "return the real number, and cast it afterwards")
+    return unary(b, "CAST", b.views[x], term.dtype)
 
 
 def prelu(b: Builder, term: Term) -> View:

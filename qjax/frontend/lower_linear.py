@@ -7,8 +7,8 @@ import numpy as np
 from ..definition import ACTIVATIONS
 from .builder import Builder, Draft, indices
 from .lower_elementwise import broadcasting, unary
-from .terms import Term, apply, full, reshape, scalar, transpose
-from .views import Run, View, merged
+from .terms import Term, apply, full, long_axes, reshape, scalar, squeezed, transpose
+from .views import Run, View, frame_order, merged
 
 WEIGHTED = {
     "CONV_2D": (1, 0, 2),
@@ -102,11 +102,15 @@ def _per_channel(b: Builder, view: View, scale: Term, shift: Term) -> View | Non
 
     Its scales are per channel and its bias has 32 bits, where MUL and ADD would round both to 8.
     """
-    varying = [
-        runs for runs, *sizes in zip(view.axes, scale.shape, shift.shape, strict=True) if max(sizes) > 1
-    ]
-    channels = max((run.size * run.stride for runs in varying for run in runs), default=1)
-    if view.repeats or channels != math.prod(run.size for runs in varying for run in runs):
+    axes = long_axes(np.broadcast_shapes(scale.shape, shift.shape))
+    if len(axes) == 1 and view.axes[axes[0]][-1].stride > 1 and len(squeezed(view.shape)) > 2:
+        # An image with its channels first is about to be transposed in any case.
+        order = sorted(frame_order(view.frame(), len(view.axes)), key=lambda axis: axis in axes)
+        sizes = squeezed(tuple(view.shape[axis] for axis in order))
+        view = View.of(b.arranged(view, order, (1, math.prod(sizes[:-2]), *sizes[-2:])), view.shape, order)
+    varying = view.runs(axes)
+    channels = max(run.size * run.stride for run in varying)
+    if view.repeats or channels != math.prod(run.size for run in varying):
         return None
     x = view.tensor
     if len(x.shape) != 4 or x.shape[3] != channels:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..graph import Tensor
 from .builder import Builder, indices
-from .terms import INDEX, Shape, Term, replaced, reshape
+from .terms import INDEX, REAL, Shape, Term, long_axes, replaced, reshape
 from .views import Frame, View, frame_order, framed_shape
 
 REDUCTIONS = {
@@ -18,6 +18,9 @@ REDUCTIONS = {
     "reduce_and": "REDUCE_ALL",
     "reduce_or": "REDUCE_ANY",
 }
+_POOLS = {"mean": "AVERAGE_POOL_2D", "reduce_max": "MAX_POOL_2D"}
+_LARGEST_POOL = 8
+"""A reduction over blocks up to this side is a pool, written as a reshape."""
 
 
 def reshaped(b: Builder, term: Term) -> View:
@@ -153,15 +156,25 @@ def reduced(b: Builder, term: Term) -> View:
     over_image = len(frame) == 4 and set(axes) <= {1, 2}
     if over_image or (len(frame) < 4 and len(axes) == 1 and axes[0] > 0):
         return _result(b, op, [x, indices(*axes)], term, frame, keep_dims=True)
-    # Otherwise each run of neighbouring axes is reduced in turn, as one axis, which is what NPUs take.
-    sizes = list(x.shape)
-    for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0]):
-        first, *_, last = [axis for _, axis in run] * 2
-        parts = math.prod(sizes[:first]), math.prod(sizes[first : last + 1]), math.prod(sizes[last + 1 :])
-        shape = (1, *parts) if parts[2] > 1 else (1, *parts[:2])
-        x = b.emit(op, [b.reshaped(x, shape), indices(2)], (*shape[:2], 1, *shape[3:]), keep_dims=True)
-        sizes[first : last + 1] = [1] * (last + 1 - first)
-    return View.of(x, term.shape, frame_order(frame, term.ndim))
+    order = frame_order(frame, term.ndim)
+    # Kept and reduced sizes alternate, with neighbouring axes of one kind taken as one.
+    parts = [1]
+    for axis in long_axes(x.shape):
+        if (axis in axes) == bool(len(parts) % 2):
+            parts.append(1)
+        parts[-1] *= x.shape[axis]
+    parts += [1] * (1 - len(parts) % 2)
+    if len(parts) == 5 and term.op in _POOLS and x.dtype == REAL and max(parts[1::2]) <= _LARGEST_POOL:
+        rows, down, columns, across, channels = parts
+        image, window = b.reshaped(x, (1, rows * down, columns * across, channels)), (down, across)
+        y = b.emit(_POOLS[term.op], [image], (1, rows, columns, channels), window=window, stride=window)
+        return View.of(y, term.shape, order)
+    for at in range(1, len(parts), 2):
+        before, after = math.prod(parts[:at]), math.prod(parts[at + 1 :])
+        shape = (1, before, parts[at], after)[: 3 + (after > 1)]
+        x = b.emit(op, [b.reshaped(x, shape), indices(2)], replaced(shape, 2, 1), keep_dims=True)
+        parts[at] = 1
+    return View.of(x, term.shape, order)
 
 
 def _as_rows(b: Builder, term: Term) -> tuple[Tensor, list[int]]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .meanings import ELEMENTWISE
 from .terms import BOOL, LAYOUTS, REAL, Term, apply, expand, literal, live_terms, make, remake, scalar
 from .windows import HUGE
 
@@ -24,11 +25,11 @@ def as_mask(x: Term, depth: int = 8) -> Term | None:
         return None
     if x.op == "sub" and x.args[0].number != 1:
         return None
+    if x.op == "convert":
+        return as_mask(x.args[0], depth - 1) if x.args[0].dtype != REAL else None
     parts = [mask for arg in x.args if (mask := as_mask(arg, depth - 1)) is not None]
     if len(parts) < len(x.args):
         return None
-    if x.op == "convert":
-        return parts[0]
     if x.op == "sub":
         return negated(parts[1])
     if x.op in ("mul", "min", "max"):
@@ -42,10 +43,10 @@ def _hides(x: Term) -> bool:
 
 def simplify_selection(term: Term) -> Term:
     """Masks stay booleans, and what a mask has removed is not removed again."""
-    if term.op in ("ne", "gt", "eq") and term.args[1].number in (0, 0.5 if term.op == "gt" else 0):
-        mask = as_mask(term.args[0])
-        if mask is not None:
-            return negated(mask) if term.op == "eq" else mask
+    if term.op in ("eq", "ne", "gt", "ge", "lt", "le") and term.args[1].number is not None:
+        false, true = ELEMENTWISE[term.op](np, np.arange(2), term.args[1].number)
+        if false != true and (mask := as_mask(term.args[0])) is not None:
+            return mask if true else negated(mask)
     if term.op in ("ne", "eq") and term.args[0] is term.args[1]:
         return expand(literal(np.full((1,) * term.ndim, term.op == "eq")), term.shape)
     if term.op != "select":

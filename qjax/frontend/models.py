@@ -1,5 +1,6 @@
 """Each way of writing a model, as one function of a flat list of arrays."""
 
+import collections
 import dataclasses
 import functools
 import sys
@@ -34,6 +35,10 @@ class Leaf:
     @property
     def is_real(self) -> bool:
         return self.is_array and jnp.issubdtype(self.value.dtype, jnp.floating)
+
+    @property
+    def is_kernel(self) -> bool:
+        return sum(size > 1 for size in self.value.shape) > 1 and self.path[-1:] not in (("bias",), ("b",))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,11 +76,7 @@ class Model:
     def layer_names(self) -> dict[int, str]:
         """For each real-valued leaf, the path of its layer, or its own where siblings could be confused."""
         real = {index: leaf for index, leaf in enumerate(self.leaves) if leaf.is_real}
-        kernels: dict[Path, int] = {}
-        for leaf in real.values():
-            kernels[leaf.path[:-1]] = kernels.get(leaf.path[:-1], 0) + (
-                sum(n > 1 for n in leaf.value.shape) > 1
-            )
+        kernels = collections.Counter(leaf.path[:-1] for leaf in real.values() if leaf.is_kernel)
         names = {}
         for index, leaf in real.items():
             path = leaf.path[1:] if leaf.path[:1] in (("params",), ("batch_stats",)) else leaf.path
@@ -121,6 +122,9 @@ def _mapped(model: Any, *inputs: Any) -> Any:
 
 
 def _plain(path: Path) -> Path:
+    """The keys alone, and without the `.value` of Flax's boxes."""
+    if path[-1:] == (jax.tree_util.GetAttrKey("value"),):
+        path = path[:-1]
     return tuple(next(getattr(key, a) for a in ("key", "name", "idx") if hasattr(key, a)) for key in path)
 
 

@@ -70,7 +70,7 @@ def translate(equation: Any, args: list[Term]) -> list[Term] | None:
     elif name in _REDUCTIONS:
         dtype = out.dtype if name.startswith("arg") else None
         result = reduce(_REDUCTIONS[name], args[0], params["axes"], dtype)
-    elif name in ELEMENTWISE and (name != "div" or args[0].dtype == REAL):
+    elif name in ELEMENTWISE:
         result = apply(name, *args)
     return None if result is None else [reshape(result, out.shape)]
 
@@ -190,14 +190,23 @@ def _dot(equation: Any, a: Term, b: Term) -> Term:
 
 
 def _cumsum(equation: Any, x: Term) -> Term | None:
-    """A product with a triangle of ones, which every NPU runs."""
+    """A product with a triangle of ones, which every NPU runs. Indices are summed in doubling steps."""
     if not x.live:
         return None
-    axis = equation.params["axis"]
-    size, moved = x.shape[axis], move_axis(convert(x, REAL), axis, -1)
-    triangle = (np.tril if equation.params["reverse"] else np.triu)(np.ones((1, size, size), REAL))
+    axis, backwards = equation.params["axis"], equation.params["reverse"]
+    size, moved = x.shape[axis], move_axis(x, axis, -1)
+    if x.dtype != REAL:
+        for step in (2**bit for bit in range((size - 1).bit_length())):
+            widths = replaced([(0, 0)] * x.ndim, axis, (-step, step) if backwards else (step, -step))
+            x = apply("add", x, pad(x, literal(0, x.dtype), widths))
+        return x
+    triangle = (np.tril if backwards else np.triu)(np.ones((1, size, size), REAL))
     sums = matmul(reshape(moved, (1, x.size // size, size)), literal(triangle))
-    return move_axis(reshape(sums, moved.shape), -1, axis) if x.dtype == REAL else None
+    return move_axis(reshape(sums, moved.shape), -1, axis)
+
+
+def _remainder(equation: Any, a: Term, b: Term) -> Term | None:
+    return None if a.dtype == REAL else apply("sub", a, apply("mul", apply("div", a, b), b))
 
 
 def _product(equation: Any, x: Term) -> Term | None:
@@ -231,6 +240,7 @@ _RULES: dict[str, Callable[..., Term | None]] = {
     "reduce_window_max": windows.pool,
     "reduce_window_min": windows.pool,
     "reduce_window_sum": windows.pool,
+    "rem": _remainder,
     "reshape": _reshape,
     "rev": lambda equation, x: reverse(x, equation.params["dimensions"]),
     "scatter": indexing.scatter,

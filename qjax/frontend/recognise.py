@@ -13,7 +13,6 @@ from . import sources
 from .assembly import assemble
 from .builder import Builder
 from .constants import Constants, Statistics
-from .lower_elementwise import QUANTIZED_INPUTS
 from .lowering import lower
 from .models import Forward, Model, adapt
 from .reading import Reader
@@ -23,6 +22,9 @@ from .terms import INDEX, REAL, Term, held_as, live_terms
 from .tracing import Inputs, first_that_traces, flat_function, jaxpr_of, real_leaves
 from .verify import verify
 from .views import View
+
+QUANTIZED_INPUTS = ("int8", "uint8", "int16")
+"""An input of such a type needs no work to become a real number: its scale is 1."""
 
 
 def recognise(model: Any, inputs: Sequence[Any], params: Any = None) -> Recognised:

@@ -12,6 +12,7 @@ from .masks import simplify_selection
 from .meanings import ELEMENTWISE
 from .rows import Softmaxes, simplify_moments
 from .terms import (
+    INDEX,
     LAYOUTS,
     REAL,
     Term,
@@ -90,6 +91,10 @@ def simplify(program: Program, layers: Mapping[int, object], low_precision: bool
 def _expanded(term: Term) -> Term:
     """Functions without an operator, in terms of those with one."""
     x = term.args[0] if term.args else term
+    if term.op == "select" and term.dtype == INDEX:
+        # TFLM selects only between real numbers.
+        _, chosen, other = term.args
+        return apply("add", other, apply("mul", apply("convert", x, to=INDEX), apply("sub", chosen, other)))
     if term.dtype != REAL:
         return term
     match term.op:

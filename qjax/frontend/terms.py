@@ -355,7 +355,7 @@ def reduce(op: str, x: Term, axes: Iterable[int], dtype: Any = None) -> Term:
 def matmul(a: Term, b: Term) -> Term:
     """[batch, rows, depth] by [batch, depth, columns]."""
     shape = (*a.shape[:2], b.shape[2])
-    if a.number == 0 or b.number == 0:
+    if not (a.live or b.live) and 0 in (a.number, b.number):
         return full(0, shape, a.dtype)
     if a.shape[2] == 1 and a.live == b.live:
         return apply("mul", a, b)

@@ -1,6 +1,7 @@
 """Compares the recognised graph with the user's function, so that a wrong match is never a wrong model."""
 
 import concurrent.futures
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -16,7 +17,11 @@ from .tracing import Inputs
 _BATCH = 2
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 5e-3, 0.15
 """Of the largest magnitude of an output."""
-_QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_UNOPTIMISED = (
+    {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
+    {"xla_backend_optimization_level": 0},
+)
+"""XLA's options come and go, so these are tried in turn."""
 
 
 def _index_limit(graph: Graph) -> int:
@@ -54,11 +59,19 @@ def _run(graph: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 
     flat = [x.astype(tensor.dtype)[:, None] for x, tensor in zip(arrays, graph.inputs, strict=True)]
     operands = [tensor.data for tensor in weights], flat
-    return _quickly(jax.jit(jax.vmap(sample, (None, 0))).lower(*operands), *operands)
+    return _arrays(_compiled(jax.jit(jax.vmap(sample, (None, 0))).lower(*operands))(*operands))
 
 
-def _quickly(lowered: Any, *operands: Any) -> list[np.ndarray]:
-    return [np.asarray(y) for y in jax.tree.leaves(lowered.compile(_QUICKLY)(*operands))]
+def _compiled(lowered: Any) -> Callable[..., Any]:
+    """It runs once, so optimising it would cost more than it saves."""
+    for options in _UNOPTIMISED:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return lowered.compile(options)
+    return lowered.compile()
+
+
+def _arrays(tree: Any) -> list[np.ndarray]:
+    return [np.asarray(y) for y in jax.tree.leaves(tree)]
 
 
 def _error(expected: np.ndarray, found: np.ndarray) -> float:
@@ -99,9 +112,9 @@ def verify(
         for positive in (False, True):
             arrays = _draw(graph, inputs, binary, positive)
             with concurrent.futures.ThreadPoolExecutor(1) as pool:
-                pending = pool.submit(_quickly, lowered, leaves, arrays) if lowered else None
+                pending = pool.submit(_compiled, lowered) if lowered else None
                 found = _run(graph, arrays)
-                expected = pending.result() if pending else one_by_one(arrays)
+            expected = _arrays(pending.result()(leaves, arrays)) if pending else one_by_one(arrays)
             if all(np.isfinite(y.astype(np.float32)).all() for y in expected):
                 break
         if all(_error(*pair) <= tolerance for pair in zip(expected, found, strict=True)):
