@@ -16,7 +16,7 @@ from qjax.text import printable
 
 from . import tflite
 from .compilation import Model, TargetLike, as_graph, choose_target, run_vela
-from .npu_operator import ETHOS_U, is_compiled
+from .npu_operator import ETHOS_U, is_compiled, with_reshapes
 from .schedule import Schedule, State
 
 _MEMORY_AT_ONCE = 1 << 27
@@ -61,14 +61,15 @@ class Emulator:
         self._graph, self._target, self._options = graph, target, options
         self.inputs, self.outputs = graph.inputs, graph.outputs
         if target is None or target.emulation == COMMAND_STREAM:
-            self._schedule = Schedule(graph if target is None else _compiled(graph, target, options))
+            compiled = graph if target is None else _compiled(graph, target, options)
+            self._schedule = Schedule(with_reshapes(compiled))
             programs = [operator.program for operator in self._schedule.npu_operators]
             self.kind, self.target = (
                 COMMAND_STREAM,
                 programs[0].accelerator if target is None else target.name,
             )
             self.assumptions = tuple(dict.fromkeys(each for p in programs for each in p.assumptions))
-            self.cpu_operators = tuple(node.op for node in self._schedule.graph.nodes if node.op != ETHOS_U)
+            self.cpu_operators = tuple(node.op for node in compiled.nodes if node.op != ETHOS_U)
         else:
             parts = targets.partition(graph, target)
             self._schedule = Schedule(graph, [part.nodes for part in parts])

@@ -1,5 +1,7 @@
 """The `ethos-u` operator of a compiled model: where its tensors lie in memory, and running its stream."""
 
+import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,6 +9,10 @@ import numpy as np
 from qjax import emulator
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Tensor
+from qjax.graph.abstract import result_shapes
+from qjax.graph.folding import with_constants
+from qjax.ops.registry import OPERATORS
+from qjax.targets.judging import MALFORMED
 
 ETHOS_U = "ethos-u"
 _SCRATCH, _FAST_SCRATCH, _INPUTS, _OUTPUTS = 1, 2, 3, 4
@@ -15,6 +21,32 @@ _ALIGNMENT = 16
 
 def is_compiled(graph: Graph) -> bool:
     return any(node.op == ETHOS_U for each in (graph, *graph.subgraphs) for node in each.nodes)
+
+
+def with_reshapes(graph: Graph) -> Graph:
+    """A compiled graph, with a RESHAPE wherever an operator gives another shape than its result states.
+
+    Vela merges the two sides of a reshape into one tensor, and a CPU operator may be left reading the other
+    side's shape. A device does not mind, since the bytes are the same.
+    """
+    nodes = []
+    for node in graph.nodes:
+        reshape = _missing_reshape(node, graph)
+        nodes += [dataclasses.replace(node, outputs=reshape.inputs[:1]), reshape] if reshape else [node]
+    return graph.replace(nodes=nodes)
+
+
+def _missing_reshape(node: Node, graph: Graph) -> Node | None:
+    if node.op not in OPERATORS or len(node.outputs) != 1 or any(t and t.variable for t in node.inputs):
+        return None
+    try:
+        (shape,) = result_shapes(with_constants(node, graph.folded), graph.arithmetic)
+    except (QjaxError, *MALFORMED):
+        return None  # verifying the graph says what is wrong
+    if shape == node.output.shape or math.prod(shape) != node.output.size:
+        return None
+    given = dataclasses.replace(node.output, shape=shape, shape_signature=None)
+    return Node("RESHAPE", (given, Tensor.constant("shape", node.output.shape, np.int32)), node.outputs)
 
 
 def _bytes_of(tensor: Tensor) -> int:

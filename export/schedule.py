@@ -141,14 +141,14 @@ class Schedule:
         return run
 
     def _control_flow(self, node: Node) -> _Part:
-        """An IF or a WHILE with NPU operators inside. Each sample takes its own way through it."""
-        first, second = (
+        """A node whose subgraphs have NPU operators. Each sample takes its own way through it."""
+        inner = [
             Schedule(callee.replace(subgraphs=self.graph.subgraphs, arithmetic=self.graph.arithmetic))
             for callee in callees(self.graph, node)
-        )
-        if first.graph.memory.tensors or second.graph.memory.tensors:
+        ]
+        if any(callee.graph.memory.tensors for callee in inner):
             raise QjaxError("its subgraphs use both variables and the NPU, which cannot be emulated together")
-        self.npu_operators += first.npu_operators + second.npu_operators
+        self.npu_operators += [operator for callee in inner for operator in callee.npu_operators]
 
         def call(callee: Schedule, values: list[np.ndarray]) -> list[np.ndarray]:
             shaped = [x.reshape(1, *t.shape) for x, t in zip(values, callee.graph.inputs, strict=True)]
@@ -157,9 +157,11 @@ class Schedule:
         def sample(frame: _Frame, index: int) -> list[np.ndarray]:
             values = [frame[tensor][index] for tensor in arguments(node)]
             if node.op == "IF":
-                return call(first if frame[node.inputs[0]][index].item() else second, values)
-            while call(first, values)[0].item():
-                values = call(second, values)
+                return call(inner[0 if frame[node.inputs[0]][index].item() else 1], values)
+            if node.op != "WHILE":
+                return call(inner[0], values)
+            while call(inner[0], values)[0].item():
+                values = call(inner[1], values)
             return values
 
         def run(frame: _Frame) -> None:

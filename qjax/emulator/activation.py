@@ -9,7 +9,7 @@ from qjax.emulator.stream import Registers, StreamError
 
 _TANH, _SIGMOID, _FIRST_TABLE = 3, 4, 16
 _TABLE_MEMORY, _TABLE_SLOT = 2048, 256
-_FORCED_TYPES = {2: np.dtype(np.uint8), 3: np.dtype(np.int8), 5: np.dtype(np.int16)}
+_FORCED_TYPES: dict[int, np.dtype] = {2: np.dtype(np.uint8), 3: np.dtype(np.int8), 5: np.dtype(np.int16)}
 
 # About 65536 * sigmoid(i / 24). Vela loads these points on NPUs without the built-in functions, and TFLM's
 # int16 kernels interpolate the same ones.
@@ -88,7 +88,7 @@ def _read_table(slot: int, index_type: np.dtype, result_type: np.dtype, shadow: 
     if index_type.itemsize == 1:
         return np.frombuffer(data, result_type)
     base, slope = np.frombuffer(data, "<i2").astype(np.int32).reshape(512, 2, 1).swapaxes(0, 1)
-    interpolated = base + (slope * np.arange(128, dtype=np.int32) + 64 >> 7)
+    interpolated = base + (slope * np.arange(128, dtype=np.int32) + 64) // 128
     return interpolated.clip(-32768, 32767).astype(np.int16).ravel()
 
 

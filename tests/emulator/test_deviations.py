@@ -67,6 +67,12 @@ def transpose(dtype):
     return graph_of("TRANSPOSE", [tensor((1, 3, 4), dtype), indices([0, 2, 1])], tensor((1, 4, 3), dtype))
 
 
+def doubled_depth(activation):
+    weights = Tensor.constant("weights", np.ones((1, 1, 1, 6)), np.uint8, scale=1.0)
+    inputs = [tensor((1, 3, 3, 3), "uint8"), weights, Tensor.constant("bias", [0] * 6, np.int32, scale=0.1)]
+    return graph_of("DEPTHWISE_CONV_2D", inputs, tensor((1, 3, 3, 6), "uint8"), activation=activation)
+
+
 def computed_weights(bias):
     inputs = [tensor((1, 9), scale=2**-4), tensor((1, 9), scale=2**-4)]
     bias = Tensor.constant("bias", [bias], np.int32, scale=2**-8)
@@ -157,6 +163,7 @@ CASES = [
     ),
     ("mirror-axis", mirror(3), (2, 255), mirror(2)),
     ("transpose", transpose("uint8"), (128, 255), transpose("int8")),
+    ("depth-multiplier", doubled_depth("RELU"), (128, 255), doubled_depth("NONE")),
     ("bias", computed_weights(5120), (10, 10), computed_weights(0)),
     ("bias-range", wide_bias(2**39), (16384, 16384), wide_bias(2**39 - 1)),
     ("matmul-rank", matmul(2, 1, 3), (2, 255), matmul(1, 2, 3)),

@@ -14,6 +14,7 @@ from flatbuffers import flexbuffers
 import qjax
 from qjax import QjaxError, QjaxWarning, emulator, export
 from qjax.export import emulation, tflite, vela
+from qjax.export.npu_operator import with_reshapes
 from qjax.graph import Graph, Node, Tensor
 from support import oracles
 from support.graphs import indices, random_inputs
@@ -88,6 +89,21 @@ def test_other_npus_are_emulated_by_operator(rng, target):
     assert npu.kind == "by operator" and "by operator" in str(npu) and npu.assumptions
     assert ("GATHER" in npu.cpu_operators) == (qjax.check(model(), target).placement[1] == "cpu")
     oracles.assert_equal(npu(x), oracles.tflm(model(), x))
+
+
+def test_a_cpu_operator_may_be_left_with_the_other_side_of_a_reshape(rng):
+    x, total, flat = Tensor("x", (1, 6), *INT8), Tensor("total", (1, 6), *INT8), Tensor("flat", (6,), *INT8)
+    real, last = Tensor("real", (1, 6), np.float32), Tensor("last", (6,), *INT8)
+    nodes = [
+        Node("ADD", (x, x), (total,)),
+        Node("DEQUANTIZE", (total,), (real,)),
+        Node("RESHAPE", (total, indices([6])), (flat,)),
+        Node("ADD", (flat, flat), (last,)),
+    ]
+    graph = Graph([x], [real, last], nodes)
+    merged = graph.replace(nodes=[*nodes[:1], nodes[2], Node("DEQUANTIZE", (flat,), (real,)), nodes[3]])
+    (data,) = random_inputs(rng, graph)
+    oracles.assert_equal(with_reshapes(merged)(data), oracles.tflm(graph, data))
 
 
 def test_compare_names_the_first_tensor_that_differs(rng):
