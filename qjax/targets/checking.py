@@ -53,9 +53,8 @@ def check(
     warnings: list[Finding] = []
     for index, node in enumerate(graph.nodes):
         on_npu = chosen.npu and not broken[index]
-        found, waiting = breaches(chosen.warnings if on_npu else (), node, index, scaled)
-        pending += waiting
-        warnings += found + (needs_litert(node, index, on_npu) if chosen.npu else [])
+        warnings += breaches(chosen.warnings if on_npu else (), node, index, scaled, graph.producers)[0]
+        warnings += needs_litert(node, index, on_npu) if chosen.npu else []
     violations = [finding for findings in broken for finding in findings] + over_budget(
         graph, chosen, any(broken)
     )
@@ -100,7 +99,7 @@ def _judge(graph: Graph, target: Target, scaled: bool) -> tuple[list[list[Findin
                 if not any(violations_of(node, target, scaled=scaled)[0] for node in replacements):
                     fused.update(group)
     verdicts = [
-        ([], []) if node in fused else violations_of(node, target, index, scaled)
+        ([], []) if node in fused else violations_of(node, target, index, scaled, graph.producers)
         for index, node in enumerate(graph.nodes)
     ]
     return [found for found, _ in verdicts], [entry for _, waiting in verdicts for entry in waiting]

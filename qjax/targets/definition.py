@@ -6,9 +6,10 @@ from typing import Any
 
 from ..definition import FixedScale
 from ..errors import QjaxError
-from ..graph import Graph, Node
+from ..graph import Graph, Node, Tensor
 
-Predicate = Callable[[Node], str | bool | None]
+Predicate = Callable[..., str | bool | None]
+Producers = Mapping[Tensor, Node]
 Fusion = Callable[[Graph], Iterable[tuple[Sequence[Node], Sequence[Node]]]]
 """Finds groups of nodes that a toolchain replaces, each with the nodes that it judges in their place."""
 
@@ -42,6 +43,8 @@ class Rule:
     fix: str = ""
     needs_scales: bool | Callable[[Node], bool] = False
     """The verdict on a node depends on trained scales, so it is pending until there are some."""
+    needs_producers: bool = False
+    """The predicate also takes a mapping from each tensor to the node that writes it."""
 
     def __post_init__(self) -> None:
         if not callable(self.predicate):
@@ -55,9 +58,9 @@ class Rule:
     def waits(self, node: Node) -> bool:
         return self.needs_scales(node) if callable(self.needs_scales) else self.needs_scales
 
-    def complaint(self, node: Node) -> str | None:
+    def complaint(self, node: Node, producers: Producers | None = None) -> str | None:
         """How a node breaks the rule, if it does."""
-        verdict = self.predicate(node)
+        verdict = self.predicate(node, producers or {}) if self.needs_producers else self.predicate(node)
         if isinstance(verdict, str):
             return verdict or None
         return None if verdict is None or verdict else f"it breaks the rule: {self.sentence}"

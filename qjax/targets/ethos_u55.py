@@ -59,8 +59,7 @@ def depthwise_stride(node: Node) -> str | None:
     "pad explicitly and use VALID padding, or use a stride of at most 3",
 )
 def window_stride(node: Node) -> str | None:
-    stride, sizes = node.attrs["stride"], on.as_4d(node.output.shape)[1:3]
-    large = any(step > 3 and size > 1 for step, size in zip(stride, sizes, strict=True))
+    stride, large = node.attrs["stride"], on.strides_beyond(node, 3)
     if large and (on.is_padded(node) or on.dilation(node) != (1, 1)):
         cause = "padding" if on.is_padded(node) else "dilation"
         return f"stride is {by(stride)}, and must be at most 3x3 with {cause}"

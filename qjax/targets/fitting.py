@@ -1,5 +1,6 @@
 """Rewrites what would miss a target into an equivalent that does not."""
 
+import collections
 import dataclasses
 import itertools
 import os
@@ -12,7 +13,7 @@ from ..graph import Graph, Node, Tensor
 from ..ops.registry import OPERATORS
 from . import catalogue
 from . import operands as on
-from .definition import Target
+from .definition import Producers, Target
 from .judging import breaches, violations_of
 from .report import Finding, Rewrite
 from .rewrites import STRATEGIES, Builder, Strategy
@@ -41,7 +42,11 @@ def fit(
     for node in graph.nodes:
         real = node.op in OPERATORS and all(tensor.dtype.kind == "f" for tensor in node.outputs)
         dtype = np.dtype(dtype_of(node) if real else np.float32)
-        solved = _improve(node, chosen, dtype) if real and (dtype.kind != "f" or not chosen.npu) else None
+        solved = (
+            _improve(node, chosen, dtype, graph.producers)
+            if real and (dtype.kind != "f" or not chosen.npu)
+            else None
+        )
         if solved is None:
             nodes.append(node)
             continue
@@ -56,11 +61,13 @@ def fit(
     return _with_unique_names(graph.replace(nodes=merged), graph), rewrites
 
 
-def _improve(node: Node, target: Target, dtype: np.dtype) -> tuple[Solution, Finding] | None:
+def _improve(
+    node: Node, target: Target, dtype: np.dtype, producers: Producers
+) -> tuple[Solution, Finding] | None:
     """First look for a form that the runtime has too. Failing that, for any that the target runs."""
     # TFLM has no uint8 operators.
     runtime = (LITERT if dtype == np.uint8 else TFLM) if target.npu else None
-    strict, lenient = _Search(target, dtype, runtime), _Search(target, dtype, None)
+    strict, lenient = (_Search(target, dtype, other, producers) for other in (runtime, None))
     must_go = lenient.faults(node)
     for search in (strict, lenient) if must_go else (strict,):
         faults = must_go or search.faults(node)
@@ -77,7 +84,8 @@ def _improve(node: Node, target: Target, dtype: np.dtype) -> tuple[Solution, Fin
 class _Search:
     """Finds the shortest chain of rewrites after which no node has a fault."""
 
-    def __init__(self, target: Target, dtype: np.dtype, runtime: Target | None) -> None:
+    def __init__(self, target: Target, dtype: np.dtype, runtime: Target | None, producers: Producers) -> None:
+        self.producers = collections.ChainMap({}, producers)  # type: ignore[arg-type]
         self.target, self.dtype, self.runtime = target, dtype, runtime
         self.attempts = 0
         self.failed: dict[Hashable, int] = {}
@@ -85,7 +93,13 @@ class _Search:
 
     def faults(self, node: Node) -> list[Finding]:
         typed = _typed(node, self.target, self.dtype)
-        found = violations_of(typed, self.target, scaled=False)[0] or breaches(self.target.avoid, typed)[0]
+        # A typed operand has the producer of the float one.
+        pairs = zip(typed.inputs, node.inputs, strict=True)
+        producers = self.producers.new_child(
+            {new: self.producers[old] for new, old in pairs if old in self.producers}
+        )
+        found = violations_of(typed, self.target, scaled=False, producers=producers)[0]
+        found = found or breaches(self.target.avoid, typed, producers=producers)[0]
         return found or (violations_of(typed, self.runtime, scaled=False)[0] if self.runtime else [])
 
     def solve(self, node: Node, depth: int, last_resort: bool) -> Solution | None:
@@ -106,6 +120,7 @@ class _Search:
         if replacements is None:
             return None
         self.attempts += 1
+        self.producers.update((tensor, new) for new in replacements for tensor in new.outputs)
         nodes, descriptions = [], [strategy.description]
         for replacement in replacements:
             solution = self.solve(replacement, depth, last_resort)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ..graph import Node
 from ..ops.registry import OPERATORS
-from .definition import Rule, Target
+from .definition import Producers, Rule, Target
 from .report import Finding
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -24,7 +24,11 @@ def finding(node: Node, index: int | None, rule: str, message: str, fix: str = "
 
 
 def breaches(
-    rules: Iterable[Rule], node: Node, index: int | None = None, scaled: bool = True
+    rules: Iterable[Rule],
+    node: Node,
+    index: int | None = None,
+    scaled: bool = True,
+    producers: Producers | None = None,
 ) -> tuple[list[Finding], list[Finding]]:
     """The rules that a node breaks, and those that wait for scales."""
     found, pending, unjudged = [], [], []
@@ -34,7 +38,7 @@ def breaches(
         try:
             if not scaled and rule.waits(node):
                 pending.append(finding(node, index, rule.id, rule.sentence, rule.fix))
-            elif message := rule.complaint(node):
+            elif message := rule.complaint(node, producers):
                 found.append(finding(node, index, rule.id, message, rule.fix))
         except MALFORMED as error:
             message = f"rule {rule.id} cannot judge it ({type(error).__name__}: {error})"
@@ -45,7 +49,11 @@ def breaches(
 
 
 def violations_of(
-    node: Node, target: Target, index: int | None = None, scaled: bool = True
+    node: Node,
+    target: Target,
+    index: int | None = None,
+    scaled: bool = True,
+    producers: Producers | None = None,
 ) -> tuple[list[Finding], list[Finding]]:
     """What keeps a node off a target, and the rules that wait for scales."""
     if node.op in OPERATORS and not (any(node.inputs) and node.outputs):
@@ -54,7 +62,7 @@ def violations_of(
         )
         return [finding(node, index, "malformed", message, f"give it the operands that {node.op} takes")], []
     if node.op in target.operators:
-        return breaches(target.rules, node, index, scaled)
+        return breaches(target.rules, node, index, scaled, producers)
     message = f"the operator is {node.op}, and must be one that {target} has (docs/targets.md lists them)"
     fix = _ALTERNATIVES.get(
         node.op, "build it from operators that the target has, or move it out of the model"

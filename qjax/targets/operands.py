@@ -99,6 +99,12 @@ def is_padded(node: Node) -> bool:
     return any(map(any, padding(node)))
 
 
+def strides_beyond(node: Node, limit: int) -> bool:
+    """A window really moves by more than `limit`: along a side where the output has size 1, it does not."""
+    sizes = as_4d(node.output.shape)[1:3]
+    return any(step > limit and size > 1 for step, size in zip(node.attrs["stride"], sizes, strict=True))
+
+
 def same_format(a: Tensor, b: Tensor) -> bool:
     return np.array_equal(a.scale, b.scale) and np.array_equal(a.zero_point, b.zero_point)
 

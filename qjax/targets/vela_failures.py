@@ -1,5 +1,6 @@
 """Forms that Vela 5.2 does not leave to the CPU: it stops, and compiles no part of the model."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from ..graph import Node
 from . import operands as on
-from .definition import Predicate, Rule
+from .definition import Predicate, Producers, Rule
 from .operands import CLAMPS, POOLS, RESHAPES, RESIZES, WEIGHTED, at_most, by
 
 _WAY_OUT = " (Vela fails on a model that has this)"
@@ -175,9 +176,7 @@ def prelu_slopes(node: Node) -> str | None:
 )
 def grouped_stride(node: Node) -> str | None:
     stride, grouped = node.attrs["stride"], node.inputs[0].shape[-1] != on.weights(node).shape[-1]
-    if grouped and any(
-        step > 3 and size > 1 for step, size in zip(stride, node.output.shape[1:3], strict=True)
-    ):
+    if grouped and on.strides_beyond(node, 3):
         return f"stride is {by(stride)}, and must be at most 3x3 with groups"
     return None
 
@@ -197,6 +196,47 @@ def long_sum(node: Node) -> str | None:
     return None
 
 
+def _absorbed_padding(node: Node, producers: Producers) -> list[int]:
+    """What Vela makes part of a convolution, of a PAD before it."""
+    before = producers.get(node.inputs[0])
+    for _ in range(len(producers)):
+        if not before or before.op not in RESHAPES:
+            break
+        before = producers.get(before.inputs[0])
+    if not before or before.op != "PAD" or on.is_padded(node) or before.inputs[1].data is None:
+        return []
+    *outer, down, across, deep = [[0, 0]] * 2 + before.inputs[1].data.tolist()
+    if np.any([*outer, deep]) or on.as_4d(before.output.shape)[-3:-1] != node.inputs[0].shape[1:3]:
+        return []
+    absorbed = []
+    for side, (first, last) in enumerate((down, across)):
+        stride, size = node.attrs["stride"][side], on.as_4d(before.inputs[0].shape)[side - 3]
+        reach = (on.kernel(node)[side] - 1) * on.dilation(node)[side] + 1
+        # The part of the last padding that no window reaches is dropped.
+        spare = last % stride - int(math.fmod(max(reach - (size % stride or stride), 0) - first, stride))
+        last = max(last - spare - stride * (spare < 0), 0)
+        if max(first, last) >= reach:
+            return []
+        absorbed += [first, last]
+    return absorbed
+
+
+def _stride_after_pad(node: Node, producers: Producers) -> str | None:
+    if on.strides_beyond(node, 3) and any(_absorbed_padding(node, producers)):
+        return f"stride is {by(node.attrs['stride'])}, and must be at most 3x3 after a PAD"
+    return None
+
+
+stride_after_pad = dataclasses.replace(
+    failure(
+        "vela.stride-after-pad",
+        "CONV_2D",
+        "After a PAD of height or width by less than the kernel, the stride is at most 3x3.",
+        "use a smaller stride, or no padding",
+    )(_stride_after_pad),
+    needs_producers=True,
+)
+
 COMMON = (eight_bits, reshape_scale, depth, mean_rank, prelu, prelu_slopes)
-U55 = (constant_weights, batch, grouped_stride, long_sum)
+U55 = (constant_weights, batch, grouped_stride, stride_after_pad, long_sum)
 U85 = (grouped_weights, wide, quantize, long_arg_max)

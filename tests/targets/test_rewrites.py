@@ -6,12 +6,15 @@ import zlib
 import numpy as np
 import pytest
 
+import qjax
+from qjax import export
 from qjax.graph import Graph, Node, Tensor
 from qjax.targets import fit
 from qjax.targets.fitting import apply
 from qjax.targets.rewrites import STRATEGIES
-from support.graphs import indices
-from support.oracles import litert
+from support.graphs import indices, random_inputs
+from support.oracles import litert, tflm
+from support.placement import left_on_cpu
 from support.random_operators import MAKERS, random_operator
 
 
@@ -150,3 +153,29 @@ def test_chains_of_rewrites_keep_the_meaning(target, count, rng):
             assert_same_meaning(graph, fitted, rng)
             rewritten += 1
     assert rewritten > count / 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "activations"),
+    [("ethos-u55-128", "int8"), ("ethos-u65-256", "int16"), ("ethos-u85-128", "int8")],
+)
+def test_vela_takes_what_was_rewritten_and_computes_what_tflm_does(target, activations, rng):
+    ops = {op for strategy in STRATEGIES for op in strategy.ops} - {"LOG", "RSQRT", "SELECT"}
+    kinds, faults = set(), []
+    for graph in (*RARE, *float_operators(ops, rng, 400)):
+        _, rewrites = fit(graph, target, lambda node: activations)
+        kind = rewrites and (rewrites[0].op, rewrites[0].message.partition("it became")[2])
+        if not rewrites or kind in kinds or any(x.shape[:1] != (1,) for x in graph.inputs):
+            continue
+        kinds.add(kind)
+        integer = qjax.trace(graph, target=target, activations=activations).skeleton
+        report = qjax.check(integer)
+        if not report.ok or left_on_cpu(integer, target) != []:
+            faults.append(f"{kind} misses the NPU: {graph.nodes[0].inputs} {graph.nodes[0].attrs}")
+        elif report.emulation == "command stream" and not report.warnings:
+            inputs = random_inputs(rng, integer, 1)
+            if not np.array_equal(export.emulate(integer, target)(*inputs), tflm(integer, *inputs)):
+                faults.append(f"{kind} differs: {graph.nodes[0].inputs} {graph.nodes[0].attrs}")
+    assert not faults, "\n".join(faults)
+    assert len(kinds) > 15

@@ -93,6 +93,24 @@ def test_a_convolution_between_space_to_batch_and_back(stride):
     assert_agreement_on_a_model(graph, graph, "ethos-u55-128")
 
 
+def test_a_large_stride_after_a_pad(rng):
+    verdicts = set()
+    for _ in range(25):
+        pads, kernel, side = rng.integers(0, 4, (2, 2)) * (rng.random((2, 2)) < 0.6), rng.integers(2, 6), 9
+        sizes = side + pads.sum(axis=1)
+        x, padded = int8("x", 1, side, side, 2), int8("padded", 1, *sizes, 2)
+        y, shape = int8("y", 1, *((sizes - kernel) // 4 + 1), 3), (3, kernel, kernel, 2)
+        inputs = [padded, int8("weights", *shape, data=np.ones(shape, np.int8)), None]
+        nodes = [
+            Node("PAD", [x, indices([[0, 0], *pads, [0, 0]])], [padded]),
+            Node("CONV_2D", inputs, [y], {"padding": "VALID", "stride": (4, 4)}),
+        ]
+        graph = Graph([x], [y], nodes)
+        verdicts.add(ok := qjax.check(graph, "ethos-u55-128").ok)
+        assert ok == (left_on_cpu(graph, "ethos-u55-128") == []), (pads, kernel)
+    assert verdicts == {True, False}
+
+
 @pytest.mark.parametrize(("value", "fits"), [(127, True), (-128, False)])
 def test_the_sum_of_the_weights_at_its_limit(value, fits):
     x, y = int8("x", 1, 2**16), int8("y", 1, 1)

@@ -43,6 +43,34 @@ def idle_stride(b: Builder, node: Node) -> Result:
     return None
 
 
+@strategy("CONV_2D", "a stride-1 convolution over blocks of the input")
+def blocks_as_channels(b: Builder, node: Node) -> Result:
+    """It keeps the number of products. Along one side the blocks cost only a reshape."""
+    x, weights = node.inputs[:2]
+    sides, (batch, *sizes, channels) = on.kernel(node), x.shape
+    down, across = stride = [
+        step if size > 1 else 1 for step, size in zip(node.attrs["stride"], sizes, strict=True)
+    ]
+    worthwhile = max(stride) > (1 if 1 in sizes else 3) and weights.shape[3] == channels
+    if not worthwhile or on.dilation(node) != (1, 1) or not is_plain(node):
+        return None
+    high, wide = taps = [-(-side // step) for side, step in zip(sides, stride, strict=True)]
+    rows, columns = (out + count - 1 for out, count in zip(node.output.shape[1:3], taps, strict=True))
+    lengths = rows * down, columns * across
+    spans = zip(on.padding(node), lengths, sizes, strict=True)
+    x = b.pad_sides(x, [(before, max(length - before - size, 0)) for (before, _), length, size in spans])
+    x = b.slice(x, {1: (0, lengths[0]), 2: (0, lengths[1])})
+    x = b.transpose(b.reshape(x, (batch * rows, down, columns, across * channels)), (0, 2, 1, 3))
+    x = b.reshape(x, (batch, rows, columns, down * across * channels))
+
+    def folded(w: Array) -> Array:
+        w = w.reshape(-1, high, down, wide, across * channels).transpose(0, 1, 3, 2, 4)
+        return w.reshape(-1, high, wide, x.shape[3])
+
+    weights = b.derived(folded, _grown(b, weights, [(0, -sides[0] % down), (0, -sides[1] % across)]))
+    return _again(b, node, x, weights, stride=(1, 1), padding="VALID")
+
+
 @strategy(CONVOLUTIONS | {"MAX_POOL_2D"}, "explicit padding, then the same without")
 def explicit_padding(b: Builder, node: Node) -> Result:
     if not on.is_padded(node):
@@ -104,25 +132,6 @@ def _subsampled(b: Builder, node: Node, to_one: bool) -> Result:
     return b.window(
         "MAX_POOL_2D", [_again(b, node, node.inputs[0], stride=first)], window=(1, 1), stride=steps
     )
-
-
-@strategy("CONV_2D", "a stride-1 convolution over groups of frames")
-def frames_as_channels(b: Builder, node: Node) -> Result:
-    """Along one dimension, a stride is a reshape."""
-    x, weights = node.inputs[:2]
-    side = int(x.shape[1] == 1)
-    step, taps, channels = node.attrs["stride"][side], on.kernel(node)[side], x.shape[3]
-    flat = x.shape[2 - side] == on.kernel(node)[1 - side] == x.shape[0] == 1 and weights.shape[3] == channels
-    if not flat or step == 1 or on.dilation(node) != (1, 1) or not is_plain(node):
-        return None
-    groups, before = -(-taps // step), on.padding(node)[side][0]
-    length = (node.output.shape[1 + side] + groups - 1) * step
-    x = b.reshape(x, (1, 1, x.shape[1 + side], channels))
-    x = b.pad_sides(x, [(0, 0), (before, max(length - before - x.shape[2], 0))])
-    x = b.reshape(b.slice(x, {2: (0, length)}), (1, 1, length // step, step * channels))
-    filled = _grown(b, b.reshape(weights, (weights.shape[0], 1, taps, channels)), [(0, 0), (0, -taps % step)])
-    weights = b.reshape(filled, (weights.shape[0], 1, groups, step * channels))
-    return _again(b, node, x, weights, stride=(1, 1), padding="VALID")
 
 
 strategy(WINDOWS, "a smaller stride, then subsampling")(functools.partial(_subsampled, to_one=False))
