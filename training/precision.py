@@ -304,9 +304,11 @@ class _Search:
         return None
 
     def _measured_error(self, net: Net, params: Params) -> float:
-        sample, base = self._sample[:PROBED_CHUNKS], self._base
-        reference = outputs_on(net, sample, functools.partial(base._apply_float, params))
-        return relative_error(outputs_on(net, sample, functools.partial(net._apply, params)), reference)
+        def outputs(function: Any) -> list[np.ndarray]:
+            arguments = net._source.in_tree.unflatten
+            return outputs_on(net, self._sample[:PROBED_CHUNKS], lambda x: function(params, *arguments(x)))
+
+        return relative_error(outputs(net.apply), outputs(self._base.apply_float))
 
 
 def _changed(widths: Widths, index: int, bits: int) -> Widths:

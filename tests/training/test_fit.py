@@ -28,12 +28,14 @@ ONES = (np.ones(2, np.float32),)
 
 def test_three_level_weights_learn_and_the_file_agrees():
     net, params, loss = classifier("int2")
-    trained = training.fit(params, loss, labelled(), optax.adam(optax.cosine_decay_schedule(1e-2, 400)), 400)
+    trained = training.fit(
+        params, loss, labelled(), optax.adam(optax.cosine_decay_schedule(1e-2, 1500)), 1500
+    )
     x, y = next(labelled(500))
     outputs = integer_outputs(net, trained, x)
     assert np.mean(outputs.argmax(axis=1) == y) > 0.85 > np.mean(net.apply(params, x).argmax(axis=1) == y)
     np.testing.assert_array_equal(outputs, net.apply(trained, x))
-    assert all(np.any(trained["ranges"][f"layer{i}/kernel"]["stretch"]) for i in range(2))
+    assert all(np.any(trained["ranges"][f"layer{i}/weights"]["stretch"]) for i in range(2))
 
 
 def test_a_range_that_clips_learns_to_widen_and_a_frozen_one_does_not():
@@ -73,7 +75,7 @@ def test_the_mask_finds_ranges_anywhere_in_a_tree():
     mask = training.trainable({"student": params, "unit": 1.0})
     moving = {path[-1].key for path, trains in jax.tree.leaves_with_path(mask) if trains}
     assert moving == {"kernel", "bias", "stretch", "unit"}
-    assert not mask["student"]["ranges"]["layer0/kernel"]["unit"]
+    assert not mask["student"]["ranges"]["layer0/weights"]["unit"]
 
 
 @pytest.mark.parametrize("size", [0.0, 1.0, 1e4, 1e30])
@@ -88,11 +90,12 @@ def test_ranges_are_valid_whatever_the_optimizer_did(rng, size):
 
 
 def test_distillation_needs_no_labels_and_takes_them_for_a_task():
-    net, params, labelled_loss = classifier("int2")
+    net, _, labelled_loss = classifier("int2")
+    params = training.calibrate(net, [correlated(0, 256)], adaround=False, correct_bias=False)
     x, y = next(labelled(256))
     loss = training.distillation_loss(net, temperature=2.0)
     trained = training.fit(params, loss, labelled(), optax.adam(optax.cosine_decay_schedule(3e-3, 300)), 300)
-    assert jax.jit(loss)(trained, x) < 0.8 * jax.jit(loss)(params, x)
+    assert jax.jit(loss)(trained, x) < 0.5 * jax.jit(loss)(params, x)
     task = training.distillation_loss(
         net, task=lambda logits, y: optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
     )

@@ -1,6 +1,7 @@
 """Small models for the tests of training. They are plain functions, which trace quickly."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -23,7 +24,7 @@ def normal(seed, *shape, scale=1.0):
 def dense_params(*sizes):
     return {
         f"layer{i}": {"kernel": normal(i, a, b, scale=a**-0.5), "bias": normal(10 + i, b, scale=0.1)}
-        for i, (a, b) in enumerate(zip(sizes, sizes[1:], strict=False))
+        for i, (a, b) in enumerate(itertools.pairwise(sizes))
     }
 
 
@@ -55,7 +56,7 @@ def classifier(weights="int4"):
 
 def labelled(size=32):
     """Endless batches, the same at each call."""
-    for seed in range(10**9):
+    for seed in itertools.count():
         x = correlated(2 * seed, size)
         yield x, np.argmax((x - 1) @ normal(7, 16, 4), axis=1).astype(np.int32)
 
