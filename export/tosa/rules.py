@@ -15,12 +15,12 @@ from qjax.fixedpoint.scales import divide, double, quantize_multiplier
 from qjax.ops.binary import add_multipliers, product_multiplier
 from qjax.ops.normalisation import SUM_BITS, exponentials, int16_softmax_tables
 from qjax.ops.reductions import mean_multiplier, resolve_axes
-from qjax.ops.sigmoids import _CURVE, table_multiplier
+from qjax.ops.sigmoids import CURVE, table_multiplier
 
 from ..lowering import Inexpressible, Operand, Rule, Value, from_definition, table_of
 from ..lowering.builder import replaced
 from ..lowering.nodes import FUNCTIONS_OF_ONE
-from . import windows
+from . import resizing, windows
 from .builder import INT8, INT16, INT32, ONE, TosaBuilder
 from .windows import finish
 
@@ -134,7 +134,7 @@ def _sigmoid(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Value | N
     segment = builder.shift_right(distance, bits, rounding=False)
     fraction = builder.each("SUB", distance, builder.multiply(segment, 2**bits))
     index = builder.rescale(segment, dtype=np.uint8)
-    starts, slopes = np.append(_CURVE[:-1], 0xFFFF if is_tanh else 0xFFFE), np.append(np.diff(_CURVE), 0)
+    starts, slopes = np.append(CURVE[:-1], 0xFFFF if is_tanh else 0xFFFE), np.append(np.diff(CURVE), 0)
     start, slope = (builder.look_up(table.astype(INT32), index) for table in (starts, slopes))
     height = builder.each("ADD", builder.multiply(start, 2**bits), builder.multiply(slope, fraction))
     middle = 0 if is_tanh else 2**14
@@ -264,8 +264,8 @@ _FORMS: dict[str, Rule] = {
     "FULLY_CONNECTED": windows.dense,
     "MUL": _multiply,
     "PRELU": _prelu,
-    "RESIZE_BILINEAR": windows.resize_bilinear,
-    "RESIZE_NEAREST_NEIGHBOR": windows.resize_nearest,
+    "RESIZE_BILINEAR": resizing.bilinear,
+    "RESIZE_NEAREST_NEIGHBOR": resizing.nearest,
     "SOFTMAX": _softmax,
     "SQUARED_DIFFERENCE": _squared_difference,
     "TRANSPOSE_CONV": windows.transposed,

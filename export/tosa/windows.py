@@ -1,7 +1,6 @@
-"""Convolutions, products of matrices, pooling and resizing in TOSA's own operators."""
+"""Convolutions, products of matrices and pooling in TOSA's own operators."""
 
 import math
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,8 @@ from qjax.ops.binary import product_multiplier
 from qjax.ops.windows import Window
 
 from ..lowering import Inexpressible, Operand, Value, from_definition
-from ..lowering.builder import replaced
 from .builder import INT16, INT32, INT48, TosaBuilder
-from .flatbuffer import BILINEAR, NEAREST, TYPE_CODES
+from .flatbuffer import TYPE_CODES
 
 
 def finish(builder: TosaBuilder, call: Call, total: Operand, factor: Any, before: Any = 0) -> Value:
@@ -139,14 +137,27 @@ def transposed(
     as_convolution = Call(
         call.attrs, (call.inputs[2], call.inputs[1], bias_spec), call.outputs, call.arithmetic
     )
+    shape, out_pad = call.output.shape, -np.transpose([before, after])
+    if x.dtype != INT16 and stride in ((1, 1), (2, 2)):
+        # Vela miscompiles a negative padding before a concatenation, so the crop is an operator of its own.
+        added, starts = np.maximum(out_pad, 0), np.maximum(-out_pad[:, 0], 0)
+        whole = (shape[0], *(image + (added - out_pad).sum(axis=1)).tolist(), shape[3])
+        attributes = {"out_pad": tuple(added.ravel().tolist()), "stride": stride}
+        y = _weighted(builder, "TRANSPOSE_CONV2D", as_convolution, (x, weights, bias), whole, **attributes)
+        corner = np.array([0, *starts, 0])
+        return builder.slice(y, corner, corner + shape, (1,) * 4)
+    # Vela takes no other, so this is a convolution by the mirrored filters, with zeros between the pixels.
+    (batch, height, width, depth), zero = x.shape, call.inputs[2].zero_point
+    for axis, step in ((3, stride[1]), (2, stride[0])):
+        widths = [(0, (step - 1) * x.shape[axis] * (other == axis)) for other in range(4)]
+        x = builder.pad(x, widths, zero) if step > 1 else x
+    x = builder.reshape(x, (batch, height * stride[0], width * stride[1], depth))
+    for side in range(2):
+        x = builder.along(x, 1 + side, 0, x.shape[1 + side] - stride[side] + 1)
+    weights = weights if isinstance(weights, Value) else weights[:, ::-1, ::-1]  # computed ones are refused
+    pad = tuple((out_pad + np.subtract(size, 1)[:, None]).ravel().tolist())
     return _weighted(
-        builder,
-        "TRANSPOSE_CONV2D",
-        as_convolution,
-        (x, weights, bias),
-        call.output.shape,
-        out_pad=tuple((-np.transpose([before, after])).ravel().tolist()),
-        stride=stride,
+        builder, "CONV2D", as_convolution, (x, weights, bias), shape, pad=pad, stride=(1, 1), dilation=(1, 1)
     )
 
 
@@ -189,62 +200,3 @@ def pool(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Any:
             **attributes,
         )
     return builder.clamp(y, *call.bounds())
-
-
-def _resize(
-    builder: TosaBuilder, x: Operand, shape: Any, sides: list[tuple[Fraction, Fraction]], mode: int
-) -> Any:
-    """RESIZE with a step and a first position for each side, and the scale of its sums. None if beyond it."""
-    scale, offset, border = [], [], []
-    for (step, first), source, target in zip(sides, x.shape[1:3], shape[1:3], strict=True):
-        one = math.lcm(step.denominator, first.denominator)
-        beyond = int((first + step * (target - 1) - (source - 1)) * one)
-        if one > 2048 or not 0 < step < 16 or not -16 * one <= beyond < one or max(source, target) >= 2**14:
-            return None
-        scale += [one, int(step * one)]
-        offset.append(int(first * one))
-        border.append(beyond)
-    dtype = x.dtype if mode == NEAREST else INT48 if x.dtype == INT16 else INT32
-    operands = [x, *map(builder.shape, (scale, offset, border))]
-    return builder.emit("RESIZE", operands, shape, dtype, mode=mode), scale[0] * scale[2]
-
-
-def resize_bilinear(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.ndarray) -> Any:
-    shape, centred = call.output.shape, bool(call["half_pixel_centers"])
-    if x.shape in (shape, (shape[0], 1, 1, shape[3])):
-        return builder.broadcast(x, shape)
-    sides = []
-    for source, target in zip(x.shape[1:3], shape[1:3], strict=True):
-        span, steps = (source - 1, target - 1) if call["align_corners"] and target > 1 else (source, target)
-        if x.dtype == np.uint8:
-            sides.append((Fraction(span, steps), centred * (Fraction(span, steps) - 1) / 2))
-        else:
-            step = (1024 * span + steps // 2) // steps
-            sides.append((Fraction(step, 1024), Fraction(centred * (step // 2 - 512), 1024)))
-    # LiteRT blends uint8 in float32, which is exact for weights of seven bits.
-    exact = x.dtype != np.uint8 or all(128 % part.denominator == 0 for side in sides for part in side)
-    resized = _resize(builder, x, shape, sides, BILINEAR) if exact else None
-    if resized is None or (x.dtype == INT16 and resized[1] > 2**13):
-        return from_definition(builder, op, call, x, size)
-    total, one = resized
-    shift = 2 - one.bit_length()
-    if x.dtype == np.uint8:
-        return builder.rescale(total, (2**30, shift), x.dtype, zero_points=(0, 128), once=True)
-    # A multiplier just above a power of two sends ties away from zero.
-    total = builder.rescale(total) if x.dtype == INT16 else total
-    return builder.rescale(total, (2**30 + 1, shift), x.dtype, once=True)
-
-
-def resize_nearest(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.ndarray) -> Any:
-    shape = call.output.shape
-    factors = [target // source for source, target in zip(x.shape[1:3], shape[1:3], strict=True)]
-    pixels = np.arange(math.prod(x.shape[1:3]), dtype=np.int32).reshape(1, *x.shape[1:3], 1)
-    specs = [Spec(replaced(replaced(s, 0, 1), 3, 1), INT32) for s in (x.shape, shape)]
-    (picked,) = from_definition(
-        builder, op, Call(call.attrs, (specs[0], call.inputs[1]), (specs[1],)), pixels, size
-    )
-    if x.dtype.itemsize < 4 and np.array_equal(picked, pixels.repeat(factors[0], 1).repeat(factors[1], 2)):
-        sides = [(Fraction(1, factor), Fraction(1 - factor, 2 * factor)) for factor in factors]
-        if resized := _resize(builder, x, shape, sides, NEAREST):
-            return resized[0]
-    return from_definition(builder, op, call, x, size)

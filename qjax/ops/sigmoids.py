@@ -23,7 +23,7 @@ _RAISED = (
     *(4, 8, 12, 14, 15, 16, 17, 19, 20, 21, 22, 25, 27, 28, 29, 30, 31, 33, 34, 35, 37, 39),
     *(40, 41, 43, 44, 45, 46, 49, 50, 54, 62, 63, 64, 66, 82, 86, 93, 100, 103, 112, 116, 135, 255),
 )
-_CURVE = narrow(np.rint(2**16 / (1 + np.exp(-np.arange(256) / 24))) + np.isin(np.arange(256), _RAISED))
+CURVE = narrow(np.rint(2**16 / (1 + np.exp(-np.arange(256) / 24))) + np.isin(np.arange(256), _RAISED))
 
 
 def input_radius(integer_bits: int, shift: Array) -> Array:
@@ -61,7 +61,7 @@ def table_multiplier(scale: Array, exact_powers: tuple[int, ...]) -> tuple[Array
 def _along_curve(position: Array, fraction_bits: int, beyond: int) -> Array:
     distance = jnp.abs(position)
     index, fraction = distance >> fraction_bits, distance & ((1 << fraction_bits) - 1)
-    starts, slopes = np.append(_CURVE[:-1] << fraction_bits, beyond), np.append(np.diff(_CURVE), 0)
+    starts, slopes = np.append(CURVE[:-1] << fraction_bits, beyond), np.append(np.diff(CURVE), 0)
     index = jnp.clip(index, 0, 255)
     return look_up(narrow(starts), index) + fraction * look_up(narrow(slopes), index)
 

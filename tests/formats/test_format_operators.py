@@ -14,7 +14,7 @@ from qjax.ops.registry import OPERATORS
 from support import oracles
 from support.arithmetic import Draw, side_by_side
 from support.formats import onnx_runtime, tosa_reference
-from support.graphs import random_inputs, single_operator
+from support.graphs import indices, random_format, random_inputs, single_operator
 from support.references import ONLY_ON_THE_NPU, USES, in_litert, in_tflm
 
 COMPUTING = [use for use in USES if use not in ONLY_ON_THE_NPU]
@@ -144,3 +144,23 @@ def test_one_operator_in_qdq_form_is_close(rng, use):
     expected = as_tuple(reference(*use, "tflm")(graph, *inputs))
     for ours, theirs in zip(actual, expected, strict=True):
         assert np.abs(ours.astype(int) - theirs).max() <= 1
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
+def test_resizing_by_whole_factors_in_tosa(rng, dtype):
+    graphs = []
+    for image, size, flags in [
+        ((3, 4), (6, 8), {}),
+        ((3, 4), (6, 8), {"half_pixel_centers": True}),
+        ((3, 2), (12, 2), {"half_pixel_centers": True}),
+        ((3, 4), (9, 7), {"align_corners": True}),
+        ((2, 3), (6, 9), {}),
+    ]:
+        for op in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"):
+            format_ = random_format(rng, dtype)
+            graphs.append(
+                single_operator(op, [Tensor("x", (1, *image, 3), *format_), indices(size)], format_, **flags)
+            )
+    graph = movement_cases.side_by_side(graphs).replace(arithmetic="litert")
+    inputs = random_inputs(rng, graph, 2)
+    oracles.assert_equal(run("tosa", graph, inputs), oracles.litert(graph, *inputs))

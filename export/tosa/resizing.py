@@ -1,0 +1,123 @@
+"""Resizing. Whole factors become repetition and a depthwise filter, which every Ethos-U can run."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from qjax.definition import Call, Spec
+
+from ..lowering import Operand, from_definition
+from ..lowering.builder import replaced
+from .builder import INT8, INT16, INT32, INT48, TosaBuilder
+from .flatbuffer import BILINEAR, NEAREST, TYPE_CODES
+
+Side = tuple[Fraction, Fraction]
+"""The step between the positions that are sampled along an axis, and the first of them."""
+
+_LARGEST_FACTOR = 16
+
+
+def _resize(builder: TosaBuilder, x: Operand, shape: Any, sides: list[Side], mode: int) -> Any:
+    """RESIZE with a step and a first position for each side, and the scale of its sums. None if beyond it."""
+    scale, offset, border = [], [], []
+    for (step, first), source, target in zip(sides, x.shape[1:3], shape[1:3], strict=True):
+        one = math.lcm(step.denominator, first.denominator)
+        beyond = int((first + step * (target - 1) - (source - 1)) * one)
+        if one > 2048 or not 0 < step < 16 or not -16 * one <= beyond < one or max(source, target) >= 2**14:
+            return None
+        scale += [one, int(step * one)]
+        offset.append(int(first * one))
+        border.append(beyond)
+    dtype = x.dtype if mode == NEAREST else INT48 if x.dtype == INT16 else INT32
+    operands = [x, *map(builder.shape, (scale, offset, border))]
+    return builder.emit("RESIZE", operands, shape, dtype, mode=mode), scale[0] * scale[2]
+
+
+def _repeated(builder: TosaBuilder, x: Operand, factors: list[int]) -> Operand:
+    batch, height, width, depth = x.shape
+    shape = (batch, height * factors[0], width * factors[1], depth)
+    if factors in ([2, 2], [4, 4], [8, 8]) and x.dtype.itemsize < 4 and min(height, width) > 1:
+        sides = [(Fraction(1, factor), Fraction(1 - factor, 2 * factor)) for factor in factors]
+        if resized := _resize(builder, x, shape, sides, NEAREST):
+            return resized[0]
+    x = builder.concatenate([x] * factors[1], 3)
+    return builder.reshape(builder.concatenate([x] * factors[0], 2), shape)
+
+
+def _filtered(builder: TosaBuilder, x: Operand, shape: Any, sides: list[Side]) -> Any:
+    """As `_resize`, for whole factors: a box filter over repeated pixels is a linear blend."""
+    factors = [step.denominator for step, _ in sides]
+    if any(step.numerator != 1 or first not in (0, (step - 1) / 2) for step, first in sides):
+        return None
+    if max(factors) > _LARGEST_FACTOR:
+        return None
+    x, taps = _repeated(builder, x, factors), []
+    for axis, (factor, (_, first)) in enumerate(zip(factors, sides, strict=True), 1):
+        taps.append(np.convolve(np.ones(factor), [1, 1] if first else [1]))
+        before, size = factor // 2 if first else 0, x.shape[axis]
+        places = np.arange(shape[axis] + len(taps[-1]) - 1) - before
+        edges = [builder.along(x, axis, start, start + 1) for start in (0, size - 1)]
+        middle = builder.along(x, axis, 0, min(size, places[-1] + 1))
+        x = builder.concatenate([*[edges[0]] * before, middle, *[edges[1]] * np.sum(places >= size)], axis)
+    kernel = np.outer(*taps).astype(INT8)
+    accumulator = INT48 if x.dtype == INT16 else INT32
+    weights = np.broadcast_to(kernel[:, :, None, None], (*kernel.shape, shape[3], 1))
+    zeros = [
+        np.zeros(shape[3], accumulator),
+        np.zeros(1, INT8 if x.dtype == np.uint8 else x.dtype),
+        np.zeros(1, INT8),
+    ]
+    geometry = {
+        "pad": (0, 0, 0, 0),
+        "stride": (1, 1),
+        "dilation": (1, 1),
+        "acc_type": TYPE_CODES[accumulator.name],
+    }
+    return builder.emit("DEPTHWISE_CONV2D", [x, weights, *zeros], shape, accumulator, **geometry), int(
+        kernel.sum()
+    )
+
+
+def bilinear(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.ndarray) -> Any:
+    shape, centred = call.output.shape, bool(call["half_pixel_centers"])
+    if x.shape in (shape, (shape[0], 1, 1, shape[3])):
+        return builder.broadcast(x, shape)
+    sides = []
+    for source, target in zip(x.shape[1:3], shape[1:3], strict=True):
+        span, steps = (source - 1, target - 1) if call["align_corners"] and target > 1 else (source, target)
+        if x.dtype == np.uint8:
+            sides.append((Fraction(span, steps), centred * (Fraction(span, steps) - 1) / 2))
+        else:
+            step = (1024 * span + steps // 2) // steps
+            sides.append((Fraction(step, 1024), Fraction(centred * (step // 2 - 512), 1024)))
+    # LiteRT blends uint8 in float32, which is exact for weights of seven bits.
+    exact = x.dtype != np.uint8 or all(128 % part.denominator == 0 for side in sides for part in side)
+    resized = (
+        (_filtered(builder, x, shape, sides) or _resize(builder, x, shape, sides, BILINEAR))
+        if exact
+        else None
+    )
+    if resized is None or (x.dtype == INT16 and resized[1] > 2**13):
+        return from_definition(builder, op, call, x, size)
+    total, one = resized
+    shift = 2 - one.bit_length()
+    if x.dtype == np.uint8:
+        return builder.rescale(total, (2**30, shift), x.dtype, zero_points=(0, 128), once=True)
+    # A multiplier just above a power of two sends ties away from zero.
+    total = builder.rescale(total) if x.dtype == INT16 else total
+    return builder.rescale(total, (2**30 + 1, shift), x.dtype, once=True)
+
+
+def nearest(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.ndarray) -> Any:
+    shape = call.output.shape
+    factors = [target // source for source, target in zip(x.shape[1:3], shape[1:3], strict=True)]
+    pixels = np.arange(math.prod(x.shape[1:3]), dtype=np.int32).reshape(1, *x.shape[1:3], 1)
+    specs = [Spec(replaced(replaced(s, 0, 1), 3, 1), INT32) for s in (x.shape, shape)]
+    (picked,) = from_definition(
+        builder, op, Call(call.attrs, (specs[0], call.inputs[1]), (specs[1],)), pixels, size
+    )
+    if np.array_equal(picked, pixels.repeat(factors[0], 1).repeat(factors[1], 2)):
+        return _repeated(builder, x, factors)
+    return from_definition(builder, op, call, x, size)
