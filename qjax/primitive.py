@@ -132,6 +132,7 @@ def _jvp(
 ) -> tuple[list[Array], list[Any]]:
     results = primitive.bind(*operands, kernel=kernel, levels=levels)
     moving = tuple(None if _is_zero(tangent) else tangent for tangent in tangents)
+    result_tangents: Sequence[Array | None]
     if isinstance(kernel, OperatorKernel) and kernel.defers_gradient(moving):
         result_tangents = _deferred_tangents(kernel, levels, operands, results, moving)
     else:

@@ -31,7 +31,7 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> Callable[..., Seque
     def compute(*leaves: Array) -> list[Array]:
         use, operands = kernel.unpack(leaves)
         count = operators.data_operands(operator)
-        values = [operand and operand.values for operand in operands]
+        values: list[Array] = [operand and operand.values for operand in operands]
         if not operators.supports(operator, use, *values[count:]):
             return kernel.compute(*leaves)
         step = operators.describe(operator, use, *values[count:])

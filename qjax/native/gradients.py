@@ -62,8 +62,9 @@ def _cotangents(
         next(positions) if c is None else -1 for c in kernel.constants
     )
     moves = [place is not None and place.real in derivative.moving for place in (*places, None)]
-    x, weights = operands[0].values, operands[1].to_float() if count == 1 else np.zeros(1, np.float32)
-    x = x.reshape(-1, math.prod(step.input))
+    first, second = filter(None, operands[:2])
+    x = first.values.reshape(-1, math.prod(step.input))
+    weights = second.to_float() if count == 1 else np.zeros(1, np.float32)
     numbers = jnp.stack([call.input.zero_point.reshape(()), *_unclipped(operator, call)]).astype(np.int32)
     shapes = [
         x.shape if moves[0] or count == 2 else (0,),
