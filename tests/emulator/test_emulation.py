@@ -200,6 +200,15 @@ def test_estimates_are_mapped_to_the_layers():
     assert "estimates" in str(cost) and json.loads(json.dumps(cost.to_dict()))["cycles"] == cost.cycles
 
 
+def test_a_net_is_estimated_before_calibration():
+    weights = np.linspace(-1, 1, 60, dtype=np.float32).reshape(12, 5)
+    net = qjax.trace(
+        lambda params, x: x @ params["dense"], np.zeros((1, 12), np.float32), params={"dense": weights}
+    )
+    (layer,) = export.estimate(net).layers
+    assert (layer.op, layer.macs) == ("FULLY_CONNECTED", 60) and "test_emulation.py:" in layer.source
+
+
 def test_velas_failure_is_reported_in_its_words_and_writes_nothing(tmp_path):
     path = tmp_path / "model.tflite"
     path.write_bytes(b"old")
