@@ -57,8 +57,8 @@ class Model:
 
     def gather(self, params: Any, stats: Any) -> dict[int, Any]:
         """The real-valued leaves, by position."""
-        positions, structure = jax.tree.flatten((self.params, self.stats))
-        return dict(zip(positions, structure.flatten_up_to((params, stats)), strict=True))
+        positions = jax.tree.leaves((self.params, self.stats))
+        return dict(zip(positions, jax.tree.leaves((params, stats)), strict=True))
 
     def values(self, real: Mapping[int, Any]) -> list[Any]:
         """All leaves, in the user's types, with the real-valued ones replaced."""
@@ -129,7 +129,8 @@ def _plain(path: Path) -> Path:
 
 
 def _from_tree(tree: Any, functions: Sequence[Callable[..., Any]]) -> Model:
-    flat, structure = jax.tree.flatten_with_path(tree)
+    flat = jax.tree.leaves_with_path(tree)
+    structure: Any = jax.tree.structure(tree)
     paths = [_plain(path) for path, _ in flat]
     running = _running_statistics(tree, paths)
     leaves = [Leaf(path, value, path not in running) for path, (_, value) in zip(paths, flat, strict=True)]
@@ -163,7 +164,7 @@ def _running_statistics(tree: Any, paths: Sequence[Path]) -> set[Path]:
 
 def _pruned(tree: Any, original: Any) -> Any:
     """Without the entries of mappings that have lost all their leaves."""
-    if not isinstance(tree, Mapping) or jax.tree.structure(tree) == jax.tree.structure(original):
+    if not isinstance(tree, Mapping) or len(jax.tree.leaves(tree)) == len(jax.tree.leaves(original)):
         return tree
     kept = (key for key in tree if jax.tree.leaves(tree[key]) or not jax.tree.leaves(original[key]))
     entries = {key: _pruned(tree[key], original[key]) for key in kept}
@@ -172,7 +173,7 @@ def _pruned(tree: Any, original: Any) -> Any:
 
 def _from_nnx(nnx: Any, module: Any, function: Callable[..., Any]) -> Model:
     definition, state = nnx.split(module)
-    structure = jax.tree.structure(state)
+    structure: Any = jax.tree.structure(state)
     layers = dict(nnx.iter_graph(module))
     leaves = []
     for path, variable in jax.tree.leaves_with_path(state, is_leaf=lambda x: isinstance(x, nnx.Variable)):

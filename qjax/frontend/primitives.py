@@ -180,7 +180,7 @@ def _dot(equation: Any, a: Term, b: Term) -> Term:
     a, b = convert(a, dtype), convert(b, dtype)
     if (resized := windows.interpolation(a, b, contracted, batch)) is not None:
         return resized
-    operands = []
+    operands: list[Term] = []
     for x, summed, shared in zip((a, b), contracted, batch, strict=True):
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *shared)]
         groups = (shared, summed, free) if operands else (shared, free, summed)

@@ -58,7 +58,8 @@ class Reader:
         def term(atom: Any) -> Term:
             if not isinstance(atom, core.Literal):
                 return terms[atom]
-            return self._constant(atom.val) if atom.aval.shape else literal(atom.val, atom.aval.dtype)
+            aval: Any = atom.aval
+            return self._constant(atom.val) if aval.shape else literal(atom.val, aval.dtype)
 
         for equation in jaxpr.eqns:
             place = sources.of_equation(equation, source)

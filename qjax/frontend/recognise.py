@@ -77,7 +77,6 @@ def _recognised(
         to_model=model.to_model,
         in_tree=inputs.tree,
         out_tree=jax.tree.structure(results),
-        input_types=tuple(np.dtype(x.dtype) for x in inputs.examples),
         normalisations=tuple(statistics.normalisations(b, built.operand_names)),
         dropouts=tuple(drop.on(b.views[term]) for term, drop in program.marks.items() if term in b.views),
     )

@@ -54,8 +54,5 @@ class Recognised:
     in_tree: Any
     """The structure of the tuple of inputs, whose leaves are the graph's inputs."""
     out_tree: Any
-    input_types: tuple[Any, ...] = ()
-    """The type of each of the user's example inputs. It may differ from the graph's: every index is
-    int32, and an int32 that the model only casts to float is a float32 input."""
     normalisations: tuple[Normalisation, ...] = ()
     dropouts: tuple[Dropout, ...] = ()

@@ -112,10 +112,10 @@ def simplify_moments(term: Term) -> Term:
     if term.op == "div" and b.live and (inverse := _inverse(b)) is not None:
         return apply("mul", a, inverse)
     if term.op == "mul" and b.live:
-        for x, factor in ((a, b), (b, a)):
-            if factor.op == "mul" and not all(arg.live for arg in factor.args):
+        for x, product in ((a, b), (b, a)):
+            if product.op == "mul" and not all(arg.live for arg in product.args):
                 # Normalise first and scale last: the scale is then one per channel, and can fold.
-                row, scale = sorted(factor.args, key=lambda arg: not arg.live)
+                row, scale = sorted(product.args, key=lambda arg: not arg.live)
                 if scale.size > 1 and row.size < x.size:
                     return apply("mul", apply("mul", x, row), scale)
     return term

@@ -76,8 +76,9 @@ def convolution(equation: Any, x: Term, weights: Term) -> Term | None:
         geometry = [values[1:] for values in geometry]
     missing = 4 - x.ndim
     x, weights = (reshape(a, (a.shape[0], *(1,) * missing, *a.shape[1:])) for a in (x, weights))
+    defaults: list[Any] = [1, (0, 0), 1, 1]
     stride, widths, spacing, dilation = (
-        (*(default,) * missing, *values) for default, values in zip((1, (0, 0), 1, 1), geometry, strict=True)
+        (*(default,) * missing, *values) for default, values in zip(defaults, geometry, strict=True)
     )
     if spacing != (1, 1):
         y = _transposed(x, _ungrouped(weights, groups), widths, spacing, dilation)

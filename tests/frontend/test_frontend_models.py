@@ -263,6 +263,7 @@ def test_attention_with_padding_and_a_tied_embedding():
     listed = operators(recognised)
     assert "BATCH_MATMUL SELECT_V2 SOFTMAX" in listed.replace("GREATER ", "").replace("LOGICAL_AND ", "")
     assert listed.count("GATHER") == 1 and " MUL" not in listed
+    assert {"attend/query", "attend/out"} < {node.name for node in recognised.graph.nodes}
     (dropout,) = recognised.dropouts
     assert dropout.tensor.endswith("/softmax") and dropout.mask_shape == (1, 1, 4, 4)
 
@@ -278,6 +279,24 @@ def test_an_image_of_bytes_stays_bytes():
 def test_a_row_of_the_data_at_a_computed_index():
     model = lambda x, lengths: jnp.take_along_axis(x, lengths[:, None, None], 1)  # noqa: E731
     assert operators(assert_same(model, (5, 4), np.array([4, 0, 2], np.int16))) == "GATHER"
+
+
+def test_an_index_that_a_subtraction_makes_negative_counts_from_the_end():
+    model = lambda x, lengths: jnp.take_along_axis(x, lengths[:, None, None] - 1, 1)  # noqa: E731
+    assert_same(model, (5, 4), np.array([5, 0, 2], np.int32))
+
+
+def test_positions_counted_from_a_mask():
+    table = weights(7, 2)
+    model = lambda tokens: jnp.take(table, jnp.cumsum(tokens > 0, 1) % 3, 0)  # noqa: E731
+    assert_same(model, np.array([[3, 0, 1, 2, 2], [0, 0, 1, 1, 0]], np.int32))
+
+
+def test_64_bit_mode():
+    w = RNG.normal(size=(3, 2))
+    with jax.enable_x64(True):
+        graph = recognise(lambda x: jnp.tanh(x @ w), [np.ones((1, 3))]).graph
+    assert {tensor.dtype.name for tensor in graph.tensors} == {"float32"}
 
 
 @pytest.mark.slow

@@ -121,6 +121,7 @@ def padded(x, fill):
             lambda x: x.reshape(-1, 6, 6, 2, 2).swapaxes(3, 4).reshape(x.shape),
             lambda x: x.reshape(-1, 6, 6, 2, 2).swapaxes(2, 3).reshape(-1, 12, 12, 1),
         ),
+        ("MAX_POOL_2D", lambda x: x.reshape(-1, 3, 2, 3, 2, 4).max((2, 4))),
         ("ARG_MAX", lambda x: x.argmax(-1)),
     ),
 )

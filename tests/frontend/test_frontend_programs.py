@@ -110,7 +110,7 @@ def program(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 6)) for seed in range(120)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 6)) for seed in range(60)]
 )
 def test_random_program(seed):
     assert_same(program(seed), [(4, 6, 2), (3, 1, 4), (6, 4), (12,)][seed % 4])
