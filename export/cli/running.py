@@ -76,7 +76,7 @@ def require_array_suffix(path: Path, graph: Graph) -> None:
 def save_outputs(path: Path, outputs: dict[str, np.ndarray]) -> None:
     buffer = io.BytesIO()
     if path.suffix.lower() == ".npy":
-        np.save(buffer, *outputs.values())
+        np.save(buffer, next(iter(outputs.values())))
     else:
         # numpy.savez takes names as keywords, and a tensor may be called "file".
         with zipfile.ZipFile(buffer, "w") as archive:

@@ -45,15 +45,16 @@ def report(
     if importlib.util.find_spec("matplotlib") is None:
         raise QjaxError("a report needs the package matplotlib: run `python -m pip install matplotlib`")
     from .layout import Page
-    from .noise import measure
+    from .noise import Noise, measure
 
     net = model if isinstance(model, Net) else None
     if net and (params is not None or net.calibrated or batches is not None):
         params = net.params if params is None else params
         model = net.freeze(params)
-    graph = model.skeleton if model is net else as_graph(model, "report")
-    verdict = qjax.check(net if model is net else graph, target)
-    notes, noise = [], {}
+    graph = net.skeleton if net and model is net else as_graph(model, "report")
+    verdict = qjax.check(net if net and model is net else graph, target)
+    notes = []
+    noise: dict[int, Noise] = {}
     if batches is None:
         notes.append("With data, this page also shows where accuracy goes.")
     elif net:

@@ -88,7 +88,16 @@ def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tupl
     """
     plan = net._plan
     frozen = dict(zip(plan.graph.tensors, graph.tensors, strict=True))
-    constants = corrected(plan, params["ranges"], jax.jit(net._constants)(params))
+
+    @jax.jit
+    def float_constants(params: Any) -> list[Any]:
+        # Equalisation rescales the layers between, so the float model needs it too. It needs no other correction.
+        kept = ("gain", "input_gain", "unit")
+        gains = {name: {k: entry[k] for k in kept if k in entry} for name, entry in params["ranges"].items()}
+        values = corrected(plan, gains, net._constants(params))
+        return [values[tensor] for tensor in plan.sources]
+
+    constants = dict(zip(plan.sources, float_constants(params), strict=True))
     computed = [tensor for node in plan.graph.nodes for tensor in node.outputs]
     watched = {index: node for index, node in enumerate(plan.graph.nodes) if node.output.scale is not None}
     every_tensor = graph.replace(outputs=[frozen[tensor] for tensor in computed], signatures=())

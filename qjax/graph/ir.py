@@ -39,8 +39,8 @@ class Tensor:
     scale: Any = None
     zero_point: Any = None
     axis: int = 0
-    data: np.ndarray | None = None
-    """The values of a constant."""
+    data: Any = None
+    """The values of a constant, as a NumPy array."""
     variable: bool = False
     """It keeps its value between calls."""
     offset: int | None = None

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import QjaxError
 from ..graph import Graph, Tensor
+from .feedback import state_pairs
 from .plan import HIGHEST_SCALE, LOWEST_SCALE
 
 Pins = Mapping[int | str, Sequence[Any]] | Sequence[Any] | None
@@ -77,7 +78,7 @@ def parse_pins(argument: str, tensors: Sequence[Tensor], pins: Pins) -> dict[int
 def parse_feedback(graph: Graph, feedback: Mapping[int | str, int | str] | None) -> list[tuple[int, int]]:
     """Positions of an input and of an output that may be fed back to it."""
     if feedback is None:
-        return _state_pairs(graph)
+        return state_pairs(graph)
     pairs = [
         (_find("feedback", graph.inputs, i), _find("feedback", graph.outputs, o)) for i, o in feedback.items()
     ]
@@ -88,23 +89,6 @@ def parse_feedback(graph: Graph, feedback: Mapping[int | str, int | str] | None)
                 f"which has shape {state.shape}"
             )
     return pairs
-
-
-def _state_pairs(graph: Graph) -> list[tuple[int, int]]:
-    """In a model with several inputs, a recurrent cell's state goes in and comes out with one shape.
-
-    Shapes cannot tell such tensors apart (an LSTM's two states, or an input as wide as the state), so all
-    of that shape share a range, and any of them can be fed back.
-    """
-    recurrent = any(node.op in ("TANH", "LOGISTIC") for node in graph.nodes)
-    if len(graph.inputs) < 2 or not recurrent:
-        return []
-    return [
-        (i, o)
-        for i, state in enumerate(graph.inputs)
-        for o, result in enumerate(graph.outputs)
-        if state.shape == result.shape and state.dtype == result.dtype == np.float32 and len(state.shape) <= 3
-    ]
 
 
 def logits_of(graph: Graph) -> tuple[Tensor, ...]:

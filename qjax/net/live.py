@@ -137,8 +137,13 @@ class _LivePass:
         z = forward.float_node(linear, {t: operand(t) for t in layer.inputs if t})[layer.output]
         z = z.reshape(-1, z.shape[-1])
         mean = lax.pmean(z.mean(axis=0), BATCH)
-        batch = {norm.mean: mean, norm.variance: lax.pmean(jnp.square(z - mean).mean(axis=0), BATCH)}
-        measured = jax.tree.map_with_path(lambda path, old: batch.get(path, old).reshape(old.shape), running)
+        batch: dict[Any, Array] = {
+            norm.mean: mean,
+            norm.variance: lax.pmean(jnp.square(z - mean).mean(axis=0), BATCH),
+        }
+        measured = jax.tree.map_with_path(
+            lambda path, old: jnp.reshape(batch.get(path, old), old.shape), running
+        )
         for path, old in jax.tree.leaves_with_path(running):
             if path in batch:
                 new = lax.stop_gradient(batch[path]).reshape(old.shape)

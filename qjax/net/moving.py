@@ -42,7 +42,7 @@ def anchored(plan: Plan, entries: Mapping[str, Any], moving: Moving) -> Mapping[
         return entries
 
     def formats(low: Array, high: Array) -> tuple[Array, Array]:
-        low = low - np.float32([range_.headroom for range_ in order])
+        low = low - np.array([range_.headroom for range_ in order], np.float32)
         return ranges.formats_covering(low, high, [range_.dtype for range_ in order])
 
     found = in_float64(formats, moving["low"], moving["high"])

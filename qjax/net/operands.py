@@ -33,8 +33,9 @@ class Operands:
 
 def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
     """`reproducible` for a function of pytrees of floats."""
+    structure: Any
     leaves, structure = jax.tree.flatten(arguments)
-    result_structure = []
+    result_structure: list[Any] = []
 
     def flat(*flat_arguments: Array) -> list[Array]:
         results, tree = jax.tree.flatten(function(*structure.unflatten(flat_arguments)))

@@ -75,7 +75,7 @@ class _Planner:
             count += 1
             unique = f"{name}_{count}"
         self.names.add(unique)
-        return Tensor(unique, shape, dtype, **({} if dtype == FLOAT32 else {"scale": 1.0}) | fields)
+        return Tensor(unique, shape, dtype, None if dtype == FLOAT32 else 1.0, **fields)
 
     def activation(
         self, name: str, shape: tuple[int, ...], dtype: np.dtype, fixed: tuple[float, int] | None = None
@@ -163,8 +163,8 @@ class _Planner:
         operator = OPERATORS[node.op]
         assert operator.weights is not None and operator.bias is not None
         (position, axis), bias_position = operator.weights, operator.bias
-        given = [*node.inputs, *[None] * (bias_position + 1 - len(node.inputs))]
-        inputs = [
+        given: list[Any] = [*node.inputs, *[None] * (bias_position + 1 - len(node.inputs))]
+        inputs: list[Any] = [
             None if i in (position, bias_position) else self.operand(node, t, dtype)
             for i, t in enumerate(given)
         ]

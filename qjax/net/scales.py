@@ -112,9 +112,10 @@ class Scales:
             jax.vmap(lambda entry, dtype=dtype: ranges.activation_format(entry, dtype))(stacked)
             for dtype, stacked in zip(self.ranges_by_type, arguments["activations"], strict=True)
         ]
-        formats.append(ranges.formats_covering(*arguments["ends"], [t.dtype for t in self.constants]))
+        low, high = arguments["ends"]
+        formats.append(ranges.formats_covering(low, high, [t.dtype for t in self.constants]))
         channels = ranges.weight_scale(arguments["weights"], arguments["peaks"])
-        rest = np.float32([0] * len(self.plan.weights) + self.fixed)
+        rest = np.array([0] * len(self.plan.weights) + self.fixed, np.float32)
         scales, zero_points = joined([f[0] for f in formats] + [rest]), joined([f[1] for f in formats])
         # The float32 pass only gives gradients, which go straight through the adjustments.
         if scales.dtype == np.float64:

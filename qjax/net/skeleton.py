@@ -33,6 +33,6 @@ def skeleton(plan: Plan) -> Graph:
                 filled[tensor], data=filled[tensor].quantize(np.nan_to_num(values))
             )
     for tensor, bias in plan.biases.items():
-        scale = np.float32(filled[bias.input].scale) * np.float32(filled[bias.weights].scale)
-        filled[tensor] = dataclasses.replace(tensor, scale=scale, zero_point=0)
+        product = filled[bias.input].spec.scale * filled[bias.weights].spec.scale
+        filled[tensor] = dataclasses.replace(tensor, scale=product, zero_point=0)
     return plan.graph.with_tensors(filled)

@@ -1,6 +1,6 @@
 """The table that `print(net)` shows."""
 
-from ..graph import Node
+from ..graph import Node, Tensor
 from ..text import printable, table
 from .plan import Plan
 
@@ -12,7 +12,7 @@ def _weight_format(plan: Plan, node: Node) -> str:
 
 def summary(plan: Plan, target: str) -> str:
     rows = [("layer", "operator", "output", "type", "weights", "stored bytes", "output bytes")]
-    counted = set()
+    counted: set[Tensor] = set()
     total = 0
     for node in plan.graph.nodes:
         fresh = {t for t in node.inputs if t in plan.sources} - counted

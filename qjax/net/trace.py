@@ -46,7 +46,7 @@ def trace(
             from positions or names to those.
         pin_outputs: The same for outputs.
         feedback: From an input to the output that is fed back to it; the two then share a format. Left
-            out, the state of a recurrent cell is found by its shape.
+            out, the state of a recurrent cell or of a streaming buffer is found.
         logits: `apply` stops before a final softmax or sigmoid, which `freeze` keeps.
         rewrite: Replace what would miss the NPU with an equivalent that does not.
     """

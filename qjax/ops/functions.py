@@ -175,7 +175,7 @@ def conv_2d(
     activation: str | None = None,
 ) -> QArray:
     """NHWC by weights of shape (outputs, height, width, inputs). Float weights are quantized to int8."""
-    attrs = {
+    attrs: dict[str, Any] = {
         "stride": _pair(stride),
         "dilation": _pair(dilation),
         "padding": padding,
@@ -197,7 +197,7 @@ def depthwise_conv_2d(
     activation: str | None = None,
 ) -> QArray:
     """As `conv_2d`, with weights of shape (1, height, width, outputs)."""
-    attrs = {
+    attrs: dict[str, Any] = {
         "stride": _pair(stride),
         "dilation": _pair(dilation),
         "padding": padding,
@@ -218,7 +218,7 @@ def dense(
     activation: str | None = None,
 ) -> QArray:
     """The last axis by weights of shape (outputs, inputs)."""
-    attrs = {"keep_num_dims": True, "activation": _fused(activation)}
+    attrs: dict[str, Any] = {"keep_num_dims": True, "activation": _fused(activation)}
     return apply(
         "FULLY_CONNECTED", x, _weights(weights, 0), bias, scale=scale, zero_point=zero_point, **attrs
     )

@@ -50,8 +50,11 @@ def test_from_model_to_npu(name, activations, rng):
 def test_state_can_be_fed_back(name, states):
     _, net, params = calibrated(name, activations="int8")
     graph = net.freeze(params)
-    formats = {(t.dtype, t.scale, t.zero_point) for t in (*graph.inputs[-states:], *graph.outputs[-states:])}
-    assert len(formats) == 1
+    inputs, outputs = (
+        [(t.dtype, t.scale, t.zero_point) for t in side] for side in (graph.inputs, graph.outputs)
+    )
+    assert inputs[-states:] == outputs[-states:]
+    assert len(set(inputs)) == len(inputs)
 
 
 @pytest.mark.parametrize("name", ["gru", "lstm"])

@@ -64,7 +64,7 @@ def test_dropout_follows_the_key_and_differs_between_samples():
     assert np.array_equal(first, again) and not np.array_equal(first, other)
     assert not np.array_equal(first[0], first[1])
     assert np.mean(first == 0) == pytest.approx(0.25, abs=0.03)
-    assert first.mean() == pytest.approx(np.mean(net.apply(params, x)), rel=0.05)
+    assert first.mean() == pytest.approx(float(net.apply(params, x).mean()), rel=0.05)
 
 
 def test_a_model_trains_from_scratch_and_freezes_exactly():

@@ -85,6 +85,18 @@ def test_bytes_that_the_model_casts_are_the_input(rng):
     assert decibels(net.apply(params, pixels), MODEL.head(pixels / np.float32(255))) > 35
 
 
+def test_a_streaming_buffer_keeps_its_integers(rng):
+    def model(frame, buffer):
+        window = jnp.concatenate([buffer, frame[:, None]], axis=1)
+        return MODEL.head(window.mean(axis=1)), window[:, 1:]
+
+    buffers = rng.uniform(-3, 3, (32, 3, 8)).astype(np.float32)
+    net = qjax.trace(model, X[:1], buffers[:1])
+    graph = assert_exact(net, training.calibrate(net, [(X, buffers)]), X, buffers)
+    stored = graph.inputs[1].quantize(buffers)
+    np.testing.assert_array_equal(graph(graph.inputs[0].quantize(X), stored)[1][:, :2], stored[:, 1:])
+
+
 def test_feedback_can_be_stated():
     net = qjax.trace(lambda x, state: nnx.relu(x + 3 * state), X[:1], X[:1], feedback={1: 0})
     graph = assert_exact(net, training.calibrate(net, [(X, X)]), X, X)
