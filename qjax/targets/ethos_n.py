@@ -1,11 +1,11 @@
 """Ethos-N78 under driver stack 25.03, and the Ethos-N toolchain of 2020."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..graph import Graph, Node, Tensor
+from ..graph import Node, Tensor
 from . import general
 from . import operands as on
 from .definition import Rule, ScalePolicy, Target, names, rule
@@ -320,20 +320,6 @@ def reshape_dimensions(node: Node) -> str | None:
     return f"a dimension of the new shape is {lowest}, and must be at least -1" if lowest < -1 else None
 
 
-def float_islands(graph: Graph) -> Iterator[tuple[list[Node], list[Node]]]:
-    """A float sigmoid or tanh between DEQUANTIZE and QUANTIZE is one integer operator."""
-    for node in graph.nodes:
-        if node.op not in _FIXED or len(node.inputs) != 1 or len(node.outputs) != 1:
-            continue
-        before, after = graph.producers.get(node.inputs[0]), graph.consumers[node.output]
-        if not before or before.op != "DEQUANTIZE" or [n.op for n in after] != ["QUANTIZE"]:
-            continue
-        if len(graph.consumers[node.inputs[0]]) == 1 and not {node.inputs[0], node.output} & set(
-            graph.outputs
-        ):
-            yield [before, node, *after], [Node(node.op, before.inputs, after[0].outputs)]
-
-
 _COMMON = (
     batch,
     general.rank_4,
@@ -376,7 +362,7 @@ def _target(
         operators,
         (*rules[:1], *_COMMON, overall_scale(ratio), general.one_weight_scale(per_tensor), *rules[1:]),
         scales=ScalePolicy(per_tensor, _FIXED, _RESCALE_ELSEWHERE, limits),
-        fusions=[float_islands],
+        fusions=[general.float_islands],
     )
 
 

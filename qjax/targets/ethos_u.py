@@ -316,7 +316,7 @@ def mean_of_high_rank(node: Node) -> str | None:
     return at_most("the rank", len(node.inputs[0].shape), 4)
 
 
-_MISREAD = ("differs.dropped-axis", "differs.mirror-axis", "differs.matmul-rank")
+_MISREAD = ("differs.dropped-axis", "differs.mirror-axis", "differs.matmul-rank", "differs.depth-multiplier")
 INEXACT = (inexact, mean_of_high_rank, *(entry for entry in DEVIATIONS if entry.id in _MISREAD))
 RULES = (
     general.static_shapes,

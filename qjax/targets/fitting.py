@@ -14,6 +14,7 @@ from ..ops.registry import OPERATORS
 from . import catalogue
 from . import operands as on
 from .definition import Producers, Target
+from .general import float_islands
 from .judging import breaches, violations_of
 from .report import Finding, Rewrite
 from .rewrites import STRATEGIES, Builder, Strategy
@@ -61,6 +62,25 @@ def fit(
     return _with_unique_names(graph.replace(nodes=merged), graph), rewrites
 
 
+def fuse_islands(graph: Graph, target: Target) -> Graph:
+    """An integer graph, with one operator for each float sigmoid or tanh between DEQUANTIZE and QUANTIZE."""
+    replaced: dict[Node, list[Node]] = {}
+    rewrites = []
+    for group, (fused,) in float_islands(graph):
+        fixed: Any = OPERATORS[fused.op].scale
+        y = fused.output
+        if (
+            target.npu
+            and fixed.get(y.dtype.name) == (y.scale, y.zero_point)
+            and not violations_of(fused, target)[0]
+        ):
+            replaced |= {node: [fused] * (node is group[-1]) for node in group}
+            message = "it was float32, between DEQUANTIZE and QUANTIZE; the three became one integer operator"
+            rewrites.append(Rewrite(fused.op, "type", message, fused.source, fused.name))
+    nodes = [new for node in graph.nodes for new in replaced.get(node, [node])]
+    return graph.replace(nodes=nodes, rewrites=(*graph.rewrites, *rewrites)) if rewrites else graph
+
+
 def _improve(
     node: Node, target: Target, dtype: np.dtype, producers: Producers
 ) -> tuple[Solution, Finding] | None:
@@ -85,7 +105,7 @@ class _Search:
     """Finds the shortest chain of rewrites after which no node has a fault."""
 
     def __init__(self, target: Target, dtype: np.dtype, runtime: Target | None, producers: Producers) -> None:
-        self.producers = collections.ChainMap({}, producers)  # type: ignore[arg-type]
+        self.producers = collections.ChainMap(dict(producers))
         self.target, self.dtype, self.runtime = target, dtype, runtime
         self.attempts = 0
         self.failed: dict[Hashable, int] = {}

@@ -1,11 +1,12 @@
 """Rules that several targets share."""
 
-from collections.abc import Callable, Collection
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
 from ..definition import ACTIVATIONS
-from ..graph import Node
+from ..graph import Graph, Node
 from . import operands as on
 from .definition import Rule, names, rule
 from .operands import WEIGHTED, by
@@ -169,3 +170,21 @@ def non_empty_slice(node: Node) -> str | None:
         if end <= begin and stride > 0:
             return f"axis {axis} ends at {end}, and must end after its begin, {begin}"
     return None
+
+
+def float_islands(graph: Graph) -> Iterator[tuple[list[Node], list[Node]]]:
+    """A float sigmoid or tanh between DEQUANTIZE and QUANTIZE is one integer operator."""
+    for node in graph.nodes:
+        if node.op not in ("LOGISTIC", "TANH") or len(node.inputs) != 1 or len(node.outputs) != 1:
+            continue
+        before, after = graph.producers.get(node.inputs[0]), graph.consumers[node.output]
+        if not before or before.op != "DEQUANTIZE" or [reader.op for reader in after] != ["QUANTIZE"]:
+            continue
+        private = len(graph.consumers[node.inputs[0]]) == 1 and not {*node.inputs, *node.outputs} & {
+            *graph.outputs
+        }
+        if private and before.inputs[0].dtype == after[0].output.dtype:
+            yield (
+                [before, node, *after],
+                [dataclasses.replace(node, inputs=before.inputs, outputs=after[0].outputs)],
+            )

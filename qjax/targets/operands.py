@@ -64,7 +64,7 @@ def bias(node: Node) -> Tensor | None:
 
 def integers(tensor: Tensor) -> list[int]:
     """The values of a constant operand, flat."""
-    return [int(value) for value in np.ravel(tensor.data)]
+    return [int(value) for value in np.asarray(tensor.data).ravel()]
 
 
 def reduced_axes(node: Node) -> list[int]:

@@ -43,7 +43,12 @@ def reshape_scale(node: Node) -> str | None:
     return None
 
 
-@failure("vela.depth", WEIGHTED | {"MEAN"}, "The input is at most 65536 deep.", "split the channels in two")
+@failure(
+    "vela.depth",
+    WEIGHTED | {"MEAN", "SOFTMAX"},
+    "The input is at most 65536 deep.",
+    "split the channels in two",
+)
 def depth(node: Node) -> str | None:
     dense = node.op == "FULLY_CONNECTED"
     if dense and on.weights(node).data is None:
@@ -51,9 +56,19 @@ def depth(node: Node) -> str | None:
     return at_most("the input's depth", (on.weights(node) if dense else on.main_input(node)).shape[-1], 2**16)
 
 
-@failure("vela.mean-rank", "MEAN", "Axes before the last four have size 1.", "merge axes with a reshape")
+@failure(
+    "vela.mean-rank",
+    "MEAN",
+    "With 5 or more axes, those between the first and the last three have size 1.",
+    "merge axes with a reshape",
+)
 def mean_rank(node: Node) -> str | None:
-    return at_most("the product of the axes before the last four", math.prod(node.inputs[0].shape[:-4]), 1)
+    shape = list(node.inputs[0].shape)
+    if len(shape) > 4 and len(shape) - 1 in on.reduced_axes(node) and shape[-1] > 1:
+        # For a mean over depth, Vela shifts the axes as if there were four.
+        del shape[2 if shape[-2] == 1 else 1]
+        shape.insert(3, 1)
+    return at_most("the product of the axes between the first and the last three", math.prod(shape[1:-3]), 1)
 
 
 def _is_uint8(node: Node) -> bool:
@@ -115,7 +130,7 @@ _NARROW = (
     | RESIZES
     | CLAMPS
     | WEIGHTED
-    | {"BATCH_MATMUL", "LEAKY_RELU", "PRELU", "LOGISTIC", "TANH", "SOFTMAX"}
+    | {"BATCH_MATMUL", "EXP", "LEAKY_RELU", "PRELU", "LOGISTIC", "TANH", "SOFTMAX"}
 )
 
 
@@ -237,6 +252,42 @@ stride_after_pad = dataclasses.replace(
     needs_producers=True,
 )
 
-COMMON = (eight_bits, reshape_scale, depth, mean_rank, prelu, prelu_slopes)
-U55 = (constant_weights, batch, grouped_stride, stride_after_pad, long_sum)
-U85 = (grouped_weights, wide, quantize, long_arg_max)
+
+@failure(
+    "vela.dropped-axis",
+    "REDUCE_MAX REDUCE_MIN REDUCE_ALL REDUCE_ANY",
+    "If it drops the last axis, or one of more than four, the others have at most 65536 elements.",
+    "keep the reduced axes, and reshape afterwards",
+)
+def long_dropped_axis(node: Node) -> str | None:
+    rank = len(node.inputs[0].shape)
+    if len(node.output.shape) == rank or (rank <= 4 and rank - 1 not in on.reduced_axes(node)):
+        return None
+    return at_most("the longest axis that is kept", max(node.output.shape, default=1), 2**16)
+
+
+@failure(
+    "vela.resize", RESIZES, "With aligned corners, no side shrinks to 1.", "slice first, and then resize"
+)
+def shrinking_side(node: Node) -> str | None:
+    before, after = node.inputs[0].shape[1:3], node.output.shape[1:3]
+    if node.attrs["align_corners"] and any(old > new == 1 for old, new in zip(before, after, strict=True)):
+        return f"it resizes {by(before)} to {by(after)}, and must shrink no side to 1"
+    return None
+
+
+@failure("vela.select", "SELECT SELECT_V2", "The values are not uint8.", "give this layer int8 activations")
+def select(node: Node) -> str | None:
+    return "the values are uint8, and must be signed or bool" if _is_uint8(node) else None
+
+
+@failure("vela.prelu-slope", "PRELU", "Equal slopes have the input's type too, or are 0.", "use LEAKY_RELU")
+def equal_slopes(node: Node) -> str | None:
+    x, slopes = node.inputs
+    equal = slopes.data is not None and np.ptp(slopes.data) == 0 and np.any(slopes.data != slopes.zero_point)
+    return on.type_among([slopes], x.dtype.name) if equal else None
+
+
+COMMON = (eight_bits, reshape_scale, depth, mean_rank, prelu, prelu_slopes, long_dropped_axis)
+U55 = (constant_weights, batch, grouped_stride, stride_after_pad, long_sum, shrinking_side)
+U85 = (grouped_weights, wide, quantize, long_arg_max, select, equal_slopes)

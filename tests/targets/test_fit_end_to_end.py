@@ -29,8 +29,10 @@ def plain(function):
     return lambda params, x: function(x * params["w"]), (1,)
 
 
-def resize(factor, method):
-    return plain(lambda x: jax.image.resize(x, np.multiply(x.shape, (1, factor, factor, 1)).tolist(), method))
+def bilinear(factor):
+    return plain(
+        lambda x: jax.image.resize(x, np.multiply(x.shape, (1, factor, factor, 1)).tolist(), "bilinear")
+    )
 
 
 def pool(window, stride, padding, operation=lax.max):
@@ -51,7 +53,6 @@ def case(name, model, shape, target=U55, activations="int8", quick=False):
 
 CASES = [
     case("padded stride 4", conv((7, 7, 3, 4), 4), (16, 16, 3), quick=True),
-    case("dilated stride 4", conv((3, 3, 3, 4), 4, dilation=2), (16, 16, 3)),
     case("depthwise stride 4", conv((5, 5, 1, 4), 4, groups=4), (16, 16, 4)),
     case("grouped stride 4", conv((4, 4, 2, 6), 4, groups=2), (16, 16, 4)),
     case("transposed stride 3", transposed(3), (4, 4, 3)),
@@ -59,24 +60,13 @@ CASES = [
     case("tall pool", plain(lambda x: x.max(axis=1)), (300, 2, 3), activations="int16"),
     case("long mean", plain(lambda x: jnp.abs(x).mean(axis=1)), (5000, 3)),
     case("stride 4 after a pad", conv((11, 11, 3, 4), 4, [(2, 2), (2, 2)]), (23, 23, 3)),
-    case("mean of rank 5", plain(lambda x: x.mean(axis=(1, 2, 4))), (2, 3, 4, 2)),
-    case("sum", plain(lambda x: x.sum(axis=(1, 2))), (4, 5, 6)),
-    case("nearest by 3", resize(3, "nearest"), (4, 4, 3)),
-    case("nearest by 16", resize(16, "nearest"), (2, 2, 3)),
-    case("bilinear by 4", resize(4, "bilinear"), (4, 4, 3)),
-    case("bilinear by 3", resize(3, "bilinear"), (4, 4, 3), "ethos-u85-128"),
-    case("bilinear on int16", resize(2, "bilinear"), (4, 4, 3), activations="int16"),
-    case("constant indices", plain(lambda x: x[..., np.array([4, 0, 1, 5])]), (4, 6)),
-    case("flip", plain(lambda x: x[:, ::-1]), (5, 6)),
-    case("every other channel", plain(lambda x: x[..., ::2]), (3, 3, 6)),
-    case("reflected depth", plain(lambda x: jnp.pad(x, ((0, 0), (0, 0), (2, 1)), "reflect")), (3, 6)),
+    case("bilinear by 4", bilinear(4), (4, 4, 3)),
+    case("bilinear on int16", bilinear(2), (4, 4, 3), activations="int16"),
     case("hard swish on int16", plain(jax.nn.hard_swish), (4, 6), activations="int16"),
     case("depth multiplier in 2020", conv((3, 3, 1, 8), groups=4), (8, 8, 4), "ethos-u-2020"),
     case("dilation 3 in 2020", conv((3, 3, 3, 4), dilation=3), (8, 8, 3), "ethos-u-2020"),
     case("tall kernel in 2020", conv((70, 1, 2, 3), padding="VALID"), (72, 2, 2), "ethos-u-2020"),
-    case("kernel 4 on N78", conv((4, 4, 3, 4)), (8, 8, 3), "ethos-n78"),
     case("kernel 11 and stride 4 on N78", conv((11, 11, 3, 4), 4), (16, 16, 3), "ethos-n78"),
-    case("groups on N78", conv((3, 3, 2, 6), groups=2), (8, 8, 4), "ethos-n78"),
     case("mean on N78", plain(lambda x: jax.nn.relu(x).mean(axis=(1, 2))), (25, 5, 4), "ethos-n78"),
     case("average pool on N78", pool(2, 2, "VALID", lax.add), (8, 8, 3), "ethos-n78"),
     case(

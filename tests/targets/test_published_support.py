@@ -5,7 +5,9 @@ import pytest
 
 import qjax
 from qjax.graph import Graph, Node, Tensor
+from qjax.targets.fitting import fuse_islands
 from support.graphs import indices
+from support.oracles import assert_equal, litert
 from support.placement import left_on_cpu
 
 U55 = "ethos-u55-128"
@@ -51,6 +53,21 @@ def test_dequantize_sigmoid_and_quantize_are_on_the_npu(shape, target):
 
     assert placement(tensor(shape, "uint8", 1 / 256)) == ["npu"] * 3
     assert placement(tensor(shape, "uint8", 1.0)) == ["cpu"] * 3
+
+
+@pytest.mark.parametrize("target", ["ethos-n-2020", U55])
+@pytest.mark.parametrize("shape", [(1, 16, 16, 16), (1, 8, 8)])
+def test_the_three_become_one_integer_sigmoid(shape, target):
+    x, y = tensor(shape, "uint8", 0.02, 64), tensor(shape, "uint8", 1 / 256)
+    real, result = tensor(shape, "float32"), tensor(shape, "float32")
+    graph = graph_of(
+        Node("DEQUANTIZE", [x], [real]), Node("LOGISTIC", [real], [result]), Node("QUANTIZE", [result], [y])
+    )
+    fused = fuse_islands(graph, qjax.target(target))
+    report = qjax.check(fused, target)
+    assert [node.op for node in fused.nodes] == ["LOGISTIC"] and report.ok and len(report.rewrites) == 1
+    values = np.resize(np.arange(256, dtype=np.uint8), (4, *shape[1:]))
+    assert_equal(litert(fused, values), litert(graph, values))
 
 
 def convolution_and_reshape(new_shape, result_shape):
