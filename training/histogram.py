@@ -39,10 +39,22 @@ class Histogram:
         """The least range that holds every value, and zero."""
         return min(self.low, 0.0), max(self.high, 0.0)
 
+    @property
+    def _centres(self) -> np.ndarray:
+        return ((self._bins << 16) | 0x8000).astype(np.uint32).view(np.float32).astype(np.float64)
+
+    def keep_within(self, low: float, high: float) -> None:
+        """Forgets the values outside, unless those are all."""
+        kept = (self._centres >= low) & (self._centres <= high)
+        if kept.any():
+            self._bins, self._counts = self._bins[kept], self._counts[kept]
+            edges = self._centres[:, None] * [1 - 2.0**-8, 1 + 2.0**-8]
+            self.low, self.high = max(self.low, edges.min()), min(self.high, edges.max())
+
     def nonzero(self) -> tuple[np.ndarray, np.ndarray]:
         """The bins' centres in order, and their counts. Zero is left out, since every format holds it."""
         kept = self._bins % (BINS // 2) != 0
-        centres = ((self._bins[kept] << 16) | 0x8000).astype(np.uint32).view(np.float32).astype(np.float64)
+        centres = self._centres[kept]
         order = np.argsort(centres)
         return np.clip(centres[order], self.low, self.high), self._counts[kept][order]
 

@@ -1,5 +1,6 @@
 """Runs the float model over calibration data, and chooses each activation's range from what it sees."""
 
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -16,8 +17,14 @@ from qjax.net.plan import Plan, Range
 
 from .histogram import Histogram, Span, choose_span
 from .samples import Inputs, size_of, unpadded
+from .simulation import activation_grid
 
 FEW_LEVELS = 8
+POLES: dict[str, Callable[[float], Span]] = {
+    "RSQRT": lambda least: (0.0, least**-0.5),
+    "LOG": lambda least: (math.log(least), math.inf),
+}
+"""Functions without a bound at zero, and what they give for inputs from `least`."""
 
 _OBSERVERS: weakref.WeakKeyDictionary[Plan, Callable[..., Any]] = weakref.WeakKeyDictionary()
 
@@ -76,12 +83,24 @@ class Observations:
 
     def entries(self, method: str) -> dict[str, Any]:
         """The activations' part of `params["ranges"]`."""
-        entries = {}
+        entries: dict[str, Any] = {}
         for range_ in self._plan.learned_ranges:
+            self._forget_poles(range_, entries)
             low, high = self._span(range_, method)
             entries[range_.name] = ranges.entry_covering(range_, np.float64(low), np.float64(high))
             self._warn_of_crushed_branches(range_, float(entries[range_.name]["scale"]))
         return entries
+
+    def _forget_poles(self, range_: Range, entries: Mapping[str, Any]) -> None:
+        """What comes of an input that rounds to zero saturates on the device, so it must not set the range.
+
+        A token of padding in a LayerNorm would otherwise give 1,000, where all others give about 1.
+        """
+        node = self._plan.graph.producers.get(range_.members[0])
+        source = self._plan.ranges.get(node.inputs[0]) if node and node.op in POLES else None
+        if node and source and (source.fixed or source.name in entries):
+            step = float(activation_grid(source, entries)[0])
+            self._histograms[range_].keep_within(*POLES[node.op](step / 2))
 
     def _span(self, range_: Range, method: str) -> Span:
         # The largest scores are the ones that count, so they are never clipped; nor is a constant.

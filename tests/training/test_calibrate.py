@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from training_cases import assert_same, classifier, correlated, dense_params, mlp, normal
+from flax import nnx
+from training_cases import assert_same, classifier, correlated, dense_params, error, mlp, normal
 
 import qjax
 from qjax import QjaxError, QjaxWarning, export, training
@@ -112,6 +113,14 @@ def test_masked_logits_vanish_in_a_softmax():
     found = np.asarray(net.apply(training.calibrate(net, [x]), x))
     assert not found[:, 3:].any()
     np.testing.assert_allclose(found, attend(x), atol=0.02)
+
+
+@pytest.mark.parametrize("method", ["mse", "minmax"])
+def test_a_token_of_padding_does_not_ruin_a_layer_norm(method):
+    norm, x = nnx.LayerNorm(16, rngs=nnx.Rngs(0)), normal(0, 32, 4, 16)
+    x[:, -1] = 0
+    net = qjax.trace(norm, x[:1])
+    assert error(net, training.calibrate(net, [x], method), x) < 0.001
 
 
 def test_a_crushed_branch_of_a_concatenation_is_named():
