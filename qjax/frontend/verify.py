@@ -13,6 +13,7 @@ from ..errors import QjaxError
 from ..graph import Graph, Tensor
 from ..ops.registry import lookup
 from .tracing import Inputs
+from .windows import HUGE
 
 _BATCH = 2
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 5e-3, 0.15
@@ -83,7 +84,8 @@ def _error(expected: np.ndarray, found: np.ndarray) -> float:
         # A near tie may go either way.
         return max(float(np.mean(expected != found)) - 0.02, 0)
     expected = expected.astype(np.float64)
-    usable = np.abs(expected) < 1e30
+    # What a mask hides is hugely negative in the model, and minus infinity in the graph.
+    usable = (np.abs(expected) < 1e30) & ~((expected < -HUGE / 2) & (found < -1e30))
     difference = np.nan_to_num(np.abs(found[usable] - expected[usable]), nan=np.inf)
     return float(difference.max(initial=0) / (np.abs(expected[usable]).max(initial=0) + 1e-6))
 

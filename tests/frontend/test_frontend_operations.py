@@ -7,8 +7,9 @@ import pytest
 from flax import nnx
 from jax import lax
 
+from qjax.frontend import recognise
 from support.models import Conv, Linear, as_if_trained, numpy_normal
-from support.recognition import assert_same, operators
+from support.recognition import assert_close, assert_same, batch_of, operators
 
 ROW, SEQUENCE, IMAGE = (4,), (5, 4), (6, 6, 4)
 W = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
@@ -205,6 +206,14 @@ def test_a_mask_selects_minus_infinity(masked):
     assert any(tensor.data == -np.inf for tensor in selection.inputs[1:])
     constants = [tensor.data for tensor in graph.tensors if tensor.data is not None]
     assert all(np.abs(data[np.isfinite(data)]).max(initial=0) < 10 for data in constants)
+
+
+def test_masked_log_probabilities_pass_the_check():
+    model = lambda x, keep: jax.nn.log_softmax(jnp.where(keep, x, -1e9))  # noqa: E731
+    x, keep = batch_of([ROW, KEEP])
+    found = np.asarray(recognise(model, [x, keep]).graph(x, keep))
+    assert_close(found[keep], np.asarray(model(x, keep))[keep])
+    assert (found[~keep] < -1e9).all() and not keep.all()
 
 
 def test_a_mask_of_floats_is_compared_with_a_half():
