@@ -61,7 +61,7 @@ def for_time(graph: Graph, estimate: Estimate) -> list[Advice]:
     return [
         Advice(
             layer.index,
-            f"{layer.cycles / total:.0%} of the cycles",
+            f"{layer.cycles / total:.1%} of the cycles",
             _faster(graph.nodes[layer.index], layer, best_rate),
         )
         for layer in slowest[:SHOWN]

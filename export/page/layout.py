@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from qjax.graph import Graph
 from qjax.targets import Finding, Report
@@ -78,7 +79,7 @@ class Page:
     def _link(self, index: int) -> Html:
         node = self.graph.nodes[index]
         name = tag("a", f"{index} {node.name}", href=f"#layer-{index}", class_="name", title=node.name)
-        return joined(name, " ", tag("small", " ".join(filter(None, (node.op, node.source)))))
+        return joined(name, " ", tag("small", f"{node.op} {Path(node.source or '').name}"))
 
     def _advice(self) -> list[Html]:
         lists = {

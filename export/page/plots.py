@@ -27,6 +27,7 @@ _SHORT_NAMES = {
     "AVERAGE_POOL_2D": "avg",
     "TRANSPOSE_CONV": "tconv",
     "CONCATENATION": "cat",
+    "DEQUANTIZE": "deq",
     "LOGISTIC": "sigm",
     "SOFTMAX": "smax",
     "HARD_SWISH": "hswish",
