@@ -258,6 +258,8 @@ def lstm_variant(node: Node) -> str | None:
 
 
 def compiled_for(name: str) -> Rule:
+    """Vela passes any command stream through, but the driver refuses one for another configuration."""
+
     def predicate(node: Node) -> str | None:
         payload = np.asarray(node.inputs[0].data).tobytes()
         # The configuration word has the product at the top, and the logarithm of the MACs at the bottom.

@@ -180,8 +180,8 @@ TARGETS = tuple(
     Target(
         f"ethos-{model}",
         ethos_u.OPERATORS,
-        (*RULES, ethos_u.compiled_for(f"ethos-{model}")),
-        warnings=DEVIATIONS,
+        RULES,
+        warnings=(*DEVIATIONS, ethos_u.compiled_for(f"ethos-{model}")),
         avoid=ethos_u.INEXACT,
         scales=ScalePolicy(shared="RELU LEAKY_RELU"),
         fusions=[ethos_u.dilated_convolutions],

@@ -99,7 +99,8 @@ TARGETS = tuple(
     Target(
         f"ethos-u85-{macs}",
         OPERATORS,
-        (*RULES, ethos_u.compiled_for(f"ethos-u85-{macs}")),
+        RULES,
+        warnings=[ethos_u.compiled_for(f"ethos-u85-{macs}")],
         avoid=ethos_u.INEXACT,
         fusions=[ethos_u.dilated_convolutions, variables],
         accelerator=f"ethos-u85-{macs}",

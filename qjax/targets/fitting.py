@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Graph, Node, Tensor
+from ..graph import Graph, Node, Tensor, fuse_conversions
 from ..ops.registry import OPERATORS
 from . import catalogue
 from . import operands as on
 from .definition import Producers, Target
-from .general import float_islands
 from .judging import breaches, violations_of
 from .report import Finding, Rewrite
 from .rewrites import STRATEGIES, Builder, Strategy
@@ -64,21 +63,14 @@ def fit(
 
 def fuse_islands(graph: Graph, target: Target) -> Graph:
     """An integer graph, with one operator for each float sigmoid or tanh between DEQUANTIZE and QUANTIZE."""
-    replaced: dict[Node, list[Node]] = {}
-    rewrites = []
-    for group, (fused,) in float_islands(graph):
-        fixed: Any = OPERATORS[fused.op].scale
-        y = fused.output
-        if (
-            target.npu
-            and fixed.get(y.dtype.name) == (y.scale, y.zero_point)
-            and not violations_of(fused, target)[0]
-        ):
-            replaced |= {node: [fused] * (node is group[-1]) for node in group}
-            message = "it was float32, between DEQUANTIZE and QUANTIZE; the three became one integer operator"
-            rewrites.append(Rewrite(fused.op, "type", message, fused.source, fused.name))
-    nodes = [new for node in graph.nodes for new in replaced.get(node, [node])]
-    return graph.replace(nodes=nodes, rewrites=(*graph.rewrites, *rewrites)) if rewrites else graph
+
+    def gains(node: Node) -> bool:
+        return target.npu and node.op in ("LOGISTIC", "TANH") and not violations_of(node, target)[0]
+
+    fused, old = fuse_conversions(graph, gains), set(graph.nodes)
+    message = "it was float32, between DEQUANTIZE and QUANTIZE; the three became one integer operator"
+    rewrites = [Rewrite(node.op, "type", message, node.source, node.name) for node in fused.nodes if node not in old]
+    return fused.replace(rewrites=(*graph.rewrites, *rewrites))
 
 
 def _improve(

@@ -130,14 +130,14 @@ _NARROW = (
     | RESIZES
     | CLAMPS
     | WEIGHTED
-    | {"BATCH_MATMUL", "EXP", "LEAKY_RELU", "PRELU", "LOGISTIC", "TANH", "SOFTMAX"}
+    | {"BATCH_MATMUL", "EXP", "LEAKY_RELU", "PRELU", "QUANTIZE", "LOGISTIC", "TANH", "SOFTMAX"}
 )
 
 
 @failure(
     "vela.wide",
     None,
-    "Pools, resizes, products of matrices and activations take 8 or 16 bits. "
+    "Pools, resizes, products of matrices, QUANTIZE and activations take 8 or 16 bits. "
     "So does a fused activation on an axis longer than 65536.",
     "give this layer int8 or int16 activations",
 )
@@ -147,12 +147,6 @@ def wide(node: Node) -> str | None:
     fused = node.attrs.get("activation", "NONE") != "NONE" and max(node.output.shape, default=1) > 2**16
     candidates = on.feature_inputs(node) * (node.op in _NARROW) + [*node.outputs] * fused
     return on.type_among((t for t in candidates if t.dtype.kind != "f"), "int8 uint8 int16")
-
-
-@failure("vela.quantize", "QUANTIZE", "An int32 input has a scale.", "give it a scale")
-def quantize(node: Node) -> str | None:
-    x = node.inputs[0]
-    return f"{x.name} has no scale, and must have one" if x.dtype == np.int32 and x.scale is None else None
 
 
 @failure(
@@ -290,4 +284,4 @@ def equal_slopes(node: Node) -> str | None:
 
 COMMON = (eight_bits, reshape_scale, depth, mean_rank, prelu, prelu_slopes, long_dropped_axis)
 U55 = (constant_weights, batch, grouped_stride, stride_after_pad, long_sum, shrinking_side)
-U85 = (grouped_weights, wide, quantize, long_arg_max, select, equal_slopes)
+U85 = (grouped_weights, wide, long_arg_max, select, equal_slopes)

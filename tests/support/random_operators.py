@@ -299,7 +299,7 @@ def _prelu(d):
 @makes("CAST", "int8 int32")
 @makes("DEQUANTIZE")
 def _conversion(d):
-    x = d.input(d.shape())
+    x = d.input(d.shape(), **({"scale": 1e-7} if (d.op, d.dtype) == ("QUANTIZE", np.int32) else {}))
     usual = {"int8": ALL, "uint8": BYTES, "int16": SIGNED}.get(d.dtype.name, "int8").split()
     choices = {"DEQUANTIZE": ["float32"], "CAST": ["int8", "int16", "int32", "bool", "float32"]}
     d.dtype = np.dtype(d.pick(*choices.get(d.op, [*usual, *["int32", "uint8", "int16"] * d.rarely(0.3)])))

@@ -156,9 +156,10 @@ def test_a_board_that_is_too_small_names_the_layers():
 def test_a_compiled_model_suits_only_its_own_npu(tmp_path):
     export.compile(convolution(), tmp_path / "compiled.tflite", "ethos-u85-256")
     compiled = export.load(tmp_path / "compiled.tflite")
-    assert qjax.check(compiled, "ethos-u85-256").ok
-    (violation,) = qjax.check(compiled, U55).violations
-    assert violation.message == "it was compiled for ethos-u85-256, and must be compiled for ethos-u55-128"
+    own = qjax.check(compiled, "ethos-u85-256")
+    assert own.ok and not own.warnings
+    (warning,) = qjax.check(compiled, U55).warnings
+    assert warning.message == "it was compiled for ethos-u85-256, and must be compiled for ethos-u55-128"
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import pytest
 
 import qjax
 from qjax.graph import Graph, Node, Tensor
-from qjax.targets.fitting import fuse_islands
 from support.graphs import indices
 from support.oracles import assert_equal, litert
 from support.placement import left_on_cpu
@@ -63,7 +62,8 @@ def test_the_three_become_one_integer_sigmoid(shape, target):
     graph = graph_of(
         Node("DEQUANTIZE", [x], [real]), Node("LOGISTIC", [real], [result]), Node("QUANTIZE", [result], [y])
     )
-    fused = fuse_islands(graph, qjax.target(target))
+    net = qjax.trace(graph, target=target)
+    fused = net.freeze(net.params)
     report = qjax.check(fused, target)
     assert [node.op for node in fused.nodes] == ["LOGISTIC"] and report.ok and len(report.rewrites) == 1
     values = np.resize(np.arange(256, dtype=np.uint8), (4, *shape[1:]))

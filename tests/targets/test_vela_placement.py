@@ -47,13 +47,13 @@ def test_random_operators_around_the_limits(family):
     assert_agreement_on_random_operators(family, range(70, 1070))
 
 
-def assert_agreement_on_a_model(graph, model, target):
-    report = qjax.check(graph, target)
-    names = unique_names(dict.fromkeys((*graph.inputs, *graph.outputs, *graph.tensors)))
-    on_cpu = [node for part in report.partition if part.device == "cpu" for node in part.nodes]
-    assert sorted(names[node.output] if node.outputs else "" for node in on_cpu) == sorted(
-        left_on_cpu(model, target)
-    )
+def assert_agreement_on_a_model(graph, target):
+    report, left = qjax.check(graph, target), left_on_cpu(graph, target)
+    assert (left is None) == any(violation.rule.startswith("vela.") for violation in report.violations)
+    if left is not None:
+        names = unique_names(dict.fromkeys((*graph.inputs, *graph.outputs, *graph.tensors)))
+        on_cpu = [node for part in report.partition if part.device == "cpu" for node in part.nodes]
+        assert sorted(names[node.output] if node.outputs else "" for node in on_cpu) == sorted(left)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def assert_agreement_on_a_model(graph, model, target):
 @pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u85-256"])
 def test_some_published_models(name, target):
     graph = export.load(zoo_path(name))
-    assert_agreement_on_a_model(graph, graph, target)
+    assert_agreement_on_a_model(graph, target)
 
 
 @pytest.mark.slow
@@ -70,7 +70,7 @@ def test_some_published_models(name, target):
 def test_every_published_model(name):
     graph = export.load(zoo_path(name))
     for target in ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256"):
-        assert_agreement_on_a_model(graph, graph, target)
+        assert_agreement_on_a_model(graph, target)
 
 
 def int8(name, *shape, **fields):
@@ -90,7 +90,7 @@ def test_a_convolution_between_space_to_batch_and_back(stride):
     ]
     graph = Graph([x], [y], nodes)
     assert qjax.check(graph, "ethos-u55-128").ok == (stride == (1, 1))
-    assert_agreement_on_a_model(graph, graph, "ethos-u55-128")
+    assert_agreement_on_a_model(graph, "ethos-u55-128")
 
 
 def test_a_large_stride_after_a_pad(rng):
