@@ -1,6 +1,7 @@
 """Rewrites of a quantized graph."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,16 +14,16 @@ from .ir import Node, Tensor
 _OFF_BY_THE_ZERO_POINT = ("ADD_N", "CUMSUM")
 
 
-def fuse_conversions(graph: Graph) -> Graph:
+def fuse_conversions(graph: Graph, only: Callable[[Node], bool] = lambda node: True) -> Graph:
     """The graph with each float operator between DEQUANTIZE and QUANTIZE replaced by its integer form.
 
     An NPU can run that form. It rounds as the integer kernel does, so a result may move by a step, which
     is why loading a file does not do this. An operator is left alone if another reads its float result,
-    or if it has no integer form for the types and scales around it.
+    or if it has no integer form for the types and scales around it, or if `only` refuses that form.
     """
     fused = {}
     for node in graph.nodes:
-        if node.op == "QUANTIZE" and (replacement := _integer_form(graph, node)):
+        if node.op == "QUANTIZE" and (replacement := _integer_form(graph, node)) and only(replacement):
             fused[node] = replacement
     replaced = {graph.producers[quantize.inputs[0]] for quantize in fused}
     nodes = [fused.get(node, node) for node in graph.nodes if node not in replaced]

@@ -8,6 +8,7 @@ from .. import frontend, targets
 from ..errors import QjaxError
 from ..frontend.recognised import Recognised
 from ..graph import Graph
+from ..targets.fitting import fuse_islands
 from . import from_graph
 from .boundary import Pins, logits_of, parse_feedback, parse_pins
 from .formats import Choice, Formats
@@ -60,7 +61,8 @@ def trace(
             raise QjaxError(
                 "an integer graph keeps the formats of its inputs and outputs, so none can be pinned"
             )
-        return _from_integers(from_graph.trainable(model).replace(target=target), formats, logits)
+        graph = from_graph.trainable(model).replace(target=target)
+        return _from_integers(fuse_islands(graph, target) if rewrite else graph, formats, logits)
     else:
         graph = from_graph.trainable(model)
         source = from_graph.recognised(graph, from_graph.float_parameters(graph))

@@ -69,7 +69,9 @@ def fuse_islands(graph: Graph, target: Target) -> Graph:
 
     fused, old = fuse_conversions(graph, gains), set(graph.nodes)
     message = "it was float32, between DEQUANTIZE and QUANTIZE; the three became one integer operator"
-    rewrites = [Rewrite(node.op, "type", message, node.source, node.name) for node in fused.nodes if node not in old]
+    rewrites = [
+        Rewrite(node.op, "type", message, node.source, node.name) for node in fused.nodes if node not in old
+    ]
     return fused.replace(rewrites=(*graph.rewrites, *rewrites))
 
 
