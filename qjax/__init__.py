@@ -1,5 +1,6 @@
 """Quantization for JAX: train on the integers that the NPU computes."""
 
+import importlib
 import pkgutil
 
 # In a checkout, `training` and `export` lie beside this folder: also look in an installed copy.
@@ -26,3 +27,10 @@ __all__ = [
     "target",
     "trace",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`qjax.training` and `qjax.export` load when first used, since they bring in the vendors' tools."""
+    if name in ("export", "training"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
