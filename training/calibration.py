@@ -62,7 +62,8 @@ def calibrate(
     correct_bias = bool(narrow or coarse) if correct_bias is None else correct_bias
 
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        constants, entries = model_constants(net, model), {}
+        constants = model_constants(net, model)
+        entries: dict[str, Any] = {}
         if coarse if equalise is None else equalise:
             constants, entries = equalised(plan, constants)
         sample = Reservoir(net)

@@ -73,7 +73,9 @@ class Checkpoints:
             )
         arrays = self._restore(step, place, state=ocp.args.StandardRestore(_arrays(state)))["state"]
         leaves, structure = jax.tree.flatten(state)
-        return structure.unflatten(arrays.get(str(index), leaf) for index, leaf in enumerate(leaves)), step
+        return jax.tree.unflatten(
+            structure, [arrays.get(str(i), leaf) for i, leaf in enumerate(leaves)]
+        ), step
 
     def _restore(self, step: int, place: str, **items: Any) -> Any:
         try:

@@ -52,7 +52,7 @@ def fit(
     """
     _require_callable(loss, "loss(params, *batch)")
     step = _step(lambda params, stats, key, *batch: (loss(params, *batch), stats), optimizer, ranges, None)
-    report = evaluate and (lambda state: evaluate(state.params))
+    report = None if evaluate is None else lambda state: evaluate(state.params)
     state = State(params, None, optimizer.init(params))
     return run(state, step, data, steps, report, checkpoint, every, devices, progress).params
 
@@ -95,7 +95,7 @@ def fit_with_stats(
         return result
 
     step = _step(checked_loss, optimizer, ranges, jax.random.key(0) if key is None else key)
-    report = evaluate and (lambda state: evaluate(state.params, state.stats))
+    report = None if evaluate is None else lambda state: evaluate(state.params, state.stats)
     state = State(params, stats, optimizer.init(params))
     state = run(state, step, data, steps, report, checkpoint, every, devices, progress)
     return state.params, state.stats

@@ -128,19 +128,24 @@ def _with_health(step: Callable[..., tuple[State, jax.Array]]) -> Callable[..., 
     def checked(state: State, number: jax.Array, batch: tuple[Any, ...]) -> Any:
         state, value = step(state, number, batch)
         leaves = [jnp.ravel(leaf).astype(np.float32) for leaf in _floats((value, state.params))]
-        return state, value, jnp.isfinite(jnp.concatenate(leaves)).all()
+        return state, value, jnp.isfinite(jnp.concatenate(leaves)).all() & ~_has_nan(batch)
 
     return checked
 
 
+def _has_nan(batch: tuple[Any, ...]) -> jax.Array:
+    return jnp.asarray([jnp.isnan(leaf).any() for leaf in _floats(batch)], bool).any()
+
+
 def _diagnosis(step: int, value: float, batch: tuple[Any, ...]) -> str:
-    fault = (
-        "the parameters stopped being finite" if np.isfinite(value) else f"the loss is {value}, not finite,"
-    )
-    bad_data = any(jnp.isnan(leaf).any() for leaf in _floats(batch))
-    way_out = "its batch contains NaN" if bad_data else "lower the learning rate, or clip the gradients"
+    if _has_nan(batch):
+        fault, way_out = "its batch contains NaN, which is not finite", "remove or repair those samples"
+    else:
+        fault, way_out = "the new parameters are not finite", "lower the learning rate, or clip the gradients"
+        fault = fault if np.isfinite(value) else f"the loss is {value}, which is not finite"
     return (
-        f"{fault} at step {step} (counting from 1): {way_out}. This error's `params` is from before that step"
+        f"training stopped at step {step} (counting from 1) because {fault}: {way_out}. "
+        "This error's `params` is from before that step"
     )
 
 

@@ -125,15 +125,22 @@ def test_it_reads_no_more_batches_than_it_needs_and_evaluates_periodically(capsy
 @pytest.mark.parametrize(
     ("loss", "value", "message"),
     [
-        (square, np.nan, r"loss is nan.*step 3 .*batch contains NaN"),
-        (square, 1e30, r"loss is inf.*step 3 .*learning rate"),
-        (lambda p, x: jnp.nan_to_num(square(p, x)), np.nan, "parameters stopped being finite at step 3"),
+        (square, np.nan, r"step 3 .*batch contains NaN"),
+        (square, 1e30, r"step 3 .*loss is inf.*learning rate"),
+        (lambda p, x: jnp.nan_to_num(square(p, x)), np.inf, r"step 3 .*parameters are not finite"),
     ],
 )
 def test_it_stops_at_the_step_that_is_not_finite(loss, value, message):
     with pytest.raises(training.TrainingStopped, match=message) as caught:
         toy([ONES, ONES, (np.full(2, value, np.float32),), ONES], 4, loss)
     assert (caught.value.step, caught.value.params["w"][0]) == (2, 0.4375)
+
+
+def test_nan_in_an_input_stops_training_although_it_rounds_to_an_integer():
+    _, params, loss = classifier()
+    x, y = next(labelled())
+    with pytest.raises(QjaxError, match=r"step 2 .*NaN"):
+        training.fit(params, loss, [(x, y), (x * np.nan, y)], optax.sgd(0.1))
 
 
 def test_data_that_runs_out_is_reported_with_the_numbers_and_nothing_is_lost():

@@ -61,7 +61,9 @@ def test_int16_goes_where_an_outlier_is_if_sram_allows():
     net = qjax.trace(mlp, X[:1], params=params)
     all_wide = export.estimate(qjax.trace(mlp, X[:1], params=params, activations="int16"))
     best = training.search_precision(net, [X], sram=all_wide.sram - 1, weights=["int8"])
-    assert best.activations == {"*": "int8", "layer2": "int16", "layer3": "int16"}
+    # The outlier lies between the last two layers, and the SRAM peak is in layer 1.
+    assert [best.activations.get(f"layer{i}") for i in (1, 2, 3)] == [None, "int16", "int16"]
+    assert best.estimate.sram < all_wide.sram
     assert best.error < 0.1 * error(net, training.calibrate(net, [X]), X)
     again = qjax.trace(mlp, X[:1], params=params, weights=best.weights, activations=best.activations)
     np.testing.assert_array_equal(again.apply(best.params, X), best.net.apply(best.params, X))
