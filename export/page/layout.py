@@ -19,12 +19,12 @@ h1 { margin-bottom: .3em } h2 { font-size: 1.15em; margin: 1.6em 0 .5em } a { co
 svg { width: 100% } svg text { font-family: system-ui, sans-serif !important }
 .figures, .columns { display: flex; flex-wrap: wrap; gap: 0 3em } .columns > * { flex: 1 1 26em; min-width: 0 }
 .figures b { display: block; font-size: 1.5em } .note, small { color: #5c666f } li { margin-bottom: .4em }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; width: 100%; font-size: 12.5px; font-variant-numeric: tabular-nums }
 th { position: sticky; top: 0; background: white; vertical-align: bottom }
-th, td { padding: 2px 8px; text-align: right; border-bottom: 1px solid #e9ecef } td { white-space: nowrap }
+th, td { padding: 2px 6px; text-align: right; border-bottom: 1px solid #e9ecef } td { white-space: nowrap }
 :is(th, td):is(:nth-child(2), :nth-child(3)) { text-align: left } td img { display: block }
 tr { scroll-margin-top: 5em } tr:target { background: #fff3bf }
-.name { display: inline-block; max-width: 19em; overflow: hidden; text-overflow: ellipsis; white-space: nowrap;
+.name { display: inline-block; max-width: 18em; overflow: hidden; text-overflow: ellipsis; white-space: nowrap;
   vertical-align: bottom }
 .npu { color: #2a7f8e } .cpu { color: #d9480f; font-weight: 600 }
 """
