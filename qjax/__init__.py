@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from types import ModuleType
 
 # In a checkout, `training` and `export` lie beside this folder: also look in an installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -29,7 +30,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
+def __getattr__(name: str) -> ModuleType:
     """`qjax.training` and `qjax.export` load when first used, since they bring in the vendors' tools."""
     if name in ("export", "training"):
         return importlib.import_module(f"{__name__}.{name}")

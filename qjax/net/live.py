@@ -142,7 +142,7 @@ class _LivePass:
             norm.variance: lax.pmean(jnp.square(z - mean).mean(axis=0), BATCH),
         }
         measured = jax.tree.map_with_path(
-            lambda path, old: jnp.reshape(batch.get(path, old), old.shape), running
+            lambda path, old: batch[path].reshape(old.shape) if path in batch else old, running
         )
         for path, old in jax.tree.leaves_with_path(running):
             if path in batch:
