@@ -14,10 +14,25 @@ from ..tflite.types import DTYPES, MEMORY_PLAN
 from .operators import operator_name
 
 ALIGNMENT = 16
-_INTERPRETER, _PER_TENSOR, _PER_OPERATOR, _PER_PORT, _PER_CHANNEL = 1536, 32, 288, 160, 8
+_INTERPRETER, _PER_TENSOR, _PER_OPERATOR, _PER_PORT, _PER_CHANNEL = 1024, 24, 144, 128, 8
 """Bytes that are kept for the interpreter's life."""
-_WHILE_PLANNING = 96
+_WHILE_PLANNING = 48
 """Bytes for each buffer while the plan is made, in the space that the tensors take later."""
+_PER_KERNEL = 96
+_WITHOUT_A_RECORD = (
+    *(
+        "ASSIGN_VARIABLE",
+        "PACK",
+        "READ_VARIABLE",
+        "RESHAPE",
+        "SLICE",
+        "SPLIT",
+        "SPLIT_V",
+        "TRANSPOSE",
+        "UNPACK",
+    ),
+    "VAR_HANDLE",
+)
 _CHANNEL_WISE = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 
 
@@ -74,8 +89,10 @@ def _is_int4(tensor: Any) -> bool:
 
 def _kept(op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
     """What a kernel keeps beyond its fixed record."""
+    if op == "FULLY_CONNECTED" and (not inputs[1].quantization or np.size(inputs[1].quantization.scale) < 2):
+        return 0
     if op in _CHANNEL_WISE:
-        return _PER_CHANNEL * int(outputs[0].shape[-1])
+        return 2 * ALIGNMENT + _PER_CHANNEL * int(outputs[0].shape[-1])
     if op == "SOFTMAX" and DTYPES[inputs[0].type] == np.int16:
         return 2 * _aligned(2 * 513)
     if op == "BATCH_MATMUL":
@@ -150,7 +167,7 @@ def arena_size(model: Any) -> int:
         kept += _PER_TENSOR * len(graph.tensors) + _PER_PORT * len(_ints(graph.inputs) + _ints(graph.outputs))
         kept += sum(_bytes(tensor) for tensor in graph.tensors if tensor.isVariable)
         for op, inputs, outputs in _steps(model, graph):
-            kept += _PER_OPERATOR + _kept(op, inputs, outputs)
+            kept += _PER_OPERATOR + _PER_KERNEL * (op not in _WITHOUT_A_RECORD) + _kept(op, inputs, outputs)
             # A kernel's preparation holds a full record of each operand, with its zero points.
             operands = [tensor for tensor in (*inputs, *outputs) if tensor and tensor.quantization]
             planning = max(planning, sum(160 + 4 * np.size(t.quantization.scale) for t in operands))

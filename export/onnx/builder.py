@@ -48,9 +48,10 @@ class OnnxBuilder(Builder):
         self._known: dict[Any, str] = {}
         self._names = (f"qjax/{count}" for count in itertools.count())
 
-    def constant(self, x: Any, dtype: Any = None) -> str:
+    def constant(self, x: Any, dtype: Any = None, owner: str = "") -> str:
+        """Equal constants are written once for each `owner`."""
         x = np.asarray(x, dtype)
-        key = (x.dtype, x.shape, x.tobytes())
+        key = (owner, x.dtype, x.shape, x.tobytes())
         if key not in self._known:
             self._known[key] = name = next(self._names)
             self.initializers[name] = numpy_helper.from_array(x, name)

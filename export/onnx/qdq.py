@@ -30,8 +30,8 @@ _ON_STORED_VALUES = (
 """These have no float meaning that a scale on each side would capture, and stay in integers."""
 
 
-def _format(builder: OnnxBuilder, spec: Spec, dtype: Any) -> list[str]:
-    return [builder.constant(spec.scale), builder.constant(spec.zero_point, dtype)]
+def _format(builder: OnnxBuilder, spec: Spec, dtype: Any, owner: str = "") -> list[str]:
+    return [builder.constant(spec.scale), builder.constant(spec.zero_point, dtype, owner)]
 
 
 def _weights(builder: OnnxBuilder, x: Operand, spec: Spec, order: tuple[int, ...]) -> str:
@@ -47,7 +47,9 @@ def _weights(builder: OnnxBuilder, x: Operand, spec: Spec, order: tuple[int, ...
             return builder.constant(x * spec.scale, FLOAT)
         x = x.astype(np.int32)
     axis = {"axis": order.index(spec.axis)} if spec.scale.ndim else {}
-    return builder.node("DequantizeLinear", builder.constant(x), *_format(builder, spec, x.dtype), **axis)
+    # ONNX Runtime rewrites the zero point of weights in place, and fails if others share it.
+    stored = builder.constant(x)
+    return builder.node("DequantizeLinear", stored, *_format(builder, spec, x.dtype, stored), **axis)
 
 
 def _bias(builder: OnnxBuilder, call: Call, op: str, bias: Operand) -> list[str]:
@@ -157,10 +159,16 @@ def _resize(builder: OnnxBuilder, op: str, call: Call, x: Array, size: np.ndarra
     linear, corners, centred = op == "RESIZE_BILINEAR", call["align_corners"], call["half_pixel_centers"]
     if corners and centred:
         return _real(builder, op, call, x, size)
+    images, factors = builder.images(x), size.ravel() / x.shape[1:3]
+    target = [builder.constant([1, 1, *factors], FLOAT)]
+    if np.any(factors % 1):
+        target = [
+            "",
+            builder.node("Concat", builder.node("Shape", images, end=2), builder.ints(size.ravel()), axis=0),
+        ]
     name = builder.node(
         "Resize",
-        *(builder.images(x), "", "", builder.ints(size.ravel())),
-        axes=[2, 3],
+        *(images, "", *target),
         coordinate_transformation_mode="align_corners"
         if corners
         else "half_pixel"

@@ -18,8 +18,9 @@ from . import exact
 from . import qdq as qdq_form
 from .builder import Array, OnnxBuilder, type_code
 
-OPSET, IR_VERSION = 21, 10
-"""The first with int16 in QuantizeLinear."""
+OPSET, IR_VERSION = 20, 9
+INT16_OPSET, INT16_IR_VERSION = 21, 10
+"""The first with int16 in QuantizeLinear. ONNX Runtime's optimiser breaks some of its int8 QDQ graphs."""
 
 
 def _port(name: str, dtype: np.dtype, shape: Sequence[Any]) -> onnx.ValueInfoProto:
@@ -113,8 +114,10 @@ def write(graph: Graph, qdq: bool = False) -> bytes:
         [_port(name, tensor.dtype, shape) for name, (_, shape), tensor in ports],
         initializers,
     )
+    newer = qdq and any(tensor.dtype == np.int16 for tensor in graph.tensors)
+    opset, ir_version = (INT16_OPSET, INT16_IR_VERSION) if newer else (OPSET, IR_VERSION)
     model = helper.make_model(
-        body, producer_name="qjax", ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", OPSET)]
+        body, producer_name="qjax", ir_version=ir_version, opset_imports=[helper.make_opsetid("", opset)]
     )
     helper.set_model_props(model, _metadata(graph, (*names.inputs, *names.outputs), names.state))
     return model.SerializeToString()

@@ -104,6 +104,11 @@ class TosaBuilder(Builder):
     ) -> Value:
         """`rescale`, `rescale_once` or, for int48, `rescale_wide`, between zero points. It saturates."""
         dtype, (before, after) = np.dtype(dtype), map(int, zero_points)
+        if dtype == INT32 and x.dtype.itemsize < 4 and self._is_slice(x):
+            # Vela loses the offset of a slice where it cannot fuse a widening RESCALE.
+            x, before = self.emit("CAST", [x], x.shape, INT32), before - 128 * (x.dtype == np.uint8)
+            if factor is ONE and not after:
+                return self.widen(x, before)
         if before and x.dtype.itemsize > 1:
             x, before = self.each("SUB", self.rescale(x) if x.dtype == INT16 else x, before), 0
         if after and dtype.itemsize > 1:
@@ -136,6 +141,12 @@ class TosaBuilder(Builder):
             input_unsigned=unsigned[0],
             output_unsigned=unsigned[1],
         )
+
+    def _is_slice(self, x: Operand) -> bool:
+        source = self.operations.get(x.name) if isinstance(x, Value) else None
+        if source and source.op == "RESHAPE":
+            source = self.operations.get(source.inputs[0])
+        return source is not None and source.op == "SLICE"
 
     def widen(self, x: Operand, zero_point: Any = 0) -> Operand:
         """`x` less its zero point, as int32."""

@@ -131,7 +131,8 @@ def _sigmoid(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Value | N
         return None
     position = builder.multiply(_centred(builder, call, x), int(multiplier), int(shift))
     bits, distance = 8 if is_tanh else 9, builder.each("ABS", position)
-    segment = builder.shift_right(distance, bits, rounding=False)
+    # What Vela makes of a shift without rounding still rounds on an Ethos-U55.
+    segment = builder.shift_right(builder.each("SUB", distance, 2 ** (bits - 1)), bits)
     fraction = builder.each("SUB", distance, builder.multiply(segment, 2**bits))
     index = builder.rescale(segment, dtype=np.uint8)
     starts, slopes = np.append(CURVE[:-1], 0xFFFF if is_tanh else 0xFFFE), np.append(np.diff(CURVE), 0)
@@ -139,7 +140,7 @@ def _sigmoid(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Value | N
     height = builder.each("ADD", builder.multiply(start, 2**bits), builder.multiply(slope, fraction))
     middle = 0 if is_tanh else 2**14
     rise = builder.each("SUB", builder.shift_right(height, 8 if is_tanh else 10), 2**15 - middle)
-    sign = builder.each("ADD", builder.multiply(builder.shift_right(position, 31, rounding=False), 2), 1)
+    sign = builder.clamp(position, -1, 1)
     return builder.rescale(builder.multiply(rise, sign), dtype=INT16, zero_points=(0, middle))
 
 
@@ -222,12 +223,9 @@ def _softmax(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Any:
         return builder.rescale(builder.shift_right(shares, builder.each("SUB", 31, headroom)), dtype=INT16)
     shares = builder.multiply(powers, _reciprocal(builder, normalised), 31)
     shift = builder.each("SUB", SUM_BITS + 31 - 8 * out.dtype.itemsize, headroom)
-    if x.shape[-1] >= 2**9:  # only then can the shift pass TOSA's limit of 31
-        excess = builder.each("MAXIMUM", builder.each("SUB", shift, 31), 0)
-        shares, shift = (
-            builder.shift_right(shares, excess, rounding=False),
-            builder.each("SUB", shift, excess),
-        )
+    if x.shape[-1] >= 2**9:  # only then can the shift pass TOSA's limit of 31, where nothing is left
+        shares = builder.multiply(shares, builder.clamp(builder.each("SUB", 32, shift), 0, 1))
+        shift = builder.each("MINIMUM", shift, 31)
     return builder.rescale(
         builder.shift_right(shares, shift), dtype=out.dtype, zero_points=(0, out.limits[0])
     )

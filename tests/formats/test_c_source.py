@@ -142,8 +142,6 @@ def test_the_arena_is_enough(classifier, streaming, rng, tmp_path):
 @pytest.mark.parametrize("name", zoo_names("[!o]*_[if1][nl6]*"))
 def test_the_arena_of_a_real_model_is_enough_and_close(zoo, name, tmp_path):
     model, size = stated_arena(export.load(zoo(name)), tmp_path)
-    if name.startswith("coral_movenet"):  # TFLM has no CAST from uint8, in any arena.
-        return
     done = allocates(model, size)
     assert done.returncode == 0, done.stderr
     assert allocates(model, max(size // 2, 1024)).returncode

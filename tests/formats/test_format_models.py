@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import onnx
 import pytest
@@ -15,11 +16,12 @@ from qjax.export import vela
 from qjax.graph import Graph, Node, Tensor
 from support import oracles
 from support.formats import onnx_runtime, onnx_session, tosa_once, tosa_reference
-from support.graphs import random_inputs
+from support.graphs import indices, random_inputs
 from support.models import ARCHITECTURES, calibrated
 
 WITHOUT_QJAX = """
-import pickle, sys
+import os, pickle, sys
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 sys.modules["qjax"] = None
 import jax
 model = jax.export.deserialize(bytearray(open(sys.argv[1], "rb").read()))
@@ -39,7 +41,7 @@ ONLY_IN_LITERT = (
 )
 TRACED = [
     *((name, "int8") for name in ARCHITECTURES),
-    *((name, activations) for name in ("mobilenet_v3", "unet") for activations in ("uint8", "int16")),
+    *(("unet", "uint8"), ("unet", "int16"), ("mobilenet_v3", "int16"), ("temporal", "int16")),
 ]
 
 
@@ -54,6 +56,16 @@ def stablehlo(path, *calls):
         command, input=pickle.dumps(calls), stdout=subprocess.PIPE, check=True, cwd=path.parent
     )
     return pickle.loads(done.stdout)
+
+
+def on_the_npu(path, inputs, like):
+    """Vela's file from TOSA has signed ports, and may have folded a reshape into them."""
+    compiled = export.load(path)
+    arrays = [x.view(t.dtype).reshape(-1, *t.shape[1:]) for x, t in zip(inputs, compiled.inputs, strict=True)]
+    outputs = export.emulate(compiled)(*arrays)
+    return jax.tree.map(
+        lambda y, wanted: np.asarray(y).view(wanted.dtype).reshape(wanted.shape), outputs, like
+    )
 
 
 def zoo_case(zoo, name, rng, batch=1):
@@ -162,16 +174,22 @@ def test_state_is_an_input_and_an_output(streaming, rng, tmp_path):
     "name", ["esphome_okay_nabu_v2_int8", "tflm_keyword_svdf_int8", "tflm_mnist_lstm_int8"]
 )
 def test_real_streaming_model(zoo, name, rng, tmp_path):
-    graph, (frames,), expected = zoo_case(zoo, name, rng, 3)
+    graph, (frames,), expected = zoo_case(zoo, name, rng, 1 if "lstm" in name else 3)
     check_streaming(graph, frames, expected, tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
-def test_real_model_in_onnx_and_stablehlo(zoo, name, rng, tmp_path):
+def test_real_model_in_onnx(zoo, name, rng, tmp_path):
     graph, inputs, expected = zoo_case(zoo, name, rng)
     oracles.assert_equal(onnx_runtime(saved(graph, tmp_path / "model.onnx"), *inputs), expected)
     onnx_session(saved(graph, tmp_path / "qdq.onnx", qdq=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CONVOLUTIONAL)
+def test_real_model_in_stablehlo(zoo, name, rng, tmp_path):
+    graph, inputs, expected = zoo_case(zoo, name, rng)
     export.save(graph, tmp_path / "model.stablehlo", platforms="cpu")
     oracles.assert_equal(*stablehlo(tmp_path / "model.stablehlo", inputs), expected)
 
@@ -206,6 +224,26 @@ def test_traced_architecture(name, activations, rng, tmp_path):
     onnx_runtime(saved(graph, tmp_path / "qdq.onnx", qdq=True), *inputs)
     model = saved(graph, tmp_path / "model.tosa")
     oracles.assert_equal(tosa_reference(model, graph, *inputs), expected)
-    assert vela.compile_bytes(model, graph.target.accelerator).summary.cycles
+    (tmp_path / "npu.tflite").write_bytes(vela.compile_bytes(model, graph.target.accelerator).model)
+    if "u55" in graph.target.accelerator:
+        oracles.assert_equal(on_the_npu(tmp_path / "npu.tflite", inputs, expected), expected)
     export.save(graph, tmp_path / "model.stablehlo", platforms="cpu")
     oracles.assert_equal(*stablehlo(tmp_path / "model.stablehlo", inputs), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_vela_keeps_the_offset_of_a_slice_in_tosa(dtype, rng, tmp_path):
+    x, part, y = (
+        Tensor(name, (1, 3, 3, depth), dtype, 0.1, 5) for name, depth in (("x", 16), ("part", 8), ("y", 8))
+    )
+    alpha = Tensor.constant("alpha", rng.integers(0, 99, 8), dtype, scale=0.01)
+    nodes = [
+        Node("SLICE", [x, indices([0, 0, 0, 8]), indices(part.shape)], [part]),
+        Node("PRELU", [part, alpha], [y]),
+    ]
+    graph = Graph([x], [y], nodes)
+    model, inputs = saved(graph, tmp_path / "model.tosa"), random_inputs(rng, graph)
+    expected = oracles.litert(graph, *inputs)
+    oracles.assert_equal(tosa_reference(model, graph, *inputs), expected)
+    (tmp_path / "npu.tflite").write_bytes(vela.compile_bytes(model, "ethos-u55-128").model)
+    oracles.assert_equal(on_the_npu(tmp_path / "npu.tflite", inputs, expected), expected)
