@@ -68,6 +68,27 @@ def test_a_layer_stays_in_float_when_asked_and_is_reported():
     np.testing.assert_allclose(net.apply(params, X), tflm(graph, graph.inputs[0].quantize(X)), atol=1e-5)
 
 
+def test_an_int16_softmax_runs_in_int8_on_ethos_u_unless_the_user_insists():
+    model = nnx.Sequential(MODEL.head, nnx.softmax)
+    net = qjax.trace(model, X[:1], activations="int16")
+    graph = assert_exact(net, training.calibrate(net, [X]), X)
+    (rewrite,) = qjax.check(graph).rewrites
+    assert rewrite.op == "SOFTMAX" and graph.outputs[0].dtype == np.int16
+    for options in (
+        {"activations": {"*": "int16", rewrite.name: "int16"}},
+        {"activations": "int16", "rewrite": False},
+    ):
+        report = qjax.check(qjax.trace(model, X[:1], **options))
+        assert not report.rewrites and [finding.op for finding in report.warnings] == ["SOFTMAX"]
+
+
+def test_weights_that_a_rewrite_invents_keep_eight_bits():
+    net = qjax.trace(
+        lambda x: jax.image.resize(x, (len(x), 16, 16, 2), "bilinear"), np.zeros((1, 4, 4, 2)), weights="int2"
+    )
+    assert net.rewrites and "int2" not in str(net)
+
+
 def test_pinned_ends_keep_their_formats():
     model = nnx.Sequential(MODEL.head, nnx.sigmoid)
     net = qjax.trace(model, X[:1], pin_inputs=(1 / 128, 128, "uint8"), pin_outputs={0: (0.01, -50)})

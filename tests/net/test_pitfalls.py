@@ -90,6 +90,13 @@ def test_masked_logits_vanish_in_the_softmax(rng):
     assert np.abs(ours - theirs).max() < 0.02
 
 
+def test_a_padding_token_does_not_set_the_range_of_a_layer_norm(rng):
+    x = rng.normal(0, 1, (16, 4, 16)).astype(np.float32)
+    x[:, -1] = 0
+    _, ours, theirs = deployed(nnx.LayerNorm(16, rngs=nnx.Rngs(0)), x)
+    assert decibels(ours, theirs) > 28
+
+
 def test_same_padding_is_real_zero(rng):
     graph, ours, theirs = deployed(Conv(3, 2, (3, 3), rngs=nnx.Rngs(0)), images(rng, 0, 1))
     assert graph.inputs[0].zero_point == -128
@@ -116,5 +123,5 @@ def test_dense_then_multiply_rounds_as_the_target_does(rng):
     wide, single = Linear(8, 64, rngs=rngs), Linear(8, 1, rngs=rngs)
     x = rng.uniform(-1, 1, (512, 8)).astype(np.float32)
     graph, ours, theirs = deployed(lambda x: jnp.square(wide(x) * single(x)), x, activations="int16")
-    assert qjax.check(graph).warnings == type(qjax.check(graph).warnings)()
+    assert qjax.check(graph).warnings == []
     assert decibels(ours, theirs) > 30
