@@ -66,7 +66,8 @@ class _Replay:
             results = self._results(equation, [read(atom) for atom in equation.invars])
             results = results if isinstance(results, list | tuple) else [results]
             for variable, x in zip(equation.outvars, results, strict=True):
-                shape, dtype = variable.aval.shape, variable.aval.dtype
+                aval: Any = variable.aval
+                shape, dtype = aval.shape, aval.dtype
                 values[variable] = self.shaped(x, shape) if math.prod(shape) else np.zeros(shape, dtype)
         return [read(atom) for atom in jaxpr.outvars]
 

@@ -142,10 +142,10 @@ def transposed(
         # Vela miscompiles a negative padding before a concatenation, so the crop is an operator of its own.
         added, starts = np.maximum(out_pad, 0), np.maximum(-out_pad[:, 0], 0)
         whole = (shape[0], *(image + (added - out_pad).sum(axis=1)).tolist(), shape[3])
-        attributes = {"out_pad": tuple(added.ravel().tolist()), "stride": stride}
+        attributes: dict[str, Any] = {"out_pad": tuple(added.ravel().tolist()), "stride": stride}
         y = _weighted(builder, "TRANSPOSE_CONV2D", as_convolution, (x, weights, bias), whole, **attributes)
         corner = np.array([0, *starts, 0])
-        return builder.slice(y, corner, corner + shape, (1,) * 4)
+        return builder.slice(y, corner.tolist(), (corner + shape).tolist(), (1,) * 4)
     # Vela takes no other, so this is a convolution by the mirrored filters, with zeros between the pixels.
     (batch, height, width, depth), zero = x.shape, call.inputs[2].zero_point
     for axis, step in ((3, stride[1]), (2, stride[0])):
