@@ -60,7 +60,8 @@ class _Replay:
         values.update(zip(jaxpr.invars, operands, strict=True))
 
         def read(atom: Any) -> Operand:
-            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            dtype = atom.aval.dtype
+            return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             results = self._results(equation, [read(atom) for atom in equation.invars])
