@@ -75,7 +75,8 @@ def with_qwix(name, seed, weights, train=False):
     import qwix
 
     provider = qwix.OdmlQatProvider([qwix.QuantizationRule(weight_qtype=weights, act_qtype="int8")])
-    model = qwix.quantize_model(float_model(name, seed), provider, fashion_mnist("train")[0][:1])
+    example = jax.device_put(fashion_mnist("train")[0][:1])
+    model = qwix.quantize_model(float_model(name, seed), provider, example)
     graphdef, params, stats = nnx.split(model, nnx.Param, ...)
     adam = optimizer()
 
