@@ -28,7 +28,8 @@ def loaded():
 def assert_same_integers(graph, frozen):
     for before, after in zip(graph.nodes, frozen.nodes, strict=True):
         for old, new in zip((*before.inputs, *before.outputs), (*after.inputs, *after.outputs), strict=True):
-            if old is not None:
+            # A shape that the file computes becomes a constant.
+            if old is not None and (old.scale is not None or old.data is not None):
                 np.testing.assert_array_equal(new.data, old.data)
                 # No kernel reads a bias's own scale, which converters round in their own ways.
                 if old.dtype.itemsize < 4:
