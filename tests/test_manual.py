@@ -18,13 +18,15 @@ def run_blocks(page, namespace):
     return namespace
 
 
-def test_the_tutorial_and_the_readme(tmp_path, monkeypatch):
+@pytest.mark.parametrize("then_the_readme", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_tutorial(then_the_readme, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tutorial = run_blocks(ROOT / "docs" / "tutorial.md", {"__name__": "tutorial"})
     assert_equal(tutorial["yq"], tflm("digits.tflite", tutorial["xq"]))
-    given = {name: tutorial[name] for name in ("model", "x", "data")}
-    readme = run_blocks(ROOT / "README.md", {**given, "batches": [given["x"][:256]]})
-    assert_equal(readme["yq"], tflm("model.tflite", readme["xq"]))
+    if then_the_readme:
+        given = {name: tutorial[name] for name in ("model", "x", "data")}
+        readme = run_blocks(ROOT / "README.md", {**given, "batches": [given["x"][:256]]})
+        assert_equal(readme["yq"], tflm("model.tflite", readme["xq"]))
 
 
 @pytest.mark.slow

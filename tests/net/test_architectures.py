@@ -10,7 +10,7 @@ from qjax import export
 from support.models import ARCHITECTURES, calibrated
 from support.promise import assert_exact, decibels
 
-QUICK = {"ds_cnn", "resnet", "mobilenet_v3", "unet", "gru_step", "transformer"}
+QUICK = {"ds_cnn", "resnet", "gru_step"}
 CASES = [
     pytest.param(name, "int8", marks=() if name in QUICK else pytest.mark.slow) for name in ARCHITECTURES
 ]
