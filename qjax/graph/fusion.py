@@ -9,7 +9,7 @@ import jax
 
 from ..definition import Call
 from ..fixedpoint.scales import Array
-from ..native import calls, library, operators
+from ..native import calls, library, operators, runs
 from ..native.steps import Link, pack
 from ..ops.registry import OPERATORS
 from ..primitive import CPU_FORMS, Levels, make_primitive
@@ -53,8 +53,8 @@ def evaluate_fused(
         values.update(zip(outputs, results, strict=True))
 
 
-def _data(node: Node) -> tuple[Tensor, ...]:
-    return node.inputs[: operators.data_operands(OPERATORS[node.op])]
+def _data(node: Node) -> list[Tensor]:
+    return [tensor for tensor in node.inputs if tensor is not None and tensor.data is None]
 
 
 def call_of(node: Node, arithmetic: str) -> Call:
@@ -64,21 +64,17 @@ def call_of(node: Node, arithmetic: str) -> Call:
 
 
 def _is_fusible(node: Node, arithmetic: str) -> bool:
-    if node.op not in OPERATORS or not node.inputs or len(node.outputs) != 1:
-        return False
-    data = _data(node)
-    if any(t is None or t.data is not None or t.variable for t in data):
-        return False
-    if any(t is not None and t.data is None for t in node.inputs[len(data) :]):
+    if node.op not in OPERATORS or len(node.outputs) != 1 or any(t.variable for t in _data(node)):
         return False
     if node.op in RESHAPES:
-        return node.output.dtype == data[0].dtype and node.output.dtype.itemsize == 1
-    operator, call = OPERATORS[node.op], call_of(node, arithmetic)
-    return operators.supports(operator, call, *_constants(node)) and operators.is_one_image(operator, call)
+        return _data(node) == list(node.inputs[:1]) and all(
+            t.dtype == node.output.dtype and t.dtype.itemsize == 1 for t in _data(node)
+        )
+    return _plan(node, arithmetic) is not None
 
 
-def _constants(node: Node) -> list[Array]:
-    return [tensor and tensor.data for tensor in node.inputs[len(_data(node)) :]]
+def _plan(node: Node, arithmetic: str) -> Callable[[], runs.Steps] | None:
+    return runs.plan(OPERATORS[node.op], call_of(node, arithmetic), [t and t.data for t in node.inputs])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,19 +108,22 @@ class Run:
         stored = {tensor: tensor for tensor in self.inputs}
         links = []
         for node in self.nodes:
-            sources = tuple(stored[tensor] for tensor in _data(node))
-            stored[node.output] = sources[0] if node.op in RESHAPES else node.output
-            if node.op not in RESHAPES:
-                step = operators.describe(
-                    OPERATORS[node.op], call_of(node, self.arithmetic), *_constants(node)
-                )
-                links.append(Link(step, sources, node.output))
+            if node.op in RESHAPES:
+                stored[node.output] = stored[node.inputs[0]]
+                continue
+            stored[node.output] = node.output
+            steps = _plan(node, self.arithmetic)
+            assert steps is not None
+            links += [
+                Link(step, tuple(stored[node.inputs[i]] for i in reads), node.output)
+                for step, reads in steps()
+            ]
         return links, stored
 
 
 def _native_form(run: Run, levels: Levels) -> Callable[..., Sequence[Array]] | None:
     kernels = library.selected()
-    if kernels is None or not all(map(all, levels)):
+    if kernels is None:
         return None
     links, stored = run.links()
     written = list(dict.fromkeys(stored[t] for t in run.outputs if stored[t] not in run.inputs))
@@ -135,6 +134,7 @@ def _native_form(run: Run, levels: Levels) -> Callable[..., Sequence[Array]] | N
 
     def compute(*operands: Array) -> list[Array]:
         inputs = [x.reshape(-1) for x in operands]
+        inputs = inputs if all(map(all, levels)) else calls.for_each_sample(*inputs)
         results = [jax.ShapeDtypeStruct((tensor.size,), tensor.dtype) for tensor in written]
         flat = dict(zip(buffers, inputs + calls.call(kernels.run, [program], inputs, results), strict=True))
         return [flat[stored[tensor]].reshape(tensor.shape) for tensor in run.outputs]

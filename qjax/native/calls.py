@@ -21,6 +21,19 @@ def call(
     return list(jax.ffi.ffi_call(target, results, vmap_method="expand_dims")(*fixed, *inputs))
 
 
+@jax.custom_batching.custom_vmap
+def for_each_sample(*arrays: Array) -> list[Array]:
+    """The arrays. Under `vmap`, those that the samples share are copied for each, as the kernels need."""
+    return list(arrays)
+
+
+@for_each_sample.def_vmap
+def _copy_shared(size: int, mapped: Sequence[bool], *arrays: Array) -> tuple[list[Array], list[bool]]:
+    pairs = zip(arrays, mapped, strict=True)
+    copies = (x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs)
+    return for_each_sample(*copies), [True] * len(arrays)
+
+
 def operator_form(kernel: OperatorKernel, levels: Levels) -> Callable[..., Sequence[Array]] | None:
     """The native stand-in for `kernel.compute`."""
     operator = kernel.operator

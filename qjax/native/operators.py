@@ -11,16 +11,10 @@ import numpy as np
 from ..definition import Call, Operator, Spec
 from ..fixedpoint.scales import Array, divide, double, namespace
 from ..ops.accumulate import output_multiplier
-from ..ops.binary import add_multipliers
+from ..ops.binary import add_multipliers, product_multiplier
 from ..ops.reductions import mean_multiplier, resolve_axes
 from ..ops.windows import Window
 from .steps import Kind, Step
-
-TABLES = frozenset(
-    "ABS ELU EXP GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 "  # noqa: SIM905
-    "RSQRT SQRT TANH".split()
-)
-"""Functions of one element. Within a run they are looked up in a table that the operator itself fills."""
 
 MOST_GROUPS = 16
 """A grouped convolution runs as a full one with zeros, which pays only while the groups are few."""
@@ -36,18 +30,16 @@ def data_operands(operator: Operator) -> int:
 
 def has_kernel(operator: Operator) -> bool:
     """Whether a call to the kernels can pay for this operator alone."""
-    return operator.name in _DESCRIBE and operator.name not in TABLES and operator.name != "PAD"
+    return operator.name in _DESCRIBE
 
 
 def supports(operator: Operator, call: Call, *constants: Array) -> bool:
     """Whether the kernels compute this call, if it is valid. `constants` are the operands after its data."""
     name, data = operator.name, call.inputs[: data_operands(operator)]
     if name not in _DESCRIBE or not all(
-        _is_bytes(spec) and spec.scale.size == 1 for spec in (*data, call.output)
+        is_bytes(spec) and spec.scale.size == 1 for spec in (*data, call.output)
     ):
         return False
-    if name in TABLES:
-        return True
     if any(spec.dtype != call.output.dtype or spec.shape != call.input.shape for spec in data):
         return False
     if operator.weights is not None and not (
@@ -59,11 +51,6 @@ def supports(operator: Operator, call: Call, *constants: Array) -> bool:
     if name == "MEAN":
         over = sorted({int(axis) % max(len(call.input.shape), 1) for axis in np.ravel(constants[:1])})
         return bool(over) and over[-1] - over[0] + 1 == len(over)
-    if name == "PAD":
-        spatial = (
-            np.shape(constants) == (1, 4, 2) and not constants[0][[0, 3]].any() and np.min(constants) >= 0
-        )
-        return bool(spatial and call.input.zero_point == call.output.zero_point)
     return True
 
 
@@ -76,7 +63,7 @@ def _padded_size(call: Call) -> int:
 
 
 def _supports_weights(name: str, x: Spec, weights: Spec) -> bool:
-    if not _is_bytes(weights) or weights.dtype != x.dtype:
+    if not is_bytes(weights) or weights.dtype != x.dtype:
         return False
     if name != "FULLY_CONNECTED":
         if len(x.shape) != 4 or len(weights.shape) != 4:
@@ -89,12 +76,8 @@ def _supports_weights(name: str, x: Spec, weights: Spec) -> bool:
     return isinstance(weights.zero_point, jax.Array) or not weights.zero_point.any()
 
 
-def is_one_image(operator: Operator, call: Call) -> bool:
-    """Whether one step covers the whole input. A window's step covers one image of it."""
-    return not (operator.name.endswith("_2D") or operator.name == "PAD") or call.input.shape[:1] == (1,)
-
-
-def _is_bytes(spec: Spec | None) -> bool:
+def is_bytes(spec: Spec | None) -> bool:
+    """Whether this is a quantized 8-bit tensor of a size that the kernels take."""
     if spec is None or spec.scale is None or spec.dtype not in (np.int8, np.uint8):
         return False
     return spec.shape is None or 0 < math.prod(spec.shape) <= LARGEST_TENSOR
@@ -109,7 +92,7 @@ def geometry(operator: Operator, call: Call) -> Step | None:
     """For the backward pass: the step of a sum or of an ungrouped convolution, without its weights."""
     if operator.weights is None:
         flat = (math.prod(call.input.shape), 1, 1)
-        return _step(call, Kind.ADD, flat, flat)
+        return plain_step(call, Kind.ADD, flat, flat)
     weights = call.inputs[1].shape
     if weights[3] != call.input.shape[3]:
         return None
@@ -121,7 +104,8 @@ def geometry(operator: Operator, call: Call) -> Step | None:
     return step
 
 
-def _step(call: Call, kind: Kind, image: Any, output: Any, **fields: Any) -> Step:
+def plain_step(call: Call, kind: Kind, image: Any, output: Any, **fields: Any) -> Step:
+    """A step with the types, zero points and bounds of a call."""
     return Step(
         kind,
         image,
@@ -139,10 +123,10 @@ def _sliding(call: Call, kind: Kind, size: Any, channels: int, **fields: Any) ->
     window = Window.of(call, call.input, tuple(size))
     if kind is Kind.CONVOLUTION and window.size == (1, 1) == tuple(window.stride):
         pixels = math.prod(window.image)
-        return _step(call, kind, (pixels, 1, call.input.shape[3]), (pixels, 1, channels), **fields)
+        return plain_step(call, kind, (pixels, 1, call.input.shape[3]), (pixels, 1, channels), **fields)
     geometry = {"kernel": window.size, "stride": window.stride, "dilation": window.dilation}
     before = tuple(before for before, _ in window.padding)
-    return _step(
+    return plain_step(
         call, kind, call.input.shape[1:], (*window.output, channels), before=before, **geometry, **fields
     )
 
@@ -188,22 +172,23 @@ def _dense(operator: Operator, call: Call, weights: Array, bias: Array | None = 
         factor = divide(double(call.input.scale) * double(call.inputs[1].scale), call.output.scale)
         bits = double(factor).view(np.int64)
         fields.update(in_float64=True, multiplier=bits, shift=bits >> 32)
-    return _step(call, Kind.CONVOLUTION, (rows, 1, depth), (rows, 1, units), **fields)
+    return plain_step(call, Kind.CONVOLUTION, (rows, 1, depth), (rows, 1, units), **fields)
 
 
-def _add(operator: Operator, call: Call) -> Step:
-    first, (second, second_shift), (multiplier, shift) = add_multipliers(call, spare_bits=20)
-    flat = (math.prod(call.input.shape), 1, 1)
-    return _step(
-        call,
-        Kind.ADD,
-        flat,
-        flat,
-        second_zero=call.inputs[1].zero_point,
-        addend_rescaling=(*first, -second if operator.name == "SUB" else second, second_shift),
-        multiplier=multiplier,
-        shift=shift,
-    )
+def elementwise(operator: Operator, call: Call, whole: int = 0) -> Step:
+    """The step of ADD, SUB or MUL, whose first input is operand `whole`. The other one may repeat."""
+    first, second = call.inputs[whole], call.inputs[1 - whole]
+    flat = (math.prod(first.shape), 1, 1)
+    fields = {"second_size": math.prod(second.shape), "second_zero": second.zero_point}
+    if operator.name == "MUL":
+        kind, (multiplier, shift) = Kind.MULTIPLY, product_multiplier(call)
+    else:
+        kind, (*addends, (multiplier, shift)) = Kind.ADD, add_multipliers(call, spare_bits=20)
+        if operator.name == "SUB":
+            addends[1] = (-addends[1][0], addends[1][1])
+        fields["addend_rescaling"] = (*addends[whole], *addends[1 - whole])
+    step = plain_step(call, kind, flat, flat, multiplier=multiplier, shift=shift, **fields)
+    return dataclasses.replace(step, input_zero=first.zero_point)
 
 
 def _pool(operator: Operator, call: Call) -> Step:
@@ -220,38 +205,16 @@ def _mean(operator: Operator, call: Call, axes: np.ndarray) -> Step:
     multiplier, shift = mean_multiplier(call, count)
     signed_zero = call.input.zero_point - (128 if call.input.dtype == np.uint8 else 0)
     fields = {"kernel": (1, count), "bias": -count * signed_zero, "multiplier": multiplier, "shift": shift}
-    return _step(call, Kind.MEAN, (rows, count, channels), (rows, 1, channels), **fields)
-
-
-def _pad(operator: Operator, call: Call, widths: np.ndarray) -> Step:
-    shape = call.input.shape
-    height, width = (int(size) for size in shape[1:3] + widths[1:3].sum(axis=1))
-    return _step(call, Kind.PAD, shape[1:], (height, width, shape[3]), before=tuple(widths[1:3, 0]))
-
-
-def _table(operator: Operator, call: Call) -> Step:
-    every_byte = np.arange(256, dtype=np.uint8).view(call.input.dtype)
-    with (
-        jax.ensure_compile_time_eval(),
-        jax.enable_x64(True),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.transfer_guard("allow"),
-    ):
-        table = np.asarray(operator.evaluate(call, every_byte)[0])
-    flat = (math.prod(call.input.shape), 1, 1)
-    return Step(Kind.TABLE, flat, flat, weights=table)
+    return plain_step(call, Kind.MEAN, (rows, count, channels), (rows, 1, channels), **fields)
 
 
 _DESCRIBE: dict[str, Callable[..., Step]] = {
     "CONV_2D": _convolution,
     "DEPTHWISE_CONV_2D": _depthwise,
     "FULLY_CONNECTED": _dense,
-    "ADD": _add,
-    "SUB": _add,
+    "ADD": elementwise,
+    "SUB": elementwise,
     "MAX_POOL_2D": _pool,
     "AVERAGE_POOL_2D": _pool,
     "MEAN": _mean,
-    "PAD": _pad,
-    **dict.fromkeys(TABLES, _table),
 }

@@ -25,6 +25,9 @@ class Kind(enum.IntEnum):
     MEAN = 5
     PAD = 6
     TABLE = 7
+    MULTIPLY = 8
+    SOFTMAX = 9
+    JOIN = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,21 +47,25 @@ class Step:
     unsigned_weights: bool = False
     in_float64: bool = False
     """The multiplier and the shift are the low and the high word of a float64 factor."""
+    second_size: int = 0
+    """Of an element-wise step's second operand, which repeats along the first."""
+    constant_second: bool = False
+    """That operand is `weights`."""
 
     # `Numbers` in kernels/step.h. In training, these and all below are traced.
     input_zero: Any = 0
     second_zero: Any = 0
-    """Of the weights, or of the second addend."""
+    """Of the weights, or of the second operand."""
     output_zero: Any = 0
     bounds: tuple[Any, Any] = (-128, 127)
     addend_rescaling: tuple[Any, Any, Any, Any] = (0, 0, 0, 0)
-    """Multiplier and shift for each addend. A negative second multiplier subtracts."""
+    """Multiplier and shift for each addend. A negative multiplier subtracts."""
 
     bias: Any = 0
     multiplier: Any = 0
     shift: Any = 0
     weights: Any = field(default_factory=lambda: np.zeros(1, np.int8))
-    """OHWI for a convolution, HWC for a depthwise one, or a table indexed by the input's byte."""
+    """OHWI for a convolution, HWC for a depthwise one, a table, or a constant operand."""
 
     def description(self) -> list[int]:
         # 255 less a zero point of 0 is the one weight that two int8 terms cannot hold.
@@ -66,7 +73,8 @@ class Step:
         weight_terms = self.unsigned_weights * (2 if two_terms else 3)
         window = (*self.kernel, *self.stride, *self.dilation, *self.before)
         types = (self.unsigned_input, self.unsigned_output, weight_terms)
-        return [self.kind, *self.input, *self.output, *window, *types, self.in_float64]
+        second = (self.second_size, self.constant_second)
+        return [self.kind, *self.input, *self.output, *window, *types, self.in_float64, *second]
 
     def numbers(self) -> Any:
         scalars = (self.input_zero, self.second_zero, self.output_zero, *self.bounds, *self.addend_rescaling)

@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from qjax.graph import Graph, Tensor
+from qjax.graph import Graph, Node, Tensor
 from support.graphs import indices, random_format, random_values, single_operator
 
 CHANNELS = (1, 2, 3, 4, 5, 8, 13, 16, 24, 33, 64, 70)
@@ -134,7 +134,46 @@ def mean(rng, dtype):
     return single_operator("MEAN", [x, axes], output, keep_dims=bool(rng.integers(2)))
 
 
-FAMILIES = (convolution, depthwise, dense, add, pool, mean)
+def in_a_run(graph):
+    """The graph behind a pooling that changes nothing, since the kernels never take its operator alone."""
+    x = graph.inputs[0]
+    source = Tensor("source", x.shape, x.dtype, x.scale, x.zero_point)
+    copy = Node("MAX_POOL_2D", [source], [x], {"window": (1, 1), "stride": (1, 1)})
+    return Graph([source, *graph.inputs[1:]], graph.outputs, [copy, *graph.nodes])
+
+
+def broadcast(rng, dtype, op=None, shape=None):
+    """A sum or a product with a scalar, a row or a whole image, constant or computed, on either side."""
+    x = image(rng, dtype) if shape is None else Tensor("x", shape, *random_format(rng, dtype))
+    op, kept = op or pick(rng, ("ADD", "SUB", "MUL", "MUL")), pick(rng, (0, 1, 1, 2, 3))
+    shape = (1,) * (4 - kept) + x.shape[4 - kept :]
+    _, scale, zero_point = random_format(rng, dtype)
+    y = Tensor("y", shape, x.dtype, scale, zero_point)
+    if rng.random() < 0.5:
+        y = Tensor.constant("y", random_values(rng, shape, dtype), dtype, scale=scale, zero_point=zero_point)
+    spread = 100 * x.scale * scale if op == "MUL" else max(x.scale, scale)
+    output = (x.dtype, spread * pick(rng, (0.03, 1, 2, 1.7)), random_format(rng, dtype)[2])
+    graph = single_operator(op, pick(rng, ([x, y], [y, x])), output, activation=activation(rng))
+    return in_a_run(graph.replace(inputs=[t for t in (x, y) if t.data is None]))
+
+
+def softmax(rng, dtype):
+    x = Tensor("x", (1, 3, 5, pick(rng, (*CHANNELS, 300))), *random_format(rng, dtype))
+    output = (x.dtype, 1 / 256, np.iinfo(dtype).min)
+    return in_a_run(single_operator("SOFTMAX", [x], output, beta=pick(rng, (1.0, 1.0, 0.3, 4.0))))
+
+
+def join(rng, dtype):
+    x, axis = image(rng, dtype), pick(rng, (1, 2, 3, -1))
+    like, parts = (x.dtype, x.scale, x.zero_point), [x]
+    for index in range(rng.integers(1, 4)):
+        shape = list(x.shape)
+        shape[axis] = pick(rng, CHANNELS[:8])
+        parts.append(pick(rng, (x, *[Tensor(f"y{index}", tuple(shape), *like)] * 3)))
+    return in_a_run(single_operator("CONCATENATION", parts, like, axis=axis))
+
+
+FAMILIES = (convolution, depthwise, dense, add, pool, mean, broadcast, softmax, join)
 
 
 def network(rng, side=12, channels=10):

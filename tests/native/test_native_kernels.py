@@ -1,8 +1,11 @@
 """The kernels that this processor runs, against the runtimes and against the XLA lowering."""
 
+import re
+
+import jax
 import numpy as np
 import pytest
-from native_cases import FAMILIES, network, run_on
+from native_cases import FAMILIES, backend, broadcast, in_a_run, join, network, run_on, softmax
 
 from qjax.graph import Tensor
 from qjax.native import library
@@ -36,9 +39,58 @@ def test_a_run_is_split_by_rows_or_by_samples(rng, side, channels, batch):
     assert_equal(run_on("native", graph, *inputs), tflm(graph, *inputs))
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+def assert_all_native(graph):
+    """No arithmetic is left to XLA."""
+    with backend("native"):
+        shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in graph.inputs]
+        text = jax.jit(graph.replace()).lower(*shapes).as_text()
+    assert text.count("custom_call") == 1
+    assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {
+        "constant",
+        "custom_call",
+        "reshape",
+        "broadcast_in_dim",
+    }
+
+
+@pytest.mark.parametrize("family", [broadcast, softmax, join])
+@pytest.mark.parametrize("seed", [*range(6), *slow(range(6, 60))])
+def test_what_only_a_run_computes_equals_tflm(rng, family, seed):
+    graph = family(rng, "int8")
+    inputs = random_inputs(rng, graph, batch=3)
+    assert_all_native(graph)
+    assert_equal(run_on("native", graph, *inputs), tflm(graph, *inputs))
+
+
+@pytest.mark.parametrize("op", ["SUB", "MUL"])
+@pytest.mark.parametrize(
+    ("shape", "batch"), [((1, 331, 307, 13), 1), ((1, 2, 3, 3500), 3), ((1, 9, 9, 7), 601)]
+)
+def test_a_row_repeats_across_strips_and_threads(rng, op, shape, batch):
+    graph = broadcast(rng, "int8", op, shape)
+    inputs = random_inputs(rng, graph, batch)
+    assert_equal(run_on("native", graph, *inputs), tflm(graph, *inputs))
+
+
+@pytest.mark.parametrize("depth", [4095, 4096, 8192])
+def test_a_long_softmax_of_equal_values(depth):
+    x = Tensor("x", (1, 1, 1, depth), np.int8, 0.1, 0)
+    graph = in_a_run(single_operator("SOFTMAX", [x], (np.int8, 1 / 256, -128)))
+    equal = np.full(x.shape, 5, np.int8)
+    assert_equal(run_on("native", graph, equal), run_on("xla", graph, equal))
+
+
+def test_an_input_that_the_batch_shares(rng):
+    x, shared = Tensor("x", (1, 5, 4, 3), np.int8, 0.1, 3), Tensor("shared", (4, 3), np.int8, 0.03, -7)
+    graph = in_a_run(single_operator("MUL", [x, shared], (np.int8, 0.2, 1)))
+    inputs = random_inputs(rng, graph, batch=6)
+    assert_all_native(graph)
+    assert_equal(run_on("native", graph, *inputs), tflm(graph, *inputs))
+
+
+@pytest.mark.parametrize("lowering", ["native", "xla"])
 @pytest.mark.parametrize(("arithmetic", "oracle"), [("tflm", tflm), ("litert", litert)])
-def test_sums_beside_a_rounding_boundary(backend, arithmetic, oracle):
+def test_sums_beside_a_rounding_boundary(lowering, arithmetic, oracle):
     """They tell a float32 product of the scales from a float64 one, and one rounding from two."""
     x = Tensor("x", (1, 1), np.int8, 0.0137, 0)
     scale, output_scale = float(np.float32(1.3e-5)), float(np.float32(1.7))
@@ -48,4 +100,4 @@ def test_sums_beside_a_rounding_boundary(backend, arithmetic, oracle):
     bias = Tensor.constant("b", sums, np.int32, scale=x.scale * scale)
     graph = single_operator("FULLY_CONNECTED", [x, weights, bias], (np.int8, output_scale, 0))
     zero = np.zeros((1, 1), np.int8)
-    assert_equal(run_on(backend, graph.replace(arithmetic=arithmetic), zero), oracle(graph, zero))
+    assert_equal(run_on(lowering, graph.replace(arithmetic=arithmetic), zero), oracle(graph, zero))

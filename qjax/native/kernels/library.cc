@@ -1,4 +1,7 @@
 // The library's entry points. They use the FFI's C interface, which compiles seconds faster than the C++ one.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "gradient.h"
 #include "program.h"
 #include "xla/ffi/api/c_api.h"
@@ -47,8 +50,21 @@ int64_t samples_in(const XLA_FFI_Buffer& buffer) {
   return samples;
 }
 
+// XLA takes a large buffer fresh from the system in every call, and touching it one small page after another
+// takes longer than most kernels. So ask for huge pages, as NumPy does for its own arrays.
+void prefer_huge_pages(const XLA_FFI_Buffer& buffer) {
+#ifdef MADV_HUGEPAGE
+  const int64_t element = buffer.dtype == XLA_FFI_DataType_F32 ? 4 : 1;
+  const int64_t bytes = samples_in(buffer) * buffer.dims[buffer.rank - 1] * element;
+  if (bytes < 4 << 20) return;
+  const uintptr_t page = sysconf(_SC_PAGESIZE), start = uintptr_t(buffer.data), first = (start + page - 1) & -page;
+  madvise((void*)first, (start + bytes - first) & -page, MADV_HUGEPAGE);
+#endif
+}
+
 void* result(const XLA_FFI_CallFrame* frame, int index) {
   const XLA_FFI_Buffer& buffer = *(const XLA_FFI_Buffer*)frame->rets.rets[index];
+  prefer_huge_pages(buffer);
   return buffer.dims[buffer.rank - 1] ? buffer.data : nullptr;
 }
 

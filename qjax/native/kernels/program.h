@@ -2,7 +2,9 @@
 #pragma once
 #include "convolution.h"
 #include "depthwise.h"
+#include "elementwise.h"
 #include "simple.h"
+#include "softmax.h"
 #include "tasks.h"
 
 namespace qjax {
@@ -17,6 +19,27 @@ struct Program : Outline {
   const Step& step(int index) const { return ((const Step*)(this + 1))[index]; }
 };
 
+struct Kernel {
+  Sizes (*plan)(Step&);
+  void (*pack)(Step&, const int8_t* weights, const int32_t* bias);
+  void (*run)(const Step&, const Job&);
+};
+
+// By Kind.
+constexpr Kernel kKernels[] = {
+    {convolution::plan, convolution::pack, convolution::run},
+    {depthwise::plan, depthwise::pack, depthwise::run},
+    {elementwise::plan, elementwise::pack, elementwise::add},
+    {simple::plan, simple::pack, simple::pool<kMaxPool>},
+    {simple::plan, simple::pack, simple::pool<kAveragePool>},
+    {simple::plan, simple::pack, simple::pool<kMean>},
+    {simple::plan, simple::pack, simple::pad},
+    {simple::plan, simple::pack, simple::look_up},
+    {elementwise::plan, elementwise::pack, elementwise::multiply},
+    {softmax::plan, softmax::pack, softmax::run},
+    {simple::plan, simple::pack, simple::join},
+};
+
 // Returns the program's size in bytes. Given zeroed memory of that size, it also packs the program there
 // from `arrays`: the numbers and the weights of each step.
 inline int64_t pack(const Outline* outline, const void* const* arrays, char* to) {
@@ -27,9 +50,7 @@ inline int64_t pack(const Outline* outline, const void* const* arrays, char* to)
     Step unused;
     Step& s = to ? *(Step*)(to + position) : unused;
     (Description&)s = ((const Description*)(outline + 1))[i];
-    const Sizes sizes = s.kind == kConvolution ? convolution::plan(s)
-                        : s.kind == kDepthwise ? depthwise::plan(s)
-                                               : simple::plan(s);
+    const Sizes sizes = kKernels[s.kind].plan(s);
     s.period = ceil_div(kBlock, s.out_channels) * s.out_channels;
     auto reserve = [&](int64_t bytes) { return (size += aligned(bytes)) - aligned(bytes) - position; };
     s.rescaling = reserve(8 * table_length(s));
@@ -43,11 +64,9 @@ inline int64_t pack(const Outline* outline, const void* const* arrays, char* to)
     const int32_t* bias = (const int32_t*)(numbers + 1);
     (Numbers&)s = *numbers;
     if (s.unsigned_input) s.input_zero -= 128;
-    if (s.unsigned_input && s.kind == kAdd) s.second_zero -= 128;
     if (s.unsigned_output) s.output_zero -= 128, s.low -= 128, s.high -= 128;
     pack_rescaling(s, bias + s.out_channels, bias + 2 * s.out_channels);
-    auto pack_weights = s.kind == kConvolution ? convolution::pack : s.kind == kDepthwise ? depthwise::pack : simple::pack;
-    pack_weights(s, (const int8_t*)arrays[2 * i + 1], bias);
+    kKernels[s.kind].pack(s, (const int8_t*)arrays[2 * i + 1], bias);
   }
   if (to) *(Program*)to = program;
   return size;
@@ -107,18 +126,9 @@ class Call : public Tasks {
     auto address = [&](Place place, int64_t size) {
       return (int8_t*)(place.buffer < 0 ? arena + place.offset * group_ : buffers_[place.buffer] + sample * size);
     };
-    const Job job{address(s.input, s.input_size()), address(s.second, s.input_size()),
+    const Job job{address(s.input, s.input_size()), address(s.second, s.second_size),
                   address(s.output, s.output_size()), first, last, scratch};
-    switch (s.kind) {
-      case kConvolution: return convolution::run(s, job);
-      case kDepthwise: return depthwise::run(s, job);
-      case kAdd: return simple::add(s, job);
-      case kMaxPool: return simple::pool<kMaxPool>(s, job);
-      case kAveragePool: return simple::pool<kAveragePool>(s, job);
-      case kMean: return simple::pool<kMean>(s, job);
-      case kPad: return simple::pad(s, job);
-      case kTable: return simple::look_up(s, job);
-    }
+    kKernels[s.kind].run(s, job);
   }
 
   const Program& program_;

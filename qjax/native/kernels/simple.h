@@ -1,13 +1,13 @@
-// The operators without weights: addition, pooling, mean, padding and tables.
+// Pooling, mean, padding, concatenation and tables.
 #pragma once
 #include "rescale.h"
 
 namespace qjax::simple {
 
 inline Sizes plan(Step& s) {
-  s.work = ceil_div(s.output_size(), kLanes) * (s.kind == kAdd ? 16 : 4 + s.kernel_height * s.kernel_width);
+  s.work = ceil_div(s.output_size(), kLanes) * (4 + s.kernel_height * s.kernel_width);
   const int64_t table = s.kind == kTable ? 256 : s.kind == kMean ? 4 * s.channels : 0;
-  return {0, table, sums_bytes(max(kStripSums, s.channels))};
+  return {0, table, sums_bytes(s.channels)};
 }
 
 inline void pack(Step& s, const int8_t* table, const int32_t* bias) {
@@ -17,46 +17,6 @@ inline void pack(Step& s, const int8_t* table, const int32_t* bias) {
     for (int i = 0; i < 256; i++) s.adds_constant &= table[i] == int8_t(table[0] + i);
   }
   if (s.kind == kMean) memcpy(s.table<char>(s.weights), bias, 4 * s.channels);
-}
-
-// TFLM rescales (x - zero) << 20. Splitting the multiplier at bit 11 keeps that within 32 bits.
-// A negative multiplier stands for subtraction.
-struct Addend {
-  int32_t zero, upper, lower, shift, half, tie, sign;
-  Addend(int32_t zero, int32_t multiplier, int32_t exponent) : zero(zero), shift(min(-exponent, 31)) {
-    sign = multiplier < 0 ? -1 : 0;
-    multiplier = (multiplier ^ sign) - sign;
-    upper = multiplier >> 11, lower = multiplier & 2047;
-    half = int32_t((1u << shift) >> 1), tie = shift ? -1 : 0;
-  }
-  Ints operator()(Ints x) const {
-    x -= zero;
-    Ints high = x * upper + ((x * lower + 1024) >> 11);
-    return (high + half + ((x >> 31) & tie)) >> shift;
-  }
-};
-
-inline void add(const Step& s, const Job& job) {
-  const Addend first(s.input_zero, s.input_multiplier, s.input_shift);
-  const Addend second(s.second_zero, s.second_multiplier, s.second_shift);
-  const int8_t flip = s.input_flip();
-  auto sum = [=](const int8_t* a, const int8_t* b) {
-    return first(widen(a, flip)) + ((second(widen(b, flip)) ^ second.sign) - second.sign);
-  };
-  int32_t* sums = (int32_t*)job.scratch;
-  for (int64_t at = job.first; at < job.last; at += kStripSums) {
-    const int count = min<int64_t>(kStripSums, job.last - at);
-    const int8_t *a = job.input + at, *b = job.second + at;
-    int i = 0;
-    for (; i + kLanes <= count; i += kLanes) store(sums + i, sum(a + i, b + i));
-    if (i < count) {
-      int8_t rest[2][kLanes] = {};
-      memcpy(rest[0], a + i, count - i);
-      memcpy(rest[1], b + i, count - i);
-      store(sums + i, sum(rest[0], rest[1]));
-    }
-    rescale(s, sums, count, job.output + at);
-  }
 }
 
 template <bool largest>
@@ -117,6 +77,12 @@ inline void pad(const Step& s, const Job& job) {
     memcpy(job.output + row * padded + s.left * s.channels, job.input + (row / s.out_height * s.height + y) * length,
            length);
   }
+}
+
+// One input of a concatenation.
+inline void join(const Step& s, const Job& job) {
+  for (int64_t row = job.first; row < job.last; row++)
+    memcpy(job.output + row * s.out_width + s.left, job.input + row * s.width, s.width);
 }
 
 inline void look_up(const Step& s, const Job& job) {

@@ -4,7 +4,9 @@
 
 namespace qjax {
 
-enum Kind : int32_t { kConvolution, kDepthwise, kAdd, kMaxPool, kAveragePool, kMean, kPad, kTable };
+enum Kind : int32_t {
+  kConvolution, kDepthwise, kAdd, kMaxPool, kAveragePool, kMean, kPad, kTable, kMultiply, kSoftmax, kJoin
+};
 
 // A tensor is in one of the call's buffers or, where `buffer` is negative, at an offset in the arena.
 struct Place {
@@ -20,6 +22,7 @@ struct Description {
   int32_t unsigned_input, unsigned_output;
   int32_t unsigned_weights;  // 0 for int8; else how many int8 terms a weight less its zero point may need
   int32_t in_float64;        // each multiplier and shift are the low and the high word of a float64 factor
+  int32_t second_size, constant_second;
 };
 
 // The start of a step's numbers. A bias, a multiplier and a shift for each output channel follow.

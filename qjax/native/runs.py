@@ -1,0 +1,131 @@
+"""The steps of an operator within a run, where even a cheap one is worth computing to keep the run whole."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from ..definition import Call, Operator, Spec
+from ..fixedpoint.scales import Array
+from ..ops.axes import one_axis
+from ..ops.normalisation import SUM_BITS, exponentials
+from . import operators
+from .operators import is_bytes, plain_step
+from .steps import Kind, Step
+
+TABLES = frozenset(
+    "ABS ELU EXP GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 "  # noqa: SIM905
+    "RSQRT SQRT TANH".split()
+)
+"""Functions of one element. They are looked up in a table that the operator itself fills."""
+
+Constants = Sequence[Array | None]
+"""For each operand, its value. None where it is computed, or absent."""
+
+Steps = list[tuple[Step, tuple[int, ...]]]
+"""Each with the positions of the operands that it reads."""
+
+
+def plan(operator: Operator, call: Call, constants: Constants) -> Callable[[], Steps] | None:
+    """A function that makes the steps of a valid call, or None if the kernels cannot compute it."""
+    computed = [i for i, spec in enumerate(call.inputs) if spec is not None and constants[i] is None]
+    specs = [call.output, *(call.inputs[i] for i in computed)]
+    if not computed or not all(is_bytes(spec) and spec.scale.size == 1 for spec in specs):
+        return None
+    name = operator.name
+    if name in TABLES:
+        return lambda: [(_table(operator, call), (0,))]
+    if any(spec.dtype != call.output.dtype for spec in specs):
+        return None
+    if name in ("ADD", "SUB", "MUL"):
+        return _plan_elementwise(operator, call, constants)
+    if name == "CONCATENATION":
+        return (lambda: _join(call)) if len(computed) == len(constants) and _only_copies(call) else None
+    if computed != [0]:
+        return None
+    # The sum of a longer row can overflow.
+    if name == "SOFTMAX" and call.input.shape and call.input.shape[-1] < 2**SUM_BITS:
+        return lambda: [(_softmax(call), (0,))]
+    one_image = call.input.shape[:1] == (1,)
+    if name == "PAD" and one_image and _pads_height_and_width(call, constants[1:]):
+        return lambda: [(_pad(call, constants[1]), (0,))]
+    if operators.supports(operator, call, *constants[1:]) and (one_image or not name.endswith("_2D")):
+        return lambda: [(operators.describe(operator, call, *constants[1:]), (0,))]
+    return None
+
+
+def _plan_elementwise(operator: Operator, call: Call, constants: Constants) -> Callable[[], Steps] | None:
+    """One operand must be computed and whole. The other must repeat along the leading axes only."""
+    if len(call.inputs) != 2:
+        return None
+    for whole, other in ((0, 1), (1, 0)):
+        if constants[whole] is None and _repeats_in(call.inputs[other], call.inputs[whole]):
+            break
+    else:
+        return None
+
+    def steps() -> Steps:
+        step = operators.elementwise(operator, call, whole)
+        if constants[other] is None:
+            return [(step, (whole, other))]
+        return [(dataclasses.replace(step, weights=constants[other], constant_second=True), (whole,))]
+
+    return steps
+
+
+def _repeats_in(row: Spec | None, whole: Spec | None) -> bool:
+    if row is None or whole is None or not (is_bytes(row) and row.scale.size == 1):
+        return False
+    ends = (tuple(whole.shape[start:]) for start in range(len(whole.shape) + 1))
+    return row.dtype == whole.dtype and any(
+        tuple(row.shape) == (1,) * (len(row.shape) - len(end)) + end for end in ends
+    )
+
+
+def _only_copies(call: Call) -> bool:
+    formats = {(float(spec.scale.item()), spec.zero_point.item()) for spec in (*call.inputs, call.output)}
+    return call["activation"] == "NONE" and (call.output.dtype == np.int8 or len(formats) == 1)
+
+
+def _join(call: Call) -> Steps:
+    axis = one_axis(call["axis"], len(call.input.shape))
+    rows = math.prod(call.input.shape[:axis])
+    widths = [math.prod(spec.shape[axis:]) for spec in call.inputs]
+    return [
+        (Step(Kind.JOIN, (rows, width, 1), (rows, sum(widths), 1), before=(0, sum(widths[:index]))), (index,))
+        for index, width in enumerate(widths)
+    ]
+
+
+def _softmax(call: Call) -> Step:
+    *rows, depth = call.input.shape
+    image = (math.prod(rows), 1, depth)
+    return plain_step(call, Kind.SOFTMAX, image, image, weights=exponentials(call).astype(np.int32))
+
+
+def _pads_height_and_width(call: Call, widths: Constants) -> bool:
+    first = np.asarray(widths[0] if len(widths) == 1 else ())
+    spatial = first.shape == (4, 2) and not first[[0, 3]].any() and first.min() >= 0
+    return bool(spatial and call.input.zero_point == call.output.zero_point)
+
+
+def _pad(call: Call, widths: np.ndarray) -> Step:
+    shape = call.input.shape
+    height, width = (int(size) for size in shape[1:3] + widths[1:3].sum(axis=1))
+    return plain_step(call, Kind.PAD, shape[1:], (height, width, shape[3]), before=tuple(widths[1:3, 0]))
+
+
+def _table(operator: Operator, call: Call) -> Step:
+    every_byte = np.arange(256, dtype=np.uint8).view(call.input.dtype)
+    with (
+        jax.ensure_compile_time_eval(),
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.transfer_guard("allow"),
+    ):
+        table = np.asarray(operator.evaluate(call, every_byte)[0])
+    flat = (math.prod(call.input.shape), 1, 1)
+    return Step(Kind.TABLE, flat, flat, weights=table)
