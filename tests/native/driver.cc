@@ -18,21 +18,26 @@ static __m512i _mm512_cvtepi8_epi32(__m128i bytes) {
 #include <thread>
 #include <vector>
 
+#include "call.h"
 #include "gradient.h"
-#include "program.h"
 
 using namespace qjax;
 using Array = std::vector<char>;
 constexpr int kThreads = 3;
+static std::vector<std::thread> helpers;
 
 static bool read_count(int64_t& count) { return fread(&count, sizeof count, 1, stdin) == 1; }
 
-static void share(Tasks&& tasks) {
-  if (!tasks.prepare()) abort();
-  std::vector<std::thread> helpers;
-  for (int i = 0; i < tasks.helpers(); i++) helpers.emplace_back([&] { tasks.help(); });
-  tasks.lead();
-  for (std::thread& helper : helpers) helper.join();
+// As in XLA's pool, nobody waits for a helper, which may start when the operands are gone.
+static void share(Tasks* tasks) {
+  if (!tasks->prepare()) abort();
+  for (int i = 0; i < tasks->helpers(); i++) {
+    const std::chrono::microseconds delay(helpers.size() % 3 ? 0 : 500 << helpers.size() % 7);
+    tasks->retain();
+    helpers.emplace_back([=] { std::this_thread::sleep_for(delay), tasks->help(), tasks->release(); });
+  }
+  tasks->lead();
+  tasks->release();
 }
 
 int main() {
@@ -50,13 +55,14 @@ int main() {
       const int32_t* numbers = (const int32_t*)at[2];
       const gradient::Operands operands{numbers[0],     numbers[1],    numbers[2],    (float*)at[3], (int8_t*)at[4],
                                         (int8_t*)at[5], (float*)at[6], (float*)at[7], (float*)at[8], (float*)at[9]};
-      share(gradient::Call(*(const Description*)(outline + 1), operands, samples, kThreads));
+      share(new gradient::Call(*(const Description*)(outline + 1), operands, samples, kThreads));
     } else {
       Array program(pack(outline, nullptr, nullptr));
       pack(outline, (const void* const*)&at[2], program.data());
-      share(Call(*(const Program*)program.data(), &at[2 + 2 * outline->steps], samples, kThreads));
+      share(start_call(*(const Program*)program.data(), &at[2 + 2 * outline->steps], samples, kThreads));
     }
     for (size_t i = arrays.size() - results; i < arrays.size(); i++)
       if (!arrays[i].empty()) fwrite(at[i], 1, arrays[i].size(), stdout);
   }
+  for (std::thread& helper : helpers) helper.join();
 }

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from native_cases import FAMILIES, add, backend, convolution, depthwise, network, run_on
 
-from qjax.graph import execute, fusion
+from qjax.graph import Graph, execute, fusion
 from qjax.native import library, operators
 from qjax.native.steps import Link, outline
 from qjax.ops.registry import OPERATORS
@@ -20,13 +20,13 @@ pytestmark = pytest.mark.slow
 
 ARM = ("aarch64-linux-gnu-g++", "-static")
 EMULATED = ("g++", "-DQJAX_EMULATED_INTRINSICS", "-Wno-psabi")
-SANITIZED = ("g++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1")
 BUILDS = {
     "neon-dot": (*ARM, *library.INSTRUCTION_SETS["neon-dot"].flags),
     "neon": (*ARM, *library.INSTRUCTION_SETS["neon"].flags),
     "avx512-vnni": (*EMULATED, "-DQJAX_AVX512_VNNI"),
     "avx-vnni": (*EMULATED, "-DQJAX_AVX_VNNI"),
-    "sanitized": SANITIZED,
+    "address-sanitizer": ("g++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"),
+    "thread-sanitizer": ("g++", "-fsanitize=thread", "-O1"),
 }
 
 
@@ -75,7 +75,11 @@ def backward_cases(rng, kernels, graph, batch=5):
 
 def make_cases(kernels, seeds):
     rng = np.random.default_rng(seeds[0])
-    found = [forward_case(rng, network(rng), 29), forward_case(rng, network(rng, 200, 40), 1)]
+    sizes = [(12, 10, 29), (40, 24, 1), (40, 24, 2), (200, 40, 1)]
+    found = [forward_case(rng, network(rng, side, channels), batch) for side, channels, batch in sizes]
+    large = network(rng, 32, 8)
+    for node in (node for node in large.nodes if node.op.endswith("CONV_2D")):
+        found += backward_cases(rng, kernels, Graph(node.inputs[:1], node.outputs, [node]), 35)
     for seed in seeds:
         for family in FAMILIES:
             graph = family(rng, "uint8" if seed % 4 == 3 else "int8")
@@ -100,7 +104,7 @@ def test_the_results_are_the_same(build, cases, kernels, tmp_path):
         platform.machine() == "x86_64" and Path("/usr/include/simde").is_dir()
     ):
         pytest.skip("no SIMDe headers (Debian's libsimde-dev)")
-    if build == "sanitized":
+    if build.endswith("sanitizer"):
         command += library.INSTRUCTION_SETS[kernels.instruction_set].flags
     driver, source = tmp_path / "driver", Path(__file__).with_name("driver.cc")
     subprocess.run(

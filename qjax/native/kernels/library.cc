@@ -2,8 +2,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "call.h"
 #include "gradient.h"
-#include "program.h"
 #include "xla/ffi/api/c_api.h"
 
 #define QJAX_EXPORT extern "C" __attribute__((visibility("default")))
@@ -93,7 +93,7 @@ XLA_FFI_Error* execute(const XLA_FFI_CallFrame* frame, const Program& program, i
   for (int i = first; i < frame->args.size; i++) buffers[count++] = (char*)argument(frame, i).data;
   for (int i = 0; i < frame->rets.size; i++) buffers[count++] = (char*)result(frame, i);
   const int64_t samples = samples_in(argument(frame, first));
-  return samples ? share(frame, new Call(program, buffers, samples, pool_threads(frame))) : nullptr;
+  return samples ? share(frame, start_call(program, buffers, samples, pool_threads(frame))) : nullptr;
 }
 
 }  // namespace

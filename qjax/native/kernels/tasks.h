@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include <atomic>
+#include <chrono>
 
 #include "step.h"
 
@@ -27,9 +28,12 @@ class Reserve {
   int64_t size_ = 0;
 };
 
-// Threads claim tasks in order. Nobody waits for a task that is unclaimed, so helpers may come late or never.
+// Threads claim tasks. Nobody waits for a task that is unclaimed, so helpers may come late or never.
 class Tasks {
  public:
+  // The least work that is worth waking a thread, in vector operations: a core does a few thousand a microsecond.
+  static constexpr int64_t kThreadWork = 150000;
+
   virtual ~Tasks() = default;
   int helpers() const { return threads_ - 1; }
 
@@ -45,7 +49,7 @@ class Tasks {
 
   // For the others. Until it has claimed a task, a helper must not read the operands, which may be gone.
   void help() {
-    if (next_.load() >= tasks_) return;
+    if (completed() >= tasks_) return;
     if (char* own = memory()) work(own);
   }
 
@@ -56,17 +60,19 @@ class Tasks {
   }
 
  protected:
-  // The least work that is worth waking a thread, in vector operations: a core does a few thousand a microsecond.
-  static constexpr int64_t kThreadWork = 150000;
-
   virtual void work(char* own) = 0;
   virtual void finish() const {}
   int64_t claim() { return next_.fetch_add(1); }
   void complete() { done_.fetch_add(1); }
+  int64_t completed() const { return done_.load(std::memory_order_acquire); }
 
+  // On a busy machine a yield can cost milliseconds, so it comes only after a wait longer than most tasks.
   void wait_for(int64_t count) const {
-    for (int spins = 0; done_.load(std::memory_order_acquire) < count; spins++)
-      if (spins > 4000) sched_yield();
+    using Clock = std::chrono::steady_clock;
+    if (completed() >= count) return;
+    const Clock::time_point patience = Clock::now() + std::chrono::microseconds(200);
+    while (completed() < count)
+      if (Clock::now() > patience) sched_yield();
   }
 
   char* memory() const {
