@@ -40,6 +40,9 @@ CpuForm = Callable[[Any, Levels], Callable[..., Sequence[Array]] | None]
 CPU_FORMS: dict[type, CpuForm] = {}
 """By the kernel's class. `qjax.native` fills it."""
 
+DEFERRED: set[str] = set()
+"""Besides those with weights, the operators whose derivative is a primitive. `qjax.native` fills it."""
+
 
 def make_primitive(name: str) -> Primitive:
     """A primitive that is bound with a `kernel` and `levels=()`."""
@@ -208,10 +211,12 @@ class OperatorKernel:
 
     def defers_gradient(self, tangents: Sequence[Array | None]) -> bool:
         """Whether the derivative is worth a primitive of its own. Under a mesh it is plain JAX."""
-        heavy = self.operator.weights is not None or self.operator.name in ("ADD", "SUB")
-        quantized = self.differentiable and len(self.formats) == 1 and self.formats[0][1].kind in "iu"
-        moves = any(tangent is not None for tangent in tangents)
-        return heavy and quantized and moves and jax.sharding.get_abstract_mesh().empty
+        heavy = self.operator.weights is not None or self.operator.name in DEFERRED
+        if not (heavy and self.differentiable and jax.sharding.get_abstract_mesh().empty):
+            return False
+        (first, *_), ((scale, _), *others) = self.structure.unflatten([True] * len(self.constants))
+        quantized = bool(first.scale and scale) and not others
+        return quantized and any(tangent is not None for tangent in tangents)
 
     def has_real(self, spec: Spec) -> bool:
         return self.differentiable and spec.scale is not None

@@ -1,8 +1,9 @@
 """Optional CPU kernels behind XLA's FFI: a second lowering of the same primitives. See docs/speed.md."""
 
-from ..primitive import CPU_FORMS, Derivative, OperatorKernel
+from ..primitive import CPU_FORMS, DEFERRED, Derivative, OperatorKernel
 from .calls import operator_form
-from .gradients import gradient_form
+from .gradients import OPERATORS, gradient_form
 
 CPU_FORMS[OperatorKernel] = operator_form
 CPU_FORMS[Derivative] = gradient_form
+DEFERRED.update(OPERATORS)

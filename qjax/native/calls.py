@@ -48,7 +48,8 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> Callable[..., Seque
         if not operators.supports(operator, use, *values[count:]):
             return kernel.compute(*leaves)
         step = operators.describe(operator, use, *values[count:])
-        inputs = [jnp.reshape(x, (-1, math.prod(step.input))) for x in values[:count]]
+        sizes = zip(operators.reads(operator, use), (math.prod(step.input), step.second_size), strict=False)
+        inputs = [jnp.reshape(values[index], (-1, size)) for index, size in sizes]
         results = [jax.ShapeDtypeStruct((len(inputs[0]), math.prod(step.output)), use.output.dtype)]
         links, buffers = [Link(step, tuple(range(count)), count)], range(count + 1)
         numbers = step.numbers()

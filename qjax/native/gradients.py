@@ -1,8 +1,9 @@
-"""The backward pass of convolutions and sums, computed by the kernels from the 8-bit activations."""
+"""The backward pass of an operator, computed by the kernels from the 8-bit activations."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,24 @@ import numpy as np
 
 from ..definition import Call, Operator
 from ..fixedpoint.scales import Array
-from ..gradient import clip_tangent
+from ..gradient import clip_tangent, straight_through
 from ..primitive import Derivative, Levels
+from ..qarray import QArray
 from . import library, operators
 from .calls import maps_only_data
 from .chunks import in_chunks
-from .steps import Link, outline
+from .steps import Kind, Link, Step, outline
 
-OPERATORS = ("CONV_2D", "DEPTHWISE_CONV_2D", "ADD", "SUB")
+OPERATORS = frozenset(
+    {
+        "CONV_2D",
+        "DEPTHWISE_CONV_2D",
+        "MAX_POOL_2D",
+        "AVERAGE_POOL_2D",
+        *operators.ELEMENTWISE,
+        *operators.TABLES,
+    }
+)
 
 FEWEST_PIXELS = 4
 """The kernels take one sample at a time. For a smaller image, XLA's product over the batch is faster."""
@@ -53,7 +64,7 @@ def _cotangents(
     if not result.size or not operators.supports(operator, call):
         return None
     step = operators.geometry(operator, call)
-    if step is None or step.output[0] * step.output[1] < FEWEST_PIXELS:
+    if step is None or (operator.weights and step.output[0] * step.output[1] < FEWEST_PIXELS):
         return None
 
     # The position of each leaf among the primitive's operands, or -1 for a constant.
@@ -61,24 +72,10 @@ def _cotangents(
     places, (range_places,) = kernel.structure.unflatten(
         next(positions) if c is None else -1 for c in kernel.constants
     )
-    moves = [place is not None and place.real in derivative.moving for place in (*places, None)]
-    first, second = filter(None, operands[:2])
-    x = first.values.reshape(-1, math.prod(step.input))
-    weights = second.to_float() if count == 1 else np.zeros(1, np.float32)
-    numbers = jnp.stack([call.input.zero_point.reshape(()), *_unclipped(operator, call)]).astype(np.int32)
-    shapes = [
-        x.shape if moves[0] or count == 2 else (0,),
-        weights.shape if moves[1] and count == 1 else (0,),
-        (2 + step.output[2],),
-    ]
-    of_input, of_weights, sums = jax.ffi.ffi_call(
-        kernels.gradient, [jax.ShapeDtypeStruct(s, np.float32) for s in shapes]
-    )(outline([Link(step, (0,), 1)], [0, 1]), numbers, weights, x, result, cotangent.reshape(len(x), -1))
-
-    found = dict(zip(range_places, _range_cotangents(operator, call, sums[:2]), strict=True))
-    terms = [of_input, of_input if operator.name == "ADD" else -of_input]
-    if count == 1:
-        terms[1:] = of_weights * call.input.scale.reshape(()), sums[2:]
+    moves = [place is not None and place.real in derivative.moving for place in places]
+    backward = _Backward(kernels, operator, call, step, operands, result, cotangent)
+    terms, of_range = backward.cotangents(moves)
+    found = dict(zip(range_places, of_range, strict=True))
     for place, term in zip(places, terms, strict=False):
         if place is not None:
             found[place.values if place.scale is None else place.real] = term
@@ -87,6 +84,72 @@ def _cotangents(
         found[index].reshape(shape) if index in found else jnp.zeros(shape, np.float32)
         for index, shape in zip(derivative.moving, shapes, strict=True)
     ]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Backward:
+    """One call of `qjax_gradient`. The classes in kernels/gradient_*.h say what its weights stand for."""
+
+    kernels: library.Library
+    operator: Operator
+    call: Call
+    step: Step
+    operands: Sequence[Any]
+    result: Array
+    cotangent: Array
+
+    def cotangents(self, moves: Sequence[bool]) -> tuple[Sequence[Array], Sequence[Array]]:
+        """Those of the operands, of which only the ones that move are needed, and of the result's range."""
+        call, terms = self.call, []
+        if self.step.kind is Kind.TABLE:
+            return self._of_table()
+        if self.operator.weights:
+            weights = self.operands[1].to_float()
+            of_input, of_weights, sums = self._run(weights, weights.shape if moves[1] else (0,), moves[0])
+            terms = [of_input, of_weights * call.input.scale.reshape(()), sums[2:]]
+        elif self.step.kind is Kind.MULTIPLY:
+            order = operators.reads(self.operator, call)
+            scales = jnp.stack([call.inputs[index].scale.reshape(()) for index in order])
+            *of_factors, sums = self._run(scales, (self.operands[order[1]].values.size,))
+            terms = [of_factors[index] for index in order]
+        else:
+            of_input, _, sums = self._run(np.zeros(1, np.float32), (0,))
+            terms = [of_input, -of_input if self.operator.name == "SUB" else of_input]
+        return terms, _range_cotangents(self.operator, call, sums[:2])
+
+    def _of_table(self) -> tuple[Sequence[Array], Sequence[Array]]:
+        """The operator's own derivative is taken at the 256 inputs, and the kernel looks it up."""
+        call = self.call
+        inputs, results = operators.every_result(self.operator, call)
+        operand = QArray(inputs, call.input.scale.reshape(()), call.input.zero_point.reshape(()))
+
+        def tangent(of_input: Array, *of_range: Any) -> Array:
+            return straight_through(self.operator, call, [operand], [results], [of_input], [of_range])[0]
+
+        ones, one = np.ones(256, np.float32), np.float32(1)
+        pull_back = jax.vjp(tangent, ones, one, one)[1]
+        of_input, by_byte, _ = self._run(pull_back(ones)[0], (256,))
+        return [of_input], pull_back(by_byte)[1:]
+
+    def _run(
+        self, weights: Array, weights_shape: tuple[int, ...], wants_input: bool = True
+    ) -> Sequence[Array]:
+        call, step = self.call, self.step
+        order = operators.reads(self.operator, call)
+        first, second = order[0], order[-1]
+        zeros = (call.inputs[index].zero_point.reshape(()) for index in (first, second))
+        passing = call.output.limits if step.kind is Kind.TABLE else _unclipped(self.operator, call)
+        numbers = jnp.stack([*zeros, *passing]).astype(np.int32)
+        x = self.operands[first].values.reshape(-1, math.prod(step.input))
+        shapes = [x.shape if wants_input else (0,), weights_shape, (2 + step.output[2],)]
+        function = jax.ffi.ffi_call(
+            self.kernels.gradient, [jax.ShapeDtypeStruct(s, np.float32) for s in shapes]
+        )
+        other = self.operands[second].values if step.kind is Kind.MULTIPLY else np.zeros(1, np.int8)
+        described = outline([Link(step, (0,), 1)], [0, 1])
+        return function(
+            described, numbers, weights, x, other, self.result, self.cotangent.reshape(len(x), -1)
+        )
 
 
 def _unclipped(operator: Operator, call: Call) -> tuple[Array, Array]:

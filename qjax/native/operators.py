@@ -16,6 +16,14 @@ from ..ops.reductions import mean_multiplier, resolve_axes
 from ..ops.windows import Window
 from .steps import Kind, Step
 
+TABLES = frozenset(
+    "ABS ELU EXP GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 "  # noqa: SIM905
+    "RSQRT SQRT TANH".split()
+)
+"""Functions of one element. They are looked up in a table that the operator itself fills."""
+
+ELEMENTWISE = ("ADD", "SUB", "MUL")
+
 MOST_GROUPS = 16
 """A grouped convolution runs as a full one with zeros, which pays only while the groups are few."""
 
@@ -25,7 +33,24 @@ LARGEST_TENSOR = 2**28
 
 def data_operands(operator: Operator) -> int:
     """How many operands, from the first, change with each sample."""
-    return 2 if operator.name in ("ADD", "SUB") else 1
+    return 2 if operator.name in ELEMENTWISE else 1
+
+
+def reads(operator: Operator, call: Call) -> tuple[int, ...]:
+    """Those operands, in the order in which the step takes them: one that repeats comes second."""
+    if operator.name not in ELEMENTWISE:
+        return (0,)
+    return (0, 1) if repeats_in(call.inputs[1], call.inputs[0]) else (1, 0)
+
+
+def repeats_in(row: Spec | None, whole: Spec | None) -> bool:
+    """Whether `row` has the shape of `whole`, or broadcasts to it along the leading axes only."""
+    if row is None or whole is None or not (is_bytes(row) and row.scale.size == 1):
+        return False
+    ends = (tuple(whole.shape[start:]) for start in range(len(whole.shape) + 1))
+    return row.dtype == whole.dtype and any(
+        tuple(row.shape) == (1,) * (len(row.shape) - len(end)) + end for end in ends
+    )
 
 
 def has_kernel(operator: Operator) -> bool:
@@ -40,8 +65,12 @@ def supports(operator: Operator, call: Call, *constants: Array) -> bool:
         is_bytes(spec) and spec.scale.size == 1 for spec in (*data, call.output)
     ):
         return False
-    if any(spec.dtype != call.output.dtype or spec.shape != call.input.shape for spec in data):
+    if name in TABLES:
+        return True
+    if any(spec.dtype != call.output.dtype for spec in data):
         return False
+    if name in ELEMENTWISE:
+        return len(data) == 2 and (repeats_in(*data) or repeats_in(*data[::-1]))
     if operator.weights is not None and not (
         len(call.inputs) > 1 and _supports_weights(name, *call.inputs[:2])
     ):
@@ -89,10 +118,17 @@ def describe(operator: Operator, call: Call, *constants: Array) -> Step:
 
 
 def geometry(operator: Operator, call: Call) -> Step | None:
-    """For the backward pass: the step of a sum or of an ungrouped convolution, without its weights."""
+    """The step of a backward pass, without its weights, or None where the kernels have none."""
+    if operator.name in TABLES or operator.name in ELEMENTWISE:
+        sizes = [math.prod(call.inputs[index].shape) for index in reads(operator, call)]
+        kind = (
+            Kind.TABLE if operator.name in TABLES else Kind.MULTIPLY if operator.name == "MUL" else Kind.ADD
+        )
+        if kind is Kind.ADD and sizes[0] != sizes[1]:
+            return None
+        return plain_step(call, kind, (sizes[0], 1, 1), (sizes[0], 1, 1), second_size=sizes[-1])
     if operator.weights is None:
-        flat = (math.prod(call.input.shape), 1, 1)
-        return plain_step(call, Kind.ADD, flat, flat)
+        return _pool(operator, call)
     weights = call.inputs[1].shape
     if weights[3] != call.input.shape[3]:
         return None
@@ -175,8 +211,9 @@ def _dense(operator: Operator, call: Call, weights: Array, bias: Array | None = 
     return plain_step(call, Kind.CONVOLUTION, (rows, 1, depth), (rows, 1, units), **fields)
 
 
-def elementwise(operator: Operator, call: Call, whole: int = 0) -> Step:
+def elementwise(operator: Operator, call: Call, whole: int | None = None) -> Step:
     """The step of ADD, SUB or MUL, whose first input is operand `whole`. The other one may repeat."""
+    whole = reads(operator, call)[0] if whole is None else whole
     first, second = call.inputs[whole], call.inputs[1 - whole]
     flat = (math.prod(first.shape), 1, 1)
     fields = {"second_size": math.prod(second.shape), "second_zero": second.zero_point}
@@ -208,13 +245,34 @@ def _mean(operator: Operator, call: Call, axes: np.ndarray) -> Step:
     return plain_step(call, Kind.MEAN, (rows, count, channels), (rows, 1, channels), **fields)
 
 
+def every_result(operator: Operator, call: Call) -> tuple[np.ndarray, Array]:
+    """For a function of one element: each input in the order of its byte, and its result."""
+    inputs = np.arange(256, dtype=np.uint8).view(call.input.dtype)
+    parts = (part for spec in (call.input, call.output) for part in (spec.scale, spec.zero_point))
+    if namespace(*parts) is not np:
+        return inputs, operator.evaluate(call, inputs)[0]
+    with (
+        jax.ensure_compile_time_eval(),
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.transfer_guard("allow"),
+    ):
+        return inputs, np.asarray(operator.evaluate(call, inputs)[0])
+
+
+def _table(operator: Operator, call: Call) -> Step:
+    flat = (math.prod(call.input.shape), 1, 1)
+    return Step(Kind.TABLE, flat, flat, weights=every_result(operator, call)[1])
+
+
 _DESCRIBE: dict[str, Callable[..., Step]] = {
     "CONV_2D": _convolution,
     "DEPTHWISE_CONV_2D": _depthwise,
     "FULLY_CONNECTED": _dense,
-    "ADD": elementwise,
-    "SUB": elementwise,
     "MAX_POOL_2D": _pool,
     "AVERAGE_POOL_2D": _pool,
     "MEAN": _mean,
+    **dict.fromkeys(ELEMENTWISE, elementwise),
+    **dict.fromkeys(TABLES, _table),
 }

@@ -4,22 +4,15 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
-import jax
 import numpy as np
 
-from ..definition import Call, Operator, Spec
+from ..definition import Call, Operator
 from ..fixedpoint.scales import Array
 from ..ops.axes import one_axis
 from ..ops.normalisation import SUM_BITS, exponentials
 from . import operators
 from .operators import is_bytes, plain_step
 from .steps import Kind, Step
-
-TABLES = frozenset(
-    "ABS ELU EXP GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 "  # noqa: SIM905
-    "RSQRT SQRT TANH".split()
-)
-"""Functions of one element. They are looked up in a table that the operator itself fills."""
 
 Constants = Sequence[Array | None]
 """For each operand, its value. None where it is computed, or absent."""
@@ -35,11 +28,9 @@ def plan(operator: Operator, call: Call, constants: Constants) -> Callable[[], S
     if not computed or not all(is_bytes(spec) and spec.scale.size == 1 for spec in specs):
         return None
     name = operator.name
-    if name in TABLES:
-        return lambda: [(_table(operator, call), (0,))]
-    if any(spec.dtype != call.output.dtype for spec in specs):
+    if name not in operators.TABLES and any(spec.dtype != call.output.dtype for spec in specs):
         return None
-    if name in ("ADD", "SUB", "MUL"):
+    if name in operators.ELEMENTWISE:
         return _plan_elementwise(operator, call, constants)
     if name == "CONCATENATION":
         return (lambda: _join(call)) if len(computed) == len(constants) and _only_copies(call) else None
@@ -61,7 +52,7 @@ def _plan_elementwise(operator: Operator, call: Call, constants: Constants) -> C
     if len(call.inputs) != 2:
         return None
     for whole, other in ((0, 1), (1, 0)):
-        if constants[whole] is None and _repeats_in(call.inputs[other], call.inputs[whole]):
+        if constants[whole] is None and operators.repeats_in(call.inputs[other], call.inputs[whole]):
             break
     else:
         return None
@@ -73,15 +64,6 @@ def _plan_elementwise(operator: Operator, call: Call, constants: Constants) -> C
         return [(dataclasses.replace(step, weights=constants[other], constant_second=True), (whole,))]
 
     return steps
-
-
-def _repeats_in(row: Spec | None, whole: Spec | None) -> bool:
-    if row is None or whole is None or not (is_bytes(row) and row.scale.size == 1):
-        return False
-    ends = (tuple(whole.shape[start:]) for start in range(len(whole.shape) + 1))
-    return row.dtype == whole.dtype and any(
-        tuple(row.shape) == (1,) * (len(row.shape) - len(end)) + end for end in ends
-    )
 
 
 def _only_copies(call: Call) -> bool:
@@ -115,17 +97,3 @@ def _pad(call: Call, widths: np.ndarray) -> Step:
     shape = call.input.shape
     height, width = (int(size) for size in shape[1:3] + widths[1:3].sum(axis=1))
     return plain_step(call, Kind.PAD, shape[1:], (height, width, shape[3]), before=tuple(widths[1:3, 0]))
-
-
-def _table(operator: Operator, call: Call) -> Step:
-    every_byte = np.arange(256, dtype=np.uint8).view(call.input.dtype)
-    with (
-        jax.ensure_compile_time_eval(),
-        jax.enable_x64(True),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.transfer_guard("allow"),
-    ):
-        table = np.asarray(operator.evaluate(call, every_byte)[0])
-    flat = (math.prod(call.input.shape), 1, 1)
-    return Step(Kind.TABLE, flat, flat, weights=table)

@@ -134,6 +134,24 @@ def mean(rng, dtype):
     return single_operator("MEAN", [x, axes], output, keep_dims=bool(rng.integers(2)))
 
 
+def product(rng, dtype):
+    """Of an image and another, a row or a scalar, on either side."""
+    x = image(rng, dtype)
+    kept = pick(rng, (0, 1, 1, 3))
+    y = Tensor("y", (1,) * (4 - kept) + x.shape[4 - kept :], *random_format(rng, dtype))
+    output = (x.dtype, 100 * x.scale * y.scale * pick(rng, (0.3, 1)), random_format(rng, dtype)[2])
+    return single_operator("MUL", pick(rng, ([x, y], [y, x])), output, activation=activation(rng))
+
+
+def function(rng, dtype, op=None):
+    op = op or pick(rng, ("HARD_SWISH", "LEAKY_RELU", "QUANTIZE", "RELU6"))
+    x = Tensor("x", image(rng, dtype).shape, *random_format(rng, dtype, 0.02, 0.06))
+    if op in ("LOG", "SQRT", "RSQRT"):
+        x = Tensor("x", x.shape, x.dtype, x.scale, np.iinfo(dtype).min)
+    fixed = {"LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
+    return single_operator(op, [x], (x.dtype, *fixed.get(op, random_format(rng, dtype, 0.01, 0.04)[1:])))
+
+
 def in_a_run(graph):
     """The graph behind a pooling that changes nothing, since the kernels never take its operator alone."""
     x = graph.inputs[0]
@@ -173,7 +191,8 @@ def join(rng, dtype):
     return in_a_run(single_operator("CONCATENATION", parts, like, axis=axis))
 
 
-FAMILIES = (convolution, depthwise, dense, add, pool, mean, broadcast, softmax, join)
+WITH_GRADIENTS = (convolution, depthwise, add, product, function, pool)
+FAMILIES = (*WITH_GRADIENTS, dense, mean, broadcast, softmax, join)
 
 
 def network(rng, side=12, channels=10):

@@ -8,11 +8,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from native_cases import FAMILIES, add, backend, convolution, depthwise, network, run_on
+from native_cases import FAMILIES, WITH_GRADIENTS, backend, network, run_on
 
 from qjax.graph import Graph, execute, fusion
 from qjax.native import library, operators
-from qjax.native.steps import Link, outline
+from qjax.native.steps import Kind, Link, outline
 from qjax.ops.registry import OPERATORS
 from support.graphs import random_inputs, random_values
 
@@ -54,22 +54,15 @@ def backward_cases(rng, kernels, graph, batch=5):
     step = operators.geometry(OPERATORS[node.op], fusion.call_of(node, "tflm"))
     if step is None:
         return
-    x, y = (random_values(rng, (batch, t.size), t.dtype) for t in (node.inputs[0], node.output))
-    weights = (
-        np.zeros(0, np.float32) if node.op == "ADD" else random_values(rng, node.inputs[1].shape, np.float32)
-    )
-    numbers = np.array([step.input_zero, 3, 126], np.int32)
-    arrays = [
-        outline([Link(step, (0,), 1)], [0, 1]),
-        numbers,
-        weights,
-        x,
-        y,
-        random_values(rng, y.shape, np.float32),
-    ]
-    shapes = [
-        jax.ShapeDtypeStruct(shape, np.float32) for shape in (x.shape, weights.shape, (2 + step.output[2],))
-    ]
+    shapes = {Kind.MULTIPLY: ((2,), (batch, step.second_size)), Kind.TABLE: ((256,), (256,))}
+    of_weights = [node.inputs[1].shape if node.op.endswith("CONV_2D") else (0,)] * 2
+    weights, weights_result = shapes.get(step.kind, of_weights)
+    sizes = (np.prod(step.input), step.second_size, node.output.size)
+    x, second, y = (random_values(rng, (batch, size), node.output.dtype) for size in sizes)
+    numbers = np.array([step.input_zero, 7, 3, 126], np.int32)
+    arrays = [outline([Link(step, (0,), 1)], [0, 1]), numbers, random_values(rng, weights, np.float32)]
+    arrays += [x, second, y, random_values(rng, y.shape, np.float32)]
+    shapes = [jax.ShapeDtypeStruct(s, np.float32) for s in (x.shape, weights_result, (2 + step.output[2],))]
     yield message(1, batch, arrays, jax.ffi.ffi_call(kernels.gradient, shapes)(*arrays))
 
 
@@ -84,7 +77,7 @@ def make_cases(kernels, seeds):
         for family in FAMILIES:
             graph = family(rng, "uint8" if seed % 4 == 3 else "int8")
             found.append(forward_case(rng, graph, 3))
-            if family in (convolution, depthwise, add):
+            if family in WITH_GRADIENTS:
                 found += backward_cases(rng, kernels, graph)
     return found
 

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from native_cases import add, backend, convolution, depthwise
+from native_cases import WITH_GRADIENTS, backend, function
 
 from qjax.graph import Tensor
+from qjax.native.operators import TABLES
 from qjax.ops.registry import OPERATORS
 from qjax.primitive import bind
 from qjax.qarray import QArray
@@ -17,10 +18,10 @@ from support.graphs import random_inputs, random_values, single_operator
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
-def trainable(rng, graph, batch=3):
+def trainable(rng, graph, batch=3, given=None):
     """The node as a function of real values and of its result's range, and a point at which to call it."""
     (node,) = graph.nodes
-    inputs = dict(zip(graph.inputs, random_inputs(rng, graph, batch), strict=True))
+    inputs = dict(zip(graph.inputs, given or random_inputs(rng, graph, batch), strict=True))
     integers = [inputs[t][:, None] if t in inputs else t.data for t in node.inputs]
     direction = rng.standard_normal((batch, *node.output.shape)).astype(np.float32)
 
@@ -55,15 +56,34 @@ def gradients(name, loss, point, instruction_set=""):
         return lowered.compile()(point), lowered.as_text()
 
 
-@pytest.mark.parametrize("family", [convolution, depthwise, add])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
-def test_integers_and_gradients_are_those_of_xla(rng, family, seed):
-    loss, point = trainable(rng, family(rng, "uint8" if seed % 4 == 3 else "int8"))
+def assert_as_in_xla(loss, point):
+    """Returns the text of the native program."""
     (expected, expected_integers), _ = gradients("xla", loss, point)
     (actual, integers), text = gradients("native", loss, point)
     assert "qjax_pack_and_run" in text
     np.testing.assert_array_equal(integers, expected_integers)
     assert_close(actual, expected)
+    return text
+
+
+@pytest.mark.parametrize("family", WITH_GRADIENTS)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+def test_integers_and_gradients_are_those_of_xla(rng, family, seed):
+    assert_as_in_xla(*trainable(rng, family(rng, "uint8" if seed % 4 == 3 else "int8")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", sorted(TABLES))
+def test_the_gradient_of_each_table(rng, op):
+    assert "qjax_gradient" in assert_as_in_xla(*trainable(rng, function(rng, "int8", op)))
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_the_first_of_equal_maxima_takes_the_gradient(rng, padding):
+    x = Tensor("x", (1, 7, 6, 11), np.int8, 0.1, 0)
+    graph = single_operator("MAX_POOL_2D", [x], (np.int8, 0.1, 0), window=(3, 3), padding=padding)
+    few_values = rng.integers(-1, 2, (3, 7, 6, 11), np.int8)
+    assert "qjax_gradient" in assert_as_in_xla(*trainable(rng, graph, given=[few_values]))
 
 
 def same_padded(rng, batch=3, side=6):

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "call.h"
-#include "gradient.h"
+#include "gradient_simple.h"
 #include "xla/ffi/api/c_api.h"
 
 #define QJAX_EXPORT extern "C" __attribute__((visibility("default")))
@@ -126,12 +126,11 @@ QJAX_EXPORT XLA_FFI_Error* qjax_pack_and_run(XLA_FFI_CallFrame* frame) {
 QJAX_EXPORT XLA_FFI_Error* qjax_gradient(XLA_FFI_CallFrame* frame) {
   if (answered_query(frame)) return nullptr;
   const Description& step = *(const Description*)((const Outline*)argument(frame, 0).data + 1);
-  const int32_t* numbers = (const int32_t*)argument(frame, 1).data;
-  const gradient::Operands operands{numbers[0], numbers[1], numbers[2],
-                                    (const float*)argument(frame, 2).data, (const int8_t*)argument(frame, 3).data,
-                                    (const int8_t*)argument(frame, 4).data, (const float*)argument(frame, 5).data,
-                                    (float*)result(frame, 0), (float*)result(frame, 1), (float*)result(frame, 2)};
-  return share(frame, new gradient::Call(step, operands, samples_in(argument(frame, 5)), pool_threads(frame)));
+  auto bytes = [=](int index) { return (const int8_t*)argument(frame, index).data; };
+  const gradient::Operands operands{
+      *(const gradient::Numbers*)bytes(1), (const float*)bytes(2), bytes(3), bytes(4), bytes(5), (const float*)bytes(6),
+      (float*)result(frame, 0), (float*)result(frame, 1), (float*)result(frame, 2)};
+  return share(frame, gradient::start_call(step, operands, samples_in(argument(frame, 6)), pool_threads(frame)));
 }
 
 // Runs only the innermost loop of a convolution, on data that never leaves the first-level cache, and returns
