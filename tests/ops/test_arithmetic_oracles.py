@@ -8,8 +8,10 @@ import jax
 import numpy as np
 import pytest
 
+from qjax.graph import Tensor
 from support import oracles
 from support.arithmetic import Draw, as_arguments, run_as_training, side_by_side
+from support.graphs import single_operator
 from support.references import ONLY_ON_THE_NPU, USES, in_litert, in_tflm
 
 WITH_A_RUNTIME = [use for use in USES if use not in ONLY_ON_THE_NPU]
@@ -86,6 +88,16 @@ def test_frozen_graph_equals_the_runtime(rng, use):
 )
 def test_traced_scales_equal_the_runtime(rng, use):
     compare(rng, [use], 1, traced=True)
+
+
+@pytest.mark.filterwarnings("error:Explicitly requested dtype")
+@pytest.mark.parametrize("approximate", [False, True])
+def test_both_forms_of_gelu_with_traced_scales(approximate):
+    x = Tensor("x", (1, 256), np.int8, 0.03, -5)
+    graph = single_operator("GELU", [x], (np.int8, 0.016, -110), approximate=approximate)
+    every = np.arange(-128, 128, dtype=np.int8)[None]
+    actual = jax.jit(functools.partial(run_as_training, graph))(as_arguments(graph), every)
+    assert_same(graph, actual, oracles.litert(graph, every))
 
 
 @pytest.mark.slow
