@@ -15,7 +15,7 @@ from jax import lax
 from ..fixedpoint.scales import Array
 from ..primitive import Derivative
 
-CHUNK_ELEMENTS = 2**17
+CHUNK_ELEMENTS = 2**16
 
 
 def in_chunks(derivative: Derivative, *operands: Array) -> Sequence[Array]:
@@ -45,6 +45,10 @@ def in_chunks(derivative: Derivative, *operands: Array) -> Sequence[Array]:
             for total, result, own in zip(totals, results, per_sample, strict=True)
         ]
 
-    return lax.fori_loop(
-        0, batch // size, add_chunk, [jnp.zeros(t.shape, t.dtype) for t in derivative.tangents]
-    )
+    # Any filling serves where each sample is overwritten. XLA would allocate plain zeros when the step starts.
+    filling = cotangent.ravel()[0]
+    totals = [
+        jnp.full(tangent.shape, filling if own else 0, tangent.dtype)
+        for tangent, own in zip(derivative.tangents, per_sample, strict=True)
+    ]
+    return lax.fori_loop(0, batch // size, add_chunk, totals)

@@ -32,11 +32,30 @@ def _groups(x: Array, weights: Array) -> int:
     return groups
 
 
+def _products_then_shifts(window: Window, x: Array, weights: Array) -> Array:
+    """At stride 1. In this order both gradients are one product each, with the same patches of the cotangent."""
+    # With the weights transposed, XLA takes ten times as long over their gradient.
+    rows = jnp.transpose(weights, (1, 2, 0, 3)).reshape(-1, x.shape[3])
+    total = lax.dot_general(x, rows, (((3,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
+    for axis, size, step, output, (before, _) in zip(
+        (1, 2), window.size, window.dilation, window.output, window.padding, strict=True
+    ):
+        shifted = []
+        for index, part in enumerate(jnp.split(total, size, axis=3)):
+            widths, start = [(0, 0, 0)] * 4, before - index * step
+            widths[axis] = (start, output - start - part.shape[axis], 0)
+            shifted.append(lax.pad(part, part.dtype.type(0), widths))
+        total = functools.reduce(operator.add, shifted)
+    return total
+
+
 def _conv_real(call: Call, x: Array, weights: Array, bias: Array | None = None) -> Array:
     window = Window.of(call, x, weights.shape[1:3])
     groups = _groups(x, weights)
     # On a CPU, XLA's gradients of matrix products are several times as fast as those of its convolution.
     if groups == 1 and (window.size == (1, 1) or (call.quantized and jax.default_backend() == "cpu")):
+        if window.size != (1, 1) == tuple(window.stride) and len(weights) <= 2 * x.shape[3]:
+            return _plus(_products_then_shifts(window, x, weights), bias)
         rows = jnp.reshape(weights, (*weights.shape[:2], -1))
         products = (
             jnp.matmul(patches, rows[:, i].T, precision=lax.Precision.HIGHEST)

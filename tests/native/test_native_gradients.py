@@ -78,6 +78,17 @@ def test_the_gradient_of_each_table(rng, op):
     assert "qjax_gradient" in assert_as_in_xla(*trainable(rng, function(rng, "int8", op)))
 
 
+@pytest.mark.parametrize(
+    ("image", "size", "dilation", "padding"),
+    [((6, 5), (2, 3), (1, 1), "SAME"), ((9, 7), (3, 2), (2, 3), "VALID"), ((2, 2), (7, 1), (3, 1), "SAME")],
+)
+def test_stride_one_has_its_own_form_in_xla(rng, image, size, dilation, padding):
+    x = Tensor("x", (1, *image, 5), np.int8, 0.05, -3)
+    weights = Tensor.constant("w", random_values(rng, (3, *size, 5), np.int8), scale=np.full(3, 0.01))
+    graph = single_operator("CONV_2D", [x, weights], (np.int8, 0.2, 0), dilation=dilation, padding=padding)
+    assert "qjax_gradient" in assert_as_in_xla(*trainable(rng, graph))
+
+
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])
 def test_the_first_of_equal_maxima_takes_the_gradient(rng, padding):
     x = Tensor("x", (1, 7, 6, 11), np.int8, 0.1, 0)
