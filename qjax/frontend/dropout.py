@@ -12,6 +12,8 @@ from .views import View
 class Drop:
     rate: float
     mask_shape: Shape
+    place: str
+    """The user's line."""
 
     def beneath(self, x: Term) -> tuple[Term, "Drop"]:
         """The same dropout before the reshapes and transposes that end `x`, since those get merged."""
@@ -24,7 +26,7 @@ class Drop:
             mask = inner.shape
         else:
             return x, self
-        return Drop(self.rate, mask).beneath(inner)
+        return Drop(self.rate, mask, self.place).beneath(inner)
 
     def on(self, view: View) -> Dropout:
         """The same decisions, over the axes of the tensor behind a view."""
@@ -39,7 +41,7 @@ class Drop:
         return Dropout(view.tensor.name, self.rate, tuple(shape))
 
 
-def as_dropout(primitive: str, args: Sequence[Term]) -> tuple[Term, Drop] | None:
+def as_dropout(primitive: str, args: Sequence[Term], place: str) -> tuple[Term, Drop] | None:
     """The term that an equation drops values from, if it selects or multiplies by a Bernoulli mask."""
     if primitive not in ("select_n", "mul") or sum(arg.live for arg in args) != 1:
         return None
@@ -56,4 +58,4 @@ def as_dropout(primitive: str, args: Sequence[Term]) -> tuple[Term, Drop] | None
         if scaled.op not in ("div", "mul"):
             return None
         x = reshape(next(arg for arg in scaled.args if arg.live), x.shape)
-    return x, Drop(round(1 - keep, 6), unexpanded(mask).shape)
+    return x, Drop(round(1 - keep, 6), unexpanded(mask).shape, place)

@@ -44,7 +44,7 @@ class _Equation:
 
 class Reader:
     def __init__(self, skip_dropout: bool = False) -> None:
-        self.dropped: dict[Term, Drop] | None = {} if skip_dropout else None
+        self.dropped: list[tuple[Term, Drop]] | None = [] if skip_dropout else None
         """The terms that a dropout acts on."""
         self.low_precision = False
         """The model computes in a float type narrower than float32."""
@@ -79,9 +79,9 @@ class Reader:
         name, params = equation.primitive.name, equation.params
         trains = any(arg.leaves for arg in args) and not any(arg.live for arg in args)
         results: list[Term] | None
-        if self.dropped is not None and (dropout := as_dropout(name, args)) is not None:
+        if self.dropped is not None and (dropout := as_dropout(name, args, source)) is not None:
             x, drop = dropout
-            self.dropped.update([drop.beneath(x)])
+            self.dropped.append(drop.beneath(x))
             return [x]
         if name in _CALLS or (name in _CUSTOM_GRADIENTS and not trains):
             body = next(params[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in params)

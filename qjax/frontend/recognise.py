@@ -1,5 +1,6 @@
 """From a user's model to a float graph that computes the same."""
 
+import collections
 import contextlib
 from collections.abc import Sequence
 from typing import Any
@@ -56,7 +57,7 @@ def _recognised(
     reader = Reader(skip_dropout)
     outputs = reader.read(jaxpr, [*leaf_terms, *input_terms], caller)
     _require_outputs(outputs, results, caller)
-    program, input_terms = _with_real_inputs(Program(outputs, reader.dropped or {}), input_terms)
+    program, input_terms = _with_real_inputs(Program(outputs, dict(reader.dropped or ())), input_terms)
     program = simplify(program, statistics.layers, reader.low_precision)
 
     b = Builder(lambda term: _layer_of(model, term))
@@ -69,6 +70,10 @@ def _recognised(
 
     masks = [index for index, term in enumerate(input_terms) if term.params.get("binary")]
     verify(built.graph, flat_function(model, forward, inputs), leaves, inputs, masks, reader.low_precision)
+    placed = {term: drop for term, drop in program.marks.items() if term in b.views}
+    used = set(live_terms(outputs))
+    lost = collections.Counter(drop.place for term, drop in reader.dropped or () if term in used)
+    lost -= collections.Counter(drop.place for drop in placed.values())
     return Recognised(
         graph=built.graph,
         params=model.filled(model.params),
@@ -78,7 +83,8 @@ def _recognised(
         in_tree=inputs.tree,
         out_tree=jax.tree.structure(results),
         normalisations=tuple(statistics.normalisations(b, built.operand_names)),
-        dropouts=tuple(drop.on(b.views[term]) for term, drop in program.marks.items() if term in b.views),
+        dropouts=tuple(drop.on(b.views[term]) for term, drop in placed.items()),
+        lost_dropouts=tuple(lost),
     )
 
 

@@ -56,3 +56,5 @@ class Recognised:
     out_tree: Any
     normalisations: tuple[Normalisation, ...] = ()
     dropouts: tuple[Dropout, ...] = ()
+    lost_dropouts: tuple[str, ...] = ()
+    """The user's line of each dropout that has no tensor of its own to act on."""

@@ -1,6 +1,7 @@
 """The forward pass of training from scratch: BatchNorm on the batch's statistics, dropout, moving ranges."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..errors import QjaxError
+from ..errors import QjaxError, QjaxWarning
 from ..fixedpoint.scales import Array
 from ..frontend.recognised import Dropout, Normalisation, Recognised
 from ..graph import Node, Tensor
@@ -34,6 +35,14 @@ def run_live(
     """The dequantized taps for a batch, and the statistics after it."""
     if source.normalisations and any("input_gain" in entry for entry in params["ranges"].values()):
         raise QjaxError("equalised layers need BatchNorm's frozen statistics: calibrate without equalisation")
+    names = {tensor.name for tensor in plan.graph.tensors}
+    for place in (*source.lost_dropouts, *(d.tensor for d in source.dropouts if d.tensor not in names)):
+        warnings.warn(
+            f"{place}  this dropout is left out: what it acts on is merged into the next step, or has another one\n"
+            "  fix: put one dropout just before the next layer with weights",
+            QjaxWarning,
+            stacklevel=2,
+        )
 
     def one_sample(*sample: Array) -> tuple[list[Array], dict[str, Any]]:
         run = _LivePass(
