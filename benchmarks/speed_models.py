@@ -1,4 +1,4 @@
-"""MLPerf Tiny's keyword-spotting and image models, as ordinary Flax modules."""
+"""MLPerf Tiny's keyword-spotting and image models, and two of other families, as ordinary Flax modules."""
 
 import jax
 from flax import nnx
@@ -57,6 +57,53 @@ class ResNet8(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = nnx.relu(self.stem(x))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x.mean(axis=(1, 2)))
+
+
+class PooledCNN(nnx.Module):
+    input_shape, classes = (32, 32, 3), 10
+
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        self.layers = nnx.List([ConvBlock(*widths, (3, 3), rngs) for widths in ((3, 32), (32, 64), (64, 64))])
+        self.head = nnx.Linear(4 * 4 * 64, self.classes, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for layer in self.layers:
+            x = nnx.max_pool(nnx.relu(layer(x)), (2, 2), (2, 2))
+        return self.head(x.reshape(len(x), -1))
+
+
+class Bottleneck(nnx.Module):
+    """MobileNetV3's block, with hard-swish and squeeze-and-excite."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
+        wide = 4 * inputs
+        self.expand = ConvBlock(inputs, wide, (1, 1), rngs)
+        self.filter = ConvBlock(wide, wide, (3, 3), rngs, feature_group_count=wide, strides=stride)
+        self.squeeze, self.excite = nnx.Linear(wide, inputs, rngs=rngs), nnx.Linear(inputs, wide, rngs=rngs)
+        self.project = ConvBlock(wide, outputs, (1, 1), rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = nnx.hard_swish(self.filter(nnx.hard_swish(self.expand(x))))
+        gate = nnx.hard_sigmoid(self.excite(nnx.relu(self.squeeze(y.mean(axis=(1, 2))))))
+        y = self.project(y * gate[:, None, None])
+        return x + y if x.shape == y.shape else y
+
+
+class Bottlenecks(nnx.Module):
+    input_shape, classes = (32, 32, 3), 10
+
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        self.stem = ConvBlock(3, 16, (3, 3), rngs)
+        self.blocks = nnx.List(
+            [Bottleneck(*sizes, rngs) for sizes in ((16, 24, 2), (24, 24, 1), (24, 32, 2))]
+        )
+        self.head = nnx.Linear(32, self.classes, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nnx.relu6(self.stem(x))
         for block in self.blocks:
             x = block(x)
         return self.head(x.mean(axis=(1, 2)))

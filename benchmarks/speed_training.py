@@ -8,13 +8,19 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
-from speed_models import DSCNN, ResNet8
+from speed_models import DSCNN, Bottlenecks, PooledCNN, ResNet8
 from speed_timing import heading, in_turns, milliseconds, row, spread
 
 import qjax
 from qjax import training
 
-MODELS = {"DS-CNN": (DSCNN, 0.5), "ResNet-8": (ResNet8, 1.1)}
+MODELS = {
+    "DS-CNN": DSCNN,
+    "ResNet-8": ResNet8,
+    "CNN with max pooling": PooledCNN,
+    "MobileNetV3 blocks": Bottlenecks,
+}
+TARGETS = {"DS-CNN": 0.5, "ResNet-8": 1.1}
 
 
 class Compiled:
@@ -59,7 +65,7 @@ def under_qwix(model: Any, x: np.ndarray) -> Any:
 @functools.cache
 def prepared(name: str) -> tuple[Any, Any, Any, Compiled]:
     """The float model, its net and calibrated parameters, and their step at batch 64."""
-    model = MODELS[name][0](nnx.Rngs(0))
+    model = MODELS[name](nnx.Rngs(0))
     model.eval()
     x, y = data(model, 64)
     net = qjax.trace(model, x[:1])
@@ -70,19 +76,19 @@ def prepared(name: str) -> tuple[Any, Any, Any, Compiled]:
 def against_float() -> None:
     times = ("qjax, ms", "Float, ms", "Qwix, ms", "Time over float's", "Target", "Time over Qwix's")
     heading("A training step at batch 64", "Model", *times, "qjax, MB", "Float, MB", "Qwix, MB")
-    for name, (_, target) in MODELS.items():
+    for name in MODELS:
         model, _, _, ours = prepared(name)
         x, y = data(model, 64)
         steps = {"qjax": ours, "float": flax_step(model, x, y), "qwix": flax_step(under_qwix(model, x), x, y)}
         seconds = in_turns(steps, 5)
         over_float, over_qwix = (spread(seconds["qjax"] / seconds[peer]) for peer in ("float", "qwix"))
         memory = (f"{compiled.memory / 1e6:.0f}" for compiled in steps.values())
-        row(name, *map(milliseconds, seconds.values()), over_float, target, over_qwix, *memory)
+        row(name, *map(milliseconds, seconds.values()), over_float, TARGETS.get(name, ""), over_qwix, *memory)
 
 
 def scaling() -> None:
     heading("Batch 640 over batch 64 (target 11)", "Model", "Work", "Time", "Memory")
-    for name in MODELS:
+    for name in TARGETS:
         model, net, params, small_step = prepared(name)
         x, y = data(model, 640)
         graph = net.freeze(params)

@@ -93,7 +93,7 @@ def _pads_height_and_width(call: Call, widths: Constants) -> bool:
     return bool(spatial and call.input.zero_point == call.output.zero_point)
 
 
-def _pad(call: Call, widths: np.ndarray) -> Step:
+def _pad(call: Call, widths: Array) -> Step:
     shape = call.input.shape
     height, width = (int(size) for size in shape[1:3] + widths[1:3].sum(axis=1))
     return plain_step(call, Kind.PAD, shape[1:], (height, width, shape[3]), before=tuple(widths[1:3, 0]))
