@@ -40,7 +40,8 @@ def random_batch(graph: Graph, batch: int) -> np.ndarray:
 
 def ours(graph: Graph, x: np.ndarray, backend: str | None = None) -> Callable[[], np.ndarray]:
     function = jax.jit(graph.replace())
-    with mock.patch.dict(os.environ, {"QJAX_BACKEND": backend} if backend else {}):
+    # Only Python sees the change. XLA's threads read the real environment, and crash if it changes under them.
+    with mock.patch.object(os, "environ", {**os.environ, "QJAX_BACKEND": backend or library.backend()}):
         function(x)
     return lambda: np.asarray(function(x))
 

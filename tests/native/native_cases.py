@@ -1,22 +1,17 @@
 """Random operators with odd sizes and extreme values, for every native path."""
 
-import contextlib
-import os
-from unittest import mock
-
 import jax
 import numpy as np
 
 from qjax.graph import Graph, Node, Tensor
 from support.graphs import indices, random_format, random_values, single_operator
+from support.settings import environment
 
 CHANNELS = (1, 2, 3, 4, 5, 8, 13, 16, 24, 33, 64, 70)
 
 
-@contextlib.contextmanager
 def backend(name, instruction_set=""):
-    with mock.patch.dict(os.environ, QJAX_BACKEND=name, QJAX_INSTRUCTION_SET=instruction_set):
-        yield
+    return environment(QJAX_BACKEND=name, QJAX_INSTRUCTION_SET=instruction_set)
 
 
 def run_on(name, graph, *inputs, instruction_set=""):

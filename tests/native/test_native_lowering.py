@@ -1,5 +1,6 @@
 """When the kernels are used, and that JAX's transformations do not notice them."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import qjax
 from qjax.native import library
 from support.graphs import random_inputs
 from support.oracles import assert_equal
+from support.settings import environment
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +65,14 @@ def test_an_export_never_calls_the_kernels(case):
     assert "custom_call" not in jax.export.export(jax.jit(graph))(x).mlir_module()
 
 
+def test_choosing_a_backend_leaves_the_environment_that_xla_reads_alone():
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    before = getenv(b"QJAX_INSTRUCTION_SET")
+    with backend("native", "changed"):
+        assert getenv(b"QJAX_INSTRUCTION_SET") == before
+
+
 def test_unknown_settings_are_errors(case):
     graph, x, _ = case
     with backend("fast"), pytest.raises(qjax.QjaxError, match="QJAX_BACKEND is 'fast'"):
@@ -83,23 +93,26 @@ def fresh_process():
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_without_a_compiler_xla_is_used_after_one_warning(compiler, fresh_process, monkeypatch):
-    monkeypatch.setenv("CXX", compiler)
-    with backend(""), pytest.warns(qjax.QjaxWarning, match=f"{compiler}.*Using XLA") as warnings:
+def test_without_a_compiler_xla_is_used_after_one_warning(compiler, fresh_process):
+    with (
+        environment(CXX=compiler),
+        backend(""),
+        pytest.warns(qjax.QjaxWarning, match=f"{compiler}.*Using XLA") as warnings,
+    ):
         assert library.selected() is None
         assert library.selected() is None
     assert len(warnings) == 1
-    with pytest.raises(qjax.QjaxError, match=compiler):
+    with environment(CXX=compiler), pytest.raises(qjax.QjaxError, match=compiler):
         library.selected()
 
 
 @pytest.mark.slow
 def test_processes_that_start_together_share_one_build(kernels, tmp_path):
     command = [sys.executable, "-c", "from qjax.native import library; library.load()"]
-    environment = {**os.environ, "QJAX_CACHE_DIR": str(tmp_path)}
-    processes = [subprocess.Popen(command, env=environment) for _ in range(3)]
+    variables = {**os.environ, "QJAX_CACHE_DIR": str(tmp_path)}
+    processes = [subprocess.Popen(command, env=variables) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
     (built,) = (path for path in tmp_path.iterdir() if path.name != "lock")
     built.write_bytes(b"damaged")
-    subprocess.run(command, env=environment, check=True)
+    subprocess.run(command, env=variables, check=True)
     assert built.stat().st_size > 1000

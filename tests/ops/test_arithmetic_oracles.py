@@ -13,6 +13,7 @@ from support import oracles
 from support.arithmetic import Draw, as_arguments, run_as_training, side_by_side
 from support.graphs import single_operator
 from support.references import ONLY_ON_THE_NPU, USES, in_litert, in_tflm
+from support.settings import environment
 
 WITH_A_RUNTIME = [use for use in USES if use not in ONLY_ON_THE_NPU]
 WITH_SCALES = [(op, signature) for op, signature in WITH_A_RUNTIME if re.search(r"int(8|16)", signature)]
@@ -22,9 +23,10 @@ WITH_GEOMETRY = {op for op, _ in USES if re.search("CONV|POOL|RESIZE|MATMUL|CONN
 
 
 @pytest.fixture(autouse=True)
-def xla_backend(monkeypatch):
+def xla_backend():
     """These tests are of the definitions. The native kernels are held to them elsewhere."""
-    monkeypatch.setenv("QJAX_BACKEND", "xla")
+    with environment(QJAX_BACKEND="xla"):
+        yield
 
 
 def references(op, signature):

@@ -14,11 +14,12 @@ from support import arm_nn_depthwise
 from support.arithmetic import as_arguments, run_as_training
 from support.graphs import indices, random_values
 from support.oracles import assert_equal, litert, tflm
+from support.settings import environment
 
 NPU = "ethos-u55-128"
 
 
-def assert_every_way_gives(expected, graph, x, monkeypatch, tmp_path):
+def assert_every_way_gives(expected, graph, x, tmp_path):
     path = tmp_path / "model.tflite"
     export.save(graph, path)
     assert_equal(litert(path, x), expected)
@@ -29,8 +30,8 @@ def assert_every_way_gives(expected, graph, x, monkeypatch, tmp_path):
     with jax.disable_jit():
         assert_equal(graph(x), expected)
     for backend in ("xla", ""):
-        monkeypatch.setenv("QJAX_BACKEND", backend)
-        assert_equal(jax.jit(export.load(path))(x), expected)
+        with environment(QJAX_BACKEND=backend):
+            assert_equal(jax.jit(export.load(path))(x), expected)
     assert_equal(jax.jit(functools.partial(run_as_training, graph))(as_arguments(graph), x), expected)
 
 
@@ -41,7 +42,7 @@ def assert_on_the_npu(graph, *targets):
 
 
 @pytest.mark.parametrize("name", ["FLOAT32_VALID_RELU", "UINT8_SAME", "INT8_PER_CHANNEL_SAME"])
-def test_depthwise_convolution(name, monkeypatch, tmp_path):
+def test_depthwise_convolution(name, tmp_path):
     case = getattr(arm_nn_depthwise, name)
     scale, values, expected = case.get("weight_scale"), case["input"], case["output"]
     x = Tensor("x", values.shape, values.dtype, scale and 1.0)
@@ -49,7 +50,7 @@ def test_depthwise_convolution(name, monkeypatch, tmp_path):
     bias = Tensor.constant("bias", case["bias"], scale=scale)
     y = Tensor("y", expected.shape, expected.dtype, case.get("output_scale"))
     graph = Graph([x], [y], [Node("DEPTHWISE_CONV_2D", [x, weights, bias], [y], case["attrs"])])
-    assert_every_way_gives(expected, graph, values, monkeypatch, tmp_path)
+    assert_every_way_gives(expected, graph, values, tmp_path)
 
 
 def in_float(op, shape, source, target):
@@ -60,7 +61,7 @@ def in_float(op, shape, source, target):
 
 
 @pytest.mark.parametrize("shape", [(1, 16, 16, 16), (1, 8, 8)])
-def test_sigmoid_loses_its_conversions_and_runs_on_the_npu(rng, shape, monkeypatch, tmp_path):
+def test_sigmoid_loses_its_conversions_and_runs_on_the_npu(rng, shape, tmp_path):
     original = in_float("LOGISTIC", shape, ("uint8", 0.02, 64), ("uint8", 1 / 256, 0))
     graph = fuse_conversions(original)
     assert [(node.op, node.inputs, node.outputs) for node in graph.nodes] == [
@@ -68,11 +69,11 @@ def test_sigmoid_loses_its_conversions_and_runs_on_the_npu(rng, shape, monkeypat
     ]
     assert_on_the_npu(graph, NPU, "ethos-n-2020", "ethos-n78")
     x = rng.permutation(np.arange(4096)).astype(np.uint8).reshape(-1, *shape[1:])[:4]
-    assert_every_way_gives(litert(original, x), graph, x, monkeypatch, tmp_path)
+    assert_every_way_gives(litert(original, x), graph, x, tmp_path)
 
 
 @pytest.mark.parametrize("new_shape", [(1, 60), (1, 30, 2), (1, 4, 15, 1), (1, 12, 5, 1), (1, -1, 2, 1)])
-def test_reshape_after_a_convolution_runs_on_the_npu(new_shape, monkeypatch, tmp_path):
+def test_reshape_after_a_convolution_runs_on_the_npu(new_shape, tmp_path):
     rng = np.random.default_rng(0)
     x, convolved = (
         Tensor("x", (1, 15, 4, 1), "uint8", 0.5, 120),
@@ -89,7 +90,7 @@ def test_reshape_after_a_convolution_runs_on_the_npu(new_shape, monkeypatch, tmp
     y = dataclasses.replace(convolved, name="y", shape=expected.shape)
     graph = Graph([x], [y], [convolution, Node("RESHAPE", [convolved, indices(new_shape)], [y])])
     assert_on_the_npu(graph, NPU, "ethos-n-2020", "ethos-n78")
-    assert_every_way_gives(expected, graph, values, monkeypatch, tmp_path)
+    assert_every_way_gives(expected, graph, values, tmp_path)
 
 
 @pytest.mark.parametrize(
