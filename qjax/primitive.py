@@ -50,27 +50,18 @@ def make_primitive(name: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(_run_eagerly, primitive))
     primitive.def_abstract_eval(lambda *avals, kernel, levels: _result_avals(kernel, levels, avals))
-    mlir.register_lowering(primitive, _lower)
+    mlir.register_lowering(primitive, mlir.lower_fun(_compute, multiple_results=True))
     mlir.register_lowering(primitive, _lower_for_cpu, platform="cpu")
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
     return primitive
 
 
-def _lower(context: Any, *operands: Any, kernel: Kernel, levels: Levels, function: Any = None) -> Any:
-    def compute(*arrays: Array) -> list[Array]:
-        results = _compute(*arrays, kernel=kernel, levels=levels, function=function)
-        return [x.astype(aval.dtype) for x, aval in zip(results, context.avals_out, strict=True)]
-
-    # JAX traces some of its own primitives, such as erfc, only now. They need their 64 bits too.
-    with jax.enable_x64(True):
-        return mlir.lower_fun(compute, multiple_results=True)(context, *operands)
-
-
 def _lower_for_cpu(context: Any, *operands: Any, kernel: Kernel, levels: Levels) -> Any:
     form = CPU_FORMS.get(type(kernel))
     function = form(kernel, levels) if form and _may_call_out(context.module_context) else None
-    return _lower(context, *operands, kernel=kernel, levels=levels, function=function)
+    lower = mlir.lower_fun(functools.partial(_compute, function=function), multiple_results=True)
+    return lower(context, *operands, kernel=kernel, levels=levels)
 
 
 def _may_call_out(module: Any) -> bool:

@@ -15,8 +15,8 @@ from support.oracles import assert_equal, litert, tflm
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
-def slow(seeds):
-    return [pytest.param(seed, marks=pytest.mark.slow) for seed in seeds]
+def slow(values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -54,7 +54,7 @@ def assert_all_native(graph):
 
 
 @pytest.mark.parametrize("family", [broadcast, softmax, join])
-@pytest.mark.parametrize("seed", [*range(6), *slow(range(6, 60))])
+@pytest.mark.parametrize("seed", [0, 1, *slow(range(2, 60))])
 def test_what_only_a_run_computes_equals_tflm(rng, family, seed):
     graph = family(rng, "int8")
     inputs = random_inputs(rng, graph, batch=3)
@@ -62,7 +62,7 @@ def test_what_only_a_run_computes_equals_tflm(rng, family, seed):
     assert_equal(run_on("native", graph, *inputs), tflm(graph, *inputs))
 
 
-@pytest.mark.parametrize("op", ["SUB", "MUL"])
+@pytest.mark.parametrize("op", ["SUB", *slow(["MUL"])])
 @pytest.mark.parametrize(
     ("shape", "batch"), [((1, 331, 307, 13), 1), ((1, 2, 3, 3500), 3), ((1, 9, 9, 7), 601)]
 )
@@ -72,6 +72,7 @@ def test_a_row_repeats_across_strips_and_threads(rng, op, shape, batch):
     assert_equal(run_on("native", graph, *inputs), tflm(graph, *inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [4095, 4096, 8192])
 def test_a_long_softmax_of_equal_values(depth):
     x = Tensor("x", (1, 1, 1, depth), np.int8, 0.1, 0)

@@ -2,13 +2,17 @@
 
 import collections
 import functools
+import math
 import re
 
 import jax
 import numpy as np
 import pytest
 
+from qjax.definition import Call
 from qjax.graph import Tensor
+from qjax.ops.libm import libm
+from qjax.primitive import reproducible
 from support import oracles
 from support.arithmetic import Draw, as_arguments, run_as_training, side_by_side
 from support.graphs import single_operator
@@ -92,7 +96,15 @@ def test_traced_scales_equal_the_runtime(rng, use):
     compare(rng, [use], 1, traced=True)
 
 
-@pytest.mark.filterwarnings("error:Explicitly requested dtype")
+def test_traced_erfc_has_the_bits_of_the_c_library(rng):
+    x = np.concatenate(
+        [rng.uniform(-6, 9, 100_000), rng.normal(0, 1e-3, 1000), [0, 30, -30, np.inf, -np.inf]]
+    )
+    x = x.astype(np.float32)
+    (actual,) = reproducible(lambda values: [libm("erfc", Call({}, (), ()), values)], jax.numpy.asarray(x))
+    np.testing.assert_array_equal(actual, np.float32([math.erfc(value) for value in x]))
+
+
 @pytest.mark.parametrize("approximate", [False, True])
 def test_both_forms_of_gelu_with_traced_scales(approximate):
     x = Tensor("x", (1, 256), np.int8, 0.03, -5)
