@@ -51,6 +51,7 @@ def test_public_models_give_back_their_integers(name, zoo):
     assert_same_integers(graph, net.freeze(net.params))
 
 
+@pytest.mark.slow
 def test_fine_tuning_to_four_bits_on_the_logits(loaded, rng):
     net = qjax.trace(loaded, weights="int4", logits=True)
     x, y = rng.uniform(-1, 1, (12, 16, 16, 3)).astype(np.float32), np.arange(12) % 6

@@ -91,6 +91,7 @@ def uneven_params():
 
 
 @pytest.mark.parametrize("activations", ["int8", "uint8"])
+@pytest.mark.slow
 def test_equalisation_rescues_uneven_channels_and_the_file_agrees(activations):
     x = normal(4, 64, 6, 6, 3)
     net = qjax.trace(separable, x[:1], params=uneven_params(), activations=activations)

@@ -38,6 +38,7 @@ def test_three_level_weights_learn_and_the_file_agrees():
     assert all(np.any(trained["ranges"][f"layer{i}/weights"]["stretch"]) for i in range(2))
 
 
+@pytest.mark.slow
 def test_a_range_that_clips_learns_to_widen_and_a_frozen_one_does_not():
     net, _, _ = classifier("int8")
     narrow, x = training.calibrate(net, [correlated(0, 64) / 3]), correlated(9, 64)
@@ -89,6 +90,7 @@ def test_ranges_are_valid_whatever_the_optimizer_did(rng, size):
     assert qjax.check(graph).ok
 
 
+@pytest.mark.slow
 def test_distillation_needs_no_labels_and_takes_them_for_a_task():
     net, _, labelled_loss = classifier("int2")
     params = training.calibrate(net, [correlated(0, 256)], adaround=False, correct_bias=False)

@@ -21,6 +21,7 @@ def lopsided():
     return qjax.trace(two_paths, X[:1], params=params)
 
 
+@pytest.mark.slow
 def test_the_bits_go_where_they_matter_and_vela_confirms_the_size(tmp_path):
     net = lopsided()
     budget = int(0.8 * export.estimate(net).file_size)

@@ -92,6 +92,7 @@ def test_two_devices_give_what_one_does():
         run(labelled(33), devices=jax.devices()[:2])
 
 
+@pytest.mark.slow
 def test_two_hosts_give_what_one_device_does(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
