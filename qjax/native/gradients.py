@@ -100,7 +100,7 @@ class _Backward:
 
     def cotangents(self, moves: Sequence[bool]) -> tuple[Sequence[Array], Sequence[Array]]:
         """Those of the operands, of which only the ones that move are needed, and of the result's range."""
-        call, terms = self.call, []
+        call = self.call
         if self.step.kind is Kind.TABLE:
             return self._of_table()
         if self.operator.weights:

@@ -22,7 +22,7 @@ TABLES = frozenset(
 )
 """Functions of one element. They are looked up in a table that the operator itself fills."""
 
-ELEMENTWISE = ("ADD", "SUB", "MUL")
+ELEMENTWISE = {"ADD": Kind.ADD, "SUB": Kind.ADD, "MUL": Kind.MULTIPLY}
 
 MOST_GROUPS = 16
 """A grouped convolution runs as a full one with zeros, which pays only while the groups are few."""
@@ -121,9 +121,7 @@ def geometry(operator: Operator, call: Call) -> Step | None:
     """The step of a backward pass, without its weights, or None where the kernels have none."""
     if operator.name in TABLES or operator.name in ELEMENTWISE:
         sizes = [math.prod(call.inputs[index].shape) for index in reads(operator, call)]
-        kind = (
-            Kind.TABLE if operator.name in TABLES else Kind.MULTIPLY if operator.name == "MUL" else Kind.ADD
-        )
+        kind = ELEMENTWISE.get(operator.name, Kind.TABLE)
         if kind is Kind.ADD and sizes[0] != sizes[1]:
             return None
         return plain_step(call, kind, (sizes[0], 1, 1), (sizes[0], 1, 1), second_size=sizes[-1])
@@ -218,13 +216,15 @@ def elementwise(operator: Operator, call: Call, whole: int | None = None) -> Ste
     flat = (math.prod(first.shape), 1, 1)
     fields = {"second_size": math.prod(second.shape), "second_zero": second.zero_point}
     if operator.name == "MUL":
-        kind, (multiplier, shift) = Kind.MULTIPLY, product_multiplier(call)
+        multiplier, shift = product_multiplier(call)
     else:
-        kind, (*addends, (multiplier, shift)) = Kind.ADD, add_multipliers(call, spare_bits=20)
+        *addends, (multiplier, shift) = add_multipliers(call, spare_bits=20)
         if operator.name == "SUB":
             addends[1] = (-addends[1][0], addends[1][1])
         fields["addend_rescaling"] = (*addends[whole], *addends[1 - whole])
-    step = plain_step(call, kind, flat, flat, multiplier=multiplier, shift=shift, **fields)
+    step = plain_step(
+        call, ELEMENTWISE[operator.name], flat, flat, multiplier=multiplier, shift=shift, **fields
+    )
     return dataclasses.replace(step, input_zero=first.zero_point)
 
 
