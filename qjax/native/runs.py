@@ -9,6 +9,7 @@ import numpy as np
 from ..definition import Call, Operator
 from ..fixedpoint.scales import Array
 from ..ops.axes import one_axis
+from ..ops.bilinear import whole_sides
 from ..ops.normalisation import SUM_BITS, exponentials
 from . import operators
 from .operators import is_bytes, plain_step
@@ -42,6 +43,8 @@ def plan(operator: Operator, call: Call, constants: Constants) -> Callable[[], S
     one_image = call.input.shape[:1] == (1,)
     if name == "PAD" and one_image and _pads_height_and_width(call, constants[1:]):
         return lambda: [(_pad(call, constants[1]), (0,))]
+    if name == "RESIZE_BILINEAR" and one_image:
+        return _plan_resize(call, *constants[1:])
     if operators.supports(operator, call, *constants[1:]) and (one_image or not name.endswith("_2D")):
         return lambda: [(operators.describe(operator, call, *constants[1:]), (0,))]
     return None
@@ -64,6 +67,16 @@ def _plan_elementwise(operator: Operator, call: Call, constants: Constants) -> C
         return [(dataclasses.replace(step, weights=constants[other], constant_second=True), (whole,))]
 
     return steps
+
+
+def _plan_resize(call: Call, size: Array) -> Callable[[], Steps] | None:
+    sides = whole_sides(call, call.input, size)
+    if sides is None:
+        return None
+    table = np.concatenate([np.stack([*side.indices, side.weights[1]], axis=1) for side in sides])
+    image = call.input.shape[1:]
+    output = (*(len(side.weights[1]) for side in sides), image[2])
+    return lambda: [(plain_step(call, Kind.RESIZE, image, output, weights=table.astype(np.int32)), (0,))]
 
 
 def _only_copies(call: Call) -> bool:

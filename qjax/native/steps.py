@@ -28,6 +28,7 @@ class Kind(enum.IntEnum):
     MULTIPLY = 8
     SOFTMAX = 9
     JOIN = 10
+    RESIZE = 11
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call, Scale
+from ..definition import Call, Scale, Spec
 from ..errors import QjaxError
 from ..fixedpoint.floats import to_24_bits
 from ..fixedpoint.rounding import narrow, wide
@@ -37,8 +37,8 @@ def _side(call: Call, source: int, target: int, fixed_point: bool) -> Side:
     return Side((narrow(lower), narrow(upper)), (one - fraction, fraction))
 
 
-def _sides(call: Call, x: Array, size: np.ndarray, fixed_point: bool = False) -> list[Side]:
-    if x.ndim != 4 or size.size != 2 or size.min() < 1:
+def _sides(call: Call, x: Array | Spec, size: np.ndarray, fixed_point: bool = False) -> list[Side]:
+    if len(x.shape) != 4 or size.size != 2 or size.min() < 1:
         raise QjaxError(
             f"shape {x.shape} must be NHWC, and the new size {size.tolist()} two positive numbers"
         )
@@ -82,16 +82,23 @@ def _blend_as_float32(x: Array, rows: Side, columns: Side) -> Array:
     return narrow(to_24_bits(total + 2**51) >> 52)
 
 
-def _integer(call: Call, x: Array, size: np.ndarray) -> Array:
+def whole_sides(call: Call, x: Array | Spec, size: np.ndarray) -> list[Side] | None:
+    """Rows and columns with weights in 1024ths. None for uint8 where LiteRT's float32 would round."""
     if x.dtype != np.uint8:
-        total = _blend(wide(x) if x.dtype == np.int16 else narrow(x), _sides(call, x, size, fixed_point=True))
-        return narrow((total + 2**19 - (total < 0)) >> 20)
+        return _sides(call, x, size, fixed_point=True)
     sides = _sides(call, x, size)
-    if any(np.any(side.weights[1] * 128 % 1) for side in sides):
-        return _blend_as_float32(x, *sides)
     # Weights of seven bits leave float32 nothing to round.
-    scaled = [Side(indices, (lower * 128, upper * 128)) for indices, (lower, upper) in sides]
-    return (_blend(narrow(x), scaled) + 2**13) >> 14
+    if any(np.any(side.weights[1] * 128 % 1) for side in sides):
+        return None
+    return [Side(indices, (lower * 1024, upper * 1024)) for indices, (lower, upper) in sides]
+
+
+def _integer(call: Call, x: Array, size: np.ndarray) -> Array:
+    sides = whole_sides(call, x, size)
+    if sides is None:
+        return _blend_as_float32(x, *_sides(call, x, size))
+    total = _blend(wide(x) if x.dtype == np.int16 else narrow(x), sides)
+    return narrow((total + 2**19 - (total < 0)) >> 20)
 
 
 define_for(

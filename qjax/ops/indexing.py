@@ -96,8 +96,9 @@ def _arg_extreme(largest: bool, call: Call, x: Array, axis_operand: np.ndarray) 
     axis = one_axis(axis_operand, x.ndim)
     if x.shape[axis] == 0:
         raise QjaxError(f"axis {axis} of shape {x.shape} is empty")
+    if x.dtype.kind in "iu":
+        return (lax.argmax if largest else lax.argmin)(x, axis, np.int32)
     best = (jnp.nanmax if largest else jnp.nanmin)(x, axis, keepdims=True)
-    # Two plain reductions vectorize, which XLA's reduction over pairs does not.
     places = lax.broadcasted_iota(np.int32, x.shape, axis)
     wins = x == best
     if x.dtype.kind == "f" and call.arithmetic == "tflm":

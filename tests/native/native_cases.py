@@ -186,8 +186,23 @@ def join(rng, dtype):
     return in_a_run(single_operator("CONCATENATION", parts, like, axis=axis))
 
 
+def resize(rng, dtype, shape=None):
+    """Larger or smaller. The kernels take uint8 only at factors whose weights float32 holds exactly."""
+    x = image(rng, dtype) if shape is None else Tensor("x", shape, *random_format(rng, dtype))
+    mode = pick(rng, ({}, {"align_corners": True}, {"half_pixel_centers": True}))
+    ends = int("align_corners" in mode)
+    size = [
+        (side - ends) * pick(rng, (1, 2, 4, 16)) + ends
+        if x.dtype == np.uint8
+        else rng.integers(1, 3 * side + 5)
+        for side in x.shape[1:3]
+    ]
+    like = (x.dtype, x.scale, x.zero_point)
+    return in_a_run(single_operator("RESIZE_BILINEAR", [x, indices(size)], like, **mode))
+
+
 WITH_GRADIENTS = (convolution, depthwise, add, product, function, pool)
-FAMILIES = (*WITH_GRADIENTS, dense, mean, broadcast, softmax, join)
+FAMILIES = (*WITH_GRADIENTS, dense, mean, broadcast, softmax, join, resize)
 
 
 def network(rng, side=12, channels=10):

@@ -5,11 +5,11 @@ import re
 import jax
 import numpy as np
 import pytest
-from native_cases import FAMILIES, backend, broadcast, in_a_run, join, network, run_on, softmax
+from native_cases import FAMILIES, backend, broadcast, in_a_run, join, network, resize, run_on, softmax
 
 from qjax.graph import Tensor
 from qjax.native import library
-from support.graphs import random_inputs, single_operator
+from support.graphs import indices, random_inputs, single_operator
 from support.oracles import assert_equal, litert, tflm
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -53,7 +53,7 @@ def assert_all_native(graph):
     }
 
 
-@pytest.mark.parametrize("family", [broadcast, softmax, join])
+@pytest.mark.parametrize("family", [broadcast, softmax, join, resize])
 @pytest.mark.parametrize("seed", [0, 1, *slow(range(2, 60))])
 def test_what_only_a_run_computes_equals_tflm(rng, family, seed):
     graph = family(rng, "int8")
@@ -70,6 +70,23 @@ def test_a_row_repeats_across_strips_and_threads(rng, op, shape, batch):
     graph = broadcast(rng, "int8", op, shape)
     inputs = random_inputs(rng, graph, batch)
     assert_equal(run_on("native", graph, *inputs), tflm(graph, *inputs))
+
+
+@pytest.mark.parametrize(("dtype", "oracle"), [("int8", tflm), ("uint8", litert)])
+@pytest.mark.parametrize(("shape", "batch"), [((1, 65, 90, 21), 1), ((1, 1, 3, 2), 301)])
+@pytest.mark.parametrize("seed", [0, *slow(range(1, 8))])
+def test_a_resize_keeps_rows_across_threads_and_samples(rng, dtype, oracle, shape, batch, seed):
+    graph = resize(rng, dtype, shape)
+    inputs = random_inputs(rng, graph, batch)
+    assert_all_native(graph)
+    assert_equal(run_on("native", graph, *inputs), oracle(graph, *inputs))
+
+
+def test_a_uint8_resize_that_litert_rounds_in_float32(rng):
+    x = Tensor("x", (1, 7, 5, 33), np.uint8, 0.1, 9)
+    graph = in_a_run(single_operator("RESIZE_BILINEAR", [x, indices([30, 12])], (np.uint8, 0.1, 9)))
+    inputs = random_inputs(rng, graph, batch=3)
+    assert_equal(run_on("native", graph, *inputs), litert(graph, *inputs))
 
 
 @pytest.mark.slow

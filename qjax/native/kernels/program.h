@@ -3,6 +3,7 @@
 #include "convolution.h"
 #include "depthwise.h"
 #include "elementwise.h"
+#include "resize.h"
 #include "simple.h"
 #include "softmax.h"
 
@@ -37,6 +38,7 @@ constexpr Kernel kKernels[] = {
     {elementwise::plan, elementwise::pack, elementwise::multiply},
     {softmax::plan, softmax::pack, softmax::run},
     {simple::plan, simple::pack, simple::join},
+    {resize::plan, resize::pack, resize::run},
 };
 
 // Returns the program's size in bytes. Given zeroed memory of that size, it also packs the program there

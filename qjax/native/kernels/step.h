@@ -5,7 +5,8 @@
 namespace qjax {
 
 enum Kind : int32_t {
-  kConvolution, kDepthwise, kAdd, kMaxPool, kAveragePool, kMean, kPad, kTable, kMultiply, kSoftmax, kJoin
+  kConvolution, kDepthwise, kAdd, kMaxPool, kAveragePool, kMean, kPad, kTable, kMultiply, kSoftmax, kJoin,
+  kResize
 };
 
 // A tensor is in one of the call's buffers or, where `buffer` is negative, at an offset in the arena.
