@@ -3,7 +3,6 @@
 import functools
 import os
 import pickle
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import onnxruntime
 import pytest
 
 from .oracles import RuntimeRefused
+from .workers import start_worker
 
 
 def tosa_python():
@@ -26,8 +26,7 @@ def tosa_python():
 @functools.cache
 def _tosa_worker():
     command = [tosa_python(), "-I", Path(__file__).with_name("tosa_worker.py")]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    return start_worker(command, OMP_NUM_THREADS="1")
 
 
 def tosa_once(model, inputs, like):

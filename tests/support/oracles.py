@@ -6,7 +6,6 @@ one interpreter, so a streaming model sees them as consecutive frames, and retur
 
 import functools
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,6 +15,8 @@ from ai_edge_litert import schema_py_generated as schema
 from qjax.export import tflite
 from qjax.graph import Graph
 
+from .workers import start_worker
+
 
 class RuntimeRefused(Exception):
     """The runtime reported an error, or died."""
@@ -24,7 +25,7 @@ class RuntimeRefused(Exception):
 @functools.cache
 def _worker():
     command = [sys.executable, "-P", str(Path(__file__).with_name("runtime_worker.py"))]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    return start_worker(command)
 
 
 def _ask(request):

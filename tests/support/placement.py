@@ -1,23 +1,21 @@
 """Where Vela really places operators."""
 
 import functools
-import os
 import pickle
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 from ai_edge_litert import schema_py_generated as schema
 
 from .oracles import model_bytes
+from .workers import start_worker
 
 
 @functools.cache
 def _worker():
     command = [sys.executable, "-P", str(Path(__file__).with_name("vela_worker.py"))]
-    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    return start_worker(command, OPENBLAS_NUM_THREADS="1")
 
 
 def left_on_cpu(model, accelerator):
