@@ -54,7 +54,8 @@ def clip_tangent(
         return tangent if np.isinf(low) else jnp.where((result > low) & (result < high), tangent, 0)
 
     scale, zero_point = (along(part, spec.axis, result.ndim) for part in (spec.scale, spec.zero_point))
-    steps = result.astype(np.float32) - jnp.asarray(zero_point, np.float32)
+    zero = jnp.asarray(zero_point, np.float32)
+    steps = result.astype(np.float32) - zero
     # Half a step, and a little for the last bit of the quotient.
     tie = 0.501
     active = None
@@ -63,17 +64,19 @@ def clip_tangent(
     if operator.scale is not Scale.OWN:
         return tangent if active is None else jnp.where(active, tangent, 0)
 
-    rounding_error = steps - value / scale if operator.rounds_operand else None
-    if rounding_error is None:
-        inside = (result > spec.limits[0]) & (result < spec.limits[1])
-    else:
+    def from_range(*slopes: Array) -> Array:
+        """The tangent of a value with these slopes in the scale and in the zero point."""
+        moved = ((slope, move) for slope, move in zip(slopes, moves, strict=True) if move is not None)
+        return sum(slope * along(move, spec.axis, result.ndim) for slope, move in moved)
+
+    if operator.rounds_operand:
+        rounding_error = steps - value / scale
         inside = jnp.abs(rounding_error) <= tie + jnp.abs(steps) * 2.0**-20
-    tangent = jnp.where(inside, tangent, 0)
-    scale_tangent, zero_point_tangent = moves
-    if scale_tangent is not None:
-        slope = jnp.where(inside, 0 if rounding_error is None else rounding_error, steps)
-        tangent = tangent + slope * along(scale_tangent, spec.axis, result.ndim)
-    if zero_point_tangent is not None:
-        slope = jnp.where(inside, 0, -scale)
-        tangent = tangent + slope * along(zero_point_tangent, spec.axis, result.ndim)
+        tangent = jnp.where(inside, tangent, 0)
+        if any(move is not None for move in moves):
+            tangent += from_range(jnp.where(inside, rounding_error, steps), jnp.where(inside, 0, -scale))
+    else:
+        # One tangent for each end leaves plain sums to the backward pass, which XLA runs faster than products.
+        for limit, beyond in zip(spec.limits, (jnp.less_equal, jnp.greater_equal), strict=True):
+            tangent = jnp.where(beyond(result, limit), from_range(np.float32(limit) - zero, -scale), tangent)
     return tangent if active is None else jnp.where(active, tangent, 0)
