@@ -9,7 +9,7 @@ import jax
 
 from ..definition import Call
 from ..fixedpoint.scales import Array
-from ..native import calls, library, operators, runs
+from ..native import calls, chunks, library, operators, runs
 from ..native.steps import Link, pack
 from ..ops.registry import OPERATORS
 from ..primitive import CPU_FORMS, Levels, make_primitive
@@ -31,7 +31,7 @@ def evaluate_fused(
     evaluate: Evaluate,
 ) -> None:
     """As `evaluate`, except that only the `wanted` results are sure to be added."""
-    if library.backend() == "xla" or jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu":
         return evaluate(nodes, values, arithmetic)
     last_use = {tensor: index for index, node in enumerate(nodes) for tensor in node.inputs}
     end = 0
@@ -121,10 +121,11 @@ class Run:
         return links, stored
 
 
-def _native_form(run: Run, levels: Levels) -> Callable[..., Sequence[Array]] | None:
+def _cpu_form(run: Run, levels: Levels) -> Callable[..., Sequence[Array]] | None:
     kernels = library.selected()
     if kernels is None:
-        return None
+        largest = max(tensor.size for tensor in (*run.inputs, *(node.output for node in run.nodes)))
+        return chunks.forward_in_chunks(run.compute, largest)
     links, stored = run.links()
     written = list(dict.fromkeys(stored[t] for t in run.outputs if stored[t] not in run.inputs))
     if not written or sum(math.prod(link.step.output) + 64 for link in links) >= 2**31:
@@ -142,4 +143,4 @@ def _native_form(run: Run, levels: Levels) -> Callable[..., Sequence[Array]] | N
     return compute
 
 
-CPU_FORMS[Run] = _native_form
+CPU_FORMS[Run] = _cpu_form
