@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from qjax.fixedpoint.scales import round_half_away
+from qjax.ops.indexing import first_extreme
 
 from .builder import Builder, Inexpressible, Operand, Shape, Value, replaced
 
@@ -275,6 +276,11 @@ class _Replay:
     _reduce_min = functools.partialmethod(_reduce_sum, kind="min")
     _reduce_or = functools.partialmethod(_reduce_sum, kind="max")
     _reduce_and = functools.partialmethod(_reduce_sum, kind="min")
+
+    def _argmax(self, x: Operand, axes: Sequence[int], result: Any, largest: bool = True, **_: Any) -> Any:
+        return replay(self.builder, lambda x: first_extreme(x, axes[0], largest).astype(result.dtype), x)
+
+    _argmin = functools.partialmethod(_argmax, largest=False)
 
     def _cumsum(self, x: Operand, axis: int, reverse: bool, **_: Any) -> Operand:
         """Each pass adds the sums from twice as far away."""

@@ -98,10 +98,14 @@ def _arg_extreme(largest: bool, call: Call, x: Array, axis_operand: np.ndarray) 
         raise QjaxError(f"axis {axis} of shape {x.shape} is empty")
     if x.dtype.kind in "iu":
         return (lax.argmax if largest else lax.argmin)(x, axis, np.int32)
-    best = (jnp.nanmax if largest else jnp.nanmin)(x, axis, keepdims=True)
+    return first_extreme(x, axis, largest, leading_nan_wins=x.dtype.kind == "f" and call.arithmetic == "tflm")
+
+
+def first_extreme(x: Array, axis: int, largest: bool, leading_nan_wins: bool = False) -> Array:
+    """The index of the first largest or smallest element that is not NaN, from two plain reductions."""
     places = lax.broadcasted_iota(np.int32, x.shape, axis)
-    wins = x == best
-    if x.dtype.kind == "f" and call.arithmetic == "tflm":
+    wins = x == (jnp.nanmax if largest else jnp.nanmin)(x, axis, keepdims=True)
+    if leading_nan_wins:
         wins |= jnp.isnan(x) & (places == 0)
     return jnp.where(wins, places, x.shape[axis]).min(axis) % x.shape[axis]
 
