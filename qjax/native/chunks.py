@@ -6,6 +6,7 @@ reader. A loop ends its fusions, and keeps the copies small enough for the cache
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,11 +16,19 @@ from jax import lax
 from ..fixedpoint.scales import Array
 from ..primitive import Derivative
 
-CHUNK_ELEMENTS = 2**16
+BACKWARD_CHUNK_ELEMENTS = 2**16
 """Of a cotangent."""
 
 FORWARD_CHUNK_ELEMENTS = 2**19
 """Of the largest activation in a run of operators."""
+
+
+def _chunks(batch: int, elements: int, most_elements: int) -> tuple[int, int]:
+    """The count and the size of equal chunks that cover a batch of so many `elements` in all."""
+    if elements <= 2 * most_elements:
+        return 1, batch
+    count = math.ceil(batch / max(1, most_elements * batch // elements))
+    return count, math.ceil(batch / count)
 
 
 def forward_in_chunks(
@@ -31,13 +40,11 @@ def forward_in_chunks(
     @looping.def_vmap
     def over_batch(batch: int, mapped: Sequence[bool], *operands: Array) -> tuple[list[Array], list[bool]]:
         of_samples = jax.vmap(function, in_axes=tuple(0 if own else None for own in mapped))
-        count = min(batch, batch * sample_elements // FORWARD_CHUNK_ELEMENTS)
+        count, size = _chunks(batch, batch * sample_elements, FORWARD_CHUNK_ELEMENTS)
         # JAX refuses to loop over an axis whose type is sharded, even on one device.
-        if count <= 2 or any(axis for x in operands for axis in jax.typeof(x).sharding.spec):
+        if count == 1 or any(axis for x in operands for axis in jax.typeof(x).sharding.spec):
             results = of_samples(*operands)
             return results, [True] * len(results)
-        size = -(-batch // count)
-        count = -(-batch // size)
 
         def split(x: Array) -> Array:
             # Padding the last chunk is cheaper than compiling the run again for a shorter one.
@@ -54,14 +61,14 @@ def forward_in_chunks(
     return looping
 
 
-def in_chunks(derivative: Derivative, *operands: Array) -> Sequence[Array]:
+def backward_in_chunks(derivative: Derivative, *operands: Array) -> Sequence[Array]:
     """The results of `derivative.compute` for a transposed derivative."""
     cotangent = operands[-1]
-    if not derivative.levels or cotangent.size <= 2 * CHUNK_ELEMENTS:
+    batch = len(cotangent) if derivative.levels else 1
+    count, size = _chunks(batch, cotangent.size, BACKWARD_CHUNK_ELEMENTS)
+    if count == 1:
         return derivative.compute(*operands)
-    level, batch = derivative.levels[-1], len(cotangent)
-    most = max(1, CHUNK_ELEMENTS * batch // cotangent.size)
-    size = max(size for size in range(1, most + 1) if batch % size == 0)
+    level, overlap = derivative.levels[-1], count * size - batch
     mapped = [*itertools.compress(level, derivative.kept), True, True]
     per_sample = [level[index] for index in derivative.moving]
     tangents = tuple(
@@ -71,11 +78,14 @@ def in_chunks(derivative: Derivative, *operands: Array) -> Sequence[Array]:
     of_chunk = dataclasses.replace(derivative, tangents=tangents)
 
     def add_chunk(index: Array, totals: list[Array]) -> list[Array]:
-        start = index * size
+        start = jnp.maximum(index * size - overlap, 0)
         pairs = zip(operands, mapped, strict=True)
-        results = of_chunk.compute(
-            *(lax.dynamic_slice_in_dim(x, start, size) if own else x for x, own in pairs)
-        )
+        *parts, part = (lax.dynamic_slice_in_dim(x, start, size) if own else x for x, own in pairs)
+        if overlap:
+            # The samples that the first two chunks share count only in the second.
+            sample = start + lax.broadcasted_iota(start.dtype, part.shape, 0)
+            part = jnp.where(sample < (index + 1) * size - overlap, part, 0)
+        results = of_chunk.compute(*parts, part)
         return [
             lax.dynamic_update_slice_in_dim(total, result, start, 0) if own else total + result
             for total, result, own in zip(totals, results, per_sample, strict=True)
@@ -87,4 +97,4 @@ def in_chunks(derivative: Derivative, *operands: Array) -> Sequence[Array]:
         jnp.full(tangent.shape, filling if own else 0, tangent.dtype)
         for tangent, own in zip(derivative.tangents, per_sample, strict=True)
     ]
-    return lax.fori_loop(0, batch // size, add_chunk, totals)
+    return lax.fori_loop(0, count, add_chunk, totals)

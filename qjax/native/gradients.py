@@ -16,7 +16,7 @@ from ..primitive import Derivative, Levels
 from ..qarray import QArray
 from . import library, operators
 from .calls import maps_only_data
-from .chunks import in_chunks
+from .chunks import backward_in_chunks
 from .steps import Kind, Link, Step, outline
 
 OPERATORS = frozenset(
@@ -47,7 +47,7 @@ def gradient_form(derivative: Derivative, levels: Levels) -> Callable[..., Seque
     def compute(*operands: Array) -> Sequence[Array]:
         leaves, result, (cotangent,) = derivative.split(operands)
         cotangents = kernels and _cotangents(kernels, derivative, leaves, result, cotangent)
-        return cotangents or in_chunks(derivative, *operands)
+        return cotangents or backward_in_chunks(derivative, *operands)
 
     return compute
 

@@ -112,8 +112,9 @@ def test_the_backward_pass_is_native_and_keeps_no_float_activation(rng):
     assert [kept.dtype for kept in inputs] == [np.int8]
 
 
-def test_a_large_batch_in_chunks(rng):
-    loss, point = same_padded(rng, batch=35, side=32)
+@pytest.mark.parametrize("batch", [35, 37])
+def test_a_large_batch_in_chunks(rng, batch):
+    loss, point = same_padded(rng, batch=batch, side=32)
     (expected, _), text = gradients("xla", loss, point)
     assert "stablehlo.while" in text
     assert_close(gradients("native", loss, point)[0][0], expected)
