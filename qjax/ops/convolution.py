@@ -54,7 +54,9 @@ def _conv_real(call: Call, x: Array, weights: Array, bias: Array | None = None) 
     groups = _groups(x, weights)
     # On a CPU, XLA's gradients of matrix products are several times as fast as those of its convolution.
     if groups == 1 and (window.size == (1, 1) or (call.quantized and jax.default_backend() == "cpu")):
-        if window.size != (1, 1) == tuple(window.stride) and len(weights) <= 2 * x.shape[3]:
+        # These products grow with the filters, and patches with the input's channels.
+        few_filters = len(weights) <= 2 * x.shape[3]
+        if few_filters and tuple(window.stride) == (1, 1) and window.size != (1, 1):
             return _plus(_products_then_shifts(window, x, weights), bias)
         rows = jnp.reshape(weights, (*weights.shape[:2], -1))
         products = (
