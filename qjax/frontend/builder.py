@@ -62,6 +62,25 @@ class Builder:
         self._layer_of = layer_of
         self._layers: dict[Tensor, tuple[int, str]] = {}
         self._moved: dict[Hashable, Tensor] = {}
+        self._held: dict[Tensor, list[Term]] = collections.defaultdict(list)
+        self._overwritten: set[Term] = set()
+
+    def place(self, term: Term, view: View) -> None:
+        self.views[term] = view
+        self._held[view.tensor].append(term)
+
+    def overwrite(self, tensor: Tensor) -> None:
+        """A later step is folded into the tensor's node, so the terms that it held so far are gone."""
+        self._overwritten.update(self._held.pop(tensor, ()))
+
+    def holding(self, term: Term) -> View | None:
+        """Where the finished graph has the values of a term, if it has them."""
+        if term in self.views:
+            return None if term in self._overwritten else self.views[term]
+        inner = self.holding(term.args[0]) if term.op in ("reshape", "transpose") else None
+        if inner is None:
+            return None
+        return inner.reshaped(term.shape) if term.op == "reshape" else inner.transposed(term["order"])
 
     def input(self, name: str, shape: Shape, dtype: Any) -> Tensor:
         tensor = Tensor(self.names.unique(name), shape, dtype)

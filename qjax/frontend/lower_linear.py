@@ -90,6 +90,7 @@ def _folded(b: Builder, view: View, scale: Term, shift: Term, term: Term) -> boo
     if factor is None or offset is None:
         return False
     b.folds.append((draft, term, list(draft.operands)))
+    b.overwrite(view.tensor)
     shape = [size if index == axis else 1 for index, size in enumerate(weights.shape)]
     draft.operands[at] = apply("mul", weights, reshape(factor, shape))
     bias = offset if bias is None else apply("add", apply("mul", bias, factor), offset)
@@ -145,6 +146,7 @@ def clamp(b: Builder, term: Term) -> View:
     view, name = b.views[x], _FUSED.get((low, high))
     if name and (draft := _open(b, view, _FUSING)):
         draft.attrs["activation"] = name
+        b.overwrite(view.tensor)
         return view
     if name in ("RELU", "RELU6"):
         return unary(b, name, view)

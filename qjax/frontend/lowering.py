@@ -103,7 +103,7 @@ def lower(b: Builder, program: Program, sizes: Sequence[tuple[int, ...]]) -> lis
         b.source = term.source
         if term.op != "input":
             try:
-                b.views[term] = _lowered(b, term)
+                b.place(term, _lowered(b, term))
             except Refusal as refusal:
                 name, (cause, fix) = term.params.get("name", term.op), refusal.args
                 is_complex = name != "fft" and any(_is_complex(x) for x in (term, *term.args))

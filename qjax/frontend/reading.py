@@ -10,18 +10,17 @@ import numpy as np
 from jax.extend import core
 
 from . import sources
-from .dropout import Drop, as_dropout
 from .primitives import translate
 from .terms import REAL, Term, along, concat, held_as, literal, make, reshape, stamp
 
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "remat", "remat2", "checkpoint"}
-_CUSTOM_GRADIENTS = {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
+CALLS = {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "remat", "remat2", "checkpoint"}
+CUSTOM_GRADIENTS = {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 _LONGEST_LOOP = 10_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Equation:
-    """Runs an equation that has no term of its own, for constants."""
+class Equation:
+    """Runs an equation that has no term of its own, or whose own gradient is wanted."""
 
     parent: Any
     equation: Any
@@ -42,10 +41,22 @@ class _Equation:
         return core.jaxpr_as_fun(core.ClosedJaxpr(alone, []))(*given.values())
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reading:
+    """One pass through a jaxpr. The body of a loop has one for each turn."""
+
+    jaxpr: core.Jaxpr
+    terms: dict[core.Var, Term]
+    inner: list[list["Reading"]] = dataclasses.field(default_factory=list)
+    """For each equation, the passes through the jaxprs that it holds."""
+    places: list[str] = dataclasses.field(default_factory=list)
+    """For each equation, the user's line."""
+
+
 class Reader:
-    def __init__(self, skip_dropout: bool = False) -> None:
-        self.dropped: list[tuple[Term, Drop]] | None = [] if skip_dropout else None
-        """The terms that a dropout acts on."""
+    def __init__(self) -> None:
+        self.readings: list[Reading] = []
+        """One for each call of `read` from outside."""
         self.low_precision = False
         """The model computes in a float type narrower than float32."""
         self._constants: dict[int, tuple[Any, Term]] = {}
@@ -61,12 +72,18 @@ class Reader:
             aval: Any = atom.aval
             return self._constant(atom.val) if aval.shape else literal(atom.val, aval.dtype)
 
+        reading, siblings = Reading(jaxpr, terms), self.readings
         for equation in jaxpr.eqns:
             place = sources.of_equation(equation, source)
+            self.readings = []
+            reading.inner.append(self.readings)
+            reading.places.append(place)
             results = self._equation(jaxpr, equation, [term(atom) for atom in equation.invars], place)
             for variable, result in zip(equation.outvars, results, strict=True):
                 terms[variable] = stamp(result, place)
                 self.low_precision |= result.dtype == REAL and variable.aval.dtype.itemsize < 4
+        siblings.append(reading)
+        self.readings = siblings
         return [term(atom) for atom in jaxpr.outvars]
 
     def _constant(self, value: Any) -> Term:
@@ -79,11 +96,7 @@ class Reader:
         name, params = equation.primitive.name, equation.params
         trains = any(arg.leaves for arg in args) and not any(arg.live for arg in args)
         results: list[Term] | None
-        if self.dropped is not None and (dropout := as_dropout(name, args, source)) is not None:
-            x, drop = dropout
-            self.dropped.append(drop.beneath(x))
-            return [x]
-        if name in _CALLS or (name in _CUSTOM_GRADIENTS and not trains):
+        if name in CALLS or (name in CUSTOM_GRADIENTS and not trains):
             body = next(params[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in params)
             results = self.read(body, args, source)
         elif name == "scan":
@@ -96,7 +109,7 @@ class Reader:
             results = translate(equation, args)
         if results is not None:
             return results
-        run = _Equation(parent, equation)
+        run = Equation(parent, equation)
         avals = [variable.aval for variable in equation.outvars]
         avals = [aval if hasattr(aval, "dtype") else jax.ShapeDtypeStruct((), bool) for aval in avals]
         return [

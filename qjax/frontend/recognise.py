@@ -14,6 +14,7 @@ from . import sources
 from .assembly import assemble
 from .builder import Builder
 from .constants import Constants, Statistics
+from .dropout import Drop, as_dropout
 from .lowering import lower
 from .models import Forward, Model, adapt
 from .reading import Reader
@@ -26,6 +27,18 @@ from .views import View
 
 QUANTIZED_INPUTS = ("int8", "uint8", "int16")
 """An input of such a type needs no work to become a real number: its scale is 1."""
+
+
+class _SkippingDropout(Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropped: list[tuple[Term, Drop]] = []
+
+    def _equation(self, parent: Any, equation: Any, args: list[Term], source: str) -> list[Term]:
+        if (dropout := as_dropout(equation.primitive.name, args, source)) is None:
+            return super()._equation(parent, equation, args, source)
+        self.dropped.append(dropout[1].beneath(dropout[0]))
+        return [dropout[0]]
 
 
 def recognise(model: Any, inputs: Sequence[Any], params: Any = None) -> Recognised:
@@ -54,10 +67,10 @@ def _recognised(
     input_terms = [
         Term("input", (), {}, x.shape, held_as(x.dtype), live=True, source=caller) for x in inputs.abstract(1)
     ]
-    reader = Reader(skip_dropout)
+    reader = _SkippingDropout() if skip_dropout else Reader()
     outputs = reader.read(jaxpr, [*leaf_terms, *input_terms], caller)
     _require_outputs(outputs, results, caller)
-    program, input_terms = _with_real_inputs(Program(outputs, dict(reader.dropped or ())), input_terms)
+    program, input_terms = _with_real_inputs(Program(outputs), input_terms)
     program = simplify(program, statistics.layers, reader.low_precision)
 
     b = Builder(lambda term: _layer_of(model, term))
@@ -70,9 +83,11 @@ def _recognised(
 
     masks = [index for index, term in enumerate(input_terms) if term.params.get("binary")]
     verify(built.graph, flat_function(model, forward, inputs), leaves, inputs, masks, reader.low_precision)
-    placed = {term: drop for term, drop in program.marks.items() if term in b.views}
+    dropped = reader.dropped if isinstance(reader, _SkippingDropout) else []
+    marks = dict(drop.beneath(image) for term, drop in dropped if (image := program.image(term)))
+    placed = {term: drop for term, drop in marks.items() if term in b.views}
     used = set(live_terms(outputs))
-    lost = collections.Counter(drop.place for term, drop in reader.dropped or () if term in used)
+    lost = collections.Counter(drop.place for term, drop in dropped if term in used)
     lost -= collections.Counter(drop.place for drop in placed.values())
     return Recognised(
         graph=built.graph,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from .dropout import Drop
 from .functions import Functions
 from .masks import simplify_selection
 from .meanings import ELEMENTWISE
@@ -34,8 +33,16 @@ Rule = Callable[[Term], Term]
 @dataclasses.dataclass(frozen=True)
 class Program:
     outputs: Sequence[Term]
-    marks: Mapping[Term, Drop] = dataclasses.field(default_factory=dict)
-    """The terms that a dropout acts on, which are followed through rewrites."""
+    history: Sequence[Mapping[Term, Term]] = ()
+    """For each pass so far, what became of each term that the outputs needed."""
+
+    def image(self, term: Term) -> Term | None:
+        """What the passes made of a live term as it was read. None if one merged it into a later step."""
+        for new in self.history:
+            if (rewritten := _image(term, new)) is None:
+                return None
+            term = rewritten
+        return term
 
     def uses(self) -> collections.Counter[Term]:
         operands = (arg for term in live_terms(self.outputs) for arg in term.args)
@@ -50,8 +57,15 @@ class Program:
             new[term] = result = stamp(rule(result) if result.live else result, term.source)
             if uses is not None:
                 uses[result] += before[term]
-        marks = dict(mark.beneath(new[term]) for term, mark in self.marks.items() if term in new)
-        return Program([new.get(term, term) for term in self.outputs], marks)
+        return Program([new.get(term, term) for term in self.outputs], (*self.history, new))
+
+
+def _image(term: Term, new: Mapping[Term, Term]) -> Term | None:
+    if term in new or term.op not in ("reshape", "transpose"):
+        return new.get(term)
+    # Neighbouring layouts merge, so only the term beneath this one may have been needed.
+    inner = _image(term.args[0], new)
+    return None if inner is None else remake(term, [inner])
 
 
 def _rebuilt(term: Term, args: Sequence[Term]) -> Term:
