@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -128,6 +128,12 @@ class Operator:
     """`real` costs nothing, so the gradient sees the value before rounding and not only the result."""
     fuses_activation: bool = True
     """False where `activation` means something else than a clamp of the results, as in an LSTM."""
+    combines: Literal["sum", "product"] | None = None
+    """How the sizes of its operands make that of its result. None if the first operand decides it."""
+    degree: float = 1.0
+    """Operands `c` times as large give a result about `c ** degree` times as large. Ranges follow that."""
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+    """What no result lies outside of, whatever the operands."""
 
     def evaluate(self, call: Call, *operands: Array) -> tuple[Array, ...]:
         """The results as the device computes them. Quantized operands need 64-bit types on."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.graph import Tensor
-from qjax.net import ranges
+from qjax.net import ranges, recipe
 from qjax.net.net import Net, Params
 
 from .equalisation import equalised
@@ -44,7 +44,8 @@ def calibrate(
             memory, and its batches may differ in size.
         method: "mse" (least squared error), "minmax", "percentile" or "entropy". With any but "minmax",
             weights narrower than 8 bits are clipped where that gives the least squared error.
-        params: Calibrate these instead of `net.params`, as after training. Their ranges are replaced.
+        params: Calibrate these instead of `net.params`, as after training. Their ranges are replaced, so they
+            may come from the same model in other formats.
         equalise: Even out the channels of successive layers. By default, if weights have one scale a layer.
         correct_bias: Take out each channel's mean error. By default, if weights are narrower than 8 bits
             or have one scale a layer.
@@ -53,7 +54,7 @@ def calibrate(
     require_net(net, "calibrate")
     if not isinstance(method, str) or method not in METHODS:
         raise QjaxError(f"there is no calibration method {method!r}; the methods are {', '.join(METHODS)}")
-    plan, model = net._plan, net._checked(net.params if params is None else params, ranges=False)["model"]
+    plan, model = net._plan, net.model_params(net.params if params is None else params)
     narrow = [tensor for tensor, weights in plan.weights.items() if weights.reach < FULL_REACH]
     # The 8-bit weights of an integer graph lie on their grid already.
     settled = {t.name for t in plan.weights if params is None and t.name in net._ranges and t not in narrow}
@@ -62,7 +63,7 @@ def calibrate(
     correct_bias = bool(narrow or coarse) if correct_bias is None else correct_bias
 
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        constants = model_constants(net, model)
+        constants = unequalised = model_constants(net, model)
         entries: dict[str, Any] = {}
         if coarse if equalise is None else equalise:
             constants, entries = equalised(plan, constants)
@@ -81,6 +82,7 @@ def calibrate(
         entries |= seen.entries(method)
         if adaptive or correct_bias:
             entries = reconstructed(net, constants, entries, sample.chunks, adaptive, correct_bias)
+    entries = recipe.completed(plan, entries, unequalised, net.stats["model"], seen.silent)
     return jax.tree.map(jnp.asarray, {"model": model, "ranges": entries})
 
 

@@ -20,6 +20,8 @@ from .samples import Inputs, size_of, unpadded
 from .simulation import activation_grid
 
 FEW_LEVELS = 8
+ROOM = 2 / 255
+"""Two steps of an 8-bit range."""
 POLES: dict[str, Callable[[float], Span]] = {
     "RSQRT": lambda least: (0.0, least**-0.5),
     "LOG": lambda least: (math.log(least), math.inf),
@@ -55,6 +57,9 @@ class Observations:
         self._plan = plan = net._plan
         self._histograms = {range_: Histogram() for range_ in plan.learned_ranges}
         self._spans: dict[Tensor, Span] = {}
+        self._inner_spans: dict[Tensor, Span] = {}
+        """What every sample reached: the highest of their minima, and the lowest of their maxima."""
+        self._samples = 0
         for tensor, values in forward.float_constants(plan, constants).items():
             if tensor in plan.ranges:
                 self._widen(tensor, np.asarray(values)[np.isfinite(values)])
@@ -62,9 +67,10 @@ class Observations:
         for inputs, count in stream:
             results = dict(zip(_watched(plan), _observer(plan)(on_device, inputs), strict=True))
             for tensor in filter(results.__contains__, plan.graph.tensors):
-                self._add(tensor, unpadded(results[tensor], count, size_of(net, inputs)))
+                self._add(tensor, unpadded(results[tensor], count, size_of(net, inputs)), count)
+            self._samples += count
 
-    def _add(self, tensor: Tensor, values: np.ndarray) -> None:
+    def _add(self, tensor: Tensor, values: np.ndarray, samples: int) -> None:
         if not np.isfinite(values).all():
             if np.isnan(values).any():
                 node = self._plan.graph.producers[tensor]
@@ -73,6 +79,9 @@ class Observations:
                     "prepare the data as it was in training, and check the weights"
                 )
             values = values[np.isfinite(values)]  # Masks and padding saturate.
+        elif values.size and values.size % samples == 0:
+            rows, (low, high) = values.reshape(samples, -1), self._inner_spans.get(tensor, (-np.inf, np.inf))
+            self._inner_spans[tensor] = max(low, rows.min(axis=1).max()), min(high, rows.max(axis=1).min())
         self._widen(tensor, values)
         self._histograms[self._plan.ranges[tensor]].add(values)
 
@@ -81,12 +90,21 @@ class Observations:
         if values.size:
             self._spans[tensor] = min(low, float(values.min())), max(high, float(values.max()))
 
+    @property
+    def silent(self) -> list[Range]:
+        """The ranges that held nothing but zeros."""
+        return [
+            range_
+            for range_ in self._plan.learned_ranges
+            if not any(any(self._spans.get(member, ())) for member in range_.members)
+        ]
+
     def entries(self, method: str) -> dict[str, Any]:
         """The activations' part of `params["ranges"]`."""
         entries: dict[str, Any] = {}
         for range_ in self._plan.learned_ranges:
             self._forget_poles(range_, entries)
-            low, high = self._span(range_, method)
+            low, high = self._with_room(range_, *self._span(range_, method))
             entries[range_.name] = ranges.entry_covering(range_, np.float64(low), np.float64(high))
             self._warn_of_crushed_branches(range_, float(entries[range_.name]["scale"]))
         return entries
@@ -112,6 +130,26 @@ class Observations:
         spans = [choose_span(self._histograms[range_], "minmax" if scores else method, range_.dtype)]
         spans += [self._spans[m] for m in range_.members if m.data is not None and m in self._spans]
         return min(low for low, _ in spans), max(high for _, high in spans)
+
+    def _with_room(self, range_: Range, low: float, high: float) -> Span:
+        """Moves an end on which values pile up, since an integer at the end counts as clipped and stops learning.
+
+        A layer with zero weights gives its bias for every sample, and a branch of zeros adds to a ReLU's zeros.
+        """
+        first = range_.members[0]
+        if first not in self._plan.graph.producers or first not in self._inner_spans:
+            return low, high
+        (lowest, highest), (inner_low, inner_high) = self._spans[first], self._inner_spans[first]
+        room, several = ROOM * (high - low), self._samples > 1
+        if range_.signed and lowest < low + room and (lowest == 0 or (several and inner_low == lowest)):
+            low -= room
+        if (
+            high < range_.ceiling
+            and highest > high - room
+            and (highest == 0 or (several and inner_high == highest))
+        ):
+            high += room
+        return low, high
 
     def _warn_of_crushed_branches(self, range_: Range, scale: float) -> None:
         graph = self._plan.graph

@@ -97,7 +97,7 @@ def search_precision(
     budget = Budget.parse(net.target, flash=flash, sram=sram, cycles=cycles)
     widths = _offered("weights", weights, [f"int{bits}" for bits in range(2, 9)])
     types = _offered("activations", activations, ["int8", "int16"])
-    model = net._checked(net.params if params is None else params, ranges=False)["model"]
+    model = net.model_params(net.params if params is None else params)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return _Search(net, model, batches, budget, widths, [8] if net.calibrated else types).best()
 

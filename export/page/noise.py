@@ -86,6 +86,7 @@ def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tupl
 
     `graph` is `net.freeze(params)`.
     """
+    net, params = net.for_params(params), net.checked(params)
     plan = net._plan
     frozen = dict(zip(plan.graph.tensors, graph.tensors, strict=True))
 

@@ -14,6 +14,9 @@ from ..ops.registry import OPERATORS
 Choice = str | Mapping[str, str]
 """One format for all layers, or a format for each pattern on the parameter path."""
 
+VERSION = 2
+"""Of `params`. Stored ones must keep their integers, so a change to what is planned applies from a version on."""
+
 FLOAT = "float32"
 WEIGHT_FORMATS = (*(f"int{bits}" for bits in range(2, 9)), FLOAT)
 ACTIVATION_FORMATS = ("int8", "int16", "uint8", FLOAT)
@@ -57,6 +60,12 @@ class Patterns:
         matches = self.matching(paths)
         return self.patterns[max(reversed(matches), key=len)] if matches else None
 
+    def __str__(self) -> str:
+        """As it is given to `trace`."""
+        return (
+            f"{self.argument}={ ({'*': self.default, **self.patterns} if self.patterns else self.default)!r}"
+        )
+
     def require_matches(self, nodes: Sequence[Node]) -> None:
         used = self.matching(path for node in nodes for path in _paths(node))
         for pattern in self.patterns:
@@ -83,6 +92,7 @@ def _paths(node: Node) -> list[str]:
 class Formats:
     weights: Patterns
     activations: Patterns
+    version: int = VERSION
 
     @classmethod
     def parse(cls, weights: Choice, activations: Choice) -> "Formats":
@@ -94,6 +104,19 @@ class Formats:
     def require_matches(self, graph: Graph) -> None:
         self.weights.require_matches([node for node in graph.nodes if weights_of(node)])
         self.activations.require_matches(graph.nodes)
+
+    def difference(self, other: "Formats", graph: Graph) -> str | None:
+        """The first layer of `graph` that the two give other formats."""
+        for node in (
+            graph.nodes if (self.weights, self.activations) != (other.weights, other.activations) else ()
+        ):
+            if weights_of(node) and self.weight_format(node) != other.weight_format(node):
+                return (
+                    f"{self.weight_format(node)} weights in {node.name}, and not {other.weight_format(node)}"
+                )
+            if self.dtype_of(node) != other.dtype_of(node):
+                return f"{self.dtype_of(node)} activations in {node.name}, and not {other.dtype_of(node)}"
+        return None
 
     def weight_format(self, node: Node) -> str:
         return self.weights.chosen(_paths(node)) or self.weights.default

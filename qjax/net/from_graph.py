@@ -18,6 +18,7 @@ from ..graph.names import unique_names
 from ..graph.verify import verify_runnable
 from ..ops.registry import OPERATORS
 from . import ranges
+from .boundary import Pins, parse_pins
 from .formats import FLOAT, Formats, weights_of
 from .plan import Bias, Floor, Plan, Weights
 from .sharing import Groups, ScaleRules, real_operands
@@ -71,13 +72,14 @@ def float_parameters(graph: Graph) -> dict[Tensor, Tensor]:
     return {tensor: tensor for tensor in constants if np.isfinite(tensor.data).all()}
 
 
-def plan_integer_graph(graph: Graph, formats: Formats) -> tuple[Plan, dict[str, Any]]:
+def plan_integer_graph(graph: Graph, formats: Formats, pins: Pins) -> tuple[Plan, dict[str, Any]]:
     """The plan, and the ranges with which it gives back the graph's own integers."""
     if formats.activations.patterns or formats.activations.default != "int8":
         raise QjaxError("an integer graph keeps the types of its activations: leave `activations` out")
     graph = _with_own_biases(graph)
     rules = ScaleRules(graph.target)
-    groups = _groups(graph, rules)
+    groups = _groups(graph, rules, formats)
+    pinned = _pin_outputs(graph, groups, pins)
     sources: dict[Tensor, Tensor] = {}
     weights: dict[Tensor, Weights] = {}
     biases: dict[Tensor, Bias] = {}
@@ -107,7 +109,28 @@ def plan_integer_graph(graph: Graph, formats: Formats) -> tuple[Plan, dict[str, 
     inputs = tuple(
         t if t.scale is None else Tensor(t.name, t.shape, np.dtype(np.float32)) for t in graph.inputs
     )
-    return Plan(graph, graph.outputs, sources, shared, weights, biases, inputs), entries
+    return Plan(graph, graph.outputs, sources, shared, weights, biases, inputs, formats, pinned), entries
+
+
+def _pin_outputs(graph: Graph, groups: Groups, pins: Pins) -> tuple[Tensor, ...]:
+    as_real = [t if t.scale is None else Tensor(t.name, t.shape, np.dtype(np.float32)) for t in graph.outputs]
+    pinned = []
+    for position, pin in parse_pins("pin_outputs", as_real, pins).items():
+        tensor = graph.outputs[position]
+        if tensor not in groups.of or pin.dtype not in (None, tensor.dtype):
+            raise QjaxError(
+                f"an integer graph keeps the types of its outputs, and {tensor.name} is {tensor.dtype}: "
+                "leave the type, or a float output, out of `pin_outputs`"
+            )
+        group, wanted = groups.of[tensor], pin.checked(tensor, tensor.dtype)
+        if group.fixed not in (None, wanted):
+            raise QjaxError(
+                f"the graph dictates the format {group.fixed} for output {tensor.name}: "
+                "leave it out of `pin_outputs`"
+            )
+        group.fixed = wanted
+        pinned.append(tensor)
+    return tuple(pinned)
 
 
 def _trainable_slots(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
@@ -133,13 +156,14 @@ def _with_own_biases(graph: Graph) -> Graph:
     return graph.replace(nodes=nodes)
 
 
-def _groups(graph: Graph, rules: ScaleRules) -> Groups:
+def _groups(graph: Graph, rules: ScaleRules, formats: Formats) -> Groups:
     """A range keeps the file's values if something outside training depends on them."""
     groups = Groups()
     for tensor in graph.tensors:
         if tensor.scale is not None and tensor.data is None:
             node = graph.producers.get(tensor)
-            dictated = node is None or rules.fixed_scale(node, tensor.dtype) or tensor in graph.outputs
+            kept_output = tensor in graph.outputs and (formats.version == 1 or _converts_fixed(node, groups))
+            dictated = node is None or rules.fixed_scale(node, tensor.dtype) or kept_output
             ordinary = tensor.dtype.itemsize == 1 or (tensor.dtype == np.int16 and tensor.zero_point == 0)
             groups.add(tensor, (tensor.scale, tensor.zero_point) if dictated or not ordinary else None)
     for node in filter(rules.keeps_scale, graph.nodes):
@@ -151,6 +175,13 @@ def _groups(graph: Graph, rules: ScaleRules) -> Groups:
             for tensor in filter(groups.of.__contains__, tensors):
                 groups.of[tensor].fixed = tensor.scale, tensor.zero_point
     return groups
+
+
+def _converts_fixed(node: Node | None, groups: Groups) -> bool:
+    """Whether a node only changes the type of a tensor whose range cannot grow, such as a softmax's result."""
+    if node is None or not OPERATORS[node.op].rounds_operand or node.inputs[0] not in groups.of:
+        return False
+    return groups.of[node.inputs[0]].fixed is not None
 
 
 def _admitting(floor: Floor, node: Node) -> Floor:

@@ -15,9 +15,8 @@ from ..fixedpoint.scales import Array
 from ..frontend.recognised import Dropout, Normalisation, Recognised
 from ..graph import Node, Tensor
 from ..graph.execute import is_batched
-from ..ops.functions import quantize_bias
 from ..qarray import QArray
-from . import forward, moving, operands, ranges
+from . import forward, moving, operands
 from .plan import Plan, Range, made_from
 
 BATCH = "qjax_batch"
@@ -68,14 +67,16 @@ class _LivePass:
     ) -> None:
         self.source, self.plan, self.model, self.stats = source, plan, params["model"], stats
         self.key, self.observes = key, observes
-        self.entries = moving.anchored(plan, params["ranges"], stats["ranges"])
+        self.entries = params["ranges"]
         self.from_model = dict(source.constants(self.model, stats["model"]))
-        self.resolved = operands.resolve(plan, self.entries, operands.real_constants(plan, self.from_model))
+        self.resolved = operands.prepare(
+            plan, self.entries, operands.real_constants(plan, self.from_model), stats["ranges"]
+        )
         self.values = dict(self.resolved.constants)
         self.by_name = {tensor.name: tensor for tensor in plan.graph.tensors}
         self.dropouts = {self.by_name[d.tensor]: d for d in source.dropouts if d.tensor in self.by_name}
         self.averages: dict[tuple[Any, ...], Array] = {}
-        self.spans: dict[Range, list[tuple[Array, Array]]] = {range_: [] for range_ in moving.in_order(plan)}
+        self.spans: dict[Range, list[tuple[Array, Array]]] = {range_: [] for range_ in plan.ranges_by_name}
 
     def __call__(self, sample: Sequence[Array]) -> tuple[list[Array], dict[str, Any]]:
         plan, layers = self.plan, {node.name: node for node in self.source.graph.nodes}
@@ -162,24 +163,9 @@ class _LivePass:
         self.requantize([t for t, source in self.plan.sources.items() if made_from(source) & refolded.keys()])
 
     def requantize(self, tensors: Sequence[Tensor]) -> None:
-        plan = self.plan
-        part = dataclasses.replace(plan, sources={tensor: plan.sources[tensor] for tensor in tensors})
-        constants = operands.corrected(plan, self.entries, operands.real_constants(part, self.from_model))
-        self.values.update({tensor: QArray(x) for tensor, x in constants.items() if tensor.scale is None})
-        for tensor, bias in plan.biases.items():
-            if bias.weights not in constants:
-                continue
-            weights, values = plan.weights[bias.weights], constants[bias.weights]
-            offsets = constants.get(tensor, forward.real_value(self.values[tensor]))
-            input_scale = self.resolved.specs[bias.input].scale
-            sizes = jnp.abs(offsets).max() if weights.axis is None else jnp.abs(offsets)
-            least = jnp.maximum(lax.stop_gradient(sizes / bias.limit / input_scale), weights.lowest_scale)
-            scale = jnp.maximum(
-                ranges.weight_scale(self.entries[bias.weights.name], ranges.peak(weights, values)), least
-            )
-            spec = dataclasses.replace(self.resolved.specs[bias.weights], scale=scale)
-            self.values[bias.weights] = operands.quantize(values, spec, weights.levels)
-            self.values[tensor] = quantize_bias(offsets, input_scale * scale, tensor.dtype)
+        constants = operands.real_constants(self.plan, self.from_model)
+        self.resolved = operands.prepare_again(self.plan, self.entries, constants, tensors, self.resolved)
+        self.values.update(self.resolved.constants)
 
     def stats_after(self) -> dict[str, Any]:
         model = jax.tree.map_with_path(lambda path, old: self.averages.get(path, old), self.stats["model"])
@@ -187,4 +173,4 @@ class _LivePass:
             return {"model": model, "ranges": self.stats["ranges"]}
         seen = [jnp.asarray(spans) for spans in self.spans.values()]
         spans = [(pairs[:, 0].min(), pairs[:, 1].max()) for pairs in seen]
-        return {"model": model, "ranges": moving.updated(self.stats["ranges"], spans)}
+        return {"model": model, "ranges": moving.updated(self.stats["ranges"], spans, self.resolved.sizes)}

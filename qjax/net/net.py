@@ -14,11 +14,13 @@ from ..fixedpoint.scales import Array
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Tensor
 from ..graph.execute import accept_inputs
-from . import forward, live, moving, operands
+from . import forward, live, moving, operands, pressure, recipe, usage
+from .formats import Formats
 from .plan import Plan
+from .recipe import Recipe
 from .skeleton import skeleton
 from .summary import summary
-from .trees import first_difference
+from .trees import first_difference, shaped_like
 
 Params = Mapping[str, Any]
 
@@ -42,7 +44,10 @@ class Net:
     _requantized: Any = None
     """From `(source, formats)` to the net that the same call of `trace` gives in other formats."""
     _moving: moving.Moving | None = None
+    _parent: "Net | None" = None
+    """The net as it was traced, if this one came from `with_stats`."""
     _jitted: dict[Any, Callable[..., Any]] = dataclasses.field(init=False, default_factory=dict)
+    _variants: dict[str, "Net"] = dataclasses.field(init=False, default_factory=dict)
 
     def __repr__(self) -> str:
         return summary(self._plan, self.target.name)
@@ -50,7 +55,12 @@ class Net:
     @property
     def params(self) -> dict[str, Any]:
         """`{"model": the model's parameters, "ranges": ...}` as traced. Calibration fills the ranges."""
-        return jax.tree.map(jnp.asarray, {"model": self._source.params, "ranges": dict(self._ranges)})
+        ranges = dict(self._ranges) or recipe.uncalibrated()
+        return jax.tree.map(jnp.asarray, {"model": self._source.params, "ranges": ranges})
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
 
     @property
     def stats(self) -> dict[str, Any]:
@@ -60,9 +70,14 @@ class Net:
 
     def with_stats(self, stats: Params) -> "Net":
         """The net whose `apply`, `freeze` and `to_model` use these statistics."""
-        self._check_stats(stats)
+        ranges = stats.get("ranges") if isinstance(stats, Mapping) else None
+        if isinstance(ranges, Mapping) and "size" not in ranges and self._plan.formats.version > 1:
+            return self._in_formats(self._first_version).with_stats(stats)
+        return self._with_stats(self._checked_stats(stats))
+
+    def _with_stats(self, stats: Params) -> "Net":
         source = dataclasses.replace(self._source, stats=stats["model"])
-        net = dataclasses.replace(self, _source=source, _moving=stats["ranges"])
+        net = dataclasses.replace(self, _source=source, _moving=stats["ranges"], _parent=self._parent or self)
         # Statistics are arguments of the compiled functions, so an evaluation loop compiles once.
         object.__setattr__(net, "_jitted", self._jitted)
         return net
@@ -88,11 +103,14 @@ class Net:
 
     def apply(self, params: Params, *inputs: Any) -> Any:
         """The model's outputs, dequantized from the integers that the device computes."""
-        return self._apply(self._checked(params), self._flat_inputs(inputs))
+        usage.record(self, params)
+        params = self.checked(params)
+        return self.for_params(params)._run(Net._quantized_pass, params, self._flat_inputs(inputs))
 
     def apply_float(self, params: Params, *inputs: Any) -> Any:
         """The outputs with nothing rounded or clipped. It needs no ranges."""
-        return self._run(Net._float_pass, self._checked(params, ranges=False), self._flat_inputs(inputs))
+        net = self._reading(params)
+        return net._run(Net._float_pass, net._checked_model(params), self._flat_inputs(inputs))
 
     def train_apply(
         self, params: Params, stats: Params, key: jax.Array, *inputs: Any, moving_ranges: bool = True
@@ -102,12 +120,14 @@ class Net:
         The ranges of activations follow a moving average of what they see, times what they have learned.
         With `moving_ranges=False` they stay where calibration and learning put them.
         """
-        arguments = self._checked(params), key, self._flat_inputs(inputs)
-        return self.with_stats(stats)._run(Net._live_pass, *arguments, moving_ranges=moving_ranges)
+        usage.record(self, params)
+        net = self.with_stats(stats)
+        arguments = net.checked(params), key, self._flat_inputs(inputs)
+        return net.for_params(params)._run(Net._live_pass, *arguments, moving_ranges=moving_ranges)
 
     def freeze(self, params: Params) -> Graph:
         """The integer graph that computes what `apply` does."""
-        params = self._checked(params)
+        params, net = self.checked(params), self.for_params(params)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
             raise QjaxError("`freeze` needs concrete parameters: call it outside `jit`, `grad` and `vmap`")
         for path, leaf in jax.tree.leaves_with_path(params):
@@ -116,11 +136,12 @@ class Net:
                     f"params{jax.tree_util.keystr(path)} is not finite, so there is nothing to freeze: "
                     "go back to a checkpoint, and lower the learning rate"
                 )
-        return operands.filled(self._plan, jax.device_get(self._run(Net._frozen_values, params)))
+        return operands.filled(net._plan, jax.device_get(net._run(Net._frozen_values, params)))
 
     def to_model(self, params: Params) -> Any:
         """The user's kind of model, in float, with these parameters."""
-        return self._source.to_model(self._checked(params, ranges=False)["model"], self._source.stats)
+        net = self._reading(params)
+        return net._source.to_model(net._checked_model(params)["model"], net._source.stats)
 
     def _constants(self, params: Params) -> dict[Tensor, Array]:
         """The float value of each constant that comes from the model."""
@@ -129,10 +150,7 @@ class Net:
         )
 
     def _operands(self, params: Params) -> operands.Operands:
-        entries = params["ranges"]
-        if self._moving is not None:
-            entries = moving.anchored(self._plan, entries, self._moving)
-        return operands.resolve(self._plan, entries, self._constants(params))
+        return operands.prepare(self._plan, params["ranges"], self._constants(params), self._moving)
 
     def _outputs(self, values: Sequence[Array]) -> Any:
         shaped = (
@@ -141,20 +159,19 @@ class Net:
         )
         return self._source.out_tree.unflatten(shaped)
 
-    def _apply(self, params: Params, inputs: Sequence[Array]) -> Any:
-        return self._run(Net._quantized_pass, params, inputs)
+    def _watched(self, values: Sequence[Array]) -> list[Array]:
+        return [pressure.watched(self._plan, tap, x) for tap, x in zip(self._plan.taps, values, strict=True)]
 
     def _quantized_pass(self, params: Params, inputs: Sequence[Array]) -> Any:
-        return self._outputs(
-            forward.run_quantized(self._plan, self._operands(params), inputs, self._plan.taps)
-        )
+        taps = forward.run_quantized(self._plan, self._operands(params), inputs, self._plan.taps)
+        return self._outputs(self._watched(taps))
 
     def _float_pass(self, params: Params, inputs: Sequence[Array]) -> Any:
         return self._outputs(forward.run_float(self._plan, self._constants(params), inputs, self._plan.taps))
 
     def _live_pass(self, params: Params, key: Array, inputs: Sequence[Array], moving_ranges: bool) -> Any:
         taps, stats = live.run_live(self._source, self._plan, params, self.stats, key, inputs, moving_ranges)
-        return self._outputs(taps), stats
+        return self._outputs(self._watched(taps)), stats
 
     def _frozen_values(self, params: Params) -> Any:
         return operands.frozen_values(self._plan, self._operands(params))
@@ -182,26 +199,82 @@ class Net:
                 leaves[position] = x.astype(np.int32)  # Indices of any width.
         return accept_inputs(tensors, leaves)
 
-    def _check_stats(self, stats: Params) -> None:
-        if difference := first_difference(
-            stats, {"model": self._source.stats, "ranges": moving.unseen(self._plan)}
-        ):
+    def _checked_stats(self, stats: Params) -> Params:
+        expected = {"model": self._source.stats, "ranges": moving.unseen(self._plan)}
+        stats = shaped_like(expected, stats)
+        if difference := first_difference(stats, expected):
             raise QjaxError(f"these statistics are not this net's: stats{difference}; start from `net.stats`")
+        return stats
 
-    def _checked(self, params: Params, *, ranges: bool = True) -> Params:
+    def checked(self, params: Params) -> Params:
+        """`params` in the model's own containers, or a `QjaxError` if they are not calibrated for this net."""
+        checked, formats = self._reading(params)._checked_model(params), Recipe.of(params).formats
+        if formats is not None and (difference := formats.difference(self._plan.formats, self._source.graph)):
+            raise QjaxError(
+                f"`params` was calibrated for {difference}\n"
+                "  fix: convert it with `params = training.calibrate(net, batches, params=params)`, or trace with "
+                f"{formats.weights}, {formats.activations}"
+            )
+        recipe.require_entries(self.for_params(params).plan, checked["ranges"])
+        return checked
+
+    def for_params(self, params: Params) -> "Net":
+        """The same model, planned as it was when `params` was calibrated."""
+        if not params.get("ranges"):
+            return self
+        return self._in_formats(Recipe.of(params).formats or self._first_version)
+
+    def _reading(self, params: Params) -> "Net":
+        """The net that reads the model as the version of `params` did."""
         if not isinstance(params, Mapping) or "model" not in params:
             raise QjaxError(
                 "`params` must be what `training.calibrate` returns: {'model': ..., 'ranges': ...}"
             )
-        if difference := first_difference(params["model"], self._source.params):
+        return self.for_params(params) if Recipe.of(params).version == 1 else self
+
+    @property
+    def _first_version(self) -> Formats:
+        return dataclasses.replace(self._plan.formats, version=1)
+
+    def _in_formats(self, formats: Formats) -> "Net":
+        if formats == self._plan.formats:
+            return self
+        traced, key = self._parent or self, repr(formats)
+        if key not in traced._variants:
+            with jax.ensure_compile_time_eval():
+                traced._variants[key] = traced._requantized(traced._source, formats)
+        net = traced._variants[key]
+        if self._moving is None:
+            return net
+        # Averages that were taken over other ranges start afresh.
+        same_ranges = [r.name for r in net.plan.ranges_by_name] == [r.name for r in self.plan.ranges_by_name]
+        averages = self._moving if same_ranges else moving.unseen(net.plan)
+        model = self._source.stats if jax.tree.leaves(net._source.stats) else net._source.stats
+        return net._with_stats({"model": model, "ranges": averages})
+
+    def model_params(self, params: Params) -> Any:
+        """`params["model"]` in the model's own containers, whatever the ranges beside it were calibrated for."""
+        self._reading(params)
+        model = shaped_like(self._source.params, params["model"])
+        if difference := first_difference(model, self._source.params):
             raise QjaxError(f"these parameters are not this model's: params['model']{difference}")
-        missing = [name for name in self._plan.range_names if name not in params.get("ranges", {})]
-        if ranges and missing:
+        return model
+
+    def _checked_model(self, params: Params) -> Params:
+        model, found = self.model_params(params), Recipe.of(params)
+        # Statistics that the user passed to `with_stats` are the ones that they mean.
+        if found.version > 1 and self._moving is None and found.statistics != self._statistics:
             raise QjaxError(
-                f"`params` has no range for {missing[0]}: calibrate first, with "
-                "`params = qjax.training.calibrate(net, batches)`"
+                "`params` was calibrated with other BatchNorm statistics than this net's model has, and does not "
+                f"hold them: {recipe.statistics_difference(params, self._source.stats)}\n"
+                "  fix: reopen a saved net with `training.restore(path, net)`, or pass its statistics to "
+                "`net.with_stats`. To keep this model's: `params = training.calibrate(net, batches, params=params)`"
             )
-        return {"model": params["model"], "ranges": params.get("ranges", {})}
+        return {"model": model, "ranges": params.get("ranges", {})}
+
+    @functools.cached_property
+    def _statistics(self) -> str | None:
+        return recipe.digest(self._source.stats)
 
 
 def _compute(

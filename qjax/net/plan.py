@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..graph import Graph, Tensor
+from .formats import Formats
 
 LOWEST_SCALE, HIGHEST_SCALE = 1e-18, 2.0**30
 """A product of two scales is still a normal float32, as the runtimes require of a bias's. Vela
@@ -42,6 +43,10 @@ class Range:
     floors: tuple[Floor, ...] = ()
     product_of: tuple[Tensor, ...] = ()
     """The operands of the MUL that makes it, if its scale must give Vela and TFLM the same multiplier."""
+    signed: bool = True
+    """Whether training can make its values negative."""
+    ceiling: float = np.inf
+    """What training cannot make them exceed, as after a ReLU6."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,6 +60,8 @@ class Weights:
     lowest_scale: float = LOWEST_SCALE
     lowest_multiplier: float = 2.0**-30
     """The scale widens until the rescaling to each result is this large, since runtimes refuse less."""
+    trained: bool = True
+    """False for weights that a rewrite invented, to interpolate or to average."""
 
     @property
     def reach(self) -> int:
@@ -93,10 +100,21 @@ class Plan:
     biases: Mapping[Tensor, Bias]
     real_inputs: tuple[Tensor, ...]
     """The inputs as `apply` takes them."""
+    formats: Formats
+    pinned_outputs: tuple[Tensor, ...] = ()
 
     @functools.cached_property
     def learned_ranges(self) -> list[Range]:
         return [range_ for range_ in dict.fromkeys(self.ranges.values()) if range_.fixed is None]
+
+    def learns_scale(self, tensor: Tensor) -> bool:
+        """Eight bits hold every weight well enough, so only narrower ones learn where to clip."""
+        return self.weights[tensor].reach < 127 or self.formats.version == 1
+
+    @functools.cached_property
+    def ranges_by_name(self) -> list[Range]:
+        """The learned ranges, in the order that they have in every vector."""
+        return sorted(self.learned_ranges, key=lambda range_: range_.name)
 
     @functools.cached_property
     def range_names(self) -> list[str]:

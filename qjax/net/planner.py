@@ -45,7 +45,18 @@ def plan_float_graph(
     ranges = planner.groups.ranges(typed, {node: planner.rules.floors(node) for node in typed.nodes})
     masks = [tensor for tensor, source in planner.sources.items() if np.isneginf(source.data).any()]
     ranges = with_headroom(typed, ranges, masks)
-    return Plan(typed, typed.outputs, planner.sources, ranges, planner.weights, planner.biases, graph.inputs)
+    pinned = tuple(outputs[position] for position in pinned_outputs)
+    return Plan(
+        typed,
+        typed.outputs,
+        planner.sources,
+        ranges,
+        planner.weights,
+        planner.biases,
+        graph.inputs,
+        formats,
+        pinned,
+    )
 
 
 class _Planner:
@@ -187,7 +198,8 @@ class _Planner:
 
     def weights_for(self, node: Node, source: Tensor, axis: int, dtype: np.dtype) -> Tensor:
         # Weights that a rewrite invented, to interpolate or average, have to stay as they are.
-        top = self.formats.highest_level(node) if made_from(source) & self.from_model else 127
+        trained = bool(made_from(source) & self.from_model)
+        top = self.formats.highest_level(node) if trained else 127
         legacy = dtype == np.uint8
         per_channel = not (
             legacy or source.shape[axis] == 1 or node.op in self.rules.target.scales.per_tensor_weights
@@ -196,7 +208,7 @@ class _Planner:
         if key not in self.made:
             zero = 128 if legacy else 0
             self.made[key] = self.constant(source, dtype if legacy else INT8, axis=axis if per_channel else 0)
-            self.weights[self.made[key]] = Weights((zero - top, zero + top), key[3], zero)
+            self.weights[self.made[key]] = Weights((zero - top, zero + top), key[3], zero, trained=trained)
         return self.made[key]
 
     def can_adopt_a_scale(self, tensor: Tensor) -> bool:

@@ -1,9 +1,8 @@
 """The entries of `params["ranges"]`, and the scales that they stand for.
 
-An entry holds what calibration found, which does not train, and a `stretch`, which does: the logarithm of
-the factor by which the range has grown since. A step of any optimizer is then a relative change, whatever
-the range's size. Every number is stored times `unit`, which has no gradient: weight decay shrinks the two
-alike, and leaves the range as it was.
+An entry holds what calibration found, which does not train, and a `stretch`, which does. A stretch is relative,
+so a step of an optimizer means the same whatever the range's size. Every number is stored times `unit`, which has
+no gradient: weight decay shrinks the two alike, and leaves the range as it was.
 
 The entry of a weight or a bias may also hold corrections to that constant; see `corrected`.
 """
@@ -16,21 +15,37 @@ from jax import lax
 
 from ..fixedpoint.scales import Array, namespace
 from ..qarray import along
-from .plan import HIGHEST_SCALE, LOWEST_SCALE, Range, Weights
+from .plan import HIGHEST_SCALE, LOWEST_SCALE, Plan, Range, Weights
 
 Entry = Mapping[str, Array]
 
 LEARNED = "stretch"
 CORRECTIONS = ("gain", "input_gain", "nudge", "shift")
 LARGEST_STRETCH = 4.0
-"""A factor of 55 either way. With more, the floors of scales could grow from layer to layer."""
+"""Of a stretch that is a logarithm: a factor of 55 either way."""
 ACTIVATION_FIELDS = ("scale", "zero_point", "stretch", "unit")
 WEIGHT_FIELDS = ("scale", "peak", "stretch", "unit")
 
+STRETCH_SPEED = 3.0
+"""A stretch of `s` moves an end of an activation's range outwards by `3 * |s|` of the range's size."""
+STIFFEST = 30.0
+"""Under SGD an end moves at most this many times as fast as a bias would. A large range would diverge."""
+IGNORED_GROWTH, IGNORED_SHRINKING = 1.25, 4.0
+"""Estimated changes within these factors leave a range as calibration chose it."""
+MARGIN, OUTPUT_MARGIN = 1.5, 4.0
+"""Trained weights line up with their inputs, and give more than their norm suggests. A hidden layer learns round
+some clipping, and an output cannot."""
+
 
 def is_entry(node: object) -> bool:
-    """Whether a node of a pytree is one of these entries."""
-    return isinstance(node, dict) and "unit" in node and (LEARNED in node or is_correction(node))
+    """Whether a node of a pytree is one of these entries, or the recipe beside them."""
+    if not isinstance(node, dict) or "unit" not in node:
+        return False
+    return LEARNED in node or is_correction(node) or any(str(key).startswith("version=") for key in node)
+
+
+def joined(arrays: Sequence[Array]) -> Array:
+    return jnp.concatenate([jnp.ravel(x) for x in arrays]) if arrays else jnp.zeros(0, np.float32)
 
 
 def is_correction(entry: Entry) -> bool:
@@ -43,10 +58,24 @@ def _entry(**values: Array) -> dict[str, Array]:
     }
 
 
-def _read(entry: Entry, name: str) -> Array:
-    value = jnp.nan_to_num(entry[name] / lax.stop_gradient(entry["unit"]))
-    return (
-        jnp.clip(value, -LARGEST_STRETCH, LARGEST_STRETCH) if name == "stretch" else lax.stop_gradient(value)
+def read(entry: Entry, name: str) -> Array:
+    unit = lax.stop_gradient(entry["unit"])
+    # Stacked entries have one unit for the two stretches of each range.
+    unit = unit[:, None] if np.ndim(unit) == 1 and np.ndim(entry[name]) == 2 else unit
+    value = jnp.nan_to_num(entry[name] / unit)
+    return value if name == LEARNED else lax.stop_gradient(value)
+
+
+def _factor(entry: Entry) -> Array:
+    """What a stretch that is a logarithm stands for."""
+    return jnp.exp(jnp.clip(read(entry, LEARNED), -LARGEST_STRETCH, LARGEST_STRETCH))
+
+
+def extent(scale: Array, zero_point: Array, dtype: np.dtype) -> Array:
+    """The largest magnitude that a format holds."""
+    info = np.iinfo(dtype)
+    return float(scale) * (
+        info.max if dtype == np.int16 else max(info.max - zero_point, zero_point - info.min)
     )
 
 
@@ -84,23 +113,78 @@ def activation_entry(scale: Array, zero_point: Array) -> dict[str, Array]:
 
 def entry_covering(range_: Range, low: Array, high: Array) -> dict[str, Array]:
     """The entry for activations from `low` to `high`."""
-    xp = namespace(low, high)
     low = low - range_.headroom
     # Activations that were always zero say nothing about their range.
-    high = xp.where((low >= 0) & (high <= 0), 1.0, high)
+    if low >= 0 >= high:
+        low, high = -float(range_.signed), 1.0
     return activation_entry(*format_covering(low, high, range_.dtype))
 
 
-def activation_format(entry: Entry, dtype: np.dtype) -> tuple[Array, Array]:
-    """The scale and zero point of an entry. They are valid whatever it holds."""
-    info = np.iinfo(dtype)
-    scale = jnp.clip(jnp.abs(_read(entry, "scale")), LOWEST_SCALE, HIGHEST_SCALE)
-    growth = jnp.exp(_read(entry, "stretch"))
-    if dtype == np.int16:
-        return format_covering(0.0, scale * info.max * growth[1], dtype)
-    zero_point = jnp.clip(jnp.round(_read(entry, "zero_point")), info.min, info.max)
-    low, high = scale * (info.min - zero_point) * growth[0], scale * (info.max - zero_point) * growth[1]
-    return format_covering(low, high, dtype)
+def _calibrated_ends(entries: Entry, dtypes: Sequence[np.dtype]) -> tuple[Array, Array]:
+    """Those of stacked entries. They are valid whatever the entries hold."""
+    lowest, highest = (
+        np.array([getattr(np.iinfo(dtype), end) for dtype in dtypes]) for end in ("min", "max")
+    )
+    symmetric = np.array([dtype == np.int16 for dtype in dtypes], bool)
+    lowest, highest = np.where(symmetric, -highest, lowest).astype(np.float32), highest.astype(np.float32)
+    scale = jnp.clip(jnp.abs(read(entries, "scale")), LOWEST_SCALE, HIGHEST_SCALE)
+    zero_point = jnp.where(symmetric, 0, jnp.clip(jnp.round(read(entries, "zero_point")), lowest, highest))
+    return scale * (lowest - zero_point), scale * (highest - zero_point)
+
+
+def stacked_extents(entries: Entry, dtypes: Sequence[np.dtype]) -> Array:
+    low, high = _calibrated_ends(entries, dtypes)
+    return jnp.maximum(-low, high)
+
+
+def activation_formats(plan: Plan, entries: Entry, sizes: Sequence[Array] | None) -> tuple[Array, Array]:
+    """The scales and zero points of `plan.ranges_by_name`, from their stacked entries.
+
+    `sizes` are the estimates of `growth`: for when the entries were measured, and for now. Version 1 has none,
+    and its stretch is the logarithm of a factor for each end.
+    """
+    dtypes = [range_.dtype for range_ in plan.ranges_by_name]
+    low, high = _calibrated_ends(entries, dtypes)
+    if sizes is None:
+        factor, symmetric = _factor(entries), np.array([dtype == np.int16 for dtype in dtypes], bool)
+        return formats_covering(jnp.where(symmetric, 0, low * factor[:, 0]), high * factor[:, 1], dtypes)
+    low, high = _following(plan, low, high, *map(lax.stop_gradient, sizes))
+    return formats_covering(*_stretched(plan, low, high, read(entries, LEARNED)), dtypes)
+
+
+def _following(plan: Plan, low: Array, high: Array, before: Array, now: Array) -> tuple[Array, Array]:
+    """The ends after a change of size. Nothing is known of the sign of what is new, so both make room."""
+    results = {*plan.graph.outputs, *plan.taps}
+    margins = [
+        MARGIN if results.isdisjoint(range_.members) else OUTPUT_MARGIN for range_ in plan.ranges_by_name
+    ]
+    known, size = before > 0, jnp.maximum(-low, high)
+    growth = now / jnp.where(known, before, 1)
+    added = jnp.where(known, size * jnp.maximum(growth / IGNORED_GROWTH - 1, 0), now) * np.float32(margins)
+    # Where only zeros were seen, the entry is a placeholder until there is something else to hold.
+    kept = jnp.where(known, jnp.minimum(growth * IGNORED_SHRINKING, 1), now <= 0)
+    return _widened(plan, low * kept, high * kept, added, added)
+
+
+def _stretched(plan: Plan, low: Array, high: Array, stretch: Array) -> tuple[Array, Array]:
+    """The ends after what training has learned.
+
+    A stretch only widens. While outputs are still wrong, clipping them would lower the loss, and what is clipped
+    stops learning. Its magnitude counts, so that a step past zero does not leave it without a gradient.
+    """
+    speed = STRETCH_SPEED * jnp.minimum(jnp.maximum(-low, high), 1e15)[:, None]
+    stretch = jnp.clip(stretch, -1e4, 1e4)
+    held = lax.stop_gradient(stretch)
+    stretch = held + (stretch - held) / (1 + speed**2 / STIFFEST)
+    outwards = speed * jnp.where(held < 0, -stretch, stretch)
+    return _widened(plan, low, high, outwards[:, 0], outwards[:, 1])
+
+
+def _widened(plan: Plan, low: Array, high: Array, below: Array, above: Array) -> tuple[Array, Array]:
+    signed = np.array([range_.signed for range_ in plan.ranges_by_name], bool)
+    ceiling = np.array([range_.ceiling for range_ in plan.ranges_by_name], np.float32)
+    below, above = jnp.minimum(below, ceiling + low), jnp.minimum(above, ceiling - high)
+    return jnp.where(signed & (below >= 0), low - below, low), jnp.where(above >= 0, high + above, high)
 
 
 def peak(weights: Weights, values: Array) -> Array:
@@ -117,12 +201,12 @@ def weight_entry(weights: Weights, values: Array, scale: Array | None = None) ->
     return _entry(scale=scale, peak=largest, stretch=np.zeros(largest.shape))
 
 
-def weight_scale(entry: Entry, largest: Array) -> Array:
+def weight_scale(entry: Entry, largest: Array, learned: Array) -> Array:
     """The scale follows the largest weight, so that it stays right when BatchNorm's factor moves."""
     steps_to_peak = jnp.clip(
-        jnp.nan_to_num(jnp.abs(_read(entry, "peak") / _read(entry, "scale"))), 2.0**-100, 2.0**20
+        jnp.nan_to_num(jnp.abs(read(entry, "peak") / read(entry, "scale"))), 2.0**-100, 2.0**20
     )
-    return largest / steps_to_peak * jnp.exp(_read(entry, "stretch"))
+    return largest / steps_to_peak * jnp.where(learned, _factor(entry), 1)
 
 
 def least_error_scale(weights: Weights, values: np.ndarray) -> np.ndarray:
@@ -153,7 +237,8 @@ def corrected(entry: Entry, weights: Weights | None, values: Array) -> Array:
     """
     for name in ("gain", "input_gain"):
         if name in entry:
-            values = values * _read(entry, name)
+            values = values * read(entry, name)
     if weights is not None and "nudge" in entry:
-        values = values + _read(entry, "nudge") * along(peak(weights, values), weights.axis or 0, values.ndim)
-    return values + _read(entry, "shift") if "shift" in entry else values
+        largest = peak(weights, lax.stop_gradient(values))
+        values = values + read(entry, "nudge") * along(largest, weights.axis or 0, values.ndim)
+    return values + read(entry, "shift") if "shift" in entry else values

@@ -13,47 +13,43 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..definition import Spec
 from ..fixedpoint.scales import Array, fence, single
 from ..graph import Tensor
 from ..targets.agreement import agreeing_output_scale, agreeing_weight_scale
 from . import ranges
 from .plan import HIGHEST_SCALE, Plan
+from .ranges import joined
 
 Format = tuple[Array, Array]
 """A scale and a zero point."""
-
-
-def joined(arrays: Sequence[Array]) -> Array:
-    return jnp.concatenate([jnp.ravel(x) for x in arrays]) if arrays else jnp.zeros(0, np.float32)
 
 
 class Scales:
     """Gives each activation range, each constant and each layer's weights a slot in one vector of scales.
 
     The slot of weights holds their largest scale, and their channels lie in a second vector.
+    With `settled` formats, the activations keep those, and only the constants get new scales.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, settled: Mapping[Tensor, Spec] | None = None) -> None:
+        self.plan, self.settled = plan, settled
         own = [t for t in plan.sources if t.scale is not None and t not in plan.ranges]
         self.constants = [t for t in own if t not in plan.weights and t not in plan.biases]
-        by_type = collections.defaultdict(list)
-        for range_ in plan.learned_ranges:
-            by_type[range_.dtype].append(range_)
-        self.ranges_by_type = dict(by_type)
-        holders = [r.members for group in by_type.values() for r in group]
+        self.ranges = plan.learned_ranges if settled is None else []
+        holders = [range_.members for range_ in plan.ranges_by_name] if settled is None else []
         holders += [(tensor,) for tensor in (*self.constants, *plan.weights)]
         self.adjustable = len(holders)
         self.slots = {tensor: slot for slot, members in enumerate(holders) for tensor in members}
-        self.fixed = [1.0]
-        """The scales after the adjustable ones. The first is the second factor of a floor that has one."""
+        self.fixed: list[Array] = [1.0]
+        """The scales after the adjustable ones. The 1 stands in for a factor that a floor lacks."""
         widths = [1 if w.axis is None else tensor.shape[w.axis] for tensor, w in plan.weights.items()]
         ends = np.cumsum(widths, dtype=int)
         self.channels = {
             t: np.arange(end - n, end) for t, n, end in zip(plan.weights, widths, ends, strict=True)
         }
         self.owners = np.repeat([self.slots[tensor] for tensor in plan.weights], widths).astype(np.int32)
-        bounded = [(r, floor) for r in plan.learned_ranges for floor in r.floors]
+        bounded = [(r, floor) for r in self.ranges for floor in r.floors]
         self.floor_slots = self._slots([(r.members[0], *f.factors, None)[:3] for r, f in bounded], 3)
         self.floor_gains = np.array([1 / floor.limit for _, floor in bounded])
         self.products = [self._slots(wave, 3) for wave in self._products_in_waves()]
@@ -67,7 +63,10 @@ class Scales:
         if tensor not in self.slots:
             range_ = self.plan.ranges.get(tensor)
             self.slots[tensor] = self.adjustable + len(self.fixed)
-            self.fixed.append(range_.fixed[0] if range_ and range_.fixed else float(np.max(tensor.scale)))
+            if self.settled is not None:
+                self.fixed.append(self.settled[tensor].scale)
+            else:
+                self.fixed.append(range_.fixed[0] if range_ and range_.fixed else float(np.max(tensor.scale)))
         return self.slots[tensor]
 
     def _slots(self, rows: Sequence[Sequence[Tensor | None]], columns: int) -> np.ndarray:
@@ -77,67 +76,85 @@ class Scales:
         """The result and operands of each MUL that must agree, after the MULs that feed it."""
         depth: dict[Any, int] = {}
         waves = collections.defaultdict(list)
-        for range_ in self.plan.learned_ranges:
+        for range_ in self.ranges:
             if range_.product_of:
                 depth[range_] = 1 + max(depth.get(self.plan.ranges.get(t), 0) for t in range_.product_of)
                 waves[depth[range_]].append((range_.members[0], *range_.product_of))
         return [waves[level] for level in sorted(waves)]
 
     def arguments(self, entries: Mapping[str, Any], constants: Mapping[Tensor, Array]) -> dict[str, Any]:
-        """What `compute` needs of the ranges and the float constants. Nothing here rounds."""
+        """What `compute` needs of the weights' entries and the float constants. Nothing here rounds."""
         plan = self.plan
+        constants = {tensor: lax.stop_gradient(values) for tensor, values in constants.items()}
 
         def gathered(names: Sequence[str], fields: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> Any:
             pairs = list(zip(names, shapes, strict=True))
             return {f: joined([jnp.broadcast_to(entries[n][f], shape) for n, shape in pairs]) for f in fields}
 
-        activations = [
-            {f: jnp.stack([entries[r.name][f] for r in group]) for f in ranges.ACTIVATION_FIELDS}
-            for group in self.ranges_by_type.values()
-        ]
         shapes = [self.channels[tensor].shape for tensor in plan.weights]
         finite = [jnp.where(jnp.isfinite(constants[t]), constants[t], 0) for t in self.constants]
         sizes = [jnp.abs(constants[tensor]) for tensor in plan.biases]
         return {
-            "activations": activations,
-            "ends": lax.stop_gradient([joined([x.min() for x in finite]), joined([x.max() for x in finite])]),
+            "ends": [joined([x.min() for x in finite]), joined([x.max() for x in finite])],
             "weights": gathered([tensor.name for tensor in plan.weights], ranges.WEIGHT_FIELDS, shapes),
             "peaks": joined([ranges.peak(weights, constants[t]) for t, weights in plan.weights.items()]),
-            "biases": lax.stop_gradient(joined(sizes)),
+            "biases": joined(sizes),
+            "fixed": lax.stop_gradient(jnp.asarray(self.fixed, np.float32)),
         }
 
-    def compute(self, arguments: Mapping[str, Any]) -> tuple[Array, Array, Array]:
-        """The scales and the zero points by slot, and the scales of the weights' channels."""
-        formats = [
-            jax.vmap(lambda entry, dtype=dtype: ranges.activation_format(entry, dtype))(stacked)
-            for dtype, stacked in zip(self.ranges_by_type, arguments["activations"], strict=True)
-        ]
+    def compute(
+        self, arguments: Mapping[str, Any], activations: ranges.Entry | None, sizes: Sequence[Array] | None
+    ) -> tuple[Array, Array, Array]:
+        """The scales and the zero points by slot, and the scales of the weights' channels.
+
+        `activations` and `sizes` are those of `ranges.activation_formats`.
+        """
+        formats = [ranges.activation_formats(self.plan, activations, sizes)] if activations else []
         low, high = arguments["ends"]
         formats.append(ranges.formats_covering(low, high, [t.dtype for t in self.constants]))
-        channels = ranges.weight_scale(arguments["weights"], arguments["peaks"])
-        rest = np.array([0] * len(self.plan.weights) + self.fixed, np.float32)
-        scales, zero_points = joined([f[0] for f in formats] + [rest]), joined([f[1] for f in formats])
+        learned = [
+            self.plan.learns_scale(tensor) for tensor in self.plan.weights for _ in self.channels[tensor]
+        ]
+        channels = ranges.weight_scale(arguments["weights"], arguments["peaks"], np.array(learned, bool))
+        rest = [np.zeros(len(self.plan.weights), np.float32), arguments["fixed"]]
+        scales, zero_points = joined([f[0] for f in formats] + rest), joined([f[1] for f in formats])
         # The float32 pass only gives gradients, which go straight through the adjustments.
         if scales.dtype == np.float64:
+            if self.plan.formats.version > 1 and self.plan.biases and self.ranges:
+                scales = self._inputs_widened(channels, scales, arguments["biases"])
             channels = self._widened(channels, scales, arguments["biases"])
             scales, channels = self._adjusted(scales, channels)
         return scales, zero_points, channels
 
+    def _least_products(self, scales: Array, bias_sizes: Array) -> tuple[np.ndarray, Array]:
+        """For each element of each bias: its input's slot, and the least input scale times weight scale.
+
+        At that product the bias fits, and the rescaling to the result is not zero.
+        """
+        biases, sizes = self.plan.biases.values(), [tensor.size for tensor in self.plan.biases]
+        limits = np.repeat([bias.limit for bias in biases], sizes)
+        multipliers = np.repeat([self.plan.weights[bias.weights].lowest_multiplier for bias in biases], sizes)
+        inputs, outputs = np.repeat(self.bias_slots, sizes, axis=1)
+        return inputs, jnp.maximum(bias_sizes / limits, scales[outputs] * multipliers)
+
+    def _inputs_widened(self, channels: Array, scales: Array, bias_sizes: Array) -> Array:
+        """Where an input is all but zero, it gives way. Weights that round to zero would pass it no gradient."""
+        inputs, product = self._least_products(scales, bias_sizes)
+        largest = jnp.zeros_like(scales).at[self.owners].max(channels)[self.owners[self.bias_channels()]]
+        needed = jnp.minimum(product / jnp.maximum(largest, 1e-30), jnp.sqrt(product))
+        return scales.at[inputs].max(
+            jnp.where(inputs < len(self.ranges), jnp.minimum(needed, HIGHEST_SCALE), 0)
+        )
+
     def _widened(self, channels: Array, scales: Array, bias_sizes: Array) -> Array:
-        """Weight scales at which each bias fits, and the rescaling to each result is not zero."""
+        """Weight scales at which each layer has its least product."""
         plan = self.plan
         lowest = [np.full(len(self.channels[t]), weights.lowest_scale) for t, weights in plan.weights.items()]
         channels = jnp.maximum(channels, np.concatenate([[], *lowest]))
         if plan.biases:
-            sizes = [tensor.size for tensor in plan.biases]
-            limits = np.repeat([bias.limit for bias in plan.biases.values()], sizes)
-            least = np.repeat(
-                [plan.weights[b.weights].lowest_multiplier for b in plan.biases.values()], sizes
-            )
-            inputs, outputs = np.repeat(self.bias_slots, sizes, axis=1)
-            needed = jnp.maximum(bias_sizes / limits, scales[outputs] * least) / scales[inputs]
+            inputs, product = self._least_products(scales, bias_sizes)
             channels = channels.at[self.bias_channels()].min(HIGHEST_SCALE / scales[inputs])
-            channels = channels.at[self.bias_channels()].max(needed)
+            channels = channels.at[self.bias_channels()].max(product / scales[inputs])
         return jnp.minimum(channels, HIGHEST_SCALE)
 
     def bias_channels(self) -> np.ndarray:
@@ -178,7 +195,7 @@ class Scales:
         by_slot = [(scales[slot], zero_points[slot]) for slot in range(len(zero_points))]
         formats = {tensor: by_slot[slot] for tensor, slot in self.slots.items() if slot < len(by_slot)}
         for tensor, range_ in self.plan.ranges.items():
-            if range_.fixed is not None:
+            if range_.fixed is not None and self.settled is None:
                 formats[tensor] = (
                     np.asarray(range_.fixed[0], np.float32),
                     np.asarray(range_.fixed[1], np.int32),

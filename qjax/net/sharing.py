@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ..definition import Scale
+from ..definition import ACTIVATIONS, Scale
 from ..graph import Graph, Node, Tensor
 from ..ops.registry import OPERATORS
 from ..targets import Target
@@ -96,7 +96,7 @@ class Groups:
     def ranges(self, graph: Graph, floors: Mapping[Node, list[Floor]]) -> dict[Tensor, Range]:
         """Each range is named after its first computed member."""
         order = {tensor: (tensor.data is not None, index) for index, tensor in enumerate(graph.tensors)}
-        ranges = {}
+        ranges, possible = {}, _possible_values(graph)
         for group in dict.fromkeys(self.of[tensor] for tensor in graph.tensors if tensor in self.of):
             members = tuple(
                 sorted((member for member in group.members if member in order), key=order.__getitem__)
@@ -104,10 +104,33 @@ class Groups:
             producers = dict.fromkeys(graph.producers[m] for m in members if m in graph.producers)
             bounds = tuple(floor for node in producers for floor in floors.get(node, ()))
             range_ = Range(
-                members[0].name, members[0].dtype, members, group.fixed, 0.0, bounds, group.product_of
+                members[0].name,
+                members[0].dtype,
+                members,
+                group.fixed,
+                floors=bounds,
+                product_of=group.product_of,
+                signed=any(possible[member][0] < 0 for member in members),
+                ceiling=max(max(-possible[member][0], possible[member][1]) for member in members),
             )
             ranges.update(dict.fromkeys(members, range_))
         return ranges
+
+
+def _possible_values(graph: Graph) -> dict[Tensor, tuple[float, float]]:
+    """What each tensor stays within, whatever the inputs are and whatever training does."""
+    possible = dict.fromkeys(graph.tensors, (-math.inf, math.inf))
+    for node in graph.nodes:
+        operator, operands = OPERATORS[node.op], real_operands(node)
+        clamp = ACTIVATIONS[node.attrs.get("activation", "NONE") if operator.fuses_activation else "NONE"]
+        low, high = max(clamp[0], operator.bounds[0]), min(clamp[1], operator.bounds[1])
+        keeps_signs = operator.combines != "sum" and operator.degree == 1
+        if operands and keeps_signs and all(possible[tensor][0] >= 0 for tensor in operands):
+            low = max(low, 0)
+        if operands and (operator.scale is Scale.SAME or operator.rounds_operand):
+            high = min(high, max(0, *(possible[tensor][1] for tensor in operands)))
+        possible.update(dict.fromkeys(node.outputs, (low, high)))
+    return possible
 
 
 def with_headroom(

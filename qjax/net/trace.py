@@ -9,7 +9,7 @@ from ..errors import QjaxError
 from ..frontend.recognised import Recognised
 from ..graph import Graph
 from ..targets.fitting import fuse_islands
-from . import from_graph
+from . import from_graph, recipe
 from .boundary import Pins, logits_of, parse_feedback, parse_pins
 from .formats import Choice, Formats
 from .net import Net
@@ -57,24 +57,25 @@ def trace(
     elif inputs or params is not None:
         raise QjaxError("a Graph knows its inputs and parameters: call `qjax.trace(graph)` without them")
     elif from_graph.is_quantized(model):
-        if pin_inputs or pin_outputs or feedback:
+        if pin_inputs or feedback:
             raise QjaxError(
-                "an integer graph keeps the formats of its inputs and outputs, so none can be pinned"
+                "an integer graph keeps the formats of its inputs: leave out `pin_inputs` and `feedback`"
             )
         graph = from_graph.trainable(model).replace(target=target)
-        return _from_integers(fuse_islands(graph, target) if rewrite else graph, formats, logits)
+        return _from_integers(fuse_islands(graph, target) if rewrite else graph, formats, pin_outputs, logits)
     else:
         graph = from_graph.trainable(model)
         source = from_graph.recognised(graph, from_graph.float_parameters(graph))
     return quantized(source, formats, target, pin_inputs, pin_outputs, feedback, logits, rewrite)
 
 
-def _from_integers(graph: Graph, formats: Formats, logits: bool) -> Net:
+def _from_integers(graph: Graph, formats: Formats, pins: Pins, logits: bool) -> Net:
     formats.require_matches(graph)
-    plan, ranges = from_graph.plan_integer_graph(graph, formats)
+    plan, ranges = from_graph.plan_integer_graph(graph, formats, pins)
     plan = dataclasses.replace(plan, taps=logits_of(plan.graph)) if logits else plan
     source = from_graph.recognised(plan.graph, plan.sources)
-    return Net(source, plan, ranges, _requantized=lambda _, formats: _from_integers(graph, formats, logits))
+    ranges = recipe.completed(plan, ranges, {t: constant.data for t, constant in plan.sources.items()}, {})
+    return Net(source, plan, ranges, lambda _, formats: _from_integers(graph, formats, pins, logits))
 
 
 def quantized(

@@ -86,11 +86,11 @@ def _hard_swish(call: Call, x: Array) -> Array:
     return tabulate(entry, x)
 
 
-define_for(ALL_TYPES, "RELU", lambda call, x: jax.nn.relu(x), _relu)
-define_for(ALL_TYPES, "RELU6", functools.partial(_clamp_real, 0.0, 6.0), _relu6, Scale.SAME)
+define_for(ALL_TYPES, "RELU", lambda call, x: jax.nn.relu(x), _relu, bounds=(0, np.inf))
+define_for(ALL_TYPES, "RELU6", functools.partial(_clamp_real, 0.0, 6.0), _relu6, Scale.SAME, bounds=(0, 6))
 for _name, _low in (("RELU_N1_TO_1", -1.0), ("RELU_0_TO_1", 0.0)):
     _real, _integer = (functools.partial(function, _low, 1.0) for function in (_clamp_real, _clamp))
-    define_for(ALL_TYPES, _name, _real, _integer, Scale.SAME)
+    define_for(ALL_TYPES, _name, _real, _integer, Scale.SAME, bounds=(_low, 1))
 define_for(
     ALL_TYPES,
     "LEAKY_RELU",

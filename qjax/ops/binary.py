@@ -160,20 +160,30 @@ FUSES = {"activation": "NONE"}
 
 for _name, _real in (("ADD", jnp.add), ("SUB", jnp.subtract)):
     _integer = broadcasting(functools.partial(_add, _name == "SUB"))
-    define_for(NUMBERS, _name, plain(_real), _integer, attrs={**FUSES, "pot_scale_int16": False})
-define_for(NUMBERS, "MUL", plain(jnp.multiply), broadcasting(_multiply), attrs=FUSES)
+    define_for(
+        NUMBERS, _name, plain(_real), _integer, attrs={**FUSES, "pot_scale_int16": False}, combines="sum"
+    )
+define_for(NUMBERS, "MUL", plain(jnp.multiply), broadcasting(_multiply), attrs=FUSES, combines="product")
 define_for(
-    "int8 uint8 int16 int32 float32", "DIV", broadcasting(_divide_real), broadcasting(_divide), attrs=FUSES
+    "int8 uint8 int16 int32 float32",
+    "DIV",
+    broadcasting(_divide_real),
+    broadcasting(_divide),
+    attrs=FUSES,
+    degree=0,
 )
 define_for(
     "int8 int16 int32 float32",
     "SQUARED_DIFFERENCE",
     plain(lambda a, b: jnp.square(a - b)),
     broadcasting(_squared_difference),
+    combines="sum",
+    degree=2,
+    bounds=(0, np.inf),
 )
 define_for(NUMBERS, "MAXIMUM", plain(jnp.maximum), scale=Scale.SAME)
 define_for(NUMBERS, "MINIMUM", plain(jnp.minimum), scale=Scale.SAME)
 define_for("int32 float32", "FLOOR_DIV", plain(jnp.floor_divide))
 define_for("int32 int64 float32", "FLOOR_MOD", plain(jnp.mod))
 define_for("int32 float32", "POW", plain(jnp.power))
-define_for("int8 int32 float32", "ADD_N", _add_all_real, _add_all)
+define_for("int8 int32 float32", "ADD_N", _add_all_real, _add_all, combines="sum")

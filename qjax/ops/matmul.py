@@ -60,4 +60,5 @@ define_for(
     _real,
     _integer,
     attrs={"adj_x": False, "adj_y": False},
+    combines="product",
 )

@@ -102,5 +102,21 @@ def _tanh(call: Call, x: Array) -> Array:
     return _in_fixed_point(lambda v: shift_right_half_away(q31.tanh(v, 4), 24), call, x)
 
 
-define_for("int8 uint8 int16 float32", "LOGISTIC", lambda call, x: jax.nn.sigmoid(x), _logistic, PROBABILITY)
-define_for("int8 uint8 int16 float32", "TANH", lambda call, x: jnp.tanh(x), _tanh, SIGNED_UNIT)
+define_for(
+    "int8 uint8 int16 float32",
+    "LOGISTIC",
+    lambda call, x: jax.nn.sigmoid(x),
+    _logistic,
+    PROBABILITY,
+    degree=0,
+    bounds=(0, 1),
+)
+define_for(
+    "int8 uint8 int16 float32",
+    "TANH",
+    lambda call, x: jnp.tanh(x),
+    _tanh,
+    SIGNED_UNIT,
+    degree=0,
+    bounds=(-1, 1),
+)

@@ -104,11 +104,11 @@ def _plain(function: Callable[[Array], Array]) -> Callable[[Call, Array], Array]
     return lambda call, x: function(x)
 
 
-define_for("int8 int16 int32 float32", "ABS", _plain(jnp.abs), _abs)
-define_for("int8 int16 float32", "EXP", _exp_real, _exp)
-define_for("int8 int16 float32", "LOG", _of_positive(jnp.log), _log)
-define_for("int8 int16 float32", "SQRT", _of_positive(jnp.sqrt), _sqrt)
-define_for("int8 int16 float32", "RSQRT", _of_positive(lax.rsqrt), _rsqrt)
+define_for("int8 int16 int32 float32", "ABS", _plain(jnp.abs), _abs, bounds=(0, np.inf))
+define_for("int8 int16 float32", "EXP", _exp_real, _exp, degree=0, bounds=(0, np.inf))
+define_for("int8 int16 float32", "LOG", _of_positive(jnp.log), _log, degree=0)
+define_for("int8 int16 float32", "SQRT", _of_positive(jnp.sqrt), _sqrt, degree=0.5, bounds=(0, np.inf))
+define_for("int8 int16 float32", "RSQRT", _of_positive(lax.rsqrt), _rsqrt, degree=-0.5, bounds=(0, np.inf))
 define_for("int8 float32", "ELU", _plain(jax.nn.elu), _elu)
 define_for(
     "int8 uint8 int16 float32",
@@ -119,9 +119,9 @@ define_for(
 )
 define_for("int32 int64 float32", "NEG", _plain(jnp.negative))
 define_for("int32 float32", "SIGN", _plain(jnp.sign))
-define_for("float32", "SQUARE", _plain(jnp.square))
-define_for("float32", "SIN", _plain(jnp.sin))
-define_for("float32", "COS", _plain(jnp.cos))
+define_for("float32", "SQUARE", _plain(jnp.square), degree=2, bounds=(0, np.inf))
+define_for("float32", "SIN", _plain(jnp.sin), degree=0, bounds=(-1, 1))
+define_for("float32", "COS", _plain(jnp.cos), degree=0, bounds=(-1, 1))
 define_for("float32", "FLOOR", _plain(jnp.floor))
 define_for("float32", "CEIL", _plain(jnp.ceil))
 define_for("float32", "ROUND", _plain(jnp.rint))

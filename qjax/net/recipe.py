@@ -1,0 +1,170 @@
+"""The record in `params` of what they were calibrated for.
+
+It is one more entry of `params["ranges"]`, and what it says lies in its keys. So it can be read under `jit`,
+no optimizer changes it, and it goes wherever a tree of arrays goes.
+"""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import quote, unquote
+
+import jax
+import numpy as np
+
+from ..errors import QjaxError
+from ..graph import Tensor
+from .formats import VERSION, Formats, Patterns
+from .growth import Growth
+from .plan import Plan, Range
+from .ranges import Entry
+from .trees import by_path
+
+KEY = "qjax_recipe"
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    formats: Formats | None
+    """None in version 1, which kept no record."""
+    statistics: str | None = None
+    """A digest of BatchNorm's running statistics, if the model has any."""
+
+    @property
+    def version(self) -> int:
+        return 1 if self.formats is None else self.formats.version
+
+    @classmethod
+    def of(cls, params: Mapping[str, Any]) -> "Recipe":
+        """The recipe of calibrated `params`."""
+        entry = params.get("ranges", {}).get(KEY)
+        if entry is None:
+            return cls(None)
+        facts = {name: value for name, _, value in (key.partition("=") for key in entry)}
+        if facts.get("version") != str(VERSION):
+            raise QjaxError(
+                f"`params` has format version {facts.get('version')}, and this qjax reads up to version "
+                f"{VERSION}: use the qjax that wrote it"
+            )
+        formats = Formats(_read_patterns("weights", facts), _read_patterns("activations", facts))
+        return cls(formats, facts.get("statistics"))
+
+
+def completed(
+    plan: Plan,
+    entries: Mapping[str, Entry],
+    constants: Mapping[Tensor, np.ndarray],
+    statistics: Any,
+    silent: Sequence[Range] = (),
+) -> dict[str, Entry]:
+    """`params["ranges"]` from fresh entries: with what growth is measured from, and with the recipe."""
+    if plan.formats.version == 1:
+        return dict(entries)
+    return {**Growth(plan).references(entries, constants, silent), KEY: _entry(plan.formats, statistics)}
+
+
+def _entry(formats: Formats, statistics: Any) -> dict[str, np.ndarray]:
+    keys = ["unit", f"version={formats.version}"]
+    for patterns in (formats.weights, formats.activations):
+        keys.append(f"{patterns.argument}={patterns.default}")
+        # Patterns are numbered, since the later of two wins a tie and JAX sorts keys.
+        for number, (pattern, name) in enumerate(patterns.patterns.items()):
+            keys.append(f"{patterns.argument} {number} {quote(pattern)}={name}")
+    record = {key: np.ones((), np.float32) for key in keys}
+    if (found := digest(statistics)) is not None:
+        record[f"statistics={found}"] = _sizes(statistics)
+    return record
+
+
+def require_entries(plan: Plan, entries: Mapping[str, Entry]) -> None:
+    """Refuses ranges that were not calibrated for this plan."""
+    convert = "convert it with `params = training.calibrate(net, batches, params=params)`"
+    if plan.range_names and not entries:
+        raise QjaxError(
+            "`params` has no ranges: calibrate first, with `params = qjax.training.calibrate(net, batches)`, "
+            "or reopen a saved net with `training.restore`"
+        )
+    for name in plan.range_names:
+        if name not in entries:
+            raise QjaxError(
+                f"`params` has no range for {name}, so it is from a net with another target, other pins or other "
+                f"formats: {convert}"
+            )
+    for tensor, weights in plan.weights.items():
+        entry = entries[tensor.name]
+        channels = 1 if weights.axis is None else tensor.shape[weights.axis]
+        if np.size(entry["scale"]) != channels:
+            raise QjaxError(
+                f"`params` has {np.size(entry['scale'])} scale(s) for {tensor.name}, and this net needs "
+                f"{channels}: {convert}"
+            )
+        if plan.formats.version == 1 and weights.reach < 127 and _spans_eight_bits(entry):
+            raise QjaxError(
+                f"`params` was calibrated for int8 weights in {tensor.name}, and not narrower: {convert}"
+            )
+
+
+def _spans_eight_bits(entry: Entry) -> bool:
+    """Without a recipe only the values can tell."""
+    if isinstance(entry["peak"], jax.core.Tracer):
+        return False
+    return np.allclose(np.asarray(entry["peak"]), 127 * np.asarray(entry["scale"]), rtol=1e-4, atol=0)
+
+
+class _Uncalibrated(dict[str, Entry]):
+    """Empty ranges. Flax restores only the keys that a template has, and into this one restores them all."""
+
+
+jax.tree_util.register_pytree_with_keys(
+    _Uncalibrated,
+    lambda entries: (
+        [(jax.tree_util.DictKey(key), entries[key]) for key in sorted(entries)],
+        tuple(sorted(entries)),
+    ),
+    lambda keys, values: _Uncalibrated(zip(keys, values, strict=True)),
+)
+
+
+@functools.cache
+def _tell_flax() -> None:
+    from flax import serialization  # It takes most of a second, so `import qjax` leaves it out.
+
+    serialization.register_serialization_state(_Uncalibrated, dict, lambda _, stored: stored)
+
+
+def uncalibrated() -> dict[str, Entry]:
+    _tell_flax()
+    return _Uncalibrated()
+
+
+def _read_patterns(argument: str, facts: Mapping[str, str]) -> Patterns:
+    numbered = [(*key.split(" ")[1:], name) for key, name in facts.items() if key.startswith(f"{argument} ")]
+    in_order = sorted(numbered, key=lambda row: int(row[0]))
+    return Patterns(argument, facts[argument], {unquote(pattern): name for _, pattern, name in in_order})
+
+
+def _in_order(statistics: Any) -> dict[str, np.ndarray]:
+    leaves = {"/".join(path): leaf for path, leaf in by_path(statistics).items()}
+    return {path: np.asarray(leaves[path], "<f4") for path in sorted(leaves)}
+
+
+def digest(statistics: Any) -> str | None:
+    arrays = [values.tobytes() for values in _in_order(statistics).values()]
+    return hashlib.sha256(b"".join(arrays)).hexdigest()[:12] if arrays else None
+
+
+def _sizes(statistics: Any) -> np.ndarray:
+    return np.array([np.abs(values).mean() for values in _in_order(statistics).values()], np.float32)
+
+
+def statistics_difference(params: Mapping[str, Any], statistics: Any) -> str:
+    """Where `statistics` differ from those of the recipe, as far as its leaves show."""
+    record, paths, ours = params["ranges"][KEY], list(_in_order(statistics)), _sizes(statistics)
+    theirs = next((leaf for key, leaf in record.items() if key.startswith("statistics=")), None)
+    if theirs is not None and not isinstance(theirs, jax.core.Tracer) and np.shape(theirs) == ours.shape:
+        theirs = np.asarray(theirs) / np.asarray(record["unit"])
+        for index in np.flatnonzero(~np.isclose(theirs, ours, rtol=1e-4, atol=0)):
+            return f"{paths[index]} had a mean size of {theirs[index]:.4g}, and here has {ours[index]:.4g}"
+    return f"one or more of {', '.join(paths[:4])}{' and the rest' if len(paths) > 4 else ''}"
