@@ -10,13 +10,11 @@ import numpy as np
 
 from ..lowering.builder import Builder, Inexpressible, Operand, Shape, Value, replaced, unbroadcast
 from .flatbuffer import DOUBLE_ROUND, SINGLE_ROUND, TYPE_CODES, Operation
+from .level import MOST_PARTS, check_tensor, check_window
 
 INT8, INT16, INT32, INT48 = map(np.dtype, (np.int8, np.int16, np.int32, np.int64))
 ONE = (2**30, 1)
 """The multiplier and shift that change nothing."""
-
-MOST_AXES, MOST_PARTS = 6, 64
-"""The limits of TOSA's level 8K."""
 
 _SAME = {
     **{"abs": "ABS", "add": "ADD", "sub": "SUB", "max": "MAXIMUM", "min": "MINIMUM", "clz": "CLZ"},
@@ -47,8 +45,7 @@ class TosaBuilder(Builder):
     def _add(self, key: Any, operation: Operation) -> Value:
         if key not in self._known:
             check_type(operation.dtype)
-            if len(operation.shape) > MOST_AXES:
-                raise Inexpressible(f"it needs {len(operation.shape)} axes, and TOSA has {MOST_AXES}")
+            check_tensor(operation.shape, operation.dtype)
             name = next(self._names)
             self.operations[name] = dataclasses.replace(operation, name=name)
             self._known[key] = Value(name, operation.shape, operation.dtype)
@@ -68,6 +65,7 @@ class TosaBuilder(Builder):
 
     def emit(self, op: str, operands: Sequence[Operand], shape: Any, dtype: Any, **attributes: Any) -> Value:
         """The result of an operator. Equal operators are written once."""
+        check_window(op, [x.shape for x in operands], attributes)
         inputs = tuple(self.constant(x).name for x in operands)
         operation = Operation(op, inputs, "", tuple(map(int, shape)), np.dtype(dtype), attributes)
         return self._add((op, inputs, operation.shape, operation.dtype, *attributes.items()), operation)

@@ -12,6 +12,7 @@ from ..lowering import Operand, from_definition
 from ..lowering.builder import replaced
 from .builder import INT8, INT16, INT32, INT48, TosaBuilder
 from .flatbuffer import BILINEAR, NEAREST, TYPE_CODES
+from .level import LARGEST_RESIZE
 
 Side = tuple[Fraction, Fraction]
 """The step between the positions that are sampled along an axis, and the first of them."""
@@ -25,7 +26,12 @@ def _resize(builder: TosaBuilder, x: Operand, shape: Any, sides: list[Side], mod
     for (step, first), source, target in zip(sides, x.shape[1:3], shape[1:3], strict=True):
         one = math.lcm(step.denominator, first.denominator)
         beyond = int((first + step * (target - 1) - (source - 1)) * one)
-        if one > 2048 or not 0 < step < 16 or not -16 * one <= beyond < one or max(source, target) >= 2**14:
+        if (
+            one > 2048
+            or not 1 / LARGEST_RESIZE <= step < 16
+            or not -16 * one <= beyond < one
+            or max(source, target) >= 2**14
+        ):
             return None
         scale += [one, int(step * one)]
         offset.append(int(first * one))

@@ -11,8 +11,9 @@ from qjax.ops.registry import OPERATORS
 
 from ..lowering import Inexpressible, Operand, Value, lower
 from ..lowering.ports import port_names
-from .builder import INT8, INT32, MOST_AXES, TosaBuilder
+from .builder import INT8, INT32, TosaBuilder
 from .flatbuffer import TYPE_CODES, Operation, pack
+from .level import MOST_AXES
 from .limbs import LimbBuilder
 from .rules import RULES
 
