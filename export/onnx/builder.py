@@ -68,6 +68,10 @@ class OnnxBuilder(Builder):
             self.nodes.append(helper.make_node(op, inputs, [name], f"{name}/{op}", **attributes))
         return self._known[key]
 
+    def first_sizes(self, name: str, count: int) -> str:
+        """The sizes of a value's first axes. Shape has no `end` before opset 15."""
+        return self.node("Slice", self.node("Shape", name), self.ints([0]), self.ints([count]))
+
     def convert(self, name: str, source: Any, target: Any) -> str:
         return name if np.dtype(source) == target else self.node("Cast", name, to=type_code(target))
 
@@ -103,7 +107,7 @@ class OnnxBuilder(Builder):
         """As `read`, with a copy for each sample even if `x` does not depend on it."""
         if is_batched(x) or not self.batch_source:
             return self.read(x, axes)
-        shape = self.node("Shape", self.batch_source, end=1)
+        shape = self.first_sizes(self.batch_source, 1)
         if axes:
             shape = self.node("Concat", shape, self.ints([1] * len(axes)), axis=0)
         return self.node("Expand", self.read(x, axes), shape)

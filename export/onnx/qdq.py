@@ -164,7 +164,7 @@ def _resize(builder: OnnxBuilder, op: str, call: Call, x: Array, size: np.ndarra
     if np.any(factors % 1):
         target = [
             "",
-            builder.node("Concat", builder.node("Shape", images, end=2), builder.ints(size.ravel()), axis=0),
+            builder.node("Concat", builder.first_sizes(images, 2), builder.ints(size.ravel()), axis=0),
         ]
     name = builder.node(
         "Resize",

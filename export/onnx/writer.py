@@ -14,13 +14,11 @@ from qjax.graph.execute import is_batched
 
 from ..lowering import Operand, lower
 from ..lowering.ports import port_names
-from . import exact
+from . import exact, opsets
 from . import qdq as qdq_form
 from .builder import Array, OnnxBuilder, type_code
 
-OPSET, IR_VERSION = 20, 9
-INT16_OPSET, INT16_IR_VERSION = 21, 10
-"""The first with int16 in QuantizeLinear. ONNX Runtime's optimiser breaks some of its int8 QDQ graphs."""
+EXACT_OPSET = 20
 
 
 def _port(name: str, dtype: np.dtype, shape: Sequence[Any]) -> onnx.ValueInfoProto:
@@ -52,10 +50,8 @@ def _output(builder: OnnxBuilder, y: Operand) -> tuple[str, list[Any]]:
     return joined, [f"batch*{y.shape[0]}", *y.shape[1:]]
 
 
-def _needed(
-    builder: OnnxBuilder, results: dict[str, str]
-) -> tuple[list[onnx.NodeProto], list[onnx.TensorProto]]:
-    """The nodes and constants that the outputs depend on. `results` has the value of each output's name."""
+def _needed(builder: OnnxBuilder, results: dict[str, str]) -> list[onnx.NodeProto]:
+    """The nodes that the outputs depend on. `results` has the value of each output's name."""
     wanted, nodes = set(results.values()), []
     for node in reversed(builder.nodes):
         if node.output[0] in wanted:
@@ -69,7 +65,7 @@ def _needed(
             producers[value].output[0] = name
         else:
             nodes.append(helper.make_node("Identity", [value], [name], f"qjax/output/{len(nodes)}"))
-    return nodes, [tensor for name, tensor in builder.initializers.items() if name in wanted]
+    return nodes
 
 
 def _metadata(graph: Graph, names: Sequence[str], state_names: Sequence[str]) -> dict[str, str]:
@@ -104,7 +100,14 @@ def write(graph: Graph, qdq: bool = False) -> bytes:
     ports = list(
         zip((*names.outputs, *names.next_state), results, (*graph.outputs, *memory.values()), strict=True)
     )
-    nodes, initializers = _needed(builder, {name: value for name, (value, _), _ in ports})
+    nodes = _needed(builder, {name: value for name, (value, _), _ in ports})
+    opset = EXACT_OPSET
+    if qdq:
+        has_int16 = any(tensor.dtype == np.int16 for tensor in graph.tensors)
+        opset = opsets.INT16 if has_int16 else opsets.oldest_opset(nodes)
+    opsets.respell(nodes, builder.initializers, opset)
+    read = {name for node in nodes for name in node.input}
+    initializers = [tensor for name, tensor in builder.initializers.items() if name in read]
     if sum(len(tensor.raw_data) for tensor in initializers) >= onnx.checker.MAXIMUM_PROTOBUF:
         raise QjaxError("the constants take more than the 2 GB that one ONNX file holds; save a .tflite file")
     body = helper.make_graph(
@@ -114,10 +117,8 @@ def write(graph: Graph, qdq: bool = False) -> bytes:
         [_port(name, tensor.dtype, shape) for name, (_, shape), tensor in ports],
         initializers,
     )
-    newer = qdq and any(tensor.dtype == np.int16 for tensor in graph.tensors)
-    opset, ir_version = (INT16_OPSET, INT16_IR_VERSION) if newer else (OPSET, IR_VERSION)
-    model = helper.make_model(
-        body, producer_name="qjax", ir_version=ir_version, opset_imports=[helper.make_opsetid("", opset)]
-    )
+    imports = [helper.make_opsetid("", opset)]
+    ir_version = helper.find_min_ir_version_for(imports)
+    model = helper.make_model(body, producer_name="qjax", ir_version=ir_version, opset_imports=imports)
     helper.set_model_props(model, _metadata(graph, (*names.inputs, *names.outputs), names.state))
     return model.SerializeToString()
