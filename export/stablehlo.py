@@ -1,9 +1,11 @@
 """A graph as a serialised `jax.export` artifact, which runs wherever JAX does."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.extend import mlir
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph
@@ -12,6 +14,8 @@ from qjax.graph.execute import is_batched
 from .lowering import refuse, unrunnable
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+STABLEHLO_VERSION = "1.9.0"
+"""JAX itself writes the version of four weeks before its release, which an older JAX cannot read."""
 
 
 def write(graph: Graph, platforms: str | Sequence[str] = PLATFORMS) -> bytes:
@@ -35,4 +39,5 @@ def write(graph: Graph, platforms: str | Sequence[str] = PLATFORMS) -> bytes:
         return graph.step(*arguments) if state else graph(*arguments)
 
     exported = jax.export.export(jax.jit(model), platforms=platforms)(*[state] * bool(state), *arguments)
-    return bytes(exported.serialize())
+    portable = mlir.serialize_portable_artifact(exported.mlir_module(), STABLEHLO_VERSION)
+    return bytes(dataclasses.replace(exported, mlir_module_serialized=portable).serialize())
