@@ -1,6 +1,9 @@
 """Runs Arm's Vela compiler in a process of its own, because some models make it die of a signal."""
 
+import argparse
 import csv
+import functools
+import numbers
 import os
 import re
 import signal
@@ -12,6 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qjax.errors import QjaxError
+from qjax.targets.board import Board, Size, parse_size
+from qjax.targets.footprint import Footprint
+
+from . import vela_config
+from .footprint import footprint
 
 ACCELERATORS = (
     *(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)),
@@ -19,6 +27,7 @@ ACCELERATORS = (
     *(f"ethos-u85-{macs}" for macs in (128, 256, 512, 1024, 2048)),
 )
 TIME_LIMIT = 600.0
+_LONGEST_WAIT = 1e6  # seconds; the system call takes no infinity
 _SCALE_BYTES = 10  # the bias, multiplier and shift of one channel
 
 # A name is quoted but not escaped in Vela's table, so a row is known by the numbers around it.
@@ -30,6 +39,10 @@ _SOURCE_ROW = re.compile(r'^(\d+),.*,"?(-?\d+)"?$', re.M)
 
 class VelaError(QjaxError):
     """Vela refused a model, crashed on it, or ran out of time."""
+
+
+class VelaTimeout(VelaError):
+    """Vela ran out of time."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,12 @@ class Compiled:
     summary: Summary
     steps: tuple[Step, ...]
     log: str
+    configuration: vela_config.Configuration
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        """What firmware must reserve for it, which is more than Vela counts."""
+        return footprint(self.model, self.configuration)
 
 
 def compile_bytes(
@@ -78,7 +97,7 @@ def compile_bytes(
     memory_mode: str | None = None,
     system_config: str | None = None,
     optimise: str | None = None,
-    arena_cache_size: int | None = None,
+    arena_cache_size: Size | None = None,
     config: str | os.PathLike[str] | None = None,
     flags: Sequence[str] = (),
     time_limit: float = TIME_LIMIT,
@@ -95,18 +114,23 @@ def compile_bytes(
     suffix = {b"TFL3": ".tflite", b"TOSA": ".tosa"}.get(bytes(model[4:8]))
     if suffix is None:
         raise QjaxError("Vela takes a .tflite or .tosa flatbuffer, and these bytes are neither")
-    if optimise is not None and optimise.capitalize() not in ("Performance", "Size"):
-        raise QjaxError(f"optimise is {optimise!r}, and must be 'Performance' or 'Size'")
-    if isinstance(flags, str):
-        raise QjaxError(f"flags is the string {flags!r}, and must be a list of strings")
+    _require_valid(optimise, flags, time_limit)
+    named, flags = _board_among(flags)
+    board = Board(
+        memory_mode=named.memory_mode or memory_mode,
+        system_config=named.system_config or system_config,
+        config=named.config or (os.fspath(config) if isinstance(config, os.PathLike) else config),
+    )
+    configuration = vela_config.configuration(accelerator, board)
+    if arena_cache_size is not None:
+        arena_cache_size = parse_size("arena_cache_size", arena_cache_size, least=0)
     options = {
         "accelerator-config": accelerator,
-        "memory-mode": memory_mode,
-        "system-config": system_config,
+        "config": "./board.ini",
+        "memory-mode": configuration.mode.name,
+        "system-config": configuration.system.name,
         "optimise": optimise and optimise.capitalize(),
         "arena-cache-size": arena_cache_size,
-        # Vela looks for a name like Arm/vela.ini among its own files.
-        "config": os.path.abspath(config) if config is not None and os.path.exists(config) else config,
     }
     arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
     arguments += ["--verbose-performance", "--enable-debug-db"] if steps else []
@@ -115,13 +139,33 @@ def compile_bytes(
         with tempfile.TemporaryDirectory(prefix="qjax-vela-") as name:
             folder = Path(name)
             (folder / f"model{suffix}").write_bytes(model)
+            (folder / "board.ini").write_text(configuration.as_ini(), encoding="utf-8")
             log = _run(arguments, folder, accelerator, time_limit)
             result = folder / "model_vela.tflite"
             if not result.exists():
                 raise VelaError(f"Vela wrote no .tflite file for {accelerator}:{_last_words(log)}")
-            return Compiled(result.read_bytes(), _read_summary(folder), _read_steps(folder), log)
+            return Compiled(
+                result.read_bytes(), _read_summary(folder), _read_steps(folder), log, configuration
+            )
     except OSError as error:
         raise VelaError(f"Vela could not be run in a temporary folder: {error}") from error
+
+
+def _require_valid(optimise: object, flags: object, time_limit: object) -> None:
+    if optimise is not None and str(optimise).capitalize() not in ("Performance", "Size"):
+        raise QjaxError(f"optimise is {optimise!r}, and must be 'Performance' or 'Size'")
+    if not isinstance(flags, list | tuple) or not all(isinstance(flag, str) for flag in flags):
+        raise QjaxError(f"flags is {flags!r}, and must be a list of strings")
+    if isinstance(time_limit, bool) or not isinstance(time_limit, numbers.Real) or not float(time_limit) > 0:
+        raise QjaxError(f"time_limit is {time_limit!r}, and must be a positive number of seconds")
+
+
+def _board_among(flags: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The flags that describe the board, which the footprint has to know of, and all others."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--memory-mode", "--system-config", "--config"):
+        parser.add_argument(flag, nargs="?")
+    return parser.parse_known_args(flags)
 
 
 def _run(arguments: list[str], folder: Path, accelerator: str, time_limit: float) -> str:
@@ -133,11 +177,11 @@ def _run(arguments: list[str], folder: Path, accelerator: str, time_limit: float
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            timeout=time_limit,
+            timeout=min(time_limit, _LONGEST_WAIT),
             check=False,
         )
     except subprocess.TimeoutExpired:
-        raise VelaError(
+        raise VelaTimeout(
             f"Vela did not finish for {accelerator} within {time_limit:g} s; pass a larger time_limit"
         ) from None
     log = done.stdout.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Writes the array and its header."""
+"""Writes the array, its header and its self-test."""
 
 import os
 import re
@@ -7,9 +7,9 @@ import shutil
 import textwrap
 import warnings
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -18,9 +18,13 @@ from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph import Graph, Tensor
 from qjax.graph.execute import accept_inputs, is_batched
 
+from .. import tflite
 from ..atomic import write_atomically
+from ..outputs import side_files
 from . import arena
+from .guards import build_guards
 from .operators import REGISTRATIONS, operator_names, variable_count
+from .self_test import self_test_source
 
 _FIRST_LINE = "// Written by qjax. Saving the model again replaces this file."
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
@@ -32,6 +36,13 @@ _C_TYPES = {
 }
 
 
+class Runner(Protocol):
+    """What gives the outputs of the test vectors: a graph, or an emulator."""
+
+    def init_state(self) -> Mapping[str, Any]: ...
+    def step(self, state: Mapping[str, Any], *inputs: Any) -> tuple[Mapping[str, Any], Any]: ...
+
+
 def save(
     graph: Graph,
     model: bytes,
@@ -40,14 +51,16 @@ def save(
     name: str | None = None,
     section: str | None = None,
     test_inputs: Any = None,
+    runner: Runner | None = None,
 ) -> None:
     """Write `model`, the `.tflite` bytes of `graph` or what Vela made of them, to `path` and its `.h`.
 
     `name` starts every identifier, and is by default the file's. `section` is the array's linker section.
-    `test_inputs` is a batch, or a tuple of them, that is stored with the outputs that `graph` gives.
+    `test_inputs` is a batch, or a tuple of them, that is stored with the outputs that `runner`, or else
+    `graph`, gives. A self-test that runs them is then written too.
     """
     source = Path(path)
-    header = source.with_suffix(".h")
+    header, self_test = side_files(source)
     if re.search(r'["\\\x00-\x1f\x7f]|\?\?', header.name):
         raise QjaxError(f"C cannot include a file named {header.name!r}; choose a plainer name")
     if name is None:
@@ -55,32 +68,54 @@ def save(
         name = name if _IDENTIFIER.fullmatch(name) else f"model_{name}".rstrip("_")
     elif not (isinstance(name, str) and _IDENTIFIER.fullmatch(name)):
         raise QjaxError(f"name is {name!r}, and must be a C identifier that starts with a letter")
-    if header.is_file() and not source.exists() and not _is_ours(header):
-        raise QjaxError(f"{header} exists and qjax did not write it; move it, or choose another name")
+    for side_file in (header,) if test_inputs is None else (header, self_test):
+        if side_file.is_file() and not _is_ours(side_file):
+            raise QjaxError(f"{side_file} exists and qjax did not write it; move it, or choose another name")
     unpacked = schema.ModelT.InitFromPackedBuf(model)
     _check_runtime(graph, unpacked)
-    vectors = {} if test_inputs is None else _test_vectors(graph, test_inputs)
+    vectors = {} if test_inputs is None else _test_vectors(graph, runner or graph, test_inputs)
     declarations = _declarations(name, graph, unpacked, len(model), vectors)
+    written = tflite.read(model)
+    declarations += build_guards(name, written)
     definitions = _definitions(name, model, section, vectors)
-    # A kill between the two renames leaves a pair that does not compile, and not one that disagrees.
+    # A kill between the renames leaves files that do not compile, and not ones that disagree.
     stamp = f"0x{zlib.crc32(model + declarations.encode()):08x}u"
     macro = name.upper()
-    header_text = (
-        f"{_FIRST_LINE}\n#ifndef QJAX_{macro}_H_\n#define QJAX_{macro}_H_\n\n#include <stdint.h>\n\n"
-        f"#define {macro}_STAMP {stamp}\n{declarations}\n#endif\n"
+    stamp_check = (
+        f"#if {macro}_STAMP != {stamp}\n"
+        '#error "The header was written for another model. Save the model again."\n#endif\n'
     )
-    source_text = (
-        f'{_FIRST_LINE}\n#include "{header.name}"\n\n#include <math.h>\n\n#if {macro}_STAMP != {stamp}\n'
-        f'#error "The header was written for another model. Save the model again."\n#endif\n\n{definitions}'
-    )
-    _write_together({header: os.fsencode(header_text), source: os.fsencode(source_text)})
+    files = {
+        header: f"#ifndef QJAX_{macro}_H_\n#define QJAX_{macro}_H_\n\n#include <stddef.h>\n#include <stdint.h>\n\n"
+        f"#define {macro}_STAMP {stamp}\n{declarations}\n#endif\n",
+        source: f'#include "{header.name}"\n\n#include <math.h>\n\n{stamp_check}\n{definitions}',
+    }
+    if vectors:
+        files[self_test] = self_test_source(
+            name,
+            header.name,
+            stamp_check,
+            ports=(len(graph.inputs), len(graph.outputs)),
+            operators=operator_names(unpacked),
+            needs_fast_memory=arena.fast_scratch_size(unpacked) > 0,
+            computes_in_float=_computes_in_float(written),
+        )
+    _write_together({path: os.fsencode(f"{_FIRST_LINE}\n{text}") for path, text in files.items()})
+    if not vectors and _is_ours(self_test):
+        self_test.unlink()  # It was for an earlier model, and would stop the build.
 
 
-def _is_ours(header: Path) -> bool:
+def _is_ours(path: Path) -> bool:
     try:
-        return header.read_bytes().startswith(_FIRST_LINE.encode())
+        return path.is_file() and path.read_bytes().startswith(_FIRST_LINE.encode())
     except OSError:
         return False
+
+
+def _computes_in_float(graph: Graph) -> bool:
+    return any(
+        node.op != "DEQUANTIZE" and t.dtype == np.float32 for node in graph.nodes for t in node.outputs
+    )
 
 
 def _check_runtime(graph: Graph, model: Any) -> None:
@@ -108,7 +143,7 @@ def _computes_in_uint8(op: str, outputs: Sequence[Tensor]) -> bool:
     return op not in ("RESHAPE", "SQUEEZE") and any(tensor.dtype == np.uint8 for tensor in outputs)
 
 
-def _test_vectors(graph: Graph, test_inputs: Any) -> dict[str, np.ndarray]:
+def _test_vectors(graph: Graph, runner: Runner, test_inputs: Any) -> dict[str, np.ndarray]:
     """A row for each test. The tests are consecutive calls, so a streaming model carries its state on."""
     given = test_inputs if isinstance(test_inputs, tuple | list) else (test_inputs,)
     inputs = [np.asarray(x) for x in accept_inputs(graph.inputs, given)]
@@ -116,10 +151,10 @@ def _test_vectors(graph: Graph, test_inputs: Any) -> dict[str, np.ndarray]:
     count = max((len(x) for tensor, x in pairs if is_batched(tensor)), default=1)
     if not count:
         raise QjaxError("test_inputs is an empty batch; pass at least one sample, or None")
-    state, rows = graph.init_state(), []
+    state, rows = runner.init_state(), []
     for index in range(count):
         sample = [x[index : index + 1] if is_batched(tensor) else x for tensor, x in pairs]
-        state, outputs = graph.step(state, *sample)
+        state, outputs = runner.step(state, *sample)
         rows.append([*sample, *(outputs if isinstance(outputs, tuple) else (outputs,))])
     return {
         port: np.stack([np.ravel(row[column]) for row in rows]).astype(tensor.dtype)
@@ -170,8 +205,12 @@ def _declarations(name: str, graph: Graph, model: Any, length: int, vectors: dic
     lines = [
         f"#define {macro}_DATA_SIZE {length}",
         "",
-        f"// Bytes, aligned to {arena.ALIGNMENT}. Enough for the reference kernels and the Ethos-U operator.",
+        "// Align the arena, and any fast scratch, to a line of the data cache.",
+        f"#define {macro}_ALIGNMENT {arena.CACHE_LINE}",
+        "// Bytes. Enough for the reference kernels, CMSIS-NN's and the Ethos-U operator.",
         f"#define {macro}_ARENA_SIZE {arena.arena_size(model)}",
+        "// Bytes of SRAM, apart from the arena, to pass to ethosu_init as fast memory. If 0, pass NULL.",
+        f"#define {macro}_FAST_SCRATCH_SIZE {arena.fast_scratch_size(model)}",
         f"#define {macro}_RESOURCE_VARIABLE_COUNT {variable_count(model)}",
         "",
         f"// {', '.join(operators)}",
@@ -203,6 +242,8 @@ def _declarations(name: str, graph: Graph, model: Any, length: int, vectors: dic
         lines += ["", "// Inputs and the outputs that they give, when run in order from the initial state."]
         lines += [f"#define {macro}_TEST_COUNT {len(next(iter(vectors.values())))}"]
         lines += [f"extern {_vector(name, port, values)};" for port, values in vectors.items()]
+        lines += ["", "// Runs them in TFLM. Gives NULL if all outputs match, and otherwise what went wrong."]
+        lines += [f"const char* {name}_self_test(uint8_t* arena, size_t arena_size);"]
     return "\n".join([*lines, "", "#ifdef __cplusplus", "}", "#endif", ""])
 
 
@@ -211,7 +252,7 @@ def _definitions(name: str, model: bytes, section: str | None, vectors: dict[str
         raise QjaxError(f"section is {section!r}, and must be a linker section's name, such as '.rodata.nn'")
     placed = f' __attribute__((section("{section}")))' if section else ""
     rows = (model[start : start + 16].hex(",").replace(",", ", 0x") for start in range(0, len(model), 16))
-    text = f"alignas({arena.ALIGNMENT}){placed} const unsigned char {name}_data[] = {{\n"
+    text = f"alignas({arena.CACHE_LINE}){placed} const unsigned char {name}_data[] = {{\n"
     text += "".join(f"  0x{row},\n" for row in rows) + "};\n"
     for port, values in vectors.items():
         text += f"\n{_vector(name, port, values)} = {{\n"

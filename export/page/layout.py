@@ -107,7 +107,7 @@ class Page:
         alike: dict[tuple[str, str], list[int]] = {}
         for finding in findings:
             indices = alike.setdefault((finding.message, finding.fix), [])
-            indices += [] if finding.index is None else [finding.index]
+            indices += [] if finding.index is None else [finding.index, *finding.others]
         items = [
             tag(
                 "li",

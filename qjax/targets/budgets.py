@@ -1,51 +1,92 @@
-"""Holds a model to a board's memory, by the estimate of the target's compiler."""
+"""Holds a model to a board's budgets."""
 
+import dataclasses
 import pkgutil
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 from ..errors import QjaxError
 from ..graph import Graph
+from .board import Board
 from .definition import Target
+from .footprint import DRAM, FLASH, SRAM, Footprint
 from .report import Finding
 
 NAMED_LAYERS = 4
 
 
-def over_budget(graph: Graph, target: Target, has_violations: bool) -> list[Finding]:
-    """A violation for each budget that the model exceeds, which names the layers that take the most."""
-    if target.estimator is None or (target.sram is None and target.flash is None):
-        return []
+class Layer(Protocol):
+    """What a violation says of a layer that takes much memory."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def op(self) -> str: ...
+    @property
+    def source(self) -> str | None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    """What a target's estimator gives."""
+
+    footprint: Footprint
+    peak: Sequence[Layer] = ()
+    """The layers that run while the most SRAM is in use."""
+    largest: Sequence[Layer] = ()
+    """The layers with weights, from the largest down."""
+
+
+def usage_of(graph: Graph, target: Target) -> Usage:
+    """Asks the target's estimator."""
     try:
-        estimate = pkgutil.resolve_name(target.estimator)
+        estimate = pkgutil.resolve_name(target.estimator or "")
     except (ImportError, AttributeError, ValueError) as error:
         raise QjaxError(
             f"the estimator of {target}, {target.estimator}, cannot be loaded: {error}"
         ) from error
-    try:
-        cost = estimate(graph, target)
-    except QjaxError as error:
-        if not has_violations:
-            raise
-        message = f"its memory cannot be estimated, so the budgets cannot be held: {error}"
-        return [
-            Finding("", "budget.unknown", " ".join(message.split()), fix="mend the other violations first")
-        ]
-    findings = []
-    if target.sram is not None and cost.sram > target.sram:
-        fix = "use a smaller input, fewer channels or an earlier stride in those layers"
-        findings.append(_exceeded("SRAM", cost.sram, target.sram, "at the peak", cost.peak, fix))
-    if target.flash is not None and cost.file_size > target.flash:
-        largest = sorted((layer for layer in cost.layers if layer.flash), key=lambda layer: -layer.flash)
-        fix = 'use fewer channels, or fewer bits for those layers, as in weights="int4"'
-        findings.append(_exceeded("flash", cost.file_size, target.flash, "the largest", largest, fix))
+    return estimate(graph, target)
+
+
+def over_budget(usage: Usage, board: Board) -> list[Finding]:
+    """A violation for each budget that the model exceeds, which names the layers that take the most."""
+    footprint, findings = usage.footprint, []
+    if board.sram is not None and footprint.sram > board.sram:
+        fix = "use a smaller input, fewer channels or an earlier stride where the most is in use"
+        if footprint.model_in == SRAM:
+            fix = f"keep the weights out of SRAM, as with memory_mode='Shared_Sram'; or {fix}"
+        message = _too_large(SRAM, footprint.sram, board.sram) + _named("at the peak", usage.peak)
+        message += f"; in {footprint.memory_mode} it holds {footprint.contents(SRAM)}"
+        findings.append(_about(usage.peak, "budget.sram", message, fix))
+    if board.flash is not None and footprint.flash > board.flash:
+        fix = 'use fewer channels, or fewer bits for the largest layers, as in weights="int4"'
+        message = _too_large(FLASH, footprint.flash, board.flash)
+        message += _named("the largest", usage.largest[:NAMED_LAYERS])
+        findings.append(_about(usage.largest, "budget.flash", message, fix))
     return findings
 
 
-def _exceeded(memory: str, found: int, budget: int, which: str, layers: Sequence[Any], fix: str) -> Finding:
-    message = f"{memory} is an estimated {found} bytes, and must be at most {budget}"
+def needs_dram(footprint: Footprint) -> list[Finding]:
+    """A warning if part of the model is in DRAM, which no budget covers and many boards lack."""
+    if not footprint.dram:
+        return []
+    message = (
+        f"it also needs {footprint.dram:,} bytes of DRAM in {footprint.memory_mode}: "
+        f"{footprint.contents(DRAM)}"
+    )
+    fix = "for a board without DRAM, name its memory_mode and system_config, or pass its vendor's config"
+    return [Finding("", "budget.dram", message, fix=fix)]
+
+
+def _too_large(memory: str, found: int, budget: int) -> str:
+    return f"{memory} is an estimated {found} bytes, and must be at most {budget}"
+
+
+def _named(which: str, layers: Sequence[Layer]) -> str:
+    return f"; {which}: {', '.join(f'{layer.name} ({layer.op})' for layer in layers)}" if layers else ""
+
+
+def _about(layers: Sequence[Layer], rule: str, message: str, fix: str) -> Finding:
     if not layers:
-        return Finding("", f"budget.{memory.lower()}", message, fix=fix)
-    named = layers if memory == "SRAM" else layers[:NAMED_LAYERS]
-    message += f"; {which}: {', '.join(f'{layer.name} ({layer.op})' for layer in named)}"
-    return Finding(layers[0].op, f"budget.{memory.lower()}", message, layers[0].source, fix, layers[0].name)
+        return Finding("", rule, message, fix=fix)
+    return Finding(layers[0].op, rule, message, layers[0].source, fix, layers[0].name)

@@ -1,7 +1,6 @@
 """The targets that qjax knows, and a user's own."""
 
 import difflib
-import numbers
 import os
 import runpy
 import types
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from ..errors import QjaxError
 from . import ethos_n, ethos_u55, ethos_u85, ethos_u_2020, runtimes
+from .board import Size
 from .definition import Target
 
 TARGETS: Mapping[str, Target] = types.MappingProxyType(
@@ -27,31 +27,36 @@ def known() -> str:
 
 def target(
     name: Target | str | os.PathLike[str],
-    sram: int | None = None,
-    flash: int | None = None,
+    sram: Size | None = None,
+    flash: Size | None = None,
     memory_mode: str | None = None,
+    system_config: str | None = None,
+    config: str | os.PathLike[str] | None = None,
 ) -> Target:
-    """A target, with a board's budgets in bytes. It is accepted wherever a target's name is.
+    """A target on a board. It is accepted wherever a target's name is.
 
     ```python
-    board = qjax.target("ethos-u55-128", sram=256 * 1024, flash=2**20)
+    board = qjax.target("ethos-u55-128", sram="256K", flash="1M")
     print(qjax.check(graph, board))
     ```
 
-    `name` may also be a `Target`, or the path of a Python file that defines one, which is run.
+    Args:
+        name: A target's name, a `Target`, or the path of a Python file that defines one, which is run.
+        sram: The most that the model may take, in bytes or as text. `compile` writes no file beyond it.
+        flash: The same for the compiled file.
+        memory_mode: Vela's name for which memory holds what, such as "Shared_Sram".
+        system_config: Vela's name for the board's clock and memories.
+        config: A vendor's `.ini` file that defines those two.
     """
     found = _find(name)
-    board: dict[str, int | str] = {}
-    for key, budget in (("sram", sram), ("flash", flash)):
-        if budget is None:
-            continue
-        if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 1 <= float(budget) < 2**63:
-            raise QjaxError(f"{key} is {budget!r}, and must be a positive number of bytes")
-        board[key] = int(float(budget))
-    if memory_mode is not None:
-        if not isinstance(memory_mode, str):
-            raise QjaxError(f"memory_mode is {memory_mode!r}, and must be a name such as 'Shared_Sram'")
-        board["memory_mode"] = memory_mode
+    fields = {
+        "sram": sram,
+        "flash": flash,
+        "memory_mode": memory_mode,
+        "system_config": system_config,
+        "config": config,
+    }
+    board = {field: value for field, value in fields.items() if value is not None}
     if board and found.estimator is None:
         able = ", ".join(entry.name for entry in TARGETS.values() if entry.estimator)
         raise QjaxError(

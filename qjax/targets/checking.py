@@ -1,15 +1,18 @@
 """Judges a model by a target's rules, and divides it between the NPU and the CPU."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from ..errors import QjaxError
 from ..graph import Graph, Node, Tensor
-from . import catalogue
-from .budgets import over_budget
+from . import catalogue, dilation
+from .budgets import needs_dram, over_budget, usage_of
+from .compiled import compiled_for, violations_in_compiled
 from .definition import Target
+from .footprint import Footprint
 from .judging import MALFORMED, breaches, violations_of
 from .report import Finding, Part, Report, Rewrite
 from .runtimes import needs_litert
@@ -43,23 +46,69 @@ def check(
     assert qjax.check(export.load("model.tflite"), "ethos-u55-128").ok
     ```
 
-    It runs no compiler, unless the target has a board's budgets.
+    It runs no compiler, unless the target has a board's budgets. A file that Vela compiled is judged as it is,
+    by default for the NPU that it was compiled for.
     """
     graph, scaled = _graph_of(net_or_graph, params)
-    if target is None and net_or_graph.target is None:
+    built_for = compiled_for(graph)
+    if target is None:
+        target = net_or_graph.target or next((name for name in built_for if name in catalogue.TARGETS), None)
+    if target is None:
         raise QjaxError(f"this graph was not traced for a target, so name one: {catalogue.known()}")
-    chosen = catalogue.target(net_or_graph.target if target is None else target)
+    chosen = catalogue.target(target)
     broken, pending = _judge(graph, chosen, scaled)
-    warnings: list[Finding] = []
-    for index, node in enumerate(graph.nodes):
-        on_npu = chosen.npu and not broken[index]
-        warnings += breaches(chosen.warnings if on_npu else (), node, index, scaled, graph.producers)[0]
-        warnings += needs_litert(node, index, on_npu) if chosen.npu else []
-    violations = [finding for findings in broken for finding in findings] + over_budget(
-        graph, chosen, any(broken)
-    )
+    violations = [finding for findings in broken for finding in findings]
+    warnings = [
+        finding
+        for index, node in enumerate(graph.nodes)
+        for finding in _warnings(node, index, graph, chosen, scaled, bool(broken[index]))
+    ]
+    footprint = None
+    if chosen.estimator is not None and (chosen.board.has_budget or built_for):
+        footprint, exceeded = _hold_to_budgets(graph, chosen, bool(violations))
+        violations += exceeded
+        warnings += needs_dram(footprint) if footprint and chosen.board.has_budget else []
     parts = _divide(graph, [chosen.npu and not findings for findings in broken])
-    return Report(chosen, violations, warnings, pending, parts, list(net_or_graph.rewrites))
+    rewrites = list(net_or_graph.rewrites)
+    return Report(chosen, violations, _one_for_each_cause(warnings), pending, parts, rewrites, footprint)
+
+
+def _warnings(
+    node: Node, index: int, graph: Graph, target: Target, scaled: bool, is_broken: bool
+) -> list[Finding]:
+    on_npu = target.npu and not is_broken
+    on_cpu = is_broken if target.npu else not is_broken
+    rules = [*target.warnings] if on_npu else [*target.cpu_rules] if on_cpu else []
+    if target.cpu_rules and scaled:
+        rules.append(dilation.padding_value)
+    found = breaches(rules, node, index, scaled, graph.producers)[0]
+    if is_broken:
+        found = [finding for finding in found if finding.rule != "malformed"]
+    return found + needs_litert(node, index, on_npu) if target.npu else found
+
+
+def _one_for_each_cause(warnings: Iterable[Finding]) -> list[Finding]:
+    """The first warning of each rule on each kind of operator, with the positions of the others."""
+    causes: dict[tuple[str, str, str], list[Finding]] = {}
+    for finding in warnings:
+        causes.setdefault((finding.rule, finding.op, finding.fix), []).append(finding)
+    return [
+        dataclasses.replace(first, others=tuple(other.index for other in rest if other.index is not None))
+        for first, *rest in causes.values()
+    ]
+
+
+def _hold_to_budgets(
+    graph: Graph, target: Target, has_violations: bool
+) -> tuple[Footprint | None, list[Finding]]:
+    try:
+        usage = usage_of(graph, target)
+    except QjaxError as error:
+        if not has_violations:
+            raise
+        message = " ".join(f"its memory cannot be estimated, so the budgets cannot be held: {error}".split())
+        return None, [Finding("", "budget.unknown", message, fix="mend the other violations first")]
+    return usage.footprint, over_budget(usage, target.board)
 
 
 def partition(graph: Graph, target: Target | str | os.PathLike[str]) -> list[Part]:
@@ -91,6 +140,8 @@ def _graph_of(model: Traced | Graph, params: Any) -> tuple[Graph, bool]:
 
 def _judge(graph: Graph, target: Target, scaled: bool) -> tuple[list[list[Finding]], list[Finding]]:
     """Each node's violations, and the rules that are pending."""
+    if target.npu and compiled_for(graph):
+        return [violations_in_compiled(node, i, graph, target) for i, node in enumerate(graph.nodes)], []
     fused: set[Node] = set()
     for fusion in target.fusions:
         # The rules report a malformed node, and nothing after it is fused.

@@ -7,6 +7,8 @@ from typing import Any
 from ..definition import FixedScale
 from ..errors import QjaxError
 from ..graph import Graph, Node, Tensor
+from .board import Board
+from .spelling import require_operators
 
 Predicate = Callable[..., str | bool | None]
 Producers = Mapping[Tensor, Node]
@@ -45,12 +47,15 @@ class Rule:
     """The verdict on a node depends on trained scales, so it is pending until there are some."""
     needs_producers: bool = False
     """The predicate also takes a mapping from each tensor to the node that writes it."""
+    fatal: bool = False
+    """The target's compiler does not leave such a node to the CPU: it stops, and compiles nothing."""
 
     def __post_init__(self) -> None:
         if not callable(self.predicate):
             raise QjaxError(f"the predicate of rule {self.id} is {self.predicate!r}, and must be a function")
         if self.ops is not None:
             object.__setattr__(self, "ops", names(self.ops))
+            require_operators(f"rule {self.id}", self.ops)
 
     def applies_to(self, node: Node) -> bool:
         return self.ops is None or node.op in self.ops
@@ -93,6 +98,9 @@ class ScalePolicy:
     def __post_init__(self) -> None:
         for field in ("per_tensor_weights", "shared"):
             object.__setattr__(self, field, names(getattr(self, field)))
+        require_operators(
+            "the scale policy", [*self.per_tensor_weights, *self.shared, *self.fixed, *self.max_ratio]
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -121,29 +129,48 @@ class Target:
     accelerator: str | None = None
     """Vela's name for it, if Vela compiles for it."""
     estimator: str | None = None
-    """`module:function`, which estimates a graph's memory on it. Budgets need one."""
-    sram: int | None = None
-    flash: int | None = None
-    memory_mode: str | None = None
+    """`module:function`, which gives the `budgets.Usage` of a graph on it. Budgets need one."""
+    board: Board = dataclasses.field(default_factory=Board)
+    cpu_rules: Sequence[Rule] = ()
+    """Rules of the kernels on the board's CPU. `check` warns of a breach there, and `trace` avoids one."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "operators", names(self.operators))
-        for field in ("rules", "warnings", "avoid", "fusions"):
+        require_operators(f"target {self.name}", self.operators)
+        for field in ("rules", "warnings", "avoid", "fusions", "cpu_rules"):
             object.__setattr__(self, field, tuple(getattr(self, field)))
-        for entry in (*self.rules, *self.warnings, *self.avoid):
+        for entry in (*self.rules, *self.warnings, *self.avoid, *self.cpu_rules):
             if not isinstance(entry, Rule):
                 raise QjaxError(f"target {self.name} lists {entry!r}, which must be a qjax.Rule")
 
     def __hash__(self) -> int:
-        return hash((self.name, self.sram, self.flash, self.memory_mode))
+        return hash((self.name, self.board))
 
     def __str__(self) -> str:
         return self.name
 
     def __repr__(self) -> str:
-        board = {"sram": self.sram, "flash": self.flash, "memory_mode": self.memory_mode}
-        given = "".join(f", {key}={value!r}" for key, value in board.items() if value is not None)
+        given = "".join(f", {key}={value!r}" for key, value in self.board.given().items())
         return f"Target({self.name!r}{given})"
 
+    @property
+    def sram(self) -> int | None:
+        return self.board.sram
+
+    @property
+    def flash(self) -> int | None:
+        return self.board.flash
+
+    @property
+    def memory_mode(self) -> str | None:
+        return self.board.memory_mode
+
     def replace(self, **changes: Any) -> "Target":
-        return dataclasses.replace(self, **changes)
+        """The same target with other values for some fields, its own or its board's."""
+        of_board = {
+            field.name: changes.pop(field.name)
+            for field in dataclasses.fields(Board)
+            if field.name in changes
+        }
+        board = dataclasses.replace(changes.pop("board", self.board), **of_board)
+        return dataclasses.replace(self, board=board, **changes)

@@ -1,12 +1,10 @@
 """The rules that Vela 5.2 applies to every Ethos-U."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..graph import Graph, Node
+from ..graph import Node
 from . import general, vela_failures
 from . import operands as on
 from .definition import Rule, names, rule
@@ -22,7 +20,7 @@ OPERATORS = names(
     SPLIT_V SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM TANH TILE TRANSPOSE TRANSPOSE_CONV
     UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK ethos-u"""
 )
-ESTIMATOR = "qjax.export.cost:estimate"
+ESTIMATOR = "qjax.export.usage:memory_usage"
 
 _NEED_NO_SCALE = PADS | {
     *("ARG_MAX", "QUANTIZE", "TRANSPOSE", "GATHER", "SELECT", "SELECT_V2", "SCATTER_ND", "EXPAND_DIMS"),
@@ -255,55 +253,6 @@ def lstm_variant(node: Node) -> str | None:
     extras = {"peephole": slice(9, 12), "projection": slice(16, 18), "layer normalisation": slice(20, 24)}
     found = [name for name, positions in extras.items() if any(node.inputs[positions])]
     return f"it has {' and '.join(found)} weights, and must have none" if found else None
-
-
-def compiled_for(name: str) -> Rule:
-    """Vela passes any command stream through, but the driver refuses one for another configuration."""
-
-    def predicate(node: Node) -> str | None:
-        payload = np.asarray(node.inputs[0].data).tobytes()
-        # The configuration word has the product at the top, and the logarithm of the MACs at the bottom.
-        (word,) = np.frombuffer(payload, "<u4", 1, {b"COP1": 8, b"COP2": 40}[payload[:4]]).tolist()
-        found = f"ethos-{('u55', 'u65', 'u85')[word >> 28]}-{1 << (word & 15)}"
-        return None if found == name else f"it was compiled for {found}, and must be compiled for {name}"
-
-    sentence = "A command stream is for this very configuration."
-    return Rule("compiled", "ethos-u", sentence, predicate, "compile the original model for this target")
-
-
-def _through_reshape(node: Node | None, neighbour: Callable[[Node], Node | None]) -> list[Node | None]:
-    """`node`, and the one beyond it if `node` only moves axes of size 1."""
-    if node is None or node.op not in on.RESHAPES:
-        return [node]
-    before, after = ([size for size in t.shape if size != 1] for t in (node.inputs[0], node.output))
-    return [node, neighbour(node) if before == after else None]
-
-
-def dilated_convolutions(graph: Graph) -> Iterator[tuple[list[Node], list[Node]]]:
-    """A convolution between SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND is one with dilation."""
-
-    def previous(node: Node) -> Node | None:
-        x = node.inputs[0]
-        return graph.producers.get(x) if len(graph.consumers[x]) == 1 else None
-
-    def following(node: Node) -> Node | None:
-        readers = graph.consumers[node.output]
-        return readers[0] if len(readers) == 1 else None
-
-    for node in graph.nodes:
-        if node.op in ("CONV_2D", "DEPTHWISE_CONV_2D") and node.attrs["activation"] == "NONE":
-            before, after = (
-                _through_reshape(previous(node), previous),
-                _through_reshape(following(node), following),
-            )
-            first, last = before[-1], after[-1]
-            if first and last and (first.op, last.op) == ("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"):
-                x, y = (
-                    dataclasses.replace(t, shape=on.as_4d(t.shape)) for t in (first.inputs[0], last.output)
-                )
-                attrs = {**node.attrs, "dilation": tuple(on.integers(first.inputs[1]) * 2)[:2]}
-                whole = Node(node.op, (x, *node.inputs[1:]), (y,), attrs)
-                yield [*filter(None, before + after), node], [whole]
 
 
 @rule("inexact", "SUM NEG PRELU LEAKY_RELU", "Vela computes other integers than TFLM for some forms.")

@@ -4,7 +4,7 @@ import itertools
 import math
 
 from ..graph import Node
-from . import ethos_u, general, vela_failures
+from . import cmsis_nn, dilation, ethos_u, general, vela_failures
 from . import operands as on
 from .definition import COMMAND_STREAM, ScalePolicy, Target, rule
 from .deviations import DEVIATIONS
@@ -181,13 +181,14 @@ TARGETS = tuple(
         f"ethos-{model}",
         ethos_u.OPERATORS,
         RULES,
-        warnings=(*DEVIATIONS, ethos_u.compiled_for(f"ethos-{model}")),
+        warnings=DEVIATIONS,
         avoid=ethos_u.INEXACT,
         scales=ScalePolicy(shared="RELU LEAKY_RELU"),
-        fusions=[ethos_u.dilated_convolutions],
+        fusions=[dilation.fused_by_vela],
         emulation=COMMAND_STREAM,
         accelerator=f"ethos-{model}",
         estimator=ethos_u.ESTIMATOR,
+        cpu_rules=cmsis_nn.RULES,
     )
     for model in ("u55-32", "u55-64", "u55-128", "u55-256", "u65-256", "u65-512")
 )

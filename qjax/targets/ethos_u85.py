@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..graph import Graph, Node
-from . import ethos_u, general, vela_failures
+from . import cmsis_nn, dilation, ethos_u, general, vela_failures
 from . import operands as on
 from .definition import Target, rule
 from .operands import LSTM, RESIZES, at_most, by
@@ -100,11 +100,11 @@ TARGETS = tuple(
         f"ethos-u85-{macs}",
         OPERATORS,
         RULES,
-        warnings=[ethos_u.compiled_for(f"ethos-u85-{macs}")],
         avoid=ethos_u.INEXACT,
-        fusions=[ethos_u.dilated_convolutions, variables],
+        fusions=[dilation.fused_by_vela, variables],
         accelerator=f"ethos-u85-{macs}",
         estimator=ethos_u.ESTIMATOR,
+        cpu_rules=cmsis_nn.RULES,
     )
     for macs in (128, 256, 512, 1024, 2048)
 )

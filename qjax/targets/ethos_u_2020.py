@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..graph import Node
-from . import ethos_u, general
+from . import cmsis_nn, ethos_u, general
 from . import operands as on
 from .definition import Rule, ScalePolicy, Target, names, rule
 from .operands import BINARY, CONVOLUTIONS, POOLS, at_most, by
@@ -38,8 +38,9 @@ def dimensions(node: Node) -> str | None:
 
 @rule("shape.scalar", None, "Only an input of a binary operator is a scalar.", "give it shape (1,)")
 def scalars(node: Node) -> str | None:
+    # Loading works out a shape that a file leaves empty. This Vela read it as a scalar.
     for tensor in node.outputs if node.op in BINARY else on.feature_maps(node):
-        if not tensor.shape:
+        if not tensor.shape or tensor.shape_signature == ():
             return f"{tensor.name} has rank 0, and must have rank 1 or more"
     return None
 
@@ -167,5 +168,11 @@ RULES: tuple[Rule, ...] = (
     general.non_empty_slice,
 )
 TARGETS = (
-    Target("ethos-u-2020", OPERATORS, RULES, scales=ScalePolicy(per_tensor_weights="FULLY_CONNECTED")),
+    Target(
+        "ethos-u-2020",
+        OPERATORS,
+        RULES,
+        scales=ScalePolicy(per_tensor_weights="FULLY_CONNECTED"),
+        cpu_rules=cmsis_nn.RULES,
+    ),
 )

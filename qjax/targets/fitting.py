@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,12 +29,15 @@ Solution = tuple[list[Node], list[str]]
 
 
 def fit(
-    graph: Graph, target: Target | str | os.PathLike[str], dtype_of: Callable[[Node], Any]
+    graph: Graph,
+    target: Target | str | os.PathLike[str],
+    dtype_of: Callable[[Node], Any],
+    only: Container[Node] | None = None,
 ) -> tuple[Graph, list[Rewrite]]:
     """A float graph with the same meaning that suits `target`, and what was changed.
 
     `dtype_of` gives the type that a node's activations will have. A node is left as it is unless every one
-    of its replacements runs on the target.
+    of its replacements runs on the target. With `only`, so are all nodes but those.
     """
     chosen = catalogue.target(target)
     nodes: list[Node] = []
@@ -44,7 +47,7 @@ def fit(
         dtype = np.dtype(dtype_of(node) if real else np.float32)
         solved = (
             _improve(node, chosen, dtype, graph.producers)
-            if real and (dtype.kind != "f" or not chosen.npu)
+            if real and (dtype.kind != "f" or not chosen.npu) and (only is None or node in only)
             else None
         )
         if solved is None:
@@ -106,15 +109,15 @@ class _Search:
         """For each form of node, the depth to which nothing was found."""
 
     def faults(self, node: Node) -> list[Finding]:
-        typed = _typed(node, self.target, self.dtype)
+        integer = typed(node, self.target, self.dtype)
         # A typed operand has the producer of the float one.
-        pairs = zip(typed.inputs, node.inputs, strict=True)
+        pairs = zip(integer.inputs, node.inputs, strict=True)
         producers = self.producers.new_child(
             {new: self.producers[old] for new, old in pairs if old in self.producers}
         )
-        found = violations_of(typed, self.target, scaled=False, producers=producers)[0]
-        found = found or breaches(self.target.avoid, typed, producers=producers)[0]
-        return found or (violations_of(typed, self.runtime, scaled=False)[0] if self.runtime else [])
+        found = violations_of(integer, self.target, scaled=False, producers=producers)[0]
+        found = found or breaches(self.target.avoid, integer, producers=producers)[0]
+        return found or (violations_of(integer, self.runtime, scaled=False)[0] if self.runtime else [])
 
     def solve(self, node: Node, depth: int, last_resort: bool) -> Solution | None:
         # A reshape to a rank that the target lacks may yet cancel against its neighbour.
@@ -183,7 +186,7 @@ def _form(node: Node) -> Hashable:
     return node.op, repr(sorted(node.attrs.items())), *map(outline, (*node.inputs, *node.outputs))
 
 
-def _typed(node: Node, target: Target, dtype: np.dtype) -> Node:
+def typed(node: Node, target: Target, dtype: np.dtype) -> Node:
     """A float node with the types that it will have, and placeholders for its scales and constants."""
     if dtype.kind == "f":
         return node
@@ -191,7 +194,7 @@ def _typed(node: Node, target: Target, dtype: np.dtype) -> Node:
     fixed = target.scales.fixed.get(node.op, operator.scale)
     result_format = fixed.get(dtype.name, (1.0, 0)) if isinstance(fixed, Mapping) else (1.0, 0)
 
-    def typed(tensor: Any, position: int | None) -> Any:
+    def operand(tensor: Any, position: int | None) -> Any:
         if tensor is None or tensor.dtype.kind != "f":
             return tensor
         own: Any = dtype
@@ -207,9 +210,9 @@ def _typed(node: Node, target: Target, dtype: np.dtype) -> Node:
     if operator.bias is not None and operands[operator.bias :] == [None]:
         # `trace` gives every layer a bias.
         operands[-1] = Tensor.constant("bias", np.zeros(node.output.shape[-1], np.float32))
-    inputs = tuple(typed(tensor, position) for position, tensor in enumerate(operands))
+    inputs = tuple(operand(tensor, position) for position, tensor in enumerate(operands))
     return dataclasses.replace(
-        node, inputs=inputs, outputs=tuple(typed(tensor, None) for tensor in node.outputs)
+        node, inputs=inputs, outputs=tuple(operand(tensor, None) for tensor in node.outputs)
     )
 
 

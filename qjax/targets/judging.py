@@ -1,8 +1,10 @@
 """Applies rules to one node, however malformed."""
 
+import traceback
 from collections.abc import Iterable
 
-from ..graph import Node
+from ..errors import QjaxError
+from ..graph import Graph, Node
 from ..ops.registry import OPERATORS
 from .definition import Producers, Rule, Target
 from .report import Finding
@@ -31,7 +33,8 @@ def breaches(
     producers: Producers | None = None,
 ) -> tuple[list[Finding], list[Finding]]:
     """The rules that a node breaks, and those that wait for scales."""
-    found, pending, unjudged = [], [], []
+    found, pending = [], []
+    failed: list[tuple[Rule, Exception]] = []
     for rule in rules:
         if not rule.applies_to(node):
             continue
@@ -41,11 +44,39 @@ def breaches(
             elif message := rule.complaint(node, producers):
                 found.append(finding(node, index, rule.id, message, rule.fix))
         except MALFORMED as error:
-            message = f"rule {rule.id} cannot judge it ({type(error).__name__}: {error})"
-            fix = f"give it the operands and attributes that {node.op} takes"
-            unjudged.append(finding(node, index, "malformed", message, fix))
+            failed.append((rule, error))
+        except (NameError, ImportError, AssertionError) as error:
+            raise _broken_rule(rule, node, error) from error
     # One fault, such as an operand that is not constant, can leave other rules nothing to read.
-    return found or unjudged[:1], pending
+    if found or not failed:
+        return found, pending
+    rule, cause = failed[0]
+    if not _is_built_in(rule) and _is_well_formed(node):
+        raise _broken_rule(rule, node, cause) from cause
+    message = f"rule {rule.id} cannot judge it ({type(cause).__name__}: {cause})"
+    fix = f"give it the operands and attributes that {node.op} takes"
+    return [finding(node, index, "malformed", message, fix)], pending
+
+
+def _is_built_in(rule: Rule) -> bool:
+    return str(getattr(rule.predicate, "__module__", "")).startswith(f"{__package__}.")
+
+
+def _is_well_formed(node: Node) -> bool:
+    inputs = dict.fromkeys(tensor for tensor in node.inputs if tensor and tensor.data is None)
+    try:
+        Graph(tuple(inputs), node.outputs, (node,)).verify()
+    except QjaxError:
+        return False
+    return True
+
+
+def _broken_rule(rule: Rule, node: Node, error: Exception) -> QjaxError:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return QjaxError(
+        f"rule {rule.id} failed at {frame.filename}:{frame.lineno} with {type(error).__name__}: {error}. "
+        f"Mend the rule. It was judging {node.place}, whose attributes are {', '.join(node.attrs) or 'none'}"
+    )
 
 
 def violations_of(
@@ -67,4 +98,9 @@ def violations_of(
     fix = _ALTERNATIVES.get(
         node.op, "build it from operators that the target has, or move it out of the model"
     )
-    return [finding(node, index, "operator", message, fix)], []
+    # The compiler can stop at an operator that it would otherwise leave to the CPU.
+    fatal = [rule for rule in target.rules if rule.fatal and rule.ops is None]
+    stops = [
+        found for found in breaches(fatal, node, index, scaled, producers)[0] if found.rule != "malformed"
+    ]
+    return [finding(node, index, "operator", message, fix), *stops], []

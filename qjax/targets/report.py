@@ -9,7 +9,9 @@ from typing import Any
 from ..graph import Node
 from ..text import printable
 from .definition import BY_OPERATOR, COMMAND_STREAM, Target
+from .footprint import Footprint
 
+_PARTS_SHOWN = 10
 _EMULATIONS = {
     COMMAND_STREAM: "Vela's command stream is executed",
     BY_OPERATOR: "by operator, over the target's partition",
@@ -32,6 +34,8 @@ class Finding:
     """The layer's."""
     index: int | None = None
     """The operator's position in `graph.nodes`, or None for a finding about the whole model."""
+    others: tuple[int, ...] = ()
+    """For a warning, the positions of further operators with the same cause."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +79,14 @@ class Report:
     partition: list[Part]
     """In an order in which the parts can run."""
     rewrites: list[Rewrite]
+    footprint: Footprint | None = None
+    """The memory that it takes, for a compiled file or a target with budgets."""
+
+    @property
+    def fatal(self) -> list[Finding]:
+        """The violations at which the target's compiler stops, so that no part of the model is compiled."""
+        rules = {rule.id for rule in self.target.rules if rule.fatal}
+        return [finding for finding in self.violations if finding.rule in rules]
 
     @property
     def ok(self) -> bool:
@@ -96,8 +108,10 @@ class Report:
         return {
             "target": self.target.name,
             "ok": self.ok,
+            "compiles": not self.fatal,
             "emulation": self.emulation,
-            **{name: [dataclasses.asdict(entry) for entry in getattr(self, name)] for name in lists},
+            "footprint": None if self.footprint is None else self.footprint.to_dict(),
+            **{name: [_as_dict(entry) for entry in getattr(self, name)] for name in lists},
             "partition": [
                 {
                     "device": part.device,
@@ -125,14 +139,28 @@ class Report:
     def _blocks(self) -> Iterator[list[str]]:
         """Paragraphs, each a heading and its lines."""
         yield self._summary()
-        verdict = "would run on the CPU of" if self.target.npu else "would not run in"
+        fatal = self.fatal
+        operators: dict[tuple[str, ...], list[Finding]] = {}
         for index, group in itertools.groupby(self.violations, lambda finding: finding.index):
             findings = list(group)
-            heading = "the model does not fit" if index is None else f"{_place(findings[0])} {verdict}"
-            yield [f"{heading} {self.target}", *(line for f in findings for line in _explain(f))]
-        for findings in _grouped(self.warnings):
-            others = f" and {_count(len(findings) - 1, 'other operator')}" if findings[1:] else ""
-            yield [f"warning: {_place(findings[0])}{others}", *_explain(findings[0])]
+            explanation = [line for finding in findings for line in _explain(finding)]
+            if index is None:
+                yield [f"the model does not fit {self.target}", *explanation]
+                continue
+            if any(finding in fatal for finding in findings):
+                verdict = "stops the compiler of"
+            elif self.target.npu and findings[0].rule != "compiled":
+                verdict = "would run on the CPU of"
+            else:
+                verdict = "would not run in"
+            # Operators of one kind from one line, with the same faults, share a paragraph.
+            key = (verdict, findings[0].op, findings[0].source or "", *explanation)
+            operators.setdefault(key, []).append(findings[0])
+        for (verdict, _, _, *explanation), alike in operators.items():
+            yield [f"{_place(alike[0])}{_and_others(len(alike) - 1)} {verdict} {self.target}", *explanation]
+        for warning in self.warnings:
+            place = _place(warning) or "the whole model"
+            yield [f"warning: {place}{_and_others(len(warning.others))}", *_explain(warning)]
         if self.pending:
             lines = (
                 f"{group[0].message} ({_count(len(group), 'operator')})" for group in _grouped(self.pending)
@@ -147,10 +175,19 @@ class Report:
         if not self.target.npu:
             running = len(placement) - len({finding.index for finding in self.violations} - {None})
             return [f"{self.target}: {running} of {total} can run", "emulation: none"]
+        if self.fatal:
+            stopping = len({finding.index for finding in self.fatal})
+            return [f"{self.target}: nothing compiles, since the compiler stops at {stopping} of {total}"]
+        if any(finding.rule == "compiled" for finding in self.violations):
+            return [f"{self.target}: nothing runs, since the file was compiled for another NPU"]
         lines = [f"{self.target}: {placement.count('npu')} of {total} on the NPU"]
         if len(self.partition) > 1:
-            parts = (f"{part.device.upper()} ({len(part.nodes)})" for part in self.partition)
+            parts = [f"{part.device.upper()} ({len(part.nodes)})" for part in self.partition]
+            if len(parts) > _PARTS_SHOWN:
+                parts[_PARTS_SHOWN:] = [f"{len(parts) - _PARTS_SHOWN} more"]
             lines.append(f"partition: {' > '.join(parts)}")
+        if self.footprint is not None:
+            lines.append(str(self.footprint))
         return [*lines, f"emulation: {_EMULATIONS.get(self.emulation, self.emulation)}"]
 
 
@@ -160,6 +197,15 @@ def _place(entry: Finding | Rewrite) -> str:
 
 def _explain(finding: Finding) -> list[str]:
     return [finding.message, f"fix: {finding.fix}"] if finding.fix else [finding.message]
+
+
+def _and_others(count: int) -> str:
+    return f" and {_count(count, 'other operator')}" if count else ""
+
+
+def _as_dict(entry: Finding | Rewrite) -> dict[str, Any]:
+    fields = dataclasses.asdict(entry)
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
 
 
 def _count(number: int, noun: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ..graph import Node, Tensor
-from . import general
+from . import cmsis_nn, general
 from . import operands as on
 from .definition import Rule, Target, names, rule
 from .judging import finding, violations_of
@@ -120,6 +120,7 @@ TFLM = _runtime(
     _TFLM,
     no_hybrids,
     few_inputs,
+    cmsis_nn.softmax_classes,
     _rank_rule(4, "PRELU"),
     _rank_rule(5, "PAD PADV2 SLICE"),
     _result_rule("ARG_MAX ARG_MIN", dict.fromkeys(["float32", "int8"], "int32"), "The result is int32."),
@@ -128,7 +129,7 @@ TFLM = _runtime(
         {"float32": "int8 int16", "uint8": "int8", "int16": "int8 int16 int32", "int32": "int8 int16"},
         "Only int8 is converted to uint8, and uint8 only to int8.",
     ),
-)
+).replace(cpu_rules=cmsis_nn.RULES)
 LITERT = _runtime(
     "litert",
     _LITERT,
@@ -146,7 +147,9 @@ TARGETS = (TFLM, LITERT)
 def needs_litert(node: Node, index: int, on_npu: bool) -> list[Finding]:
     """A warning if TFLM, which runs the model on a board, cannot run a node itself."""
     lacking = [
-        found for found in violations_of(node, TFLM)[0] if found.rule not in ("malformed", "shape.consistent")
+        found
+        for found in violations_of(node, TFLM)[0]
+        if found.rule not in ("malformed", "shape.consistent", cmsis_nn.softmax_classes.id)
     ]
     if not lacking:
         return []

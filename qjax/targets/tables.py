@@ -4,11 +4,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from .catalogue import TARGETS
 from .definition import Rule, Target
+from .dilation import padding_value
+from .runtimes import TFLM
 
 INTRODUCTION = """# Support tables
 
 What each target runs, and under which rules. [targets.md](targets.md) explains how to use them.
 This page is generated from the rules: `python -m qjax.targets.tables > docs/support.md`."""
+CPU_INTRODUCTION = """## A board's CPU
+
+For `tflm`, and for what stays on the CPU of an Ethos-U. `trace` keeps these rules, and `check` warns of a breach."""
 
 
 def _row(cells: Iterable[str]) -> str:
@@ -44,7 +49,9 @@ def markdown(targets: Iterable[Target] = TARGETS.values()) -> str:
     families: dict[tuple[str, ...], list[Target]] = {}
     for target in targets:
         families.setdefault(tuple(rule.sentence for rule in target.rules), []).append(target)
-    return "\n\n".join([INTRODUCTION, *("\n".join(_section(family)) for family in families.values())])
+    sections = ["\n".join(_section(family)) for family in families.values()]
+    cpu_table = "\n".join(_rule_table([*TFLM.cpu_rules, padding_value], TFLM))
+    return "\n\n".join([INTRODUCTION, *sections, CPU_INTRODUCTION, cpu_table])
 
 
 if __name__ == "__main__":

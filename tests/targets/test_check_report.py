@@ -125,7 +125,7 @@ def test_an_empty_graph_is_fine():
         (lambda: qjax.target("ethos-u55"), "did you mean.*ethos-u55-128.*ethos-n78.*litert"),
         (lambda: qjax.target(None), "unknown target None"),
         (lambda: qjax.target("missing.py"), "no file missing.py"),
-        (lambda: qjax.target(U55, sram="256k"), "positive number of bytes"),
+        (lambda: qjax.target(U55, sram="plenty"), "positive number of bytes"),
         (lambda: qjax.target(U55, flash=0), "positive number of bytes"),
         (lambda: qjax.target("ethos-n78", sram=1000), "nothing estimates memory for ethos-n78"),
         (lambda: qjax.check(convolution()), "name one: ethos-u55-32"),
@@ -158,8 +158,10 @@ def test_a_compiled_model_suits_only_its_own_npu(tmp_path):
     compiled = export.load(tmp_path / "compiled.tflite")
     own = qjax.check(compiled, "ethos-u85-256")
     assert own.ok and not own.warnings
-    (warning,) = qjax.check(compiled, U55).warnings
-    assert warning.message == "it was compiled for ethos-u85-256, and must be compiled for ethos-u55-128"
+    other = qjax.check(compiled, U55)
+    (violation,) = other.violations
+    assert violation.message == "it was compiled for ethos-u85-256, and must be compiled for ethos-u55-128"
+    assert "on the NPU" not in str(other) and qjax.check(compiled).target.name == "ethos-u85-256"
 
 
 @pytest.fixture
