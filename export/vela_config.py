@@ -160,7 +160,9 @@ class _IniFile:
         found = _spelled(name, self.names(kind))
         if found is None:
             choices = ", ".join(self.names(kind))
-            raise QjaxError(f"{_OPTIONS[kind]} is {name!r}, and {self.label} has only {choices}")
+            raise QjaxError(
+                f"Section {kind}.{name} not found in {self.label}; {_OPTIONS[kind]} must be one of {choices}"
+            )
         settings = {}
         for word, value in self._inherited(f"{kind}.{found}", ()).items():
             place = f"{word} in [{kind}.{found}] of {self.label}"
