@@ -53,6 +53,16 @@ class Reading:
     """For each equation, the user's line."""
 
 
+def scan_counts(equation: Any) -> tuple[int, int]:
+    """How many of a scan's operands are not sliced, and how many of those are carried."""
+    # JAX versions count the operands in different ways; the sliced ones always have one more axis.
+    body = equation.params["jaxpr"]
+    operands = zip(equation.invars, body.in_avals, strict=True)
+    results = zip(equation.outvars, body.out_avals, strict=True)
+    whole, carried = (sum(x.aval.ndim == aval.ndim for x, aval in pairs) for pairs in (operands, results))
+    return whole, carried
+
+
 class Reader:
     def __init__(self) -> None:
         self.readings: list[Reading] = []
@@ -119,10 +129,7 @@ class Reader:
 
     def _scan(self, equation: Any, args: list[Term], source: str) -> list[Term]:
         body, length = equation.params["jaxpr"], equation.params["length"]
-        # JAX versions count the operands in different ways; the sliced ones always have one more axis.
-        whole = sum(arg.ndim == aval.ndim for arg, aval in zip(args, body.in_avals, strict=True))
-        results = zip(equation.outvars, body.out_avals, strict=True)
-        carried = sum(variable.aval.ndim == aval.ndim for variable, aval in results)
+        whole, carried = scan_counts(equation)
         shared, carry = args[: whole - carried], args[whole - carried : whole]
         steps = {}
         for step in range(length)[:: -1 if equation.params["reverse"] else 1]:

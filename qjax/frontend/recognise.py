@@ -19,10 +19,12 @@ from .lowering import lower
 from .models import Forward, Model, adapt
 from .reading import Reader
 from .recognised import Recognised
+from .rules import GradientRules
 from .simplify import Program, simplify
 from .terms import INDEX, REAL, Term, held_as, live_terms
 from .tracing import Inputs, first_that_traces, flat_function, jaxpr_of, real_leaves
 from .verify import verify
+from .verify_gradients import verified
 from .views import View
 
 QUANTIZED_INPUTS = ("int8", "uint8", "int16")
@@ -82,7 +84,8 @@ def _recognised(
     built = assemble(b, model, graph_inputs, lower(b, program, sizes))
 
     masks = [index for index, term in enumerate(input_terms) if term.params.get("binary")]
-    verify(built.graph, flat_function(model, forward, inputs), leaves, inputs, masks, reader.low_precision)
+    trial = verify(built, model, flat_function(model, forward, inputs), inputs, masks, reader.low_precision)
+    rules = verified(GradientRules.of(reader.readings[0], program, b, built.graph, model), built, trial)
     dropped = reader.dropped if isinstance(reader, _SkippingDropout) else []
     marks = dict(drop.beneath(image) for term, drop in dropped if (image := program.image(term)))
     placed = {term: drop for term, drop in marks.items() if term in b.views}
@@ -100,6 +103,7 @@ def _recognised(
         normalisations=tuple(statistics.normalisations(b, built.operand_names)),
         dropouts=tuple(drop.on(b.views[term]) for term, drop in placed.items()),
         lost_dropouts=tuple(lost),
+        rules=rules,
     )
 
 

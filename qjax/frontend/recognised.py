@@ -6,6 +6,7 @@ from typing import Any
 
 from ..fixedpoint.scales import Array
 from ..graph import Graph
+from .rules import GradientRules
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,6 +55,7 @@ class Recognised:
     in_tree: Any
     """The structure of the tuple of inputs, whose leaves are the graph's inputs."""
     out_tree: Any
+    rules: GradientRules = dataclasses.field(default_factory=GradientRules)
     normalisations: tuple[Normalisation, ...] = ()
     dropouts: tuple[Dropout, ...] = ()
     lost_dropouts: tuple[str, ...] = ()

@@ -2,17 +2,20 @@
 
 import concurrent.futures
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..definition import Call
 from ..errors import QjaxError
-from ..graph import Graph, Tensor
-from ..ops.registry import lookup
-from .tracing import Inputs
+from ..graph import Graph
+from .assembly import Assembled
+from .constants import value_now
+from .gradient_pass import float_pass
+from .models import Model
+from .tracing import Inputs, real_leaves
 from .windows import HUGE
 
 _BATCH = 2
@@ -46,24 +49,48 @@ def _draw(graph: Graph, inputs: Inputs, binary: Collection[int], positive: bool)
     return arrays
 
 
-def _run(graph: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _candidates(graph: Graph, inputs: Inputs, binary: Collection[int]) -> Iterator[list[np.ndarray]]:
+    """Batches to try in turn, since a model may be NaN outside the domain of its data."""
+    yield _draw(graph, inputs, binary, positive=False)
+    positive = _draw(graph, inputs, binary, positive=True)
+    yield positive
+    examples = inputs.examples
+    if all(isinstance(x, np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer) for x in examples):
+        pairs = zip(examples, positive, strict=True)
+        yield [np.resize(np.asarray(x[:_BATCH], like.dtype), like.shape) for x, like in pairs]
+    for factor in (-1, 1e2, 1e4):
+        yield [(x * factor).astype(x.dtype) if x.dtype.kind == "f" else x for x in positive]
+
+
+def _without_zeros(model: Model) -> Model:
+    """Parameters that start at zero get random values. A head of zeros would hide all that is before it."""
+    random, leaves = np.random.default_rng(0), list(model.leaves)
+    for index, leaf in enumerate(leaves):
+        if leaf.is_real and leaf.trains and not np.asarray(leaf.value).any():
+            value = random.uniform(-0.1, 0.1, leaf.value.shape).astype(leaf.value.dtype)
+            leaves[index] = dataclasses.replace(leaf, value=value)
+    return dataclasses.replace(model, leaves=leaves)
+
+
+def _runner(built: Assembled, model: Model) -> Callable[..., list[np.ndarray]]:
     """Like calling the graph, but with the weights as arguments, which compiles much faster."""
+    graph = built.graph
     weights = [tensor for tensor in graph.tensors if tensor.data is not None and tensor.dtype.kind == "f"]
+    data = [value_now(model, built.trained[t.name]) if t.name in built.trained else t.data for t in weights]
 
-    def sample(constants: Sequence[Any], flat: Sequence[Any]) -> list[Any]:
-        values: dict[Tensor, Any] = {tensor: tensor.data for tensor in graph.tensors}
+    def sample(constants: Sequence[jax.Array], flat: Sequence[jax.Array]) -> list[jax.Array]:
+        values = {tensor: tensor.data for tensor in graph.tensors if tensor.data is not None}
         values.update(zip((*weights, *graph.inputs), (*constants, *flat), strict=True))
-        for node in graph.nodes:
-            call = Call(node.attrs, tuple(x and x.spec for x in node.inputs), (node.output.spec,))
-            (values[node.output],) = lookup(node.op).evaluate(call, *(x and values[x] for x in node.inputs))
-        return [values[tensor] for tensor in graph.outputs]
+        return float_pass(graph, values).results(graph.outputs)
 
-    flat = [x.astype(tensor.dtype)[:, None] for x, tensor in zip(arrays, graph.inputs, strict=True)]
-    operands = [tensor.data for tensor in weights], flat
-    return _arrays(_compiled(jax.jit(jax.vmap(sample, (None, 0))).lower(*operands))(*operands))
+    shapes = [jax.ShapeDtypeStruct((_BATCH, *tensor.shape), tensor.dtype) for tensor in graph.inputs]
+    run = compiled(jax.jit(jax.vmap(sample, (None, 0))).lower(data, shapes))
+    return lambda arrays: _arrays(
+        run(data, [x.astype(tensor.dtype)[:, None] for x, tensor in zip(arrays, graph.inputs, strict=True)])
+    )
 
 
-def _compiled(lowered: Any) -> Callable[..., Any]:
+def compiled(lowered: Any) -> Callable[..., Any]:
     """It runs once, so optimising it would cost more than it saves."""
     for options in _UNOPTIMISED:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
@@ -90,37 +117,59 @@ def _error(expected: np.ndarray, found: np.ndarray) -> float:
     return float(difference.max(initial=0) / (np.abs(expected[usable]).max(initial=0) + 1e-6))
 
 
+def _finite_share(outputs: Sequence[np.ndarray]) -> float:
+    """Of the output that has the fewest finite values."""
+    return min(float(np.isfinite(y.astype(np.float32)).mean()) for y in outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """Parameters and inputs on which the graph gave the model's outputs."""
+
+    function: Callable[..., Any]
+    """From the real-valued leaves and the flat inputs to the outputs."""
+    leaves: dict[int, Any]
+    inputs: list[np.ndarray]
+    """A batch of one if the model takes no other."""
+    low_precision: bool
+
+
 def verify(
-    graph: Graph,
+    built: Assembled,
+    model: Model,
     function: Callable[..., Any],
-    leaves: Any,
     inputs: Inputs,
     binary: Collection[int],
     low_precision: bool,
-) -> None:
-    """`function` takes `leaves` and the flat inputs. Inputs at the `binary` positions are masks."""
+) -> Trial:
+    """`function` takes the real-valued leaves and the flat inputs. Inputs at `binary` positions are masks."""
+    graph, model = built.graph, _without_zeros(model)
+    leaves, jitted = real_leaves(model), jax.jit(function)
     tolerance = _LOW_PRECISION_TOLERANCE if low_precision else _TOLERANCE
 
     def one_by_one(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        compiled = jax.jit(function)
-        samples = [jax.tree.leaves(compiled(leaves, [x[i : i + 1] for x in arrays])) for i in range(_BATCH)]
+        samples = [jax.tree.leaves(jitted(leaves, [x[i : i + 1] for x in arrays])) for i in range(_BATCH)]
         return [np.stack(outputs) for outputs in zip(*samples, strict=True)]
 
-    with jax.disable_jit(False), jax.debug_nans(False), jax.default_matmul_precision("highest"):
+    with plain_settings():
         try:
-            lowered = jax.jit(function).lower(leaves, inputs.abstract(_BATCH))
+            lowered = jitted.lower(leaves, inputs.abstract(_BATCH))
         except Exception:
             lowered = None  # The model spells out a batch of 1.
-        for positive in (False, True):
-            arrays = _draw(graph, inputs, binary, positive)
-            with concurrent.futures.ThreadPoolExecutor(1) as pool:
-                pending = pool.submit(_compiled, lowered) if lowered else None
-                found = _run(graph, arrays)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pending = pool.submit(compiled, lowered) if lowered else None
+            run = _runner(built, model)
+        tried = []
+        for arrays in _candidates(graph, inputs, binary):
             expected = _arrays(pending.result()(leaves, arrays)) if pending else one_by_one(arrays)
-            if all(np.isfinite(y.astype(np.float32)).all() for y in expected):
+            tried.append((arrays, expected))
+            if _finite_share(expected) == 1:
                 break
+        arrays, expected = max(tried, key=lambda pair: _finite_share(pair[1]))
+        _require_finite(graph, expected)
+        found = run(arrays)
         if all(_error(*pair) <= tolerance for pair in zip(expected, found, strict=True)):
-            return
+            return Trial(function, leaves, arrays if pending else [x[:1] for x in arrays], low_precision)
         errors = [_error(*pair) for pair in zip(one_by_one(arrays), found, strict=True)]
     if max(errors) > tolerance:
         worst = graph.outputs[int(np.argmax(errors))]
@@ -136,3 +185,20 @@ def verify(
             "another, as in BatchNorm in training mode, or axis 0 of an input or output is not the batch\n"
             "  fix: call `model.eval()` or pass `use_running_average=True`; keep the batch on axis 0"
         )
+    return Trial(function, leaves, [x[:1] for x in arrays], low_precision)
+
+
+def _require_finite(graph: Graph, outputs: Sequence[np.ndarray]) -> None:
+    for tensor, y in zip(graph.outputs, outputs, strict=True):
+        if not _finite_share([y]):
+            raise QjaxError(
+                f"{graph.producers[tensor].source}  output {tensor.name} is NaN or infinite on every input "
+                "that qjax tried, so the graph cannot be checked against the model\n"
+                "  fix: trace with a real example on which the model is finite, and check its parameters"
+            )
+
+
+@contextlib.contextmanager
+def plain_settings() -> Iterator[None]:
+    with jax.disable_jit(False), jax.debug_nans(False), jax.default_matmul_precision("highest"):
+        yield

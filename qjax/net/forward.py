@@ -1,24 +1,45 @@
 """The forward pass of a plan: in integers with gradients, or in float as the model was."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from ..definition import Call, Spec
+from ..definition import Spec
 from ..fixedpoint.scales import Array
+from ..frontend.gradient_pass import BoundRules, Pass, float_pass
+from ..frontend.gradient_pass import real_value as real_value
+from ..frontend.recognised import Recognised
 from ..graph import Node, Tensor
-from ..graph.blame import blaming
 from ..graph.execute import apply_node, over_batch
-from ..ops.registry import lookup
+from ..graph.floats import float_node as float_node
+from ..graph.floats import float_spec
 from ..qarray import QArray
+from . import ranges
 from .operands import Operands, quantize
 from .plan import Plan
 
 
-def real_value(x: QArray) -> Array:
-    """The numbers that `x` stands for, with their gradient if they have one."""
-    return jnp.asarray(x.to_float()) if x.real is None else x.real
+def bound_rules(source: Recognised, plan: Plan, params: Mapping[str, Any]) -> BoundRules:
+    """What a pass needs to follow the model's own gradient rules. For a float pass, leave out the ranges."""
+    if source.rules.model is None:
+        return BoundRules()
+    leaves = source.rules.model.gather(params["model"], source.stats)
+    return BoundRules(source.rules, leaves, gains=_gains(plan, params.get("ranges", {})))
+
+
+def _gains(plan: Plan, entries: Mapping[str, Any]) -> dict[Tensor, Array]:
+    """The factors by which equalisation has scaled the channels between one layer and the next."""
+    gains: dict[Tensor, Array] = {}
+    for node in plan.graph.nodes:
+        weights = next((tensor for tensor in node.inputs if tensor in plan.weights), None)
+        if weights is None and node.inputs[0] in gains:
+            gains[node.output] = gains[node.inputs[0]]
+        elif weights is not None and "gain" in entries.get(weights.name, {}):
+            gains[node.output] = ranges.read(entries[weights.name], "gain").reshape(-1)
+    return gains
 
 
 def quantized_inputs(plan: Plan, operands: Operands, inputs: Sequence[Array]) -> dict[Tensor, QArray]:
@@ -40,32 +61,29 @@ def quantized_node(
     return dict(zip(node.outputs, results, strict=True))
 
 
+def with_nan_of(sample: Sequence[Array], results: Sequence[Array]) -> list[Array]:
+    """A sample's results, or NaN if it has one. No integer stands for NaN, so rounding has hidden it."""
+    real = [lax.stop_gradient(x) for x in sample if jnp.issubdtype(x.dtype, jnp.floating)]
+    zero_or_nan = sum(jnp.where(jnp.isnan(x), x, 0).sum() for x in real)
+    return [y + zero_or_nan if real and jnp.issubdtype(y.dtype, jnp.floating) else y for y in results]
+
+
 def run_quantized(
-    plan: Plan, operands: Operands, inputs: Sequence[Array], wanted: Sequence[Tensor]
+    plan: Plan,
+    operands: Operands,
+    inputs: Sequence[Array],
+    wanted: Sequence[Tensor],
+    bound: BoundRules | None = None,
 ) -> list[Array]:
     """The dequantized values of the `wanted` tensors for a batch."""
 
     def one_sample(*sample: Array) -> list[Array]:
-        values = {**operands.constants, **quantized_inputs(plan, operands, sample)}
+        run = Pass(plan.graph, {**operands.constants, **quantized_inputs(plan, operands, sample)}, bound)
         for node in plan.graph.nodes:
-            values.update(quantized_node(plan, node, operands.specs, values))
-        return [real_value(values[tensor]) for tensor in wanted]
+            run.step(node, lambda node, values: quantized_node(plan, node, operands.specs, values))
+        return with_nan_of(sample, run.results(wanted))
 
     return over_batch(one_sample, plan.graph.inputs, inputs)
-
-
-def _float_spec(tensor: Tensor) -> Spec:
-    dtype = np.dtype(np.float32) if tensor.scale is not None else tensor.dtype
-    return Spec(tensor.shape, np.dtype(f"{dtype.kind}4") if dtype.itemsize == 8 else dtype)
-
-
-def float_node(node: Node, values: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
-    """A node's results for one sample, with no rounding and no clipping to a range."""
-    inputs = tuple(tensor and _float_spec(tensor) for tensor in node.inputs)
-    call = Call(node.attrs, inputs, tuple(map(_float_spec, node.outputs)))
-    with blaming(node):
-        results = lookup(node.op).evaluate(call, *(tensor and values[tensor] for tensor in node.inputs))
-    return dict(zip(node.outputs, results, strict=True))
 
 
 def float_constants(plan: Plan, constants: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
@@ -75,17 +93,19 @@ def float_constants(plan: Plan, constants: Mapping[Tensor, Array]) -> dict[Tenso
 
 
 def run_float(
-    plan: Plan, constants: Mapping[Tensor, Array], inputs: Sequence[Array], wanted: Sequence[Tensor]
+    plan: Plan,
+    constants: Mapping[Tensor, Array],
+    inputs: Sequence[Array],
+    wanted: Sequence[Tensor],
+    bound: BoundRules | None = None,
 ) -> list[Array]:
     """The float model's values of the `wanted` tensors for a batch."""
 
     def one_sample(*sample: Array) -> list[Array]:
         values = float_constants(plan, constants)
         values.update(
-            (t, x.astype(_float_spec(t).dtype)) for t, x in zip(plan.graph.inputs, sample, strict=True)
+            (t, x.astype(float_spec(t).dtype)) for t, x in zip(plan.graph.inputs, sample, strict=True)
         )
-        for node in plan.graph.nodes:
-            values.update(float_node(node, values))
-        return [jnp.asarray(values[tensor]) for tensor in wanted]
+        return float_pass(plan.graph, values, bound).results(wanted)
 
     return over_batch(one_sample, plan.graph.inputs, inputs)

@@ -163,11 +163,14 @@ class Net:
         return [pressure.watched(self._plan, tap, x) for tap, x in zip(self._plan.taps, values, strict=True)]
 
     def _quantized_pass(self, params: Params, inputs: Sequence[Array]) -> Any:
-        taps = forward.run_quantized(self._plan, self._operands(params), inputs, self._plan.taps)
+        rules = forward.bound_rules(self._source, self._plan, params)
+        taps = forward.run_quantized(self._plan, self._operands(params), inputs, self._plan.taps, rules)
         return self._outputs(self._watched(taps))
 
     def _float_pass(self, params: Params, inputs: Sequence[Array]) -> Any:
-        return self._outputs(forward.run_float(self._plan, self._constants(params), inputs, self._plan.taps))
+        rules = forward.bound_rules(self._source, self._plan, {"model": params["model"]})
+        taps = forward.run_float(self._plan, self._constants(params), inputs, self._plan.taps, rules)
+        return self._outputs(taps)
 
     def _live_pass(self, params: Params, key: Array, inputs: Sequence[Array], moving_ranges: bool) -> Any:
         taps, stats = live.run_live(self._source, self._plan, params, self.stats, key, inputs, moving_ranges)

@@ -1,0 +1,213 @@
+"""The model's own equations in a flat list, with calls inlined and loops unrolled.
+
+Terms say only what a value is, so `x` and `stop_gradient(x)` are one term. The tape keeps them apart, and
+can run any stretch of the model again to find its gradient.
+"""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from .reading import CUSTOM_GRADIENTS, Equation, Reading, scan_counts
+from .terms import REAL, Term, held_as, literal
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """A place where the model's gradient is not the derivative of its values."""
+
+    kind: str
+    """One of stop_gradient, custom_jvp and custom_vjp."""
+    source: str
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Value:
+    term: Term
+    dtype: np.dtype
+    """Its type in the model."""
+    live: bool
+    """It is computed from an input. Any other value is known from its term alone."""
+    step: "Step | None" = None
+    after_rule: bool = False
+    """A rule lies between the inputs and it."""
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.live and held_as(self.dtype) == REAL
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Step:
+    run: Callable[..., Sequence[jax.Array]]
+    operands: Sequence[Value]
+    rule: Rule | None = None
+    results: Sequence[Value] = ()
+
+
+def ancestors(roots: Iterable[Value], known: Callable[[Value], bool] = lambda value: False) -> list[Value]:
+    """The live values that `roots` are computed from, back to the `known` ones. Operands come first."""
+    order, seen = [], set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, finished = stack.pop()
+        if finished:
+            order.append(value)
+        elif value.live and value not in seen:
+            seen.add(value)
+            stack.append((value, True))
+            if value.step is not None and not known(value):
+                stack.extend((operand, False) for operand in reversed(value.step.operands))
+    return order
+
+
+def rules_of(reading: Reading) -> list[Rule]:
+    """The model's own rules, on activations or on parameters."""
+    found = []
+    for equation, inner, place in zip(reading.jaxpr.eqns, reading.inner, reading.places, strict=True):
+        rule = _rule(equation, place)
+        operands = [reading.terms[atom] for atom in equation.invars if isinstance(atom, core.Var)]
+        if rule is not None and not all(term.fixed for term in operands):
+            found.append(rule)
+        found += [rule for nested in inner for rule in rules_of(nested)]
+    return list(dict.fromkeys(found))
+
+
+def _rule(equation: core.JaxprEqn, source: str) -> Rule | None:
+    """JAX's own functions have rules too. Those equal the derivative, and are left out."""
+    name = equation.primitive.name
+    if name == "stop_gradient":
+        return None if _steadies_a_softmax(equation) else Rule(name, source)
+    if name not in CUSTOM_GRADIENTS or (name == "custom_jvp_call" and _is_jaxs_derivative(equation)):
+        return None
+    return Rule(name.partition("_call")[0], source)
+
+
+def _steadies_a_softmax(equation: core.JaxprEqn) -> bool:
+    frames = equation.source_info.traceback
+    for code in frames.raw_frames()[0] if frames else ():
+        if not code.co_filename.startswith(_JAX):
+            break
+        if code.co_name in ("softmax", "log_softmax", "logsumexp"):
+            return True
+    return False
+
+
+def _is_jaxs_derivative(equation: core.JaxprEqn) -> bool:
+    body = equation.params["call_jaxpr"].jaxpr
+    function, derivative = body.debug_info, equation.params["jvp_jaxpr_fun"].debug_info
+    if not all((info.func_filename or "").startswith(_JAX) for info in (function, derivative)):
+        return False
+    if not derivative.func_filename.endswith("custom_derivatives.py"):
+        return True
+    # `defjvps` hides whose rule it is. A rule of the user's round JAX's ReLU has JAX's own inside it.
+    is_wrapped = any(inner.primitive.name in CUSTOM_GRADIENTS for inner in body.eqns)
+    return function.func_name in ("relu", "relu6") and not is_wrapped
+
+
+class Tape:
+    def __init__(self, reading: Reading) -> None:
+        self._steps: dict[Hashable, Step] = {}
+        terms = reading.terms
+        arguments = [Value(terms[x], _dtype(x), terms[x].live) for x in reading.jaxpr.invars]
+        self.inputs = [value for value in arguments if value.live]
+        self.outputs = self._call(reading, arguments)
+
+    def _call(self, reading: Reading, arguments: Sequence[Value]) -> list[Value]:
+        jaxpr = reading.jaxpr
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+
+        def value(atom: core.Var | core.Literal) -> Value:
+            if isinstance(atom, core.Literal):
+                return Value(literal(atom.val), _dtype(atom), live=False)
+            return values.get(atom) or Value(reading.terms[atom], _dtype(atom), live=False)
+
+        for equation, inner, place in zip(jaxpr.eqns, reading.inner, reading.places, strict=True):
+            operands = [value(atom) for atom in equation.invars]
+            if any(operand.live for operand in operands):
+                results = self._equation(reading, equation, inner, operands, place)
+                values.update(zip(equation.outvars, results, strict=True))
+        return [value(atom) for atom in jaxpr.outvars]
+
+    def _equation(
+        self,
+        reading: Reading,
+        equation: core.JaxprEqn,
+        inner: Sequence[Reading],
+        operands: list[Value],
+        place: str,
+    ) -> Sequence[Value]:
+        name = equation.primitive.name
+        results = [(reading.terms[variable], _dtype(variable)) for variable in equation.outvars]
+        # A custom rule stays whole. So does a loop that could not be unrolled, which no output needs.
+        if not inner or name in CUSTOM_GRADIENTS or (name == "while" and not _has_ended(inner[-1])):
+            run = functools.partial(Equation(reading.jaxpr, equation), jnp)
+            return self._step(name, Step(run, operands, _rule(equation, place)), results)
+        if name == "scan":
+            return self._scan(equation, inner, operands, results)
+        if name == "while":
+            tested = equation.params["cond_nconsts"]
+            end = tested + equation.params["body_nconsts"]
+            carry = operands[end:]
+            for turn in inner[1::2]:
+                carry = self._call(turn, [*operands[tested:end], *carry])
+            return carry
+        return self._call(inner[0], operands[1:] if name == "cond" else operands)
+
+    def _scan(
+        self,
+        equation: core.JaxprEqn,
+        turns: Sequence[Reading],
+        operands: list[Value],
+        results: Sequence[tuple[Term, np.dtype]],
+    ) -> list[Value]:
+        whole, carried = scan_counts(equation)
+        shared, carry = operands[: whole - carried], operands[whole - carried : whole]
+        indices = range(len(turns))[:: -1 if equation.params["reverse"] else 1]
+        rows = {}
+        for index, turn in zip(indices, turns, strict=True):
+            sliced = []
+            for x, variable in zip(operands[whole:], turn.jaxpr.invars[whole:], strict=True):
+                step = Step(functools.partial(_row, index), [x])
+                sliced += self._step(("row", index), step, [(turn.terms[variable], x.dtype)])
+            outputs = self._call(turn, [*shared, *carry, *sliced])
+            carry, rows[index] = outputs[:carried], outputs[carried:]
+        columns = zip(*(rows[index] for index in sorted(rows)), strict=True)
+        stacks = zip(columns, results[carried:], strict=True)
+        return [*carry, *(self._step("stack", Step(_stack, column), [y])[0] for column, y in stacks)]
+
+    def _step(self, name: Hashable, step: Step, results: Sequence[tuple[Term, np.dtype]]) -> Sequence[Value]:
+        """Equal steps become one, but for rules: to clip a sum of gradients is not to clip each."""
+        live = any(operand.live for operand in step.operands)
+        after_rule = step.rule is not None or any(operand.after_rule for operand in step.operands)
+        step.results = [Value(term, dtype, live, step, after_rule) for term, dtype in results]
+        if step.rule is not None:
+            return step.results
+        key = name, tuple(x if x.live else x.term.key for x in step.operands), tuple(results)
+        return self._steps.setdefault(key, step).results
+
+
+def _dtype(atom: core.Var | core.Literal) -> np.dtype:
+    # A token has no type.
+    return getattr(atom.aval, "dtype", np.dtype(bool))
+
+
+def _has_ended(test: Reading) -> bool:
+    (result,) = test.jaxpr.outvars
+    return isinstance(result, core.Literal) or test.terms[result].number == 0
+
+
+def _row(index: int, x: jax.Array) -> list[jax.Array]:
+    return [x[index]]
+
+
+def _stack(*rows: jax.Array) -> list[jax.Array]:
+    return [jnp.stack(rows)]

@@ -1,0 +1,108 @@
+"""Compares the graph's gradients with the model's, where the model has gradient rules of its own."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .assembly import Assembled
+from .gradient_pass import BoundRules, Leaves, float_pass
+from .rules import GradientRules
+from .terms import evaluate, ordered
+from .verify import Trial, compiled, plain_settings
+
+_TOLERANCE, _LOW_PRECISION_TOLERANCE = 0.02, 0.3
+"""Of the norm of each parameter's gradient."""
+_NOISE = 1e-3
+"""Of the largest norm. A gradient that is zero by cancellation is rounding error in both."""
+_SIZES = (1.0, 1e4)
+"""Of the gradients at the outputs. A rule that clips shows itself only on large ones."""
+
+Function = Callable[[Leaves, Sequence[jax.Array]], object]
+"""From the real-valued leaves and a batch of flat inputs to the outputs."""
+
+
+def verified(rules: GradientRules, built: Assembled, trial: Trial) -> GradientRules:
+    """`rules` in a form that gives the model's gradients, or with the reason why none does.
+
+    A net whose rules cannot be kept is still right for inference, so nothing is raised here.
+    """
+    if not rules.found:
+        return rules
+    # Operators may share out the gradient of a tie in another way than the model, and after a binary
+    # activation all is ties. The tape has no such difference, but is slower.
+    forms = rules, dataclasses.replace(rules, replays_all=True)
+    tolerance = _LOW_PRECISION_TOLERANCE if trial.low_precision else _TOLERANCE
+    with plain_settings():
+        try:
+            expected = _gradients(trial.function, trial)
+            if not any(np.isfinite(gradient).all() for gradient in expected[0]):
+                return _refused(rules, "the model's gradient is NaN on test inputs", "make the rule finite")
+            for form in forms:
+                pairs = zip(expected, _gradients(_as_function(built, form), trial), strict=True)
+                if all(_agree(*pair, tolerance) for pair in pairs):
+                    return form
+        except Exception as error:  # The user's rule may raise anything.
+            summary = str(error).strip().partition("\n")[0]
+            return _refused(
+                rules,
+                f"differentiating it raised {type(error).__name__}: {summary}",
+                "it must work under `jax.grad(jax.jit(model))`; pass what it needs as arguments, not by closure",
+            )
+    return _refused(
+        rules,
+        "the model's gradient for a batch is not the sum of those for its samples, which qjax runs one by one",
+        "keep the rule within one sample, with no norm or mean over axis 0; or do that step in the optimizer",
+    )
+
+
+def _refused(rules: GradientRules, cause: str, fix: str) -> GradientRules:
+    suspects = [rule for rule in rules.found if rule.kind != "stop_gradient"] or rules.found
+    places = "\n".join(f"{rule.source}  {rule.kind}" for rule in suspects)
+    which = "this gradient rule" if len(suspects) == 1 else "one of these gradient rules"
+    return dataclasses.replace(rules, refusal=f"{places}: qjax cannot keep {which}: {cause}\n  fix: {fix}")
+
+
+def _as_function(built: Assembled, rules: GradientRules) -> Function:
+    graph, terms = built.graph, list(built.trained.values())
+    needed = [term for term in ordered(terms, lambda term: bool(term.leaves)) if term.op == "leaf"]
+
+    def function(leaves: Leaves, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        given = {leaf: jnp.asarray(leaves[leaf["index"]], np.float32) for leaf in needed}
+        trained = dict(zip(built.trained, evaluate(terms, given, jnp, np.float32), strict=True))
+        constants = {t: trained.get(t.name, t.data) for t in graph.tensors if t.data is not None}
+
+        def sample(*flat: jax.Array) -> list[jax.Array]:
+            values = {t: x.astype(t.dtype)[None] for t, x in zip(graph.inputs, flat, strict=True)}
+            return float_pass(graph, constants | values, BoundRules(rules, leaves)).results(graph.outputs)
+
+        return jax.vmap(sample)(*inputs)
+
+    return function
+
+
+def _gradients(function: Function, trial: Trial) -> list[list[np.ndarray]]:
+    """For each of `_SIZES`, the gradients of a random sum of the outputs: for the leaves, then the inputs."""
+
+    def total(leaves: Leaves, inputs: Sequence[jax.Array], size: jax.Array) -> jax.Array:
+        random = np.random.default_rng(0)
+        outputs = [
+            y for y in jax.tree.leaves(function(leaves, inputs)) if jnp.issubdtype(y.dtype, jnp.floating)
+        ]
+        parts = [y.astype(np.float32).ravel() @ random.standard_normal(y.size, np.float32) for y in outputs]
+        return size * sum(parts)
+
+    lowered = jax.jit(jax.grad(total, (0, 1), allow_int=True)).lower(
+        trial.leaves, trial.inputs, np.float32(1)
+    )
+    gradient = compiled(lowered)
+    results = [jax.tree.leaves(gradient(trial.leaves, trial.inputs, np.float32(size))) for size in _SIZES]
+    return [[np.asarray(x, np.float64) for x in flat if x.dtype != jax.dtypes.float0] for flat in results]
+
+
+def _agree(expected: Sequence[np.ndarray], found: Sequence[np.ndarray], tolerance: float) -> bool:
+    pairs = [(x, y) for x, y in zip(expected, found, strict=True) if np.isfinite(x).all()]
+    noise = _NOISE * max((np.linalg.norm(x) for x, _ in pairs), default=0)
+    return all(np.linalg.norm(y - x) <= tolerance * (np.linalg.norm(x) + noise) for x, y in pairs)
