@@ -11,6 +11,7 @@ from ..graph import Graph, Node, Tensor
 from ..ops.registry import OPERATORS
 from ..ops.signatures import QUANTIZED_TYPES
 from ..targets import Target, fit
+from ..targets.cpu_fitting import fit_board
 from .boundary import Pin
 from .formats import Formats, weights_of
 from .plan import Bias, Plan, Weights, made_from
@@ -27,7 +28,8 @@ def plan_float_graph(
     feedback: Sequence[tuple[int, int]],
     rewrite: bool,
 ) -> Plan:
-    graph, rewrites = fit(original, target, formats.dtype_of) if rewrite else (original, [])
+    legalize = fit_board if formats.version >= 2 else fit
+    graph, rewrites = legalize(original, target, formats.dtype_of) if rewrite else (original, [])
     planner = _Planner(original, graph, formats, target, rewrite)
     inputs = [planner.add_input(tensor, pinned_inputs.get(i)) for i, tensor in enumerate(graph.inputs)]
     for node in graph.nodes:

@@ -10,10 +10,11 @@ from ..graph import Graph, Node, Tensor
 from ..ops.registry import OPERATORS
 from ..ops.signatures import SIGNATURES
 from ..targets import Rewrite
+from ..targets.cpu_fitting import needs_int16
 from .formats import Formats
 from .sharing import ScaleRules
 
-FLOAT32, INT8 = np.dtype(np.float32), np.dtype(np.int8)
+FLOAT32, INT8, INT16 = np.dtype(np.float32), np.dtype(np.int8), np.dtype(np.int16)
 
 DIFFERS_UNDER_VELA = {("SUM", "uint8"), ("TRANSPOSE", "uint8"), ("RSQRT", "int16"), ("SOFTMAX", "int16")}
 """Vela places these on the NPU, where they give other integers than in the runtimes."""
@@ -55,6 +56,11 @@ class Types:
         self.wanted.update(dict.fromkeys(node.outputs, wanted))
         if node.op == "CAST" or wanted == FLOAT32:
             return FLOAT32
+        if wanted == INT8 and (reason := self._wrong_in_int8(node)):
+            self.rewrites.append(
+                Rewrite(node.op, "type", f"{reason}; it runs in int16", node.source, node.name)
+            )
+            return INT16
         avoided = self.avoids_differences and self.rules.by_vela and not self.formats.singles_out(node)
         if self._has_form(node, wanted) and not (avoided and (node.op, wanted.name) in DIFFERS_UNDER_VELA):
             return wanted
@@ -66,6 +72,17 @@ class Types:
         message = f"it has no exact {wanted} form, so it runs in int8"
         self.rewrites.append(Rewrite(node.op, "type", message, node.source, node.name))
         return INT8
+
+    def _wrong_in_int8(self, node: Node) -> str | None:
+        """Why the board's CPU computes a node correctly only in int16, if so."""
+        may_widen = (
+            self.avoids_differences and self.formats.version >= 2 and not self.formats.singles_out(node)
+        )
+        return (
+            needs_int16(node, self.graph, self.rules.target)
+            if may_widen and self._has_form(node, INT16)
+            else None
+        )
 
     def _follows(self, node: Node) -> bool:
         """An operator that only moves values follows its input, unless a pattern names it."""
