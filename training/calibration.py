@@ -41,7 +41,8 @@ def calibrate(
 
     Args:
         batches: Yields an input array, or a tuple of them for several inputs. It is read once, in constant
-            memory, and its batches may differ in size.
+            memory, and its batches may differ in size. For a streaming model each batch is the next frame,
+            and each of its rows is a stream.
         method: "mse" (least squared error), "minmax", "percentile" or "entropy". With any but "minmax",
             weights narrower than 8 bits are clipped where that gives the least squared error.
         params: Calibrate these instead of `net.params`, as after training. Their ranges are replaced, so they
@@ -68,7 +69,7 @@ def calibrate(
         if coarse if equalise is None else equalise:
             constants, entries = equalised(plan, constants)
         sample = Reservoir(net)
-        stream = chunks(net, checked_batches(net, batches))
+        stream = chunks(net, checked_batches(net, batches, model))
         seen = Observations(net, constants, sample.watching(stream) if adaptive or correct_bias else stream)
         for tensor, weights in plan.weights.items():
             if tensor.name in settled and tensor.name not in entries:

@@ -10,6 +10,7 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.graph.execute import is_batched
+from qjax.net import forward
 from qjax.net.net import Net
 
 Inputs = list[np.ndarray]
@@ -23,8 +24,39 @@ def require_net(net: Any, function: str) -> None:
         raise QjaxError(f"`{function}` takes the net that `qjax.trace` returns, and got {type(net).__name__}")
 
 
-def checked_batches(net: Net, batches: Iterable[Any]) -> Iterator[Inputs]:
-    """The flat inputs of each batch that has samples. There is at least one."""
+def checked_batches(net: Net, batches: Iterable[Any], model: Any = None) -> Iterator[Inputs]:
+    """The flat inputs of each batch that has samples. There is at least one.
+
+    Those of a streaming model end in the state that the batches before left, with `model` as its parameters.
+    """
+    checked = _checked(net, batches)
+    return _with_state(net, checked, model) if net._source.state else checked
+
+
+def _with_state(net: Net, frames: Iterable[Inputs], model: Any) -> Iterator[Inputs]:
+    plan, kept = net._plan, len(net._source.state)
+
+    @jax.jit
+    def advance(model: Any, inputs: Inputs) -> list[jax.Array]:
+        constants = net._constants({"model": model})
+        return forward.run_float(plan, constants, inputs, plan.graph.outputs[-kept:])
+
+    model = net._source.params if model is None else model
+    state, count = [first[:0] for first in net._source.state], 0
+    for inputs in frames:
+        # A batch with more rows than the last starts new streams.
+        pairs = zip(state, inputs[-kept:], strict=True)
+        inputs[-kept:] = [np.concatenate([old[: len(first)], first[len(old) :]]) for old, first in pairs]
+        yield inputs
+        state, count = jax.device_get(advance(model, inputs)), count + 1
+    if count == 1:
+        raise QjaxError(
+            f"the model keeps the state {plan.graph.inputs[-kept].name}, and one batch shows only its first "
+            "frame: give a batch for each frame, in order, with a row for each stream"
+        )
+
+
+def _checked(net: Net, batches: Iterable[Any]) -> Iterator[Inputs]:
     if isinstance(batches, np.ndarray | jax.Array):
         whole = batches.ndim == len(net._plan.graph.inputs[0].shape)
         batches = [batches] if whole or not batches.ndim else batches
@@ -58,7 +90,8 @@ def _flat(net: Net, batch: Any) -> Inputs:
             "give the inputs alone, without labels"
         )
     inputs = [np.asarray(x) for x in net._flat_inputs(given)]
-    for tensor, x in zip(tensors, inputs, strict=True):
+    # A state may start at infinity, as a running maximum does.
+    for tensor, x in zip(tensors, inputs[: net._source.in_tree.num_leaves], strict=False):
         if jnp.issubdtype(x.dtype, jnp.floating) and not np.isfinite(x).all():
             kind, bad = ("NaN", np.isnan(x)) if np.isnan(x).any() else ("infinity", np.isinf(x))
             raise QjaxError(
@@ -130,4 +163,9 @@ def unpadded(values: Any, count: int, size: int) -> np.ndarray:
 
 def without_padding(net: Net, inputs: Inputs, count: int) -> tuple[Any, ...]:
     """A chunk as the batch that a user would give."""
+    if net._source.state:
+        raise QjaxError(
+            "the frames of a streaming model cannot be sampled apart from their state: choose its formats by "
+            "hand, or have it take and return its state, with `feedback`"
+        )
     return net._source.in_tree.unflatten(_rows(net, inputs, slice(count)))

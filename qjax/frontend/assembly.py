@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from ..graph import Graph, Node, Tensor
 from .builder import Builder, Draft
@@ -17,7 +16,6 @@ class Assembled:
     graph: Graph
     trained: dict[str, Term]
     """The constants that depend on parameters, by name."""
-    operand_names: dict[Draft, list[Any]]
 
 
 def _needed(b: Builder, outputs: Sequence[Tensor]) -> list[Draft]:
@@ -40,7 +38,7 @@ def _role(draft: Draft, position: int) -> str:
 
 def assemble(b: Builder, model: Model, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Assembled:
     shared: dict[Hashable, Tensor] = {}
-    trained, names, nodes = {}, {}, []
+    trained, nodes = {}, []
 
     def tensor(draft: Draft, position: int) -> Tensor | None:
         operand, role = draft.operands[position], _role(draft, position)
@@ -61,6 +59,5 @@ def assemble(b: Builder, model: Model, inputs: Sequence[Tensor], outputs: Sequen
 
     for draft in _needed(b, outputs):
         operands = [tensor(draft, position) for position in range(len(draft.operands))]
-        names[draft] = [operand and operand.name for operand in operands]
         nodes.append(Node(draft.op, tuple(operands), (draft.output,), draft.attrs, source=draft.source))
-    return Assembled(Graph(tuple(inputs), tuple(outputs), tuple(nodes)), trained, names)
+    return Assembled(Graph(tuple(inputs), tuple(outputs), tuple(nodes)), trained)

@@ -55,8 +55,6 @@ class Builder:
         self.views: dict[Term, View] = {}
         self.claims: collections.Counter[Tensor] = collections.Counter()
         """How many terms read each tensor. One that has a single reader may be changed in place."""
-        self.folds: list[tuple[Draft, Term, list[Any]]] = []
-        """Each affine term that became part of a node, with the operands that the node had before."""
         self.names = Names()
         self.source: str | None = None
         self._layer_of = layer_of

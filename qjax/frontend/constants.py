@@ -1,21 +1,16 @@
 """The graph's constants, as values now and as functions of the parameters."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..fixedpoint.scales import Array
 from ..primitive import reproducible
-from .builder import Builder
-from .lower_linear import WEIGHTED
 from .meanings import MOVEMENTS
-from .models import MEANS, VARIANCES, Model
-from .recognised import Normalisation
-from .terms import Term, evaluate, full, ordered
+from .models import Model
+from .terms import Term, evaluate, ordered
 
 
 def _trained(roots: Sequence[Term]) -> list[Term]:
@@ -60,43 +55,3 @@ class Constants:
     def _compute(self, *operands: Array) -> list[Array]:
         given, real = dict(zip(self._operands, operands, strict=True)), operands[0].dtype
         return [jnp.asarray(x, real) for x in evaluate(list(self._computed.values()), given, jnp, real)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Statistics:
-    """The running statistics of a model's BatchNorms."""
-
-    model: Model
-
-    @property
-    def layers(self) -> dict[int, object]:
-        """The layer of each leaf that does not train."""
-        return {index: self.model.leaves[index].path[:-1] for index in jax.tree.leaves(self.model.stats)}
-
-    def normalisations(self, b: Builder, names: Mapping[Any, Sequence[Any]]) -> list[Normalisation]:
-        """`names` gives the names of each draft's operands."""
-        paths = {index: path for path, index in jax.tree.leaves_with_path(self.model.stats)}
-        found = []
-        for draft, term, before in b.folds:
-            at, axis, bias_at = WEIGHTED[draft.op]
-            channels = before[at].shape[axis]
-            used = [{i for i in arg.leaves if i in paths} for arg in term.args[1:]]
-            if not used or len(used[0]) != 1 or len(used[1] - used[0]) != 1:
-                continue
-            (variance,), (mean,) = used[0], used[1] - used[0]
-            leaves = self.model.leaves[mean], self.model.leaves[variance]
-            swapped = leaves[0].path[-1] in VARIANCES or leaves[1].path[-1] in MEANS
-            if swapped or any(leaf.value.size != channels for leaf in leaves):
-                continue
-            unfolded, folded = (
-                Constants(
-                    self.model,
-                    {names[draft][i]: operands[i] or full(0, (channels,)) for i in (at, bias_at)},
-                )
-                for operands in (before, draft.operands)
-            )
-            momentum = float(leaves[0].momentum)
-            found.append(
-                Normalisation(draft.output.name, paths[mean], paths[variance], momentum, unfolded, folded)
-            )
-        return found

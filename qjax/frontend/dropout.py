@@ -1,61 +1,55 @@
-"""Finds where a model in training mode drops values."""
+"""Finds the steps with which a model in training mode drops values or adds noise to them."""
 
-import dataclasses
+import math
 from collections.abc import Sequence
 
-from .recognised import Dropout
-from .terms import Shape, Term, carried, moves_units, ordered, reshape, unexpanded
-from .views import View
+from .terms import LAYOUTS, Term, ordered, reshape
 
 
-@dataclasses.dataclass(frozen=True)
-class Drop:
-    rate: float
-    mask_shape: Shape
-    place: str
-    """The user's line."""
+class Noise:
+    """Follows a jaxpr's equations, and says which of them inference leaves out."""
 
-    def beneath(self, x: Term) -> tuple[Term, "Drop"]:
-        """The same dropout before the reshapes and transposes that end `x`, since those get merged."""
-        mask, inner = self.mask_shape, x.args[0] if x.args else x
-        if x.op == "transpose":
-            mask = tuple(mask[x["order"].index(axis)] for axis in range(x.ndim))
-        elif moves_units(x):
-            mask = carried(mask, x.shape, inner.shape, 1)
-        elif x.op == "reshape" and mask == x.shape:
-            mask = inner.shape
-        else:
-            return x, self
-        return Drop(self.rate, mask, self.place).beneath(inner)
+    def __init__(self) -> None:
+        self._unscaled: dict[Term, float] = {}
+        """Terms that were multiplied by a mask and not yet divided by its share of ones, with that share."""
 
-    def on(self, view: View) -> Dropout:
-        """The same decisions, over the axes of the tensor behind a view."""
-        shared = [
-            run for runs, size in zip(view.axes, self.mask_shape, strict=True) if size == 1 for run in runs
-        ]
-        shape, stride = [], view.tensor.size
-        for size in view.tensor.shape:
-            stride //= size
-            inside = [run.size for run in shared if stride <= run.stride < stride * size]
-            shape.append(1 if inside == [size] else size)
-        return Dropout(view.tensor.name, self.rate, tuple(shape))
-
-
-def as_dropout(primitive: str, args: Sequence[Term], place: str) -> tuple[Term, Drop] | None:
-    """The term that an equation drops values from, if it selects or multiplies by a Bernoulli mask."""
-    if primitive not in ("select_n", "mul") or sum(arg.live for arg in args) != 1:
-        return None
-    mask = next((arg for arg in args if arg.random), None)
-    if mask is None:
-        return None
-    draws = (term for term in ordered([mask], lambda term: term.random) if term.op == "lt")
-    keep = next((term.args[1].number for term in draws), None)
-    if keep is None:
-        return None
-    x = next(arg for arg in args if arg.live)
-    if primitive == "select_n":
-        scaled = x.args[0] if x.op == "reshape" else x
-        if scaled.op not in ("div", "mul"):
+    def without(self, primitive: str, args: Sequence[Term]) -> Term | None:
+        """What stands for an equation's result in inference, if the equation is part of some noise."""
+        if primitive not in ("select_n", "mul", "div", "add") or sum(arg.live for arg in args) != 1:
             return None
-        x = reshape(next(arg for arg in scaled.args if arg.live), x.shape)
-    return x, Drop(round(1 - keep, 6), unexpanded(mask).shape, place)
+        x = next(arg for arg in args if arg.live)
+        noise = next((arg for arg in args if arg.random), None)
+        if noise is None:
+            if x in self._unscaled and _makes_up_for(self._unscaled[x], primitive, args):
+                del self._unscaled[x]
+                return x
+            return None
+        draws = (term for term in ordered([noise], lambda term: term.random) if term.op == "lt")
+        keep = next((term.args[1].number for term in draws), None)
+        if keep is None or not _is_plain_mask(noise):
+            return x
+        scaled = x.args[0] if x.op == "reshape" else x
+        if _makes_up_for(keep, scaled.op, scaled.args):
+            return reshape(next(arg for arg in scaled.args if arg.live), x.shape)
+        self._unscaled[x] = keep
+        return x
+
+
+def is_dropout(primitive: str, args: Sequence[Term]) -> bool:
+    """Whether a step of noise only zeroes values, or scales up the rest."""
+    return primitive != "add" and all(
+        _is_plain_mask(arg) if arg.random else arg.live or arg.number == 0 or primitive != "select_n"
+        for arg in args
+    )
+
+
+def _is_plain_mask(term: Term) -> bool:
+    return _is_plain_mask(term.args[0]) if term.op in (*LAYOUTS, "convert") else term.op == "lt"
+
+
+def _makes_up_for(keep: float, op: str, args: Sequence[Term]) -> bool:
+    """It divides by `keep`, as nearly as a 16-bit float can."""
+    numbers = [arg.number for arg in args if arg.number is not None]
+    if op not in ("div", "mul") or len(numbers) != 1 or not keep:
+        return False
+    return math.isclose(numbers[0], keep if op == "div" else 1 / keep, rel_tol=0.01)

@@ -157,9 +157,24 @@ def _overwritten(x: Term, update: Term, box: Sequence[range]) -> Term:
 
 
 def dynamic_update_slice(equation: Any, x: Term, update: Term, *starts: Term) -> Term | None:
-    if not all(start.fixed for start in starts):
+    moving = [
+        axis for axis, start in enumerate(starts) if not start.fixed and update.shape[axis] != x.shape[axis]
+    ]
+    if any(update.shape[axis] != 1 or not starts[axis].live for axis in moving):
         return None
-    return _overwritten(x, update, _box(x, starts, update.shape))
+    box = _box(x, starts, update.shape)
+    for axis in moving:
+        update = apply("select", _is_at(starts[axis], x, axis), update, section(x, box))
+    return _overwritten(x, update, box)
+
+
+def _is_at(start: Term, x: Term, axis: int) -> Term:
+    """A mask along an axis of `x`. Like XLA, it takes a start beyond the end for the last place."""
+    places = np.arange(x.shape[axis], dtype=INDEX).reshape(replaced((1,) * x.ndim, axis, -1))
+    start = _unwrapped(start)
+    first = np.where(places == 0, np.iinfo(INDEX).min, places)
+    last = np.where(places == places.max(), np.iinfo(INDEX).max, places)
+    return apply("and", apply("ge", start, literal(first, INDEX)), apply("le", start, literal(last, INDEX)))
 
 
 def scatter(equation: Any, x: Term, indices: Term, updates: Term) -> Term | None:

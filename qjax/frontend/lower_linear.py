@@ -81,7 +81,7 @@ def _open(b: Builder, view: View, ops: tuple[str, ...]) -> Draft | None:
     return draft if draft and draft.op in ops and "activation" not in draft.attrs else None
 
 
-def _folded(b: Builder, view: View, scale: Term, shift: Term, term: Term) -> bool:
+def _folded(b: Builder, view: View, scale: Term, shift: Term) -> bool:
     if (draft := _open(b, view, tuple(WEIGHTED))) is None:
         return False
     at, axis, bias_at = WEIGHTED[draft.op]
@@ -89,7 +89,6 @@ def _folded(b: Builder, view: View, scale: Term, shift: Term, term: Term) -> boo
     factor, offset = (view.along_channels(part, weights.shape[axis]) for part in (scale, shift))
     if factor is None or offset is None:
         return False
-    b.folds.append((draft, term, list(draft.operands)))
     b.overwrite(view.tensor)
     shape = [size if index == axis else 1 for index, size in enumerate(weights.shape)]
     draft.operands[at] = apply("mul", weights, reshape(factor, shape))
@@ -124,12 +123,12 @@ def affine(b: Builder, term: Term) -> View:
     x, scale, shift = term.args
     view = b.views[x]
     if x.shape == term.shape:
-        if _folded(b, view, scale, shift, term):
+        if _folded(b, view, scale, shift):
             return view
         if scale.size > 1 and (own := _per_channel(b, view, scale, shift)) is not None:
-            _folded(b, own, scale, shift, term)
+            _folded(b, own, scale, shift)
             return own
-        if scale.number != 1 and _folded(b, view, scale, scalar(0, x), term):
+        if scale.number != 1 and _folded(b, view, scale, scalar(0, x)):
             scale = scalar(1, x)
     return _multiplied_and_added(b, view, scale, shift)
 
@@ -152,7 +151,7 @@ def clamp(b: Builder, term: Term) -> View:
         return unary(b, name, view)
     # Other bounds fuse after a change of units, so that no integer is spent on values outside them.
     name, step, origin = _as_fused(low, high)
-    if _folded(b, view, scalar(1 / step, x), scalar(-origin / step, x), term):
+    if _folded(b, view, scalar(1 / step, x), scalar(-origin / step, x)):
         b.drafts[view.tensor].attrs["activation"] = name
         return _multiplied_and_added(b, view, scalar(step, x), scalar(origin, x))
     for op, bound in (("MAXIMUM", low), ("MINIMUM", high)):

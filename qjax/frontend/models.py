@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import enum
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,21 +13,33 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..errors import QjaxError
+from . import switches
 
 MEANS = ("mean", "running_mean", "moving_mean")
 VARIANCES = ("var", "variance", "running_var", "running_variance", "moving_var", "moving_variance")
-_MOMENTUM = 0.99
 Path = tuple[Any, ...]
 Forward = Callable[[Sequence[Any], Sequence[Any]], Any]
 """From the values of all leaves and the tuple of inputs to the outputs."""
+Writing = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, dict[int, jax.Array]]]
+"""A `Forward` that also gives the new value of each leaf that the call may have written, by position."""
+
+
+class Role(enum.Enum):
+    PARAMETER = "trains by gradient"
+    STATISTIC = "follows the data in training, as BatchNorm's mean does"
+    BUFFER = "is left alone by training"
+    STATE = "is written by each call, and read by the next"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Leaf:
     path: Path
     value: Any
-    trains: bool
-    momentum: float = _MOMENTUM
+    role: Role = Role.PARAMETER
+
+    @property
+    def trains(self) -> bool:
+        return self.role is Role.PARAMETER
 
     @property
     def is_array(self) -> bool:
@@ -44,13 +57,40 @@ class Leaf:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
     leaves: Sequence[Leaf]
-    params: Any
-    """The tree of what trains, with the position of each leaf in place of its value."""
-    stats: Any
+    arrange: Callable[[Collection[int]], Any]
+    """From the positions of some leaves to a tree of those positions, under the user's own paths."""
     rebuild: Callable[[Sequence[Any]], Any]
     forwards: Sequence[Forward]
     """Ways to call the model, of which the first that works is used."""
-    with_dropout: Forward | None = None
+    in_training: Callable[[Forward, Collection[Path]], Writing]
+    """From one of `forwards`, and the layers that are frozen, to that call in training mode."""
+    writing: Writing | None = None
+    """The call for inference, in a library whose models can write to their variables."""
+    writable: Collection[int] = ()
+    """The positions of the leaves that could be state."""
+    declares_roles: bool = False
+    """Its library says which leaves train."""
+
+    @functools.cached_property
+    def params(self) -> Any:
+        """The tree of what trains, with the position of each leaf in place of its value."""
+        return self.arrange(self.positions(Role.PARAMETER))
+
+    @functools.cached_property
+    def stats(self) -> Any:
+        positions = self.positions(Role.STATISTIC, Role.BUFFER)
+        return self.arrange(positions) if positions else {}
+
+    def positions(self, *roles: Role) -> set[int]:
+        """Of the real-valued leaves that have one of these roles."""
+        return {index for index, leaf in enumerate(self.leaves) if leaf.is_real and leaf.role in roles}
+
+    def with_role(self, role: Role, positions: Collection[int]) -> "Model":
+        leaves = [
+            dataclasses.replace(leaf, role=role) if index in positions else leaf
+            for index, leaf in enumerate(self.leaves)
+        ]
+        return dataclasses.replace(self, leaves=leaves)
 
     def filled(self, tree: Any) -> Any:
         return jax.tree.map(lambda index: jnp.asarray(self.leaves[index].value, jnp.float32), tree)
@@ -106,19 +146,23 @@ def adapt(model: Any, params: Any) -> Model:
         return _from_nnx(nnx, params, model)
     if params is not None:
         return _from_tree(params, [model])
-    if not any(Leaf((), leaf, True).is_real for leaf in jax.tree.leaves(model)):
-        return _from_tree({}, [lambda _, *inputs: model(*inputs)])
+    if not any(Leaf((), leaf).is_real for leaf in jax.tree.leaves(model)):
+        return _from_tree({}, [functools.partial(_closure, model)])
     # Equinox modules are written for one example.
     equinox = sys.modules.get("equinox")
     return _from_tree(model, [_mapped, _call] if equinox and isinstance(model, equinox.Module) else [_call])
 
 
 def _call(model: Any, *inputs: Any) -> Any:
-    return model(*inputs)
+    return switches.call(model, *inputs)
+
+
+def _closure(function: Callable[..., Any], _: Any, *inputs: Any) -> Any:
+    return switches.call(function, *inputs)
 
 
 def _mapped(model: Any, *inputs: Any) -> Any:
-    return jax.vmap(model)(*inputs)
+    return jax.vmap(functools.partial(_call, model))(*inputs)
 
 
 def _plain(path: Path) -> Path:
@@ -132,20 +176,81 @@ def _from_tree(tree: Any, functions: Sequence[Callable[..., Any]]) -> Model:
     flat = jax.tree.leaves_with_path(tree)
     structure: Any = jax.tree.structure(tree)
     paths = [_plain(path) for path, _ in flat]
-    running = _running_statistics(tree, paths)
-    leaves = [Leaf(path, value, path not in running) for path, (_, value) in zip(paths, flat, strict=True)]
+    running = _named_as_statistics(tree, paths)
+    leaves = [
+        Leaf(path, value, Role.STATISTIC if path in running else Role.PARAMETER)
+        for path, (_, value) in zip(paths, flat, strict=True)
+    ]
 
-    def positions(trains: bool) -> Any:
-        kept = (
-            index if leaf.is_real and leaf.trains == trains else None for index, leaf in enumerate(leaves)
-        )
+    def arrange(positions: Collection[int]) -> Any:
+        kept = (index if index in positions else None for index in range(len(leaves)))
         return _pruned(structure.unflatten(kept), tree)
 
-    forwards = [lambda values, inputs, f=f: f(structure.unflatten(values), *inputs) for f in functions]
-    return Model(leaves, positions(True), positions(False) if running else {}, structure.unflatten, forwards)
+    def forward(function: Callable[..., Any], values: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        return switches.call(function, structure.unflatten(values), *inputs)
+
+    def in_training(forward: Forward, frozen: Collection[Path]) -> Writing:
+        def writing(values: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, dict[int, jax.Array]]:
+            switches.refuse_equinox_dropout(tree)
+            with switches.training(), switches.linen_in_training():
+                return forward(values, inputs), {}
+
+        return writing
+
+    forwards = [functools.partial(forward, function) for function in functions]
+    model = Model(leaves, arrange, structure.unflatten, forwards, in_training)
+    linen = sys.modules.get("flax.linen")
+    if linen and isinstance(tree, Mapping):
+        return _with_linen_collections(linen, model, tree, functions[0])
+    return model
 
 
-def _running_statistics(tree: Any, paths: Sequence[Path]) -> set[Path]:
+def _with_linen_collections(linen: Any, model: Model, variables: Any, function: Callable[..., Any]) -> Model:
+    """Linen's collections other than `params` and `batch_stats`, such as `cache`, may be written."""
+    bare = function.func if isinstance(function, functools.partial) else function
+    is_apply = getattr(bare, "__func__", None) is linen.Module.apply
+    model = dataclasses.replace(model, declares_roles=is_apply)
+    others = [name for name in variables if name not in ("params", "batch_stats")]
+    if not others or not (is_apply or "params" in variables):
+        return model
+
+    def run(values: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        if is_apply and "mutable" not in getattr(function, "keywords", {}):
+            return function(model.rebuild(values), *inputs, mutable=others)[0]
+        return switches.call(function, model.rebuild(values), *inputs)
+
+    def watched(forward: Forward, values: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
+        after: dict[Path, Any] = {}
+
+        def keep_variables(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            result = method(*args, **kwargs)
+            if switches.is_root(linen, context.module):
+                found = jax.tree.leaves_with_path(context.module.variables)
+                after.update((_plain(path), value) for path, value in found)
+            return result
+
+        with switches.traced_anew(), linen.intercept_methods(keep_variables):
+            return forward(values, inputs), _written(model.leaves, values, after)
+
+    def in_training(forward: Forward, frozen: Collection[Path]) -> Writing:
+        call = model.in_training(forward, frozen)
+        return functools.partial(watched, lambda values, inputs: call(values, inputs)[0])
+
+    return dataclasses.replace(
+        model,
+        forwards=[run],
+        in_training=in_training,
+        writing=functools.partial(watched, run),
+        writable=[index for index, leaf in enumerate(model.leaves) if leaf.path[0] in others],
+    )
+
+
+def _written(leaves: Sequence[Leaf], before: Sequence[Any], after: Mapping[Path, Any]) -> dict[int, Any]:
+    pairs = enumerate(zip(leaves, before, strict=True))
+    return {index: after[leaf.path] for index, (leaf, old) in pairs if after.get(leaf.path, old) is not old}
+
+
+def _named_as_statistics(tree: Any, paths: Sequence[Path]) -> set[Path]:
     """Linen's `batch_stats`, Equinox's state, and a mean and a variance that stand side by side."""
     holders = []
     if equinox := sys.modules.get("equinox"):
@@ -174,43 +279,51 @@ def _pruned(tree: Any, original: Any) -> Any:
 def _from_nnx(nnx: Any, module: Any, function: Callable[..., Any]) -> Model:
     definition, state = nnx.split(module)
     structure: Any = jax.tree.structure(state)
-    layers = dict(nnx.iter_graph(module))
-    leaves = []
-    for path, variable in jax.tree.leaves_with_path(state, is_leaf=lambda x: isinstance(x, nnx.Variable)):
-        path, parts = _plain(path), jax.tree.leaves_with_path(variable)
-        momentum = getattr(layers.get(path[:-1]), "momentum", _MOMENTUM)
-        for inner, value in parts:
-            leaves.append(Leaf(path + _plain(inner)[1:], value, isinstance(variable, nnx.Param), momentum))
+    leaves = _nnx_leaves(nnx, state)
 
     def rebuild(values: Sequence[Any]) -> Any:
         return nnx.merge(definition, structure.unflatten(values))
 
-    def forward(values: Sequence[Any], inputs: Sequence[Any], dropout: bool = False) -> Any:
+    def written(copy: Any, values: Sequence[Any]) -> dict[int, jax.Array]:
+        kept = nnx.state(copy, nnx.Not((nnx.Param, nnx.RngState)))
+        return _written(leaves, values, {leaf.path: leaf.value for leaf in _nnx_leaves(nnx, kept)})
+
+    def writing(values: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, dict[int, jax.Array]]:
         copy = rebuild(values)
         copy.eval()
-        for layer in _dropping(nnx, copy) if dropout else ():
-            layer.deterministic = False
-            if layer.rngs is None:
-                layer.rngs = nnx.data(nnx.Rngs(0))
-        return function(copy, *inputs)
+        return function(copy, *inputs), written(copy, values)
 
-    def positions(trains: bool) -> dict[Any, Any]:
+    def forward(values: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        return writing(values, inputs)[0]
+
+    def in_training(_: Forward, frozen: Collection[Path]) -> Writing:
+        def call(values: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, dict[int, jax.Array]]:
+            copy = rebuild(values)
+            switches.set_nnx_to_training(nnx, copy, frozen)
+            with switches.training():
+                return switches.call(function, copy, *inputs), written(copy, values)
+
+        return call
+
+    def arrange(positions: Collection[int]) -> dict[Any, Any]:
         tree: dict[Any, Any] = {}
-        for index, leaf in enumerate(leaves):
-            if leaf.is_real and leaf.trains == trains:
-                functools.reduce(lambda node, key: node.setdefault(key, {}), leaf.path[:-1], tree)[
-                    leaf.path[-1]
-                ] = index
+        for index in sorted(positions):
+            *parents, name = leaves[index].path
+            functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[name] = index
         return tree
 
-    with_dropout = functools.partial(forward, dropout=True) if _dropping(nnx, module) else None
-    return Model(leaves, positions(True), positions(False), rebuild, [forward], with_dropout)
+    batch_norms = {path for path, layer in nnx.iter_graph(module) if type(layer) is nnx.BatchNorm}
+    others = _nnx_leaves(nnx, nnx.state(module, nnx.Not((nnx.Param, nnx.RngState))))
+    paths = {leaf.path for leaf in others if leaf.path[:-1] not in batch_norms}
+    writable = [index for index, leaf in enumerate(leaves) if leaf.path in paths]
+    return Model(leaves, arrange, rebuild, [forward], in_training, writing, writable, declares_roles=True)
 
 
-def _dropping(nnx: Any, module: Any) -> list[Any]:
-    return [
-        layer
-        for _, layer in nnx.iter_graph(module)
-        if (isinstance(layer, nnx.Dropout) and layer.rate > 0)
-        or (isinstance(layer, nnx.MultiHeadAttention) and layer.dropout_rate > 0)
-    ]
+def _nnx_leaves(nnx: Any, state: Any) -> list[Leaf]:
+    leaves = []
+    for path, variable in jax.tree.leaves_with_path(state, is_leaf=lambda x: isinstance(x, nnx.Variable)):
+        role = Role.STATISTIC if isinstance(variable, nnx.BatchStat) else Role.BUFFER
+        role = Role.PARAMETER if isinstance(variable, nnx.Param) else role
+        for inner, value in jax.tree.leaves_with_path(variable):
+            leaves.append(Leaf(_plain(path) + _plain(inner)[1:], value, role))
+    return leaves

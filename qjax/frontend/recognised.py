@@ -4,36 +4,12 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..fixedpoint.scales import Array
 from ..graph import Graph
 from .rules import GradientRules
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Normalisation:
-    """A BatchNorm that was folded into a node with weights."""
-
-    node: str
-    """The name of that node, and of its output."""
-    mean: tuple[Any, ...]
-    """The path of the running mean in `stats`, as `jax.tree.leaves_with_path` gives it."""
-    variance: tuple[Any, ...]
-    momentum: float
-    unfolded: Callable[[Any, Any], Mapping[str, Array]]
-    """From `(params, stats)` to the node's weights and bias by tensor name, as they are before this
-    BatchNorm. With those and no activation, the node computes what is normalised, channels last."""
-    constants: Callable[[Any, Any], Mapping[str, Array]]
-    """Like `Recognised.constants`, for this node alone."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Dropout:
-    """A dropout that the graph leaves out."""
-
-    tensor: str
-    rate: float
-    mask_shape: tuple[int, ...]
-    """The tensor's shape, with 1 where one decision holds along a whole axis."""
+from .training import Training
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,7 +32,19 @@ class Recognised:
     """The structure of the tuple of inputs, whose leaves are the graph's inputs."""
     out_tree: Any
     rules: GradientRules = dataclasses.field(default_factory=GradientRules)
-    normalisations: tuple[Normalisation, ...] = ()
-    dropouts: tuple[Dropout, ...] = ()
-    lost_dropouts: tuple[str, ...] = ()
-    """The user's line of each dropout that has no tensor of its own to act on."""
+    state: tuple[np.ndarray, ...] = ()
+    """What a streaming model remembers at the start. The graph's last inputs take it and its last outputs
+    give the next, and `in_tree` and `out_tree` leave those out."""
+    training: Training | None = None
+    """The model in training mode. A graph from a file has no such mode."""
+    version_1: Callable[[], "Recognised"] | None = None
+    """Reads the model as `params` of version 1 need it, if that differs: statistics were then known by name
+    only, and state was constant."""
+
+    def as_version_1(self) -> "Recognised":
+        if self.version_1 is None:
+            return self
+        earlier = self.version_1()
+        assert self.training is not None and earlier.training is not None
+        training = dataclasses.replace(earlier.training, stated=self.training.stated)
+        return dataclasses.replace(earlier, training=training)

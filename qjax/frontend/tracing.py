@@ -1,7 +1,8 @@
 """Runs the user's function on abstract inputs, and explains why that failed if it did."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from ..errors import QjaxError
 from . import sources
 from .models import Forward, Model
+from .terms import REAL, Term, held_as
 
 _ON_DATA = (
     jax.errors.ConcretizationTypeError,
@@ -72,6 +74,18 @@ def real_leaves(model: Model) -> dict[int, Any]:
     return {index: leaf.value for index, leaf in enumerate(model.leaves) if leaf.is_real}
 
 
+def leaf_terms(model: Model) -> list[Term]:
+    """A term for each of `real_leaves`."""
+    return [
+        Term("leaf", (), {"index": index}, np.shape(value), REAL, leaves=frozenset([index]))
+        for index, value in real_leaves(model).items()
+    ]
+
+
+def input_terms(examples: Sequence[Any], caller: str) -> list[Term]:
+    return [Term("input", (), {}, x.shape, held_as(x.dtype), live=True, source=caller) for x in examples]
+
+
 def jaxpr_of(model: Model, forward: Forward, inputs: Inputs) -> tuple[Any, Any]:
     """The jaxpr at batch 1, and the tree of its results."""
     function = flat_function(model, forward, inputs)
@@ -90,6 +104,17 @@ def first_that_traces(model: Model, inputs: Inputs) -> tuple[Forward, Any, Any]:
     raise QjaxError(_explanation(errors[0], inputs)) from errors[0]
 
 
+@contextlib.contextmanager
+def explaining(inputs: Inputs) -> Iterator[None]:
+    """Reports what the model raises at the user's own line."""
+    try:
+        yield
+    except QjaxError:
+        raise
+    except Exception as error:
+        raise QjaxError(_explanation(error, inputs)) from error
+
+
 def _explanation(error: Exception, inputs: Inputs) -> str:
     place, kind = sources.of_exception(error), type(error).__name__
     summary = str(error).strip().partition("\n")[0]
@@ -102,6 +127,8 @@ def _explanation(error: Exception, inputs: Inputs) -> str:
         fix = (
             "trace it for inference: `model.eval()`, `train=False`, `deterministic=True` or `inference_mode`"
         )
+    elif "cache" in summary.lower():
+        fix = "make its cache for a batch of one before tracing, and trace it on one step"
     else:
         shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs.abstract(1))
         fix = f"it must accept a batch of one, here {shapes}; axis 0 of each example is the batch"

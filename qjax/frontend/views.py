@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import jax
+
 from ..graph import Tensor
 from .terms import Shape, Term, expand, long_axes, reshape, squeezed, transpose
 
@@ -90,6 +92,19 @@ class View:
             if (axes := _regrouped(runs, shape)) is not None:
                 return View(self.tensor, axes)
         return None
+
+    def read(self, values: jax.Array) -> jax.Array:
+        """The term's values, from the tensor's. The view must not repeat."""
+        runs = self.runs()
+        stored = sorted(runs, key=lambda run: -run.stride)
+        split = values.reshape([run.size for run in stored])
+        return split.transpose([stored.index(run) for run in runs]).reshape(self.shape)
+
+    def written(self, values: jax.Array) -> jax.Array:
+        """The tensor's values, from the term's. The view must not repeat."""
+        runs = self.runs()
+        order = sorted(range(len(runs)), key=lambda index: -runs[index].stride)
+        return values.reshape([run.size for run in runs]).transpose(order).reshape(self.tensor.shape)
 
     def frame(self, needed: Iterable[int] = ()) -> Frame:
         """The layout that moves the least data, with a place even for `needed` axes of size 1."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import QjaxError
 from ..graph import Graph, Tensor
-from .feedback import state_pairs
+from .feedback import evident_state, possible_state
 from .plan import HIGHEST_SCALE, LOWEST_SCALE
 
 Pins = Mapping[int | str, Sequence[Any]] | Sequence[Any] | None
@@ -75,20 +75,28 @@ def parse_pins(argument: str, tensors: Sequence[Tensor], pins: Pins) -> dict[int
     return parsed
 
 
-def parse_feedback(graph: Graph, feedback: Mapping[int | str, int | str] | None) -> list[tuple[int, int]]:
-    """Positions of an input and of an output that may be fed back to it."""
-    if feedback is None:
-        return state_pairs(graph)
-    pairs = [
-        (_find("feedback", graph.inputs, i), _find("feedback", graph.outputs, o)) for i, o in feedback.items()
-    ]
+def parse_feedback(
+    graph: Graph, feedback: Mapping[int | str, int | str] | None, variables: int, version: int
+) -> list[tuple[int, int]]:
+    """Positions of an input and of an output that may be fed back to it.
+
+    The last inputs and outputs stand for `variables` that the model writes, and are fed back in any case.
+    """
+    inputs, outputs = (side[: len(side) - variables] for side in (graph.inputs, graph.outputs))
+    if feedback is not None:
+        pairs = [(_find("feedback", inputs, i), _find("feedback", outputs, o)) for i, o in feedback.items()]
+    elif version == 1:
+        pairs = possible_state(graph)
+    else:
+        pairs = evident_state(graph.replace(inputs=inputs, outputs=outputs))
+    pairs += [(len(inputs) + index, len(outputs) + index) for index in range(variables)]
     for state, result in ((graph.inputs[i], graph.outputs[o]) for i, o in pairs):
         if state.shape != result.shape:
             raise QjaxError(
                 f"{result.name} has shape {result.shape}, so it cannot be fed back to {state.name}, "
                 f"which has shape {state.shape}"
             )
-    return pairs
+    return [(i, o) for i, o in pairs if graph.inputs[i].dtype.kind == "f"]
 
 
 def logits_of(graph: Graph) -> tuple[Tensor, ...]:

@@ -1,7 +1,6 @@
-"""The forward pass of training from scratch: BatchNorm on the batch's statistics, dropout, moving ranges."""
+"""The forward pass in training mode: BatchNorm on the batch's statistics, dropout, moving ranges."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..errors import QjaxError, QjaxWarning
-from ..fixedpoint.scales import Array
-from ..frontend.recognised import Dropout, Normalisation, Recognised
+from ..definition import Scale
+from ..errors import QjaxError
+from ..frontend.recognised import Recognised
+from ..frontend.replay import BATCH, Norm, Replay, Replaying
 from ..graph import Node, Tensor
 from ..graph.execute import is_batched
+from ..ops.registry import OPERATORS
 from ..qarray import QArray
 from . import forward, moving, operands
 from .plan import Plan, Range, made_from
-
-BATCH = "qjax_batch"
+from .steps import Step, Steps
 
 
 def run_live(
@@ -27,150 +27,186 @@ def run_live(
     plan: Plan,
     params: Mapping[str, Any],
     stats: Mapping[str, Any],
-    key: Array,
-    inputs: Sequence[Array],
+    key: jax.Array,
+    inputs: Sequence[jax.Array],
     moving_ranges: bool,
-) -> tuple[list[Array], dict[str, Any]]:
+) -> tuple[list[jax.Array], dict[str, Any]]:
     """The dequantized taps for a batch, and the statistics after it."""
-    if source.normalisations and any("input_gain" in entry for entry in params["ranges"].values()):
-        raise QjaxError("equalised layers need BatchNorm's frozen statistics: calibrate without equalisation")
-    names = {tensor.name for tensor in plan.graph.tensors}
-    for place in (*source.lost_dropouts, *(d.tensor for d in source.dropouts if d.tensor not in names)):
-        warnings.warn(
-            f"{place}  this dropout is left out: what it acts on is merged into the next step, or has another one\n"
-            "  fix: put one dropout just before the next layer with weights",
-            QjaxWarning,
-            stacklevel=2,
+    replay = source.training.replay if source.training else Replay()
+    steps, entries = Steps(plan, replay), params["ranges"]
+    if steps.replays and any("input_gain" in entry for entry in entries.values()):
+        raise QjaxError(
+            "equalised layers need BatchNorm's frozen statistics, and no dropout inside a layer: "
+            "calibrate with `equalise=False`"
         )
+    constants = operands.real_constants(plan, source.constants(params["model"], stats["model"]))
+    model = _Model(plan, replay, steps, params["model"], stats["model"], entries, constants)
 
-    def one_sample(*sample: Array) -> tuple[list[Array], dict[str, Any]]:
-        run = _LivePass(
-            source, plan, params, stats, jax.random.fold_in(key, lax.axis_index(BATCH)), moving_ranges
+    def over_batch(program: Any, inputs: Sequence[jax.Array], out_axes: Any) -> Any:
+        axes = [0 if is_batched(tensor) else None for tensor in plan.graph.inputs]
+        samples = [x if axis is None else x[:, None] for x, axis in zip(inputs, axes, strict=True)]
+        return jax.vmap(program, (axes,), out_axes, axis_name=BATCH)(samples)
+
+    averages = stats["ranges"]
+    if moving_ranges:
+        # The batch is seen in float first, so that it fits its ranges even on the first step.
+        still = lax.stop_gradient((model.params, model.entries, list(constants.values()), inputs))
+        watched = dataclasses.replace(
+            model, params=still[0], entries=still[1], constants=dict(zip(constants, still[2], strict=True))
         )
-        return run(sample)
+        spans = over_batch(lambda sample: _Observing(watched, key).spans(sample), still[3], None)
+        averages = moving.updated(averages, spans, operands.prepare(plan, entries, constants).sizes)
+    prepared = operands.prepare(plan, entries, constants, averages)
+    taps, after = over_batch(
+        lambda sample: _Rounding(model, key, prepared).results(sample), inputs, (0, None)
+    )
+    return [lax.collapse(tap, 0, 2) for tap in taps], {"model": after, "ranges": averages}
 
-    axes = [0 if is_batched(tensor) else None for tensor in plan.graph.inputs]
-    samples = [x if axis is None else x[:, None] for x, axis in zip(inputs, axes, strict=True)]
-    taps, after = jax.vmap(one_sample, axes, (0, None), axis_name=BATCH)(*samples)
-    return [lax.collapse(tap, 0, 2) for tap in taps], after
+
+@dataclasses.dataclass(frozen=True)
+class _Model:
+    plan: Plan
+    replay: Replay
+    steps: Steps
+    params: Any
+    stats: Any
+    entries: Mapping[str, Any]
+    constants: Mapping[Tensor, jax.Array]
+    """In float, with the running statistics folded in."""
 
 
-class _LivePass:
-    def __init__(
-        self,
-        source: Recognised,
-        plan: Plan,
-        params: Mapping[str, Any],
-        stats: Mapping[str, Any],
-        key: Array,
-        observes: bool,
-    ) -> None:
-        self.source, self.plan, self.model, self.stats = source, plan, params["model"], stats
-        self.key, self.observes = key, observes
-        self.entries = params["ranges"]
-        self.from_model = dict(source.constants(self.model, stats["model"]))
-        self.resolved = operands.prepare(
-            plan, self.entries, operands.real_constants(plan, self.from_model), stats["ranges"]
-        )
-        self.values = dict(self.resolved.constants)
-        self.by_name = {tensor.name: tensor for tensor in plan.graph.tensors}
-        self.dropouts = {self.by_name[d.tensor]: d for d in source.dropouts if d.tensor in self.by_name}
-        self.averages: dict[tuple[Any, ...], Array] = {}
-        self.spans: dict[Range, list[tuple[Array, Array]]] = {range_: [] for range_ in plan.ranges_by_name}
+class _Pass:
+    """Takes one sample through the steps. A value without a scale has not been rounded."""
 
-    def __call__(self, sample: Sequence[Array]) -> tuple[list[Array], dict[str, Any]]:
-        plan, layers = self.plan, {node.name: node for node in self.source.graph.nodes}
-        waiting = {norm: layers[norm.node] for norm in self.source.normalisations}
-        self.values.update(forward.quantized_inputs(plan, self.resolved, sample))
-        for tensor, x in self.resolved.constants.items():
-            self.observe(tensor, forward.real_value(x))
-        for tensor, x in zip(plan.graph.inputs, sample, strict=True):
-            self.finish(tensor, x)
-        for node in plan.graph.nodes:
-            read = {name for t in node.inputs if t in plan.sources for name in made_from(plan.sources[t])}
-            for norm, layer in list(waiting.items()):
-                if read & {tensor.name for tensor in layer.inputs if tensor and tensor.data is not None}:
-                    self.normalise(norm, waiting.pop(norm))
-            self.values.update(forward.quantized_node(plan, node, self.resolved.specs, self.values))
-            # The integers cannot show what lies beyond their range.
-            unclipped = forward.float_node(node, self.reals(node)) if self.observes else {}
-            for tensor in node.outputs:
-                self.finish(tensor, unclipped.get(tensor))
-        return [forward.real_value(self.values[tensor]) for tensor in plan.taps], self.stats_after()
+    def __init__(self, model: _Model, key: jax.Array) -> None:
+        self.model, self.plan = model, model.plan
+        self.replaying = Replaying(model.replay, model.params, model.stats, key)
 
-    def reals(self, node: Node) -> dict[Tensor, Array]:
-        held = {tensor: self.values[tensor] for tensor in node.inputs if tensor}
-        return {t: x.values if x.scale is None else lax.stop_gradient(x.to_float()) for t, x in held.items()}
+    def run(self, sample: Sequence[jax.Array]) -> list[jax.Array]:
+        results: dict[Step, QArray] = {}
+        given = dict(zip(self.model.steps.inputs, sample, strict=True))
+        for step in self.model.steps.order:
+            if isinstance(step, Norm):
+                self.replaying.normalise(step)
+                continue
+            if step in given:
+                results[step] = self.held(step.tensor, given[step])
+            else:
+                results[step] = self.computed(step, {t: results[s] for t, s in step.sources.items()})
+            if step.term is not None:
+                self.replaying.know(step.term, _real(results[step]))
+        return [forward.real_value(results[step]) for step in self.model.steps.taps]
 
-    def finish(self, tensor: Tensor, unclipped: Array | None) -> None:
-        dropout = self.dropouts.get(tensor)
-        if dropout:
-            self.drop(tensor, dropout)
-        if unclipped is not None:
-            self.observe(tensor, unclipped / (1 - dropout.rate) if dropout else unclipped)
+    def computed(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
+        if not step.replayed:
+            return self.through_nodes(step, sources)
+        values = self.replaying.tensor_of(step.term)
+        # What a dropout keeps is scaled up, and would not fit the range that inference needs.
+        return self.held(step.tensor, values) if step.nodes else QArray(values)
 
-    def observe(self, tensor: Tensor, values: Array) -> None:
-        range_ = self.plan.ranges.get(tensor)
-        if not self.observes or range_ is None or range_.fixed is not None:
-            return
-        values = lax.stop_gradient(jnp.asarray(values, np.float32))
-        if self.holds_a_mask(range_):
-            # Masks and padding saturate, and must not drag the range along.
-            spec = self.resolved.specs[tensor]
-            steps = values / spec.scale + spec.zero_point
-            values = jnp.where((steps < spec.limits[0] + 0.5) | jnp.isinf(values), 0, values)
-        self.spans[range_].append((lax.pmin(values.min(), BATCH), lax.pmax(values.max(), BATCH)))
-
-    def holds_a_mask(self, range_: Range) -> bool:
-        return any(
-            np.isinf(self.plan.sources[t].data).any() for t in range_.members if t in self.plan.sources
-        )
-
-    def drop(self, tensor: Tensor, dropout: Dropout) -> None:
-        self.key, key = jax.random.split(self.key)
-        kept = jax.random.bernoulli(key, 1 - dropout.rate, dropout.mask_shape)
-        real = jnp.where(kept, forward.real_value(self.values[tensor]) / (1 - dropout.rate), 0)
-        spec = self.resolved.specs[tensor]
-        self.values[tensor] = QArray(real) if spec.scale is None else operands.quantize(real, spec)
-
-    def normalise(self, norm: Normalisation, layer: Node) -> None:
-        """Measures the layer's float result on this batch, and folds those statistics into its weights."""
-        running = self.stats["model"]
-        unfolded = norm.unfolded(self.model, running)
-
-        def operand(tensor: Tensor) -> Array:
-            if tensor.data is None:
-                return forward.real_value(self.values[self.by_name[tensor.name]])
-            return unfolded.get(tensor.name, tensor.data)
-
-        linear = dataclasses.replace(layer, attrs={**layer.attrs, "activation": "NONE"})
-        z = forward.float_node(linear, {t: operand(t) for t in layer.inputs if t})[layer.output]
-        z = z.reshape(-1, z.shape[-1])
-        mean = lax.pmean(z.mean(axis=0), BATCH)
-        batch: dict[Any, Array] = {
-            norm.mean: mean,
-            norm.variance: lax.pmean(jnp.square(z - mean).mean(axis=0), BATCH),
+    def refolded(self, step: Step) -> dict[Tensor, jax.Array]:
+        """The float constants of a step's nodes, with the statistics that its BatchNorms measured."""
+        sources = {
+            t: self.plan.sources[t] for node in step.nodes for t in node.inputs if t in self.plan.sources
         }
-        measured = jax.tree.map_with_path(
-            lambda path, old: batch[path].reshape(old.shape) if path in batch else old, running
-        )
-        for path, old in jax.tree.leaves_with_path(running):
-            if path in batch:
-                new = lax.stop_gradient(batch[path]).reshape(old.shape)
-                self.averages[path] = (norm.momentum * old + (1 - norm.momentum) * new).astype(old.dtype)
-        refolded = norm.constants(self.model, measured)
-        self.from_model.update(refolded)
-        self.requantize([t for t, source in self.plan.sources.items() if made_from(source) & refolded.keys()])
+        names = {name for source in sources.values() for name in made_from(source)}
+        part = dataclasses.replace(self.plan, sources=sources)
+        return operands.real_constants(part, self.replaying.constants(names, step.norms))
 
-    def requantize(self, tensors: Sequence[Tensor]) -> None:
-        constants = operands.real_constants(self.plan, self.from_model)
-        self.resolved = operands.prepare_again(self.plan, self.entries, constants, tensors, self.resolved)
-        self.values.update(self.resolved.constants)
+    def held(self, tensor: Tensor, values: jax.Array) -> QArray:
+        raise NotImplementedError
 
-    def stats_after(self) -> dict[str, Any]:
-        model = jax.tree.map_with_path(lambda path, old: self.averages.get(path, old), self.stats["model"])
-        if not self.observes:
-            return {"model": model, "ranges": self.stats["ranges"]}
-        seen = [jnp.asarray(spans) for spans in self.spans.values()]
-        spans = [(pairs[:, 0].min(), pairs[:, 1].max()) for pairs in seen]
-        return {"model": model, "ranges": moving.updated(self.stats["ranges"], spans, self.resolved.sizes)}
+    def through_nodes(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
+        raise NotImplementedError
+
+
+class _Rounding(_Pass):
+    """On the device's integers."""
+
+    def __init__(self, model: _Model, key: jax.Array, prepared: operands.Operands) -> None:
+        super().__init__(model, key)
+        self.prepared = prepared
+
+    def results(self, sample: Sequence[jax.Array]) -> tuple[list[jax.Array], Any]:
+        return forward.with_nan_of(sample, self.run(sample)), self.replaying.stats
+
+    def held(self, tensor: Tensor, values: jax.Array) -> QArray:
+        if tensor.scale is None:
+            return tensor.holding(values)
+        return operands.quantize(values.astype(np.float32), self.prepared.specs[tensor])
+
+    def through_nodes(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
+        prepared = self.prepared
+        if step.norms:
+            changed = self.refolded(step)
+            constants = {**self.model.constants, **changed}
+            prepared = operands.prepare_again(self.plan, self.model.entries, constants, changed, prepared)
+        values = {**prepared.constants, **sources}
+        for node in step.nodes:
+            if any(t and t.scale is not None and values[t].scale is None for t in node.inputs):
+                values |= self.after_dropout(node, values)
+            else:
+                values |= forward.quantized_node(self.plan, node, prepared.specs, values)
+        return values[step.tensor]
+
+    def after_dropout(self, node: Node, values: Mapping[Tensor, QArray]) -> dict[Tensor, QArray]:
+        """In float, on rounded weights. The result is rounded too, unless the node only passes values on."""
+        results = forward.float_node(node, {t: _real(values[t]) for t in node.inputs if t})
+        return {
+            tensor: QArray(x) if _keeps_range(self.plan, node, tensor) else self.held(tensor, x)
+            for tensor, x in results.items()
+        }
+
+
+class _Observing(_Pass):
+    """In float, noting what each range has to hold."""
+
+    def __init__(self, model: _Model, key: jax.Array) -> None:
+        super().__init__(model, key)
+        self.seen: dict[Range, list[jax.Array]] = {range_: [] for range_ in self.plan.ranges_by_name}
+        corrected = operands.corrected(self.plan, model.entries, model.constants)
+        self.constants = {
+            t: self.held(t, x) for t, x in forward.float_constants(self.plan, corrected).items()
+        }
+
+    def spans(self, sample: Sequence[jax.Array]) -> list[tuple[jax.Array, jax.Array]]:
+        """The lowest and highest value in the batch, for each of `plan.ranges_by_name`."""
+        self.run(sample)
+        ends = [jnp.concatenate(found) for found in self.seen.values()]
+        return [(lax.pmin(x.min(), BATCH), lax.pmax(x.max(), BATCH)) for x in ends]
+
+    def held(self, tensor: Tensor, values: jax.Array) -> QArray:
+        values = values if tensor.scale is None else values.astype(np.float32)
+        if (range_ := self.plan.ranges.get(tensor)) in self.seen:
+            # Masks and padding saturate, and must not drag the range along.
+            finite = jnp.where(jnp.isfinite(values), values, 0)
+            self.seen[range_].append(jnp.stack([finite.min(), finite.max()]))
+        return QArray(values)
+
+    def computed(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
+        if step.replayed and step.nodes:
+            self.through_nodes(step, sources)  # For the ranges between its nodes.
+        return super().computed(step, sources)
+
+    def through_nodes(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
+        values = {**self.constants, **sources}
+        if step.norms:
+            corrected = operands.corrected(self.plan, self.model.entries, self.refolded(step))
+            values |= {tensor: QArray(x) for tensor, x in corrected.items()}
+        for node in step.nodes:
+            for tensor, x in forward.float_node(
+                node, {t: values[t].values for t in node.inputs if t}
+            ).items():
+                values[tensor] = QArray(x) if _keeps_range(self.plan, node, tensor) else self.held(tensor, x)
+        return values[step.tensor]
+
+
+def _real(x: QArray) -> jax.Array:
+    return x.values if x.scale is None else forward.real_value(x)
+
+
+def _keeps_range(plan: Plan, node: Node, result: Tensor) -> bool:
+    """The node moves or picks values within the range of its operands."""
+    shared = plan.ranges.get(result)
+    moves = node.op in OPERATORS and OPERATORS[node.op].scale is Scale.SAME
+    return moves and shared is not None and any(plan.ranges.get(tensor) is shared for tensor in node.inputs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..fixedpoint.scales import Array
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Tensor
 from ..graph.execute import accept_inputs
+from ..graph.variables import with_variables
 from . import forward, live, moving, operands, pressure, recipe, usage
 from .formats import Formats
 from .plan import Plan
@@ -99,31 +101,65 @@ class Net:
     @functools.cached_property
     def skeleton(self) -> Graph:
         """The graph that `freeze` will give, with placeholders for the scales that calibration decides."""
-        return self._plan.graph if self.calibrated else skeleton(self._plan)
+        graph = self._plan.graph if self.calibrated else skeleton(self._plan)
+        return with_variables(graph, self._source.state)
 
     def apply(self, params: Params, *inputs: Any) -> Any:
-        """The model's outputs, dequantized from the integers that the device computes."""
+        """The model's outputs, dequantized from the integers that the device computes.
+
+        A streaming model starts from its initial state.
+        """
         usage.record(self, params)
         params = self.checked(params)
-        return self.for_params(params)._run(Net._quantized_pass, params, self._flat_inputs(inputs))
+        net = self.for_params(params)
+        return net._run(Net._quantized_pass, params, net._flat_inputs(inputs))
+
+    def init_state(self, batch_size: int = 1) -> dict[str, jax.Array]:
+        """What a streaming model remembers before its first frame, as real numbers, with a row for each stream."""
+        pairs = zip(self._state_names, self._source.state, strict=True)
+        return {name: jnp.repeat(first, batch_size, axis=0) for name, first in pairs}
+
+    def step(
+        self, params: Params, state: Mapping[str, jax.Array], *inputs: Any
+    ) -> tuple[dict[str, jax.Array], Any]:
+        """`apply` for one frame of a streaming model: the state after it, and the outputs.
+
+        ```python
+        _, outputs = jax.lax.scan(functools.partial(net.step, params), net.init_state(32), frames)
+        ```
+
+        Args:
+            state: From `init_state` or the last step. Gradients pass through it.
+            inputs: One frame of each stream.
+        """
+        usage.record(self, params)
+        params, net = self.checked(params), self.for_params(params)
+        return net._run(Net._step_pass, params, net._flat_inputs(inputs, state))
 
     def apply_float(self, params: Params, *inputs: Any) -> Any:
         """The outputs with nothing rounded or clipped. It needs no ranges."""
         net = self._reading(params)
-        return net._run(Net._float_pass, net._checked_model(params), self._flat_inputs(inputs))
+        return net._run(Net._float_pass, net._checked_model(params), net._flat_inputs(inputs))
 
     def train_apply(
         self, params: Params, stats: Params, key: jax.Array, *inputs: Any, moving_ranges: bool = True
     ) -> tuple[Any, dict[str, Any]]:
-        """`(outputs, stats)` with BatchNorm on the batch's own statistics, and with dropout.
+        """`(outputs, stats)` of the model in training mode: BatchNorm on the batch's statistics, and dropout.
+
+        A training mode that qjax cannot reproduce is refused.
 
         The ranges of activations follow a moving average of what they see, times what they have learned.
         With `moving_ranges=False` they stay where calibration and learning put them.
         """
         usage.record(self, params)
         net = self.with_stats(stats)
-        arguments = net.checked(params), key, self._flat_inputs(inputs)
-        return net.for_params(params)._run(Net._live_pass, *arguments, moving_ranges=moving_ranges)
+        params, net = net.checked(params), net.for_params(params)
+        if net._source.state:
+            raise QjaxError(
+                f"`train_apply` cannot carry the state {net._state_names[0]} from frame to frame\n"
+                "  fix: train with `net.step`, which uses BatchNorm's running statistics and no dropout"
+            )
+        return net._run(Net._live_pass, params, key, net._flat_inputs(inputs), moving_ranges=moving_ranges)
 
     def freeze(self, params: Params) -> Graph:
         """The integer graph that computes what `apply` does."""
@@ -136,7 +172,8 @@ class Net:
                     f"params{jax.tree_util.keystr(path)} is not finite, so there is nothing to freeze: "
                     "go back to a checkpoint, and lower the learning rate"
                 )
-        return operands.filled(net._plan, jax.device_get(net._run(Net._frozen_values, params)))
+        graph = operands.filled(net._plan, jax.device_get(net._run(Net._frozen_values, params)))
+        return with_variables(graph, net._source.state)
 
     def to_model(self, params: Params) -> Any:
         """The user's kind of model, in float, with these parameters."""
@@ -157,15 +194,24 @@ class Net:
             value if tap is output else value.reshape(-1, *output.shape[1:])
             for value, tap, output in zip(values, self._plan.taps, self._plan.graph.outputs, strict=True)
         )
-        return self._source.out_tree.unflatten(shaped)
+        return self._source.out_tree.unflatten(itertools.islice(shaped, self._source.out_tree.num_leaves))
+
+    @property
+    def _state_names(self) -> list[str]:
+        return [tensor.name for tensor in self._plan.real_inputs[self._source.in_tree.num_leaves :]]
 
     def _watched(self, values: Sequence[Array]) -> list[Array]:
         return [pressure.watched(self._plan, tap, x) for tap, x in zip(self._plan.taps, values, strict=True)]
 
     def _quantized_pass(self, params: Params, inputs: Sequence[Array]) -> Any:
+        return self._step_pass(params, inputs)[1]
+
+    def _step_pass(self, params: Params, inputs: Sequence[Array]) -> tuple[dict[str, Array], Any]:
         rules = forward.bound_rules(self._source, self._plan, params)
         taps = forward.run_quantized(self._plan, self._operands(params), inputs, self._plan.taps, rules)
-        return self._outputs(self._watched(taps))
+        taps = self._watched(taps)
+        state = zip(self._state_names, taps[self._source.out_tree.num_leaves :], strict=True)
+        return dict(state), self._outputs(taps)
 
     def _float_pass(self, params: Params, inputs: Sequence[Array]) -> Any:
         rules = forward.bound_rules(self._source, self._plan, {"model": params["model"]})
@@ -190,13 +236,18 @@ class Net:
             self._jitted[key] = jax.jit(function, inline=True)
         return self._jitted[key](self._source.stats, self._moving, *arguments)
 
-    def _flat_inputs(self, inputs: Sequence[Any]) -> list[Array]:
+    def _flat_inputs(self, inputs: Sequence[Any], state: Mapping[str, Any] | None = None) -> list[Array]:
+        """The graph's inputs. They end in those of `state`, or of the initial state."""
         leaves, structure = jax.tree.flatten(tuple(inputs))
         if structure != self._source.in_tree:
             raise QjaxError(
                 f"the inputs have the structure {structure}, and the model was traced with {self._source.in_tree}"
             )
-        tensors = self._plan.real_inputs
+        if state is None:
+            state = self.init_state(len(leaves[0]) if self._source.state and np.ndim(leaves[0]) else 1)
+        if not isinstance(state, Mapping) or set(state) != set(self._state_names):
+            raise QjaxError("the state is not this net's: start from `net.init_state(batch_size)`")
+        tensors, leaves = self._plan.real_inputs, [*leaves, *(state[name] for name in self._state_names)]
         for position, (tensor, x) in enumerate(zip(tensors, leaves, strict=True)):
             if tensor.dtype == np.int32 and jnp.issubdtype(jnp.result_type(x), jnp.integer):
                 leaves[position] = x.astype(np.int32)  # Indices of any width.
@@ -252,7 +303,8 @@ class Net:
         # Averages that were taken over other ranges start afresh.
         same_ranges = [r.name for r in net.plan.ranges_by_name] == [r.name for r in self.plan.ranges_by_name]
         averages = self._moving if same_ranges else moving.unseen(net.plan)
-        model = self._source.stats if jax.tree.leaves(net._source.stats) else net._source.stats
+        same_stats = first_difference(self._source.stats, net._source.stats) is None
+        model = self._source.stats if same_stats else net._source.stats
         return net._with_stats({"model": model, "ranges": averages})
 
     def model_params(self, params: Params) -> Any:

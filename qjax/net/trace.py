@@ -7,9 +7,11 @@ from typing import Any
 from .. import frontend, targets
 from ..errors import QjaxError
 from ..frontend.recognised import Recognised
+from ..frontend.training import Behaviour
 from ..graph import Graph
 from ..targets.fitting import fuse_islands
 from . import from_graph, recipe
+from .batch_norms import with_batch_norms
 from .boundary import Pins, logits_of, parse_feedback, parse_pins
 from .formats import Choice, Formats
 from .net import Net
@@ -26,6 +28,7 @@ def trace(
     pin_inputs: Pins = None,
     pin_outputs: Pins = None,
     feedback: Mapping[int | str, int | str] | None = None,
+    batch_norms: Mapping[str, Behaviour] | None = None,
     logits: bool = False,
     rewrite: bool = True,
 ) -> Net:
@@ -47,15 +50,19 @@ def trace(
             from positions or names to those.
         pin_outputs: The same for outputs.
         feedback: From an input to the output that is fed back to it; the two then share a format. Left
-            out, the state of a recurrent cell or of a streaming buffer is found.
+            out, only the state of a GRU, an LSTM or a buffer is found.
+        batch_norms: What BatchNorms do in `train_apply`, by pattern: "frozen" keeps their running
+            statistics, and a number is the momentum, which only Flax's layers state themselves.
         logits: `apply` stops before a final softmax or sigmoid, which `freeze` keeps.
         rewrite: Replace what would miss the NPU with an equivalent that does not.
     """
     target, formats = targets.target(target), Formats.parse(weights, activations)
     if not isinstance(model, Graph):
-        source = frontend.recognise(model, inputs, params)
+        source = with_batch_norms(frontend.recognise(model, inputs, params), batch_norms or {})
     elif inputs or params is not None:
         raise QjaxError("a Graph knows its inputs and parameters: call `qjax.trace(graph)` without them")
+    elif batch_norms:
+        raise QjaxError("a Graph has no BatchNorm of its own: leave out `batch_norms`")
     elif from_graph.is_quantized(model):
         if pin_inputs or feedback:
             raise QjaxError(
@@ -88,14 +95,18 @@ def quantized(
     logits: bool,
     rewrite: bool,
 ) -> Net:
+    source = source.as_version_1() if formats.version == 1 else source
     graph = source.graph
     formats.require_matches(graph)
     pins = (
         parse_pins("pin_inputs", graph.inputs, pin_inputs),
         parse_pins("pin_outputs", graph.outputs, pin_outputs),
     )
-    state = parse_feedback(graph, feedback)
+    state = parse_feedback(graph, feedback, len(source.state), formats.version)
     plan = plan_float_graph(graph, formats, target, *pins, state, rewrite)
-    plan = dataclasses.replace(plan, taps=logits_of(plan.graph)) if logits else plan
+    if logits:
+        count, outputs = source.out_tree.num_leaves, plan.graph.outputs
+        taps = logits_of(plan.graph.replace(outputs=outputs[:count])) + outputs[count:]
+        plan = dataclasses.replace(plan, taps=taps)
     options = target, pin_inputs, pin_outputs, feedback, logits, rewrite
     return Net(source, plan, _requantized=lambda source, formats: quantized(source, formats, *options))

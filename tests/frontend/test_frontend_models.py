@@ -115,22 +115,6 @@ def test_constants_have_the_same_bits_however_they_are_run():
             np.testing.assert_array_equal(values, stored[name])
 
 
-def test_batch_norm_and_dropout_are_described_for_training(classifier):
-    model, recognised = classifier
-    (norm,), (dropout,) = recognised.normalisations, recognised.dropouts
-    assert dataclasses.astuple(dropout) == ("stem/conv", 0.25, (1, 1, 1, 4))
-    paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path in (norm.mean, norm.variance)]
-    assert (norm.node, norm.momentum, paths) == ("stem/conv", 0.9, ["stem/norm/mean", "stem/norm/var"])
-    unfolded = norm.unfolded(recognised.params, recognised.stats)
-    np.testing.assert_array_equal(
-        unfolded["stem/conv/weights"], np.moveaxis(model.stem["conv"].kernel[...], 3, 0)
-    )
-    np.testing.assert_array_equal(unfolded["stem/conv/bias"], model.stem["conv"].bias[...])
-    folded = jax.jit(norm.constants)(recognised.params, recognised.stats)
-    for tensor in recognised.graph.nodes[0].inputs[1:]:
-        np.testing.assert_array_equal(folded[tensor.name], tensor.data)
-
-
 def test_bfloat16_trains_in_float32_and_comes_back():
     model = nnx.Sequential(as_if_trained(Classifier(dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)), nnx.gelu)
     recognised = assert_same(model, IMAGE, tolerance=0.03)
@@ -191,7 +175,7 @@ def test_equinox_state_does_not_train():
         lambda both, x: run(both, x)[0], (3, 6, 6), params=(eqx.nn.inference_mode(model), state)
     )
     assert operators(recognised) == CHANNELS_FIRST
-    assert (len(jax.tree.leaves(recognised.params)), len(recognised.normalisations)) == (6, 1)
+    assert len(jax.tree.leaves(recognised.params)) == 6
 
 
 def test_pytrees_of_inputs_and_outputs_keep_a_leading_one():
@@ -264,8 +248,9 @@ def test_attention_with_padding_and_a_tied_embedding():
     assert "BATCH_MATMUL SELECT_V2 SOFTMAX" in listed.replace("GREATER ", "").replace("LOGICAL_AND ", "")
     assert listed.count("GATHER") == 1 and " MUL" not in listed
     assert {"attend/query", "attend/out"} < {node.name for node in recognised.graph.nodes}
-    (dropout,) = recognised.dropouts
-    assert dropout.tensor.endswith("/softmax") and dropout.mask_shape == (1, 1, 4, 4)
+    replay = recognised.training.replay
+    (dropped,) = (replay.views[term].tensor for term in replay.noise)
+    assert dropped.name.endswith("/softmax")
 
 
 def test_an_image_of_bytes_stays_bytes():

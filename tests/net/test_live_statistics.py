@@ -68,19 +68,6 @@ def test_dropout_follows_the_key_and_differs_between_samples():
     assert first.mean() == pytest.approx(float(net.apply(params, x).mean()), rel=0.05)
 
 
-@pytest.mark.parametrize(
-    "then", [lambda x: 3 * x, nnx.Dropout(0.1, rngs=nnx.Rngs(1))], ids=["scale", "dropout"]
-)
-def test_a_dropout_that_is_left_out_is_named(then):
-    rngs = nnx.Rngs(0)
-    model = nnx.Sequential(Linear(2, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), then)
-    x = np.ones((2, 2), np.float32)
-    net = qjax.trace(model, x[:1])
-    params = training.calibrate(net, [x])
-    with pytest.warns(qjax.QjaxWarning, match=r"test_live_statistics.py:\d+  this dropout is left out"):
-        jax.eval_shape(net.train_apply, params, net.stats, jax.random.key(0), x)
-
-
 def test_a_model_trains_from_scratch_and_freezes_exactly():
     net, params = untrained(Small(0.1))
 

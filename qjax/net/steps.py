@@ -1,0 +1,167 @@
+"""Cuts a plan into steps between the tensors that hold values of the model in training mode.
+
+A tensor can hold several of those in turn: what a dropout takes and what it gives, or two calls that are
+equal in inference. So a step names the values that it reads, and a node may be part of several steps.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+
+from ..errors import QjaxError
+from ..frontend.replay import Norm, Replay
+from ..frontend.terms import Term, live_terms, ordered
+from ..graph import Node, Tensor
+from .plan import Plan
+
+FULL_REACH = 127
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    tensor: Tensor
+    nodes: Sequence[Node] = ()
+    """The plan's nodes that lead to `tensor`. An input and a dropout have none."""
+    sources: dict[Tensor, "Step"] = dataclasses.field(default_factory=dict)
+    """The step that gives each activation which the nodes read."""
+    norms: Sequence[Norm] = ()
+    """The calls of BatchNorm that are folded into the nodes' constants."""
+    term: Term | None = None
+    """The value of the model that it gives. A conversion of an output has none."""
+    replayed: bool = False
+    """The term is computed in float instead, since noise lies on the way, which no node can add."""
+
+
+class Steps:
+    """What `train_apply` does, in order."""
+
+    def __init__(self, plan: Plan, replay: Replay) -> None:
+        self._plan, self._replay = plan, replay
+        by_name = {tensor.name: tensor for tensor in plan.graph.tensors}
+        self._tensors = {
+            term: by_name[view.tensor.name]
+            for term, view in replay.views.items()
+            if view.tensor.name in by_name
+        }
+        self._held = {*self._tensors.values(), *plan.graph.inputs}
+        self._positions = {node: position for position, node in enumerate(plan.graph.nodes)}
+        self._equal: dict[tuple[object, ...], Step] = {}
+        self._updated = {index for norm in replay.norms if norm.momentum is not None for index in norm.leaves}
+        self.inputs = [
+            Step(t, term=term) for t, term in itertools.zip_longest(plan.graph.inputs, replay.inputs)
+        ]
+        self.of = {step.term: step for step in self.inputs if step.term}
+        """For each term that has a tensor, the step whose result holds it."""
+        self._first = {step.tensor: step for step in self.inputs}
+        self.order: list[Norm | Step] = [*self.inputs]
+        """The steps, with each call of BatchNorm before those that use it."""
+        norms = {norm.x: norm for norm in replay.norms}
+        for term in live_terms([*norms, *replay.outputs]):
+            if term in norms:
+                self.order.append(norms[term])
+            elif term in self._tensors and term not in self.of:
+                self.of[term] = self._step(self._tensors[term], term)
+        self.taps = [self._tap(tap, term) for tap, term in itertools.zip_longest(plan.taps, replay.outputs)]
+
+    @property
+    def replays(self) -> bool:
+        """Whether some layer is computed from the model's own parameters, beside or in place of its nodes."""
+        return any(
+            isinstance(step, Step) and step.nodes and (step.norms or step.replayed) for step in self.order
+        )
+
+    def _tap(self, tensor: Tensor, output: Term | None) -> Step:
+        nodes, operands = self._nodes_to(tensor) if tensor not in self._held else ([], [tensor])
+        region, sources = self._between([output] if output else [], operands)
+        if output and (self._norms_in(region) or any(term in self._replay.noise for term in region)):
+            raise QjaxError(
+                f"{output.source}  the output {tensor.name} ends in dropout or BatchNorm that `train_apply` "
+                "cannot place\n  fix: return the layer's result as it is, or train with `net.apply`"
+            )
+        step = Step(tensor, nodes, {operand: next(iter(sources[operand])) for operand in operands})
+        self.order.append(step)
+        return step
+
+    def _step(self, tensor: Tensor, term: Term) -> Step:
+        region, sources = self._between(term.args, [tensor], reach_further=False)
+        nodes: list[Node] = []
+        if tensor not in sources:
+            nodes, operands = self._nodes_to(tensor)
+            region, sources = self._between(term.args, operands)
+        region.append(term)
+        norms = self._norms_in(region)
+        chosen = {operand: next(iter(steps)) for operand, steps in sources.items()}
+        noisy = any(t in self._replay.noise for t in region) or any(len(s) > 1 for s in sources.values())
+        if not nodes and not noisy:
+            return chosen[tensor]
+        # Constants can hold the statistics of only one call of each BatchNorm.
+        repeated = any(a.leaves & b.leaves for a, b in itertools.combinations(norms, 2))
+        if noisy or repeated:
+            self._require_wide_weights(nodes)
+            step = Step(tensor, nodes, chosen, norms, term, replayed=True)
+        else:
+            key = tensor, *chosen.values(), *norms
+            if key in self._equal:
+                return self._equal[key]
+            step = self._equal[key] = Step(tensor, nodes, chosen, norms, term)
+        self._first.setdefault(tensor, step)
+        self.order.append(step)
+        return step
+
+    def _norms_in(self, region: Sequence[Term]) -> list[Norm]:
+        """A BatchNorm that is frozen in all its calls is an ordinary constant."""
+        read = dict.fromkeys(norm for term in region for norm in self._replay.norms_read.get(term, ()))
+        return [norm for norm in read if norm.leaves & self._updated]
+
+    def _nodes_to(self, tensor: Tensor) -> tuple[list[Node], list[Tensor]]:
+        """The nodes since the last tensors that hold a term, and those tensors."""
+        nodes, operands, waiting = set(), {}, [tensor]
+        while waiting:
+            node = self._plan.graph.producers[waiting.pop()]
+            nodes.add(node)
+            for operand in (t for t in node.inputs if t is not None and t.data is None):
+                if operand in self._held:
+                    operands[operand] = None
+                elif self._plan.graph.producers[operand] not in nodes:
+                    waiting.append(operand)
+        return sorted(nodes, key=self._positions.__getitem__), list(operands)
+
+    def _between(
+        self, roots: Iterable[Term], wanted: Collection[Tensor], reach_further: bool = True
+    ) -> tuple[list[Term], dict[Tensor, dict[Step, None]]]:
+        """The terms from `roots` back to those that the `wanted` tensors hold, and the steps of the latter."""
+        region: dict[Term, None] = {}
+        sources: dict[Tensor, dict[Step, None]] = {}
+        roots = list(roots)
+
+        def is_new(term: Term) -> bool:
+            return term.live and term not in self.of and term not in region
+
+        while roots:
+            passed = ordered(roots, is_new)
+            region |= dict.fromkeys(passed)
+            reached = (*roots, *(arg for term in passed for arg in term.args))
+            others = []
+            for term in dict.fromkeys(term for term in reached if term in self.of and term not in region):
+                if self.of[term].tensor in wanted:
+                    sources.setdefault(self.of[term].tensor, {})[self.of[term]] = None
+                else:
+                    others.append(term)
+            if not reach_further or len(sources) == len(wanted):
+                return list(region), sources
+            # The graph skips a value that the model passes through, as a fused softmax skips its maximum.
+            region |= dict.fromkeys(others)
+            roots = [arg for term in others for arg in term.args]
+        if reach_further:
+            sources |= {tensor: {self._first[tensor]: None} for tensor in wanted if tensor not in sources}
+        return list(region), sources
+
+    def _require_wide_weights(self, nodes: Sequence[Node]) -> None:
+        """A replayed layer does not round its weights, which is no small matter if they are narrow."""
+        for node in nodes:
+            if any(self._plan.weights[t].reach < FULL_REACH for t in node.inputs if t in self._plan.weights):
+                raise QjaxError(
+                    f"{node.place}: a dropout lies between this layer and a step that is folded into it, so "
+                    "`train_apply` cannot round its weights\n"
+                    "  fix: move the dropout behind the BatchNorm and the activation, or give the layer int8 weights"
+                )
