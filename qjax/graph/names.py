@@ -1,21 +1,43 @@
-"""Names that tell tensors apart."""
+"""Names that tell tensors apart. Ranges are stored under them, and Vela reports by them."""
 
+import dataclasses
 from collections.abc import Iterable
 
 from .ir import Tensor
 
 
+class Names:
+    """Hands out each name once, and numbers the repeats: `conv`, `conv_2`, `conv_3`.
+
+    Args:
+        taken: Names that are in use already.
+        reserved: Names that will be asked for later, so that no repeat may be given one.
+        first: The number of the first repeat.
+    """
+
+    def __init__(self, taken: Iterable[str] = (), reserved: Iterable[str] = (), first: int = 2) -> None:
+        self._taken, self._reserved, self._first = set(taken), set(reserved), first
+        self._next: dict[str, int] = {}
+
+    def unique(self, wanted: str) -> str:
+        name = wanted
+        while not name or name in self._taken or (name != wanted and name in self._reserved):
+            number = self._next.get(wanted, self._first)
+            self._next[wanted] = number + 1
+            name = f"{wanted or 'tensor'}_{number}"
+        self._taken.add(name)
+        return name
+
+
 def unique_names(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
-    """Each tensor's name, with a suffix where it is taken. Vela reports by name."""
-    names: dict[Tensor, str] = {}
+    """Each tensor's name, with a number where an earlier tensor has it."""
     tensors = list(tensors)
-    wanted, taken = {tensor.name for tensor in tensors}, set()
-    counts: dict[str, int] = {}
-    for tensor in tensors:
-        name = tensor.name
-        while not name or name in taken or (name != tensor.name and name in wanted):
-            counts[tensor.name] = counts.get(tensor.name, 0) + 1
-            name = f"{tensor.name or 'tensor'}_{counts[tensor.name]}"
-        taken.add(name)
-        names[tensor] = name
-    return names
+    names = Names(reserved=(tensor.name for tensor in tensors), first=1)
+    return {tensor: names.unique(tensor.name) for tensor in tensors}
+
+
+def renamed_apart(tensors: Iterable[Tensor], settled: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """A copy with a name of its own for each of `tensors` but those that are `settled`, which keep theirs."""
+    settled = set(settled)
+    names = Names(taken=(tensor.name for tensor in settled))
+    return {t: dataclasses.replace(t, name=names.unique(t.name)) for t in tensors if t not in settled}

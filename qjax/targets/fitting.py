@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 import os
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from ..graph import Graph, Node, Tensor, fuse_conversions
+from ..graph.builder import swapped
+from ..graph.names import renamed_apart
 from ..ops.registry import OPERATORS
 from . import catalogue
 from . import operands as on
 from .definition import Producers, Target
 from .judging import breaches, violations_of
 from .report import Finding, Rewrite
-from .rewrites import STRATEGIES, Builder, Strategy
+from .rewrites import STRATEGIES, Strategy, apply
 from .runtimes import LITERT, TFLM
 
 DEEPEST = 7
@@ -61,7 +62,10 @@ def fit(
         return graph, []
     original = set(graph.nodes)
     merged = _merge_reshapes(nodes, graph.outputs, lambda node: node not in original)
-    return _with_unique_names(graph.replace(nodes=merged), graph), rewrites
+    fitted = graph.replace(nodes=merged)
+    # Ranges are saved under their tensors' names, so a new tensor needs one of its own.
+    renamed = renamed_apart(fitted.tensors, settled=graph.tensors)
+    return fitted.replace(nodes=[swapped(node, renamed) for node in merged]), rewrites
 
 
 def fuse_islands(graph: Graph, target: Target) -> Graph:
@@ -148,33 +152,6 @@ class _Search:
         return nodes, descriptions
 
 
-def apply(strategy: Strategy, node: Node) -> list[Node] | None:
-    """The nodes that a strategy puts in a node's place. They write the same output tensors."""
-    builder = Builder(node)
-    results = strategy.emit(builder, node)
-    if results is None:
-        return None
-    renamed = {}
-    for result, output in zip(
-        [results] if isinstance(results, Tensor) else results, node.outputs, strict=True
-    ):
-        result = builder.reshape(result, output.shape)
-        if not any(result in new.outputs for new in builder.nodes):
-            result = builder.op("RESHAPE", (result, builder.integers(output.shape)), output.shape)
-        renamed[result] = output
-    *others, last = (_swapped(new, renamed) for new in builder.nodes)
-    return [*others, dataclasses.replace(last, name=node.name)]
-
-
-def _swapped(node: Node, tensors: Mapping[Tensor, Tensor]) -> Node:
-    if not any(tensor in tensors for tensor in (*node.inputs, *node.outputs)):
-        return node
-    inputs, outputs = (
-        tuple(tensors.get(tensor, tensor) for tensor in side) for side in (node.inputs, node.outputs)
-    )
-    return dataclasses.replace(node, inputs=inputs, outputs=outputs)
-
-
 def _form(node: Node) -> Hashable:
     """All that a verdict on a node can depend on."""
 
@@ -225,7 +202,7 @@ def _merge_reshapes(
     aliases: dict[Tensor, Tensor] = {}
     merged = []
     for node in nodes:
-        new, node = is_new(node), _swapped(node, aliases)
+        new, node = is_new(node), swapped(node, aliases)
         if node.op in on.RESHAPES:
             x, y = node.inputs[0], node.output
             source, after_new = sources.get(x, (x, False))
@@ -243,17 +220,3 @@ def _merge_reshapes(
             needed.update(node.inputs)
             kept.append(node)
     return kept[::-1]
-
-
-def _with_unique_names(graph: Graph, original: Graph) -> Graph:
-    """Ranges are saved under their tensors' names, so a new tensor needs one of its own."""
-    known = set(original.tensors)
-    taken = {tensor.name for tensor in known}
-    renamed = {}
-    for tensor in graph.tensors:
-        if tensor not in known:
-            numbered = (f"{tensor.name}_{count}" for count in itertools.count(2))
-            name = next(name for name in itertools.chain([tensor.name], numbered) if name not in taken)
-            taken.add(name)
-            renamed[tensor] = dataclasses.replace(tensor, name=name)
-    return graph.replace(nodes=[_swapped(node, renamed) for node in graph.nodes])

@@ -10,8 +10,7 @@ import qjax
 from qjax import export
 from qjax.graph import Graph, Node, Tensor
 from qjax.targets import fit
-from qjax.targets.fitting import apply
-from qjax.targets.rewrites import STRATEGIES
+from qjax.targets.rewrites import STRATEGIES, apply
 from support.graphs import indices, random_inputs
 from support.oracles import litert, tflm
 from support.placement import left_on_cpu

@@ -1,12 +1,13 @@
 """Ways to say one float operator with others. `fit` searches them for one that suits a target."""
 
 from . import arithmetic, convolutions, movement, reductions, resizing
-from .builder import STRATEGIES, Builder, Strategy
+from .builder import STRATEGIES, Rewriter, Strategy, apply
 
 __all__ = [
     "STRATEGIES",
-    "Builder",
+    "Rewriter",
     "Strategy",
+    "apply",
     "arithmetic",
     "convolutions",
     "movement",

@@ -10,14 +10,14 @@ from ...fixedpoint.scales import namespace
 from ...graph import Node
 from .. import operands as on
 from ..definition import names
-from .builder import Builder, Result, smallest_factor, strategy
+from .builder import Result, Rewriter, smallest_factor, strategy
 from .movement import tiled
 
 UNARY = on.CLAMPS | names("ABS ELU EXP GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC RSQRT TANH")
 
 
 @strategy(UNARY | on.BINARY | {"PRELU", "SELECT_V2"}, "the same on fewer axes")
-def fewer_axes(b: Builder, node: Node) -> Result:
+def fewer_axes(b: Rewriter, node: Node) -> Result:
     """Neighbouring axes merge where each operand has both, or broadcasts along both."""
     shape = node.output.shape
     shapes = [(1,) * (len(shape) - len(x.shape)) + x.shape for x in node.inputs]
@@ -34,7 +34,7 @@ def fewer_axes(b: Builder, node: Node) -> Result:
 
 
 @strategy("SOFTMAX", "the same on rearranged rows")
-def rearranged_rows(b: Builder, node: Node) -> Result:
+def rearranged_rows(b: Rewriter, node: Node) -> Result:
     x = node.inputs[0]
     batch, rows = 1, x.size // x.shape[-1]
     while rows > 2**16:
@@ -44,7 +44,7 @@ def rearranged_rows(b: Builder, node: Node) -> Result:
 
 
 @strategy("ADD SUB MUL", "a 1x1 depthwise convolution")
-def per_channel(b: Builder, node: Node) -> Result:
+def per_channel(b: Rewriter, node: Node) -> Result:
     constant_first = node.inputs[0].data is not None
     x, constant = node.inputs[:: -1 if constant_first else 1]
     if (
@@ -65,7 +65,7 @@ def per_channel(b: Builder, node: Node) -> Result:
 
 
 @strategy(on.BINARY, "the same on copies of the smaller operand")
-def explicit_broadcast(b: Builder, node: Node) -> Result:
+def explicit_broadcast(b: Rewriter, node: Node) -> Result:
     shape = node.output.shape
     if all(x.shape == shape for x in node.inputs):
         return None
@@ -73,25 +73,25 @@ def explicit_broadcast(b: Builder, node: Node) -> Result:
 
 
 @strategy("SUB", "the sum with the negated operand")
-def subtract(b: Builder, node: Node) -> Result:
+def subtract(b: Rewriter, node: Node) -> Result:
     first, second = node.inputs
     negated = b.binary("MUL", second, -1) if second.data is None else b.derived(lambda c: -c, second)
     return b.binary("ADD", first, negated, activation=node.attrs["activation"])
 
 
 @strategy("NEG", "a product with -1")
-def negate(b: Builder, node: Node) -> Result:
+def negate(b: Rewriter, node: Node) -> Result:
     return b.binary("MUL", node.inputs[0], -1)
 
 
 @strategy("SQUARE SQUARED_DIFFERENCE", "a product of a value with itself")
-def square(b: Builder, node: Node) -> Result:
+def square(b: Rewriter, node: Node) -> Result:
     x = node.inputs[0] if node.op == "SQUARE" else b.binary("SUB", *node.inputs)
     return b.binary("MUL", x, x)
 
 
 @strategy("DIV", "a product with the reciprocal")
-def divide(b: Builder, node: Node) -> Result:
+def divide(b: Rewriter, node: Node) -> Result:
     x, divisor = node.inputs
     if divisor.data is None or not divisor.data.all():
         return None
@@ -99,7 +99,7 @@ def divide(b: Builder, node: Node) -> Result:
 
 
 @strategy("ADD_N", "a chain of additions")
-def add_all(b: Builder, node: Node) -> Result:
+def add_all(b: Rewriter, node: Node) -> Result:
     total, *others = node.inputs
     for x in others:
         total = b.binary("ADD", total, x)
@@ -107,13 +107,13 @@ def add_all(b: Builder, node: Node) -> Result:
 
 
 @strategy("RELU_N1_TO_1 RELU_0_TO_1", "a maximum and a minimum")
-def clamp(b: Builder, node: Node) -> Result:
+def clamp(b: Rewriter, node: Node) -> Result:
     low, high = ACTIVATIONS.get(node.op, (0.0, 1.0))
     return b.binary("MINIMUM", b.binary("MAXIMUM", node.inputs[0], low), high)
 
 
 @strategy("PRELU LEAKY_RELU ABS", "the sum of its positive and its negative side")
-def two_sides(b: Builder, node: Node) -> Result:
+def two_sides(b: Rewriter, node: Node) -> Result:
     x = node.inputs[0]
     below = b.binary("MUL", x, -1, activation="RELU")
     if node.op == "PRELU":
@@ -123,7 +123,7 @@ def two_sides(b: Builder, node: Node) -> Result:
 
 
 @strategy("MAXIMUM MINIMUM", "one operand, and what the other exceeds it by", last_resort=True)
-def extremum(b: Builder, node: Node) -> Result:
+def extremum(b: Rewriter, node: Node) -> Result:
     first, second = node.inputs
     if any(x.data is not None and not np.all(np.abs(x.data) < 1e4) for x in node.inputs):
         return None
@@ -132,19 +132,19 @@ def extremum(b: Builder, node: Node) -> Result:
 
 
 @strategy("HARD_SWISH", "x * relu6(x + 3) / 6")
-def hard_swish(b: Builder, node: Node) -> Result:
+def hard_swish(b: Rewriter, node: Node) -> Result:
     x = node.inputs[0]
     return b.binary("MUL", x, b.binary("MUL", b.binary("ADD", x, 3, activation="RELU6"), 1 / 6))
 
 
 @strategy("TANH", "2 * sigmoid(2x) - 1", last_resort=True)
-def tanh(b: Builder, node: Node) -> Result:
+def tanh(b: Rewriter, node: Node) -> Result:
     x = node.inputs[0]
     return b.binary("ADD", b.binary("MUL", b.op("LOGISTIC", [b.binary("MUL", x, 2)], x.shape), 2), -1)
 
 
 @strategy("GELU", "x times the sigmoid of its cubic", last_resort=True)
-def gelu(b: Builder, node: Node) -> Result:
+def gelu(b: Rewriter, node: Node) -> Result:
     if not node.attrs["approximate"]:
         return None
     x, gain = node.inputs[0], math.sqrt(8 / math.pi)
@@ -155,7 +155,7 @@ def gelu(b: Builder, node: Node) -> Result:
 
 
 @strategy("ELU", "relu(x) + exp(min(x, 0)) - 1", last_resort=True)
-def elu(b: Builder, node: Node) -> Result:
+def elu(b: Rewriter, node: Node) -> Result:
     x = node.inputs[0]
     below = b.binary("ADD", b.op("EXP", [b.binary("MINIMUM", x, 0)], x.shape), -1)
     return b.binary("ADD", b.op("RELU", [x], x.shape), below)
@@ -164,20 +164,20 @@ def elu(b: Builder, node: Node) -> Result:
 @strategy(
     "L2_NORMALIZATION", "a product with the inverse square root of the sum of squares", last_resort=True
 )
-def l2_normalise(b: Builder, node: Node) -> Result:
+def l2_normalise(b: Rewriter, node: Node) -> Result:
     x = node.inputs[0]
     total = b.dense(b.binary("MUL", x, x), b.constant(np.ones((1, x.shape[-1]))))
     return b.binary("MUL", x, b.op("RSQRT", [b.binary("MAXIMUM", total, 1e-12)], total.shape))
 
 
 @strategy("SELECT", "a select that broadcasts")
-def select(b: Builder, node: Node) -> Result:
+def select(b: Rewriter, node: Node) -> Result:
     shape = node.output.shape
     return b.op("SELECT_V2", node.inputs, shape) if node.inputs[0].shape == shape else None
 
 
 @strategy("SELECT_V2", "a minimum, or products with the mask")
-def constant_mask(b: Builder, node: Node) -> Result:
+def constant_mask(b: Rewriter, node: Node) -> Result:
     mask, x, other = node.inputs
     if mask.data is None or (x.data is not None and other.data is not None):
         return None

@@ -2,21 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...fixedpoint.scales import Array
 from ...graph import Node, Tensor
+from ...graph.builder import Builder, Operands, Pads, Shape, around, replaced, swapped
 from .. import operands as on
 from ..definition import names
 
-MOST_JOINED = 10
-"""The inputs that TFLM's concatenation takes."""
-
 Result = Tensor | Sequence[Tensor] | None
-Pads = Sequence[Sequence[int]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +20,7 @@ class Strategy:
     ops: frozenset[str]
     description: str
     """What the operator becomes."""
-    emit: Callable[["Builder", Node], Result]
+    emit: Callable[["Rewriter", Node], Result]
     """Builds the node's results anew, or gives None if it does not apply."""
     last_resort: bool = False
     """It costs precision, so it is only for an operator that cannot stay as it is."""
@@ -35,123 +31,30 @@ STRATEGIES: list[Strategy] = []
 
 
 def strategy(ops: str | Collection[str], description: str, last_resort: bool = False) -> Callable[..., Any]:
-    def register(emit: Callable[["Builder", Node], Result]) -> Callable[["Builder", Node], Result]:
+    def register(emit: Callable[["Rewriter", Node], Result]) -> Callable[["Rewriter", Node], Result]:
         STRATEGIES.append(Strategy(names(ops), description, emit, last_resort))
         return emit
 
     return register
 
 
-def replaced(shape: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
-def around(shape: Sequence[int], first: int, last: int | None = None) -> tuple[int, int, int, int]:
-    """`(1, outer, middle, inner)`, where the axes from `first` to `last` make up the width."""
-    end = (first if last is None else last) + 1
-    return 1, math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
-
-
 def smallest_factor(number: int) -> int:
     return next((factor for factor in range(2, math.isqrt(number) + 1) if number % factor == 0), number)
 
 
-class Builder:
+class Rewriter(Builder):
+    """A builder for what replaces one node. It has that node's name, source line and format."""
+
     def __init__(self, original: Node) -> None:
+        super().__init__(original.name, original.source, like=original.output)
         self.original = original
-        self.nodes: list[Node] = []
 
-    def name(self, suffix: str) -> str:
-        return f"{self.original.name}/{suffix.lower()}"
-
-    def several(
-        self, op: str, inputs: Iterable[Any], shapes: Iterable[Sequence[int]], **attrs: Any
-    ) -> list[Tensor]:
-        outputs = [Tensor(self.name(op), tuple(shape), self.original.output.dtype) for shape in shapes]
-        self.nodes.append(Node(op, tuple(inputs), tuple(outputs), attrs, self.name(op), self.original.source))
-        return outputs
-
-    def op(self, op: str, inputs: Iterable[Any], shape: Sequence[int], **attrs: Any) -> Tensor:
-        return self.several(op, inputs, [shape], **attrs)[0]
-
-    def again(self, inputs: Iterable[Any], shape: Sequence[int], **changes: Any) -> Tensor:
+    def again(self, inputs: Operands, shape: Shape | None = None, **changes: Any) -> Tensor:
         """The original operator, on other operands."""
         return self.op(self.original.op, inputs, shape, **{**self.original.attrs, **changes})
 
-    def integers(self, values: Any) -> Tensor:
-        return Tensor.constant(self.name("indices"), values, np.int32)
-
-    def constant(self, values: Any) -> Tensor:
-        return Tensor.constant(self.name("constant"), values, np.float32)
-
-    def derived(self, function: Callable[[Array], Array], source: Tensor) -> Tensor:
-        return Tensor.derived(f"{source.name}/fitted", function, source)
-
-    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        shape = tuple(shape)
-        if x.shape == shape:
-            return x
-        if x.data is not None and x.dtype.kind == "f":
-            return self.derived(lambda values: values.reshape(shape), x)
-        if x.data is not None:
-            return Tensor.constant(x.name, x.data.reshape(shape))
-        y = Tensor(self.name("reshape"), shape, x.dtype)
-        self.nodes.append(Node("RESHAPE", (x, self.integers(shape)), (y,), {}, y.name, self.original.source))
-        return y
-
-    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
-        shape, moved = [x.shape[axis] for axis in order], [axis for axis in order if x.shape[axis] > 1]
-        if moved == sorted(moved):
-            return self.reshape(x, shape)
-        return self.op("TRANSPOSE", (x, self.integers(order)), shape)
-
-    def slice(self, x: Tensor, bounds: dict[int, tuple[int, int]]) -> Tensor:
-        """`bounds` has a start and a size for some axes."""
-        starts, sizes = zip(*(bounds.get(axis, (0, size)) for axis, size in enumerate(x.shape)), strict=True)
-        return (
-            x
-            if sizes == x.shape
-            else self.op("SLICE", (x, self.integers(starts), self.integers(sizes)), sizes)
-        )
-
-    def split(self, x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
-        if len(sizes) == 1:
-            return [x]
-        shapes = [replaced(x.shape, axis, size) for size in sizes]
-        return self.several(
-            "SPLIT_V", (x, self.integers(sizes), self.integers(axis)), shapes, num_splits=len(sizes)
-        )
-
-    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        if len(parts) > MOST_JOINED:
-            groups = [tuple(parts[i : i + MOST_JOINED]) for i in range(0, len(parts), MOST_JOINED)]
-            joined = {group: self.concat(group, axis) for group in dict.fromkeys(groups)}
-            return self.concat([joined[group] for group in groups], axis)
-        shape = replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-        return parts[0] if len(parts) == 1 else self.op("CONCATENATION", parts, shape, axis=axis)
-
-    def pad(self, x: Tensor, pads: Pads, value: float = 0.0) -> Tensor:
-        if not np.any(pads):
-            return x
-        shape = [size + sum(pad) for size, pad in zip(x.shape, pads, strict=True)]
-        if value:
-            return self.op("PADV2", (x, self.integers(pads), self.constant([value])), shape)
-        return self.op("PAD", (x, self.integers(pads)), shape)
-
     def pad_sides(self, x: Tensor, pads: Pads, value: float = 0.0) -> Tensor:
         return self.pad(x, [(0, 0), *pads, (0, 0)], value)
-
-    def gather(self, x: Tensor, axis: int, indices: Iterable[int]) -> Tensor:
-        indices = list(indices)
-        if indices == list(range(x.shape[axis])):
-            return x
-        return self.op(
-            "GATHER", (x, self.integers(indices)), replaced(x.shape, axis, len(indices)), axis=axis
-        )
-
-    def binary(self, op: str, a: Tensor, b: Tensor | float, **attrs: Any) -> Tensor:
-        b = b if isinstance(b, Tensor) else self.constant([b])
-        return self.op(op, (a, b), np.broadcast_shapes(a.shape, b.shape), **attrs)
 
     def window(self, op: str, inputs: Sequence[Any], **attrs: Any) -> Tensor:
         """A convolution or a pool. It has stride 1 and no padding unless `attrs` say otherwise."""
@@ -183,3 +86,20 @@ class Builder:
         rows = self.transpose(self.reshape(x, around(x.shape, axis)), (0, 1, 3, 2))
         y = self.transpose(self.dense(rows, matrix), (0, 1, 3, 2))
         return self.reshape(y, replaced(x.shape, axis, matrix.shape[0]))
+
+
+def apply(strategy: Strategy, node: Node) -> list[Node] | None:
+    """The nodes that a strategy puts in a node's place. They write the same output tensors."""
+    builder = Rewriter(node)
+    emitted = strategy.emit(builder, node)
+    if emitted is None:
+        return None
+    results = [emitted] if isinstance(emitted, Tensor) else emitted
+    renamed = {}
+    for result, output in zip(results, node.outputs, strict=True):
+        result = builder.reshape(result, output.shape)
+        if not any(result in new.outputs for new in builder.nodes):
+            result = builder.op("RESHAPE", (result, builder.integers(output.shape)), output.shape)
+        renamed[result] = output
+    *others, last = (swapped(new, renamed) for new in builder.nodes)
+    return [*others, dataclasses.replace(last, name=node.name)]

@@ -8,8 +8,9 @@ import numpy as np
 
 from ...fixedpoint.scales import Array, namespace
 from ...graph import Node, Tensor
+from ...graph.builder import Pads
 from .. import operands as on
-from .builder import Builder, Pads, Result, smallest_factor, strategy
+from .builder import Result, Rewriter, smallest_factor, strategy
 
 CONVOLUTIONS = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D"})
 WINDOWS = CONVOLUTIONS | on.POOLS
@@ -22,17 +23,17 @@ def is_plain(node: Node) -> bool:
     return node.op in on.POOLS or not on.all_constant([on.weights(node), on.bias(node)])
 
 
-def _grown(b: Builder, weights: Tensor, pads: Pads) -> Tensor:
+def _grown(b: Rewriter, weights: Tensor, pads: Pads) -> Tensor:
     return b.derived(lambda w: namespace(w).pad(w, ((0, 0), *map(tuple, pads), (0, 0))), weights)
 
 
-def _again(b: Builder, node: Node, x: Tensor, weights: Tensor | None = None, **changes: object) -> Tensor:
+def _again(b: Rewriter, node: Node, x: Tensor, weights: Tensor | None = None, **changes: object) -> Tensor:
     others = () if node.op in on.POOLS else (weights or on.weights(node), on.bias(node))
     return b.window(node.op, (x, *others), **{**node.attrs, **changes})
 
 
 @strategy(WINDOWS, "the same with another stride along a side that it visits once")
-def idle_stride(b: Builder, node: Node) -> Result:
+def idle_stride(b: Rewriter, node: Node) -> Result:
     stride, sizes = node.attrs["stride"], node.output.shape[1:3]
     for side in (0, 1):
         candidate = (stride[1 - side],) * 2 if sizes[1 - side] > 1 else (1, 1)
@@ -44,7 +45,7 @@ def idle_stride(b: Builder, node: Node) -> Result:
 
 
 @strategy("CONV_2D", "a stride-1 convolution over blocks of the input")
-def blocks_as_channels(b: Builder, node: Node) -> Result:
+def blocks_as_channels(b: Rewriter, node: Node) -> Result:
     """It keeps the number of products. Along one side the blocks cost only a reshape."""
     x, weights = node.inputs[:2]
     sides, (batch, *sizes, channels) = on.kernel(node), x.shape
@@ -72,7 +73,7 @@ def blocks_as_channels(b: Builder, node: Node) -> Result:
 
 
 @strategy(CONVOLUTIONS | {"MAX_POOL_2D"}, "explicit padding, then the same without")
-def explicit_padding(b: Builder, node: Node) -> Result:
+def explicit_padding(b: Rewriter, node: Node) -> Result:
     if not on.is_padded(node):
         return None
     x = b.pad_sides(node.inputs[0], on.padding(node), -np.inf if node.op == "MAX_POOL_2D" else 0)
@@ -80,7 +81,7 @@ def explicit_padding(b: Builder, node: Node) -> Result:
 
 
 @strategy(CONVOLUTIONS, "a larger kernel with zeros between its taps")
-def spread_kernel(b: Builder, node: Node) -> Result:
+def spread_kernel(b: Rewriter, node: Node) -> Result:
     if on.dilation(node) == (1, 1) or not is_plain(node):
         return None
     rows, columns = (
@@ -92,7 +93,7 @@ def spread_kernel(b: Builder, node: Node) -> Result:
     return _again(b, node, node.inputs[0], weights, dilation=(1, 1))
 
 
-def _with_kernel(b: Builder, node: Node, sides: Sequence[int]) -> Result:
+def _with_kernel(b: Rewriter, node: Node, sides: Sequence[int]) -> Result:
     """The same convolution, with its kernel filled up with zeros."""
     growth = [new - old for new, old in zip(sides, on.kernel(node), strict=True)]
     if not any(growth) or max(sides) > 16 or on.dilation(node) != (1, 1) or not is_plain(node):
@@ -110,17 +111,17 @@ def _with_kernel(b: Builder, node: Node, sides: Sequence[int]) -> Result:
 
 
 @strategy(CONVOLUTIONS, "a kernel with odd sides, filled up with zeros")
-def odd_kernel(b: Builder, node: Node) -> Result:
+def odd_kernel(b: Rewriter, node: Node) -> Result:
     return _with_kernel(b, node, [side | (side > 2) for side in on.kernel(node)])
 
 
 @strategy("DEPTHWISE_CONV_2D", "a square kernel, filled up with zeros")
-def square_kernel(b: Builder, node: Node) -> Result:
+def square_kernel(b: Rewriter, node: Node) -> Result:
     side = max(*on.kernel(node), 2)
     return _with_kernel(b, node, [side | (side > 2)] * 2)
 
 
-def _subsampled(b: Builder, node: Node, to_one: bool) -> Result:
+def _subsampled(b: Rewriter, node: Node, to_one: bool) -> Result:
     stride = node.attrs["stride"]
     steps = tuple(step if to_one else smallest_factor(step) for step in stride)
     first = tuple(step // later for step, later in zip(stride, steps, strict=True))
@@ -138,12 +139,12 @@ strategy(WINDOWS, "a smaller stride, then subsampling")(functools.partial(_subsa
 strategy(WINDOWS, "stride 1, then subsampling")(functools.partial(_subsampled, to_one=True))
 
 
-def _channels(b: Builder, constant: Tensor | None, start: int, count: int) -> Tensor | None:
+def _channels(b: Rewriter, constant: Tensor | None, start: int, count: int) -> Tensor | None:
     return constant and b.derived(lambda values: values[start : start + count], constant)
 
 
 @strategy("CONV_2D", "one convolution for each group, concatenated")
-def separate_groups(b: Builder, node: Node) -> Result:
+def separate_groups(b: Rewriter, node: Node) -> Result:
     x, weights = node.inputs[:2]
     groups = x.shape[3] // weights.shape[3]
     if not 1 < groups <= 32 or not is_plain(node):
@@ -157,7 +158,7 @@ def separate_groups(b: Builder, node: Node) -> Result:
 
 
 @strategy(CONVOLUTIONS, "an ordinary convolution with zeros between its groups")
-def one_group(b: Builder, node: Node) -> Result:
+def one_group(b: Rewriter, node: Node) -> Result:
     x, weights = node.inputs[:2]
     depthwise, channels, filters = node.op != "CONV_2D", x.shape[3], node.output.shape[3]
     groups = channels if depthwise else channels // weights.shape[3]
@@ -174,7 +175,7 @@ def one_group(b: Builder, node: Node) -> Result:
 
 
 @strategy(CONVOLUTIONS, "the sum of two convolutions, each with half of the kernel")
-def halve_kernel(b: Builder, node: Node) -> Result:
+def halve_kernel(b: Rewriter, node: Node) -> Result:
     sides, stride, dilation = on.kernel(node), node.attrs["stride"], on.dilation(node)
     reach = [(k - 1) * d + 1 for k, d in zip(sides, dilation, strict=True)]
     side = int(np.argmax(reach))
@@ -193,7 +194,7 @@ def halve_kernel(b: Builder, node: Node) -> Result:
 
 
 @strategy("TRANSPOSE_CONV", "a convolution with channels for each phase of the stride, then a shuffle")
-def sub_pixel(b: Builder, node: Node) -> Result:
+def sub_pixel(b: Rewriter, node: Node) -> Result:
     x, (down, across), sides = on.main_input(node), node.attrs["stride"], on.kernel(node)
     if not is_plain(node):
         return None
@@ -225,7 +226,7 @@ def sub_pixel(b: Builder, node: Node) -> Result:
 
 
 @strategy("FULLY_CONNECTED", "the same on a flat input")
-def flat_input(b: Builder, node: Node) -> Result:
+def flat_input(b: Rewriter, node: Node) -> Result:
     x, weights = node.inputs[:2]
     if x.size != weights.shape[1] or x.shape == (1, x.size):
         return None
@@ -233,7 +234,7 @@ def flat_input(b: Builder, node: Node) -> Result:
 
 
 @strategy("FULLY_CONNECTED", "a 1x1 convolution")
-def pointwise(b: Builder, node: Node) -> Result:
+def pointwise(b: Rewriter, node: Node) -> Result:
     x, weights = node.inputs[:2]
     if not is_plain(node):
         return None
@@ -247,7 +248,7 @@ def pointwise(b: Builder, node: Node) -> Result:
 
 
 @strategy("FULLY_CONNECTED", "the sum of dense layers, each on a part of the inputs")
-def split_inputs(b: Builder, node: Node) -> Result:
+def split_inputs(b: Rewriter, node: Node) -> Result:
     x, weights = node.inputs[:2]
     depth = weights.shape[1]
     if depth < 2**16 or not is_plain(node):
@@ -264,7 +265,7 @@ def split_inputs(b: Builder, node: Node) -> Result:
 
 
 @strategy("BATCH_MATMUL", "a dense layer, since one side is constant")
-def constant_side(b: Builder, node: Node) -> Result:
+def constant_side(b: Rewriter, node: Node) -> Result:
     left, right = node.inputs
     on_right = right.data is not None
     x, matrix = (left, right) if on_right else (right, left)
@@ -278,7 +279,7 @@ def constant_side(b: Builder, node: Node) -> Result:
 
 
 @strategy("BATCH_MATMUL", "the same with one batch axis")
-def one_batch_axis(b: Builder, node: Node) -> Result:
+def one_batch_axis(b: Rewriter, node: Node) -> Result:
     outer = node.output.shape[:-2]
     if len(outer) < 3 or any(math.prod(x.shape[:-2]) not in (1, math.prod(outer)) for x in node.inputs):
         return None

@@ -2,13 +2,15 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from ...fixedpoint.scales import namespace
 from ...graph import Node, Tensor
+from ...graph.builder import MOST_JOINED, around, replaced
 from .. import operands as on
-from .builder import MOST_JOINED, Builder, Result, around, replaced, strategy
+from .builder import Result, Rewriter, strategy
 
 MOST_PIECES = 64
 
@@ -23,7 +25,7 @@ def _gathered(node: Node) -> tuple[Tensor, int, list[int]] | None:
 
 
 @strategy("GATHER", "a strided slice, or copies side by side")
-def regular_gather(b: Builder, node: Node) -> Result:
+def regular_gather(b: Rewriter, node: Node) -> Result:
     if not (found := _gathered(node)):
         return None
     x, axis, indices = found
@@ -39,22 +41,29 @@ def regular_gather(b: Builder, node: Node) -> Result:
     return None
 
 
-@strategy("GATHER", "a concatenation of slices")
-def gather_by_slices(b: Builder, node: Node) -> Result:
-    if not (found := _gathered(node)):
-        return None
-    x, axis, indices = found
+def _runs(indices: Sequence[int]) -> list[tuple[int, int]]:
+    """The start and the length of each stretch of consecutive indices."""
     groups = itertools.groupby(enumerate(indices), lambda entry: entry[1] - entry[0])
-    runs = [(run[0][1], len(run)) for run in (list(group) for _, group in groups)]
-    if len(runs) > MOST_PIECES:
-        return None
-    x = b.reshape(x, around(x.shape, axis))
+    return [(run[0][1], len(run)) for run in (list(group) for _, group in groups)]
+
+
+def picked(b: Rewriter, x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
+    """What a gather gives, as slices side by side, in the shape that `around` gives."""
+    x, runs = b.reshape(x, around(x.shape, axis)), _runs(indices)
     pieces = {run: b.slice(x, {2: run}) for run in dict.fromkeys(runs)}
     return b.concat([pieces[run] for run in runs], 2)
 
 
+@strategy("GATHER", "a concatenation of slices")
+def gather_by_slices(b: Rewriter, node: Node) -> Result:
+    if not (found := _gathered(node)):
+        return None
+    x, axis, indices = found
+    return picked(b, x, axis, indices) if len(_runs(indices)) <= MOST_PIECES else None
+
+
 @strategy("GATHER", "a dense layer with weights of 0 and 1")
-def gather_by_dense(b: Builder, node: Node) -> Result:
+def gather_by_dense(b: Rewriter, node: Node) -> Result:
     if not (found := _gathered(node)):
         return None
     x, axis, indices = found
@@ -64,7 +73,7 @@ def gather_by_dense(b: Builder, node: Node) -> Result:
 
 
 @strategy("REVERSE_V2", "a gather in reverse order")
-def reverse(b: Builder, node: Node) -> Result:
+def reverse(b: Rewriter, node: Node) -> Result:
     y = node.inputs[0]
     for axis in on.reduced_axes(node):
         y = b.gather(y, axis, reversed(range(y.shape[axis])))
@@ -72,7 +81,7 @@ def reverse(b: Builder, node: Node) -> Result:
 
 
 @strategy("MIRROR_PAD", "a gather along each padded axis")
-def mirror(b: Builder, node: Node) -> Result:
+def mirror(b: Rewriter, node: Node) -> Result:
     y, mode = node.inputs[0], "symmetric" if node.attrs["mode"] in ("SYMMETRIC", 1) else "reflect"
     for axis, pads in enumerate(np.reshape(on.integers(node.inputs[1]), (-1, 2))):
         y = b.gather(y, axis, np.pad(np.arange(y.shape[axis]), pads, mode).tolist())  # type: ignore[call-overload]
@@ -80,7 +89,7 @@ def mirror(b: Builder, node: Node) -> Result:
 
 
 @strategy("STRIDED_SLICE", "a slice along one axis at a time")
-def slice_by_axis(b: Builder, node: Node) -> Result:
+def slice_by_axis(b: Rewriter, node: Node) -> Result:
     y, attrs = node.inputs[0], node.attrs
     if (
         on.all_constant(node.inputs[1:])
@@ -101,7 +110,7 @@ def slice_by_axis(b: Builder, node: Node) -> Result:
 
 
 @strategy("STRIDED_SLICE", "a 1x1 pool with that stride")
-def slice_by_pool(b: Builder, node: Node) -> Result:
+def slice_by_pool(b: Rewriter, node: Node) -> Result:
     x, masks = (
         node.inputs[0],
         [value for name, value in node.attrs.items() if name not in ("begin_mask", "end_mask")],
@@ -116,7 +125,7 @@ def slice_by_pool(b: Builder, node: Node) -> Result:
     return b.window("MAX_POOL_2D", [x], window=(1, 1), stride=tuple(steps[1:3]))
 
 
-def _along_each_axis(b: Builder, node: Node, split: bool) -> Result:
+def _along_each_axis(b: Rewriter, node: Node, split: bool) -> Result:
     y = node.inputs[0]
     if on.all_constant(node.inputs[1:]):
         return None
@@ -130,17 +139,17 @@ def _along_each_axis(b: Builder, node: Node, split: bool) -> Result:
 
 
 @strategy("SLICE", "a slice along one axis at a time")
-def slice_of_low_rank(b: Builder, node: Node) -> Result:
+def slice_of_low_rank(b: Rewriter, node: Node) -> Result:
     return _along_each_axis(b, node, split=False) if len(node.output.shape) > 4 else None
 
 
 @strategy("SLICE", "a split, of which one piece is kept")
-def slice_by_split(b: Builder, node: Node) -> Result:
+def slice_by_split(b: Rewriter, node: Node) -> Result:
     return _along_each_axis(b, node, split=True)
 
 
 @strategy("PAD PADV2", "padding in several steps")
-def pad_in_steps(b: Builder, node: Node) -> Result:
+def pad_in_steps(b: Rewriter, node: Node) -> Result:
     y, pads = node.inputs[0], np.reshape(on.integers(node.inputs[1]), (-1, 2))
     if pads.max() <= 7:
         return None
@@ -151,7 +160,7 @@ def pad_in_steps(b: Builder, node: Node) -> Result:
 
 
 @strategy("PAD PADV2", "a concatenation with constants")
-def pad_by_concatenation(b: Builder, node: Node) -> Result:
+def pad_by_concatenation(b: Rewriter, node: Node) -> Result:
     y, value = node.inputs[0], on.operand(node, 2) or b.constant(0)
     if value.data is None:
         return None
@@ -167,7 +176,7 @@ def pad_by_concatenation(b: Builder, node: Node) -> Result:
     return y
 
 
-def tiled(b: Builder, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+def tiled(b: Rewriter, x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`x`, repeated along each axis until it has `shape`."""
     y = b.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
     if y.data is not None:
@@ -179,18 +188,18 @@ def tiled(b: Builder, x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 @strategy("TILE BROADCAST_TO", "a concatenation of copies")
-def tile(b: Builder, node: Node) -> Result:
+def tile(b: Rewriter, node: Node) -> Result:
     return tiled(b, node.inputs[0], node.output.shape)
 
 
 @strategy("CONCATENATION", "concatenations of fewer inputs")
-def join_in_steps(b: Builder, node: Node) -> Result:
+def join_in_steps(b: Rewriter, node: Node) -> Result:
     many = len(node.inputs) > MOST_JOINED and node.attrs["activation"] == "NONE"
     return b.concat(node.inputs, node.attrs["axis"] % len(node.output.shape)) if many else None
 
 
 @strategy("CONCATENATION PACK", "a concatenation between reshapes")
-def reshaped_join(b: Builder, node: Node) -> Result:
+def reshaped_join(b: Rewriter, node: Node) -> Result:
     shape = node.output.shape
     view = around(shape, node.attrs["axis"] % len(shape))
     if node.op == "CONCATENATION" and (
@@ -201,7 +210,7 @@ def reshaped_join(b: Builder, node: Node) -> Result:
 
 
 @strategy("SPLIT SPLIT_V UNPACK", "a split between reshapes")
-def reshaped_split(b: Builder, node: Node) -> Result:
+def reshaped_split(b: Rewriter, node: Node) -> Result:
     x = on.main_input(node)
     axis = (
         node.attrs["axis"] if node.op == "UNPACK" else on.integers(node.inputs[2 * (node.op != "SPLIT")])[0]
@@ -227,7 +236,7 @@ def _merged(node: Node) -> tuple[list[int], list[int]]:
 
 
 @strategy("TRANSPOSE", "a transposition of fewer axes")
-def merge_axes(b: Builder, node: Node) -> Result:
+def merge_axes(b: Rewriter, node: Node) -> Result:
     sizes, order = _merged(node)
     extra = max(4 - len(sizes), 0)
     shape, order = (*[1] * extra, *sizes), [*range(extra), *(axis + extra for axis in order)]
@@ -237,7 +246,7 @@ def merge_axes(b: Builder, node: Node) -> Result:
 
 
 @strategy("TRANSPOSE", "transpositions that each move one axis")
-def move_axes(b: Builder, node: Node) -> Result:
+def move_axes(b: Rewriter, node: Node) -> Result:
     (sizes, order), y = _merged(node), node.inputs[0]
     if len(order) < 3 or order in ([0, 2, 1], [1, 0, 2], [0, 2, 1, 3]):
         return None
@@ -256,7 +265,7 @@ def move_axes(b: Builder, node: Node) -> Result:
 
 
 @strategy("TRANSPOSE", "a split and a concatenation")
-def transpose_by_pieces(b: Builder, node: Node) -> Result:
+def transpose_by_pieces(b: Rewriter, node: Node) -> Result:
     sizes, order = _merged(node)
     if order not in ([1, 0], [0, 2, 1], [1, 0, 2], [0, 2, 1, 3]):
         return None
@@ -271,7 +280,7 @@ def transpose_by_pieces(b: Builder, node: Node) -> Result:
 
 
 @strategy("DEPTH_TO_SPACE SPACE_TO_DEPTH", "a transposition between reshapes")
-def blocks(b: Builder, node: Node) -> Result:
+def blocks(b: Rewriter, node: Node) -> Result:
     x, size = node.inputs[0], node.attrs["block_size"]
     batch, height, width, depth = (x if node.op == "DEPTH_TO_SPACE" else node.output).shape
     middle = (width, size) if node.op == "DEPTH_TO_SPACE" else (size, width)

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from ...graph import Node
+from ...graph.builder import around
 from .. import operands as on
-from .builder import Builder, Result, around, smallest_factor, strategy
+from .builder import Result, Rewriter, smallest_factor, strategy
 
 REDUCTIONS = frozenset({"MEAN", "REDUCE_MAX", "REDUCE_MIN"})
 LONGEST_MEAN = 4096
@@ -25,7 +26,7 @@ def _coverage(node: Node) -> np.ndarray:
 
 
 @strategy("AVERAGE_POOL_2D", "explicit padding, a pool without, and a correction at the edges")
-def padded_average(b: Builder, node: Node) -> Result:
+def padded_average(b: Rewriter, node: Node) -> Result:
     if not on.is_padded(node):
         return None
     x = b.pad_sides(node.inputs[0], on.padding(node))
@@ -34,7 +35,7 @@ def padded_average(b: Builder, node: Node) -> Result:
 
 
 @strategy("AVERAGE_POOL_2D", "a depthwise convolution with equal weights")
-def average_by_convolution(b: Builder, node: Node) -> Result:
+def average_by_convolution(b: Rewriter, node: Node) -> Result:
     window = on.kernel(node)
     if on.is_padded(node) or math.prod(window) > 81:
         return None
@@ -43,7 +44,7 @@ def average_by_convolution(b: Builder, node: Node) -> Result:
 
 
 @strategy(on.POOLS, "two pools with smaller windows")
-def pool_twice(b: Builder, node: Node) -> Result:
+def pool_twice(b: Rewriter, node: Node) -> Result:
     window, sizes = on.kernel(node), node.output.shape[1:3]
     # Along a side that it visits once, any stride will do that leaves no room for a second window.
     sides = zip(window, sizes, node.inputs[0].shape[1:3], node.attrs["stride"], strict=True)
@@ -60,7 +61,7 @@ def pool_twice(b: Builder, node: Node) -> Result:
 
 
 @strategy("MAX_POOL_2D", "two overlapping pools with smaller windows")
-def overlapping_maxima(b: Builder, node: Node) -> Result:
+def overlapping_maxima(b: Rewriter, node: Node) -> Result:
     window = on.kernel(node)
     if on.is_padded(node) or max(window) < 4:
         return None
@@ -71,7 +72,7 @@ def overlapping_maxima(b: Builder, node: Node) -> Result:
 
 
 @strategy("AVERAGE_POOL_2D", "depthwise convolutions that halve the map")
-def average_by_halving(b: Builder, node: Node) -> Result:
+def average_by_halving(b: Rewriter, node: Node) -> Result:
     x = y = node.inputs[0]
     if on.kernel(node) != x.shape[1:3] or on.is_padded(node):
         return None
@@ -92,13 +93,13 @@ def _last_run(node: Node) -> tuple[int, int]:
 
 
 @strategy(REDUCTIONS, "the same with its axes kept, then a reshape")
-def keep_axes(b: Builder, node: Node) -> Result:
+def keep_axes(b: Rewriter, node: Node) -> Result:
     shape = [1 if axis in on.reduced_axes(node) else size for axis, size in enumerate(node.inputs[0].shape)]
     return None if node.attrs["keep_dims"] else b.again(node.inputs, shape, keep_dims=True)
 
 
 @strategy(REDUCTIONS, "the same between reshapes")
-def reshaped_reduction(b: Builder, node: Node) -> Result:
+def reshaped_reduction(b: Rewriter, node: Node) -> Result:
     x, axes = node.inputs[0], on.reduced_axes(node)
     first, last = _last_run(node)
     view = around(x.shape, first, last)
@@ -113,7 +114,7 @@ def reshaped_reduction(b: Builder, node: Node) -> Result:
 
 
 @strategy("MEAN", "a mean of means")
-def mean_of_means(b: Builder, node: Node) -> Result:
+def mean_of_means(b: Rewriter, node: Node) -> Result:
     x = node.inputs[0]
     if on.reduced_axes(node) != [2] or len(x.shape) != 4 or x.shape[0] != 1 or x.shape[2] <= LONGEST_MEAN:
         return None
@@ -130,7 +131,7 @@ def mean_of_means(b: Builder, node: Node) -> Result:
 
 
 @strategy("MEAN REDUCE_MAX", "a pool")
-def reduction_by_pool(b: Builder, node: Node) -> Result:
+def reduction_by_pool(b: Rewriter, node: Node) -> Result:
     x, axes = node.inputs[0], on.reduced_axes(node)
     if len(x.shape) == 3 and axes == [1]:
         x, axes = b.reshape(x, (x.shape[0], 1, *x.shape[1:])), [2]
@@ -141,7 +142,7 @@ def reduction_by_pool(b: Builder, node: Node) -> Result:
 
 
 @strategy("MEAN", "a dense layer with equal weights")
-def mean_by_dense(b: Builder, node: Node) -> Result:
+def mean_by_dense(b: Rewriter, node: Node) -> Result:
     x = node.inputs[0]
     if on.reduced_axes(node) != [len(x.shape) - 1]:
         return None
@@ -149,13 +150,13 @@ def mean_by_dense(b: Builder, node: Node) -> Result:
 
 
 @strategy("REDUCE_MIN", "the negated maximum of the negated values")
-def minimum_by_maximum(b: Builder, node: Node) -> Result:
+def minimum_by_maximum(b: Rewriter, node: Node) -> Result:
     x = b.binary("MUL", node.inputs[0], -1)
     return b.binary("MUL", b.op("REDUCE_MAX", (x, node.inputs[1]), node.output.shape, **node.attrs), -1)
 
 
 @strategy("SUM", "a dense layer with weights of 1")
-def sum_by_dense(b: Builder, node: Node) -> Result:
+def sum_by_dense(b: Rewriter, node: Node) -> Result:
     x = node.inputs[0]
     if on.reduced_axes(node) != [len(x.shape) - 1]:
         return None
@@ -163,13 +164,13 @@ def sum_by_dense(b: Builder, node: Node) -> Result:
 
 
 @strategy("SUM", "a mean times the count")
-def sum_by_mean(b: Builder, node: Node) -> Result:
+def sum_by_mean(b: Rewriter, node: Node) -> Result:
     mean = b.op("MEAN", node.inputs, node.output.shape, **node.attrs)
     return b.binary("MUL", mean, node.inputs[0].size / mean.size)
 
 
 @strategy("CUMSUM", "a dense layer with a triangle of ones")
-def cumulative_sum(b: Builder, node: Node) -> Result:
+def cumulative_sum(b: Rewriter, node: Node) -> Result:
     x, (axis,) = node.inputs[0], on.reduced_axes(node)
     if x.shape[axis] > 1024:
         return None

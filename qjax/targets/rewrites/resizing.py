@@ -4,7 +4,7 @@ import numpy as np
 
 from ...graph import Node
 from .. import operands as on
-from .builder import Builder, Result, strategy
+from .builder import Result, Rewriter, strategy
 
 NEAREST = "RESIZE_NEAREST_NEIGHBOR"
 
@@ -23,7 +23,7 @@ def _ratio(node: Node, axis: int) -> np.float32:
 
 
 @strategy(NEAREST, "several resizes by 2")
-def by_doubling(b: Builder, node: Node) -> Result:
+def by_doubling(b: Rewriter, node: Node) -> Result:
     factors, y = _factors(node), node.inputs[0]
     if not factors or factors[0] != factors[1] or factors[0] < 4 or factors[0].bit_count() != 1:
         return None
@@ -34,7 +34,7 @@ def by_doubling(b: Builder, node: Node) -> Result:
 
 
 @strategy(NEAREST, "a gather along each side")
-def by_gathering(b: Builder, node: Node) -> Result:
+def by_gathering(b: Rewriter, node: Node) -> Result:
     y = node.inputs[0]
     for axis in (2, 1):
         steps = np.arange(node.output.shape[axis], dtype=np.float32) + np.float32(
@@ -46,7 +46,7 @@ def by_gathering(b: Builder, node: Node) -> Result:
 
 
 @strategy("RESIZE_BILINEAR", "a nearest resize, then a depthwise convolution that blends")
-def by_blending(b: Builder, node: Node) -> Result:
+def by_blending(b: Rewriter, node: Node) -> Result:
     factors, shape = _factors(node), node.output.shape
     if not factors or max(factors) > 32:
         return None
@@ -63,7 +63,7 @@ def by_blending(b: Builder, node: Node) -> Result:
 
 
 @strategy("RESIZE_BILINEAR", "a dense layer along each side")
-def by_matrices(b: Builder, node: Node) -> Result:
+def by_matrices(b: Rewriter, node: Node) -> Result:
     y = node.inputs[0]
     for axis in (2, 1):
         old, new, offset = y.shape[axis], node.output.shape[axis], node.attrs["half_pixel_centers"] / 2
@@ -74,7 +74,7 @@ def by_matrices(b: Builder, node: Node) -> Result:
 
 
 @strategy(on.RESIZES, "the same with the batch among the channels")
-def batch_as_channels(b: Builder, node: Node) -> Result:
+def batch_as_channels(b: Rewriter, node: Node) -> Result:
     batch, height, width, depth = node.inputs[0].shape
     if batch == 1:
         return None
