@@ -3,11 +3,13 @@
 from .compilation import compile
 from .cost import Estimate, estimate
 from .emulation import Emulator, emulate
+from .ethos_u import CompiledFile
 from .loading import load
 from .page import report
 from .saving import save
 
 __all__ = [
+    "CompiledFile",
     "Emulator",
     "Estimate",
     "compile",

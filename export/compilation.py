@@ -1,93 +1,63 @@
 """Compiling a graph for a target: the file that a board loads."""
 
-import dataclasses
 import os
-from collections.abc import Mapping
+import sys
 from pathlib import Path
 from typing import Any
 
-from qjax import targets
 from qjax.errors import QjaxError
-from qjax.graph import Graph
-from qjax.targets.deviations import is_misread
+from qjax.targets.definition import COMMAND_STREAM
 
-from . import c_source, tflite, vela
+from . import budgets, c_source, outputs
+from .arguments import Model, TargetLike, as_graph, choose_target
 from .atomic import write_atomically
-from .loading import load
-from .npu_operator import is_compiled
+from .emulation import Emulator
+from .ethos_u import CompiledFile, build
+from .ethos_u.verdict import UNVERIFIED
 
-Model = Graph | str | os.PathLike[str]
-TargetLike = targets.Target | str | os.PathLike[str] | None
-
-_VELA_OPTIONS = (
-    "memory_mode",
-    "system_config",
-    "optimise",
-    "arena_cache_size",
-    "config",
-    "flags",
-    "time_limit",
-)
 _C_OPTIONS = ("name", "section", "test_inputs")
-_LARGEST_ARENA = 2**31 - 1
 
 
-def as_graph(model: Model, function: str) -> Graph:
-    if isinstance(model, str | os.PathLike):
-        return load(model)
-    if not isinstance(model, Graph):
-        way_out = ": call `net.freeze(params)` first" if hasattr(model, "freeze") else ""
-        raise QjaxError(f"{function} takes a Graph or a file's path, and got {type(model).__name__}{way_out}")
-    return model
-
-
-def choose_target(graph: Graph, target: TargetLike) -> targets.Target:
-    if target is None and graph.target is None:
-        raise QjaxError(f"this graph was not traced for a target, so name one: {', '.join(targets.TARGETS)}")
-    return targets.target(graph.target if target is None else target)
-
-
-def run_vela(
-    graph: Graph, target: targets.Target, options: Mapping[str, Any], steps: bool = False
-) -> vela.Compiled:
-    """Compiles for the target's board: in its memory mode, and within its SRAM if Vela can."""
-    for option in options:
-        if option not in _VELA_OPTIONS:
-            raise QjaxError(f"there is no option {option!r}; Vela's are {', '.join(_VELA_OPTIONS)}")
-    if target.accelerator is None:
-        raise QjaxError(f"Vela does not compile for {target}; it does for {', '.join(vela.ACCELERATORS)}")
-    if is_compiled(graph):
-        raise QjaxError("Vela has compiled this model already: use the model that it was compiled from")
-    graph.verify()
-    closed = {t: dataclasses.replace(t, shape_signature=None) for t in graph.tensors if is_misread(t)}
-    given = {option: value for option, value in options.items() if value is not None}
-    board: dict[str, Any] = {
-        "memory_mode": target.memory_mode,
-        "arena_cache_size": target.sram and min(target.sram, _LARGEST_ARENA),
-    }
-    return vela.compile_bytes(
-        tflite.write(graph.with_tensors(closed)), target.accelerator, steps=steps, **board | given
-    )
-
-
-def compile(graph: Model, path: str | os.PathLike[str], target: TargetLike = None, **options: Any) -> None:
-    """Write what Vela compiles from `graph`, the file that a board loads, as `.tflite` or `.cc`.
+def compile(
+    graph: Model, path: str | os.PathLike[str], target: TargetLike = None, verify: bool = True, **options: Any
+) -> CompiledFile:
+    """Write the file that a board loads, once the emulated NPU has run it against the graph.
 
     ```python
-    export.compile(graph, "model_vela.tflite", "ethos-u55-128", memory_mode="Sram_Only", optimise="Size")
+    compiled = export.compile(graph, "model_vela.tflite", "ethos-u55-128", optimise="Size")
+    assert compiled.verdict.status == "equal"
     ```
 
-    Vela's options are `memory_mode`, `system_config`, `optimise` ("Performance" or "Size"), `arena_cache_size`,
-    `config` (an `.ini` file), `flags` (more of its command line) and `time_limit` in seconds. A `.cc` file
-    also takes `name`, `section` and `test_inputs`, as in `save`.
+    What Vela compiles wrongly is given to it in another form, with the same integers. If none helps, nothing is
+    written. The verdict and the repairs are printed to `sys.stderr`.
+
+    Args:
+        graph: A graph, or the path of a model.
+        path: A `.tflite` or a `.cc` file.
+        target: A target or its name. By default the one that the graph was traced for.
+        verify: If False, write what Vela makes of the graph as it is, right or wrong.
+        options: Vela's are `memory_mode`, `system_config`, `optimise` ("Performance" or "Size"),
+            `arena_cache_size`, `config` (an `.ini` file), `flags` (more of its command line) and `time_limit`
+            in seconds. A `.cc` file also takes `name`, `section` and `test_inputs`, as in `save`.
     """
-    graph = as_graph(graph, "compile")
+    source, graph = graph, as_graph(graph, "compile")
+    chosen = choose_target(graph, target)
+    outputs.protect(path, [source, target, options.get("config"), chosen.board.config])
     suffix = Path(path).suffix.lower()
     if suffix not in (".tflite", ".cc"):
         raise QjaxError(f"cannot write {path}: the suffix of a compiled model must be .tflite or .cc")
     c_options = {name: options.pop(name) for name in _C_OPTIONS if name in options and suffix == ".cc"}
-    compiled = run_vela(graph, choose_target(graph, target), options)
+    compiled = build(graph, chosen, options, verify=verify)
+    if compiled.verdict.faults:
+        raise QjaxError(f"nothing is written, since the file for {chosen} {compiled.verdict}")
+    budgets.require_fit(compiled.footprint, chosen)
     if suffix == ".cc":
-        c_source.save(graph, compiled.model, path, **c_options)
+        # A board's self-test must expect what the NPU gives, also where that is a step from the graph.
+        runs = compiled.verdict.status != UNVERIFIED if verify else chosen.emulation == COMMAND_STREAM
+        needed = c_options.get("test_inputs") is not None
+        runner = Emulator(graph, chosen, compiled) if runs and needed else None
+        c_source.save(graph, compiled.model, path, runner=runner, **c_options)
     else:
         write_atomically(path, compiled.model)
+    print(compiled, file=sys.stderr)
+    return compiled

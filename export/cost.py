@@ -6,10 +6,14 @@ from typing import Any
 
 from qjax.graph import Graph, Node
 from qjax.graph.state import STRUCTURAL, callees
+from qjax.targets.budgets import Footprint
 from qjax.text import printable
 
 from . import vela
-from .compilation import TargetLike, as_graph, choose_target, run_vela
+from .arguments import TargetLike, as_graph, choose_target
+from .ethos_u import CompiledFile, Verdict, build
+from .ethos_u.building import run_vela
+from .ethos_u.revision import Revision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +47,23 @@ class Estimate:
     cycles: int
     macs: int
     sram: int
+    """All that the firmware must reserve there, as is `dram`."""
     flash: int
+    """The weights, as Vela counts them."""
     dram: int
-    """Where the system configuration has DRAM, Vela counts the weights and the arena here."""
     file_size: int
     """The whole compiled file, which is what a board has to store."""
     layers: tuple[LayerCost, ...]
+    compiled: CompiledFile = dataclasses.field(compare=False)
+    """The file that all this describes."""
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.compiled.footprint
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.compiled.verdict
 
     @property
     def seconds(self) -> float:
@@ -62,8 +77,14 @@ class Estimate:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, in types that JSON has."""
-        layers = [dataclasses.asdict(layer) for layer in self.layers]
-        return {**dataclasses.asdict(self), "layers": layers, "peak": [layer.index for layer in self.peak]}
+        fields = {name: value for name, value in vars(self).items() if name != "compiled"}
+        return {
+            **fields,
+            "layers": [dataclasses.asdict(layer) for layer in self.layers],
+            "peak": [layer.index for layer in self.peak],
+            "footprint": self.footprint.to_dict(),
+            **self.compiled.to_dict(),
+        }
 
     def __str__(self) -> str:
         peak = self.peak
@@ -73,6 +94,8 @@ class Estimate:
             f"  SRAM    {self.sram / 1024:,.1f} KiB",
             *([f"  DRAM    {self.dram / 1024:,.1f} KiB"] if self.dram else []),
             f"  flash   {self.flash / 1024:,.1f} KiB (the compiled file has {self.file_size / 1024:,.1f} KiB)",
+            f"  {self.footprint}",
+            self.compiled.findings,
             "",
             f"{'cycles':>12} {'SRAM':>11}  {'flash':>10}  layer (* at the SRAM peak)",
         ]
@@ -87,7 +110,9 @@ class Estimate:
     __repr__ = __str__
 
 
-def estimate(model: Any, target: TargetLike = None, *, params: Any = None, **options: Any) -> Estimate:
+def estimate(
+    model: Any, target: TargetLike = None, *, params: Any = None, verify: bool = True, **options: Any
+) -> Estimate:
     """Vela's estimates of cycles, SRAM and flash, for each layer and in total.
 
     ```python
@@ -96,7 +121,8 @@ def estimate(model: Any, target: TargetLike = None, *, params: Any = None, **opt
     ```
 
     `model` is a graph, a file's path or a traced net. A net is frozen with `params`; without them its weights
-    are taken as they stand, with placeholders for the scales. `options` are those of `compile`.
+    are taken as they stand, with placeholders for the scales. `verify` and `options` are those of `compile`,
+    and the estimates are for the file that it would write.
     """
     if hasattr(model, "freeze"):
         target = model.target if target is None else target
@@ -106,11 +132,12 @@ def estimate(model: Any, target: TargetLike = None, *, params: Any = None, **opt
             model = model.freeze(model.params if params is None else params)
     graph = as_graph(model, "estimate")
     chosen = choose_target(graph, target)
-    compiled = run_vela(graph, chosen, options, steps=not graph.subgraphs)
-    alone = _without_subgraphs(graph)
-    # Vela reports the layers of only the subgraph that it compiles last.
-    steps = run_vela(alone, chosen, options, steps=True).steps if graph.subgraphs else compiled.steps
-    summary = compiled.summary
+    compiled = build(graph, chosen, options, verify=verify, steps=not graph.subgraphs)
+    revision, binary = compiled.revision, compiled.binary
+    summary = binary.compiled.summary
+    if graph.subgraphs:
+        # Vela reports the layers of only the subgraph that it compiles last.
+        binary = run_vela(_without_subgraphs(binary.graph), chosen, revision.options, steps=True)
     return Estimate(
         target=chosen.name,
         system_config=summary.system_config,
@@ -118,11 +145,12 @@ def estimate(model: Any, target: TargetLike = None, *, params: Any = None, **opt
         clock_hz=summary.clock_hz,
         cycles=summary.cycles,
         macs=summary.macs,
-        sram=summary.sram,
+        sram=compiled.footprint.sram,
         flash=summary.flash,
-        dram=summary.dram,
+        dram=compiled.footprint.dram,
         file_size=len(compiled.model),
-        layers=_layers(graph, steps),
+        layers=_layers(revision, binary.compiled.steps),
+        compiled=compiled,
     )
 
 
@@ -138,9 +166,12 @@ def _without_subgraphs(graph: Graph) -> Graph:
     return graph.replace(nodes=nodes, subgraphs=())
 
 
-def _layers(graph: Graph, steps: tuple[vela.Step, ...]) -> tuple[LayerCost, ...]:
-    producers = {tensor.name: index for index, node in enumerate(graph.nodes) for tensor in node.outputs}
-    positions = [index for index, node in enumerate(graph.nodes) if node.op != "CALL_ONCE"]
+def _layers(revision: Revision, steps: tuple[vela.Step, ...]) -> tuple[LayerCost, ...]:
+    """What repairs a layer counts towards it."""
+    graph = revision.original
+    given = [(index, new) for index, node in enumerate(graph.nodes) for new in revision.nodes_for(node)]
+    producers = {tensor.name: index for index, node in given for tensor in node.outputs}
+    positions = [index for index, node in given if node.op != "CALL_ONCE"]
     by_node = defaultdict(list)
     index = 0
     for step in steps:

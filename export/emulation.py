@@ -1,6 +1,5 @@
 """A model on an emulated NPU."""
 
-import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,37 +10,22 @@ import numpy as np
 from qjax import targets
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph import Graph, Tensor, execute
+from qjax.targets.compiled import ETHOS_U
 from qjax.targets.definition import BY_OPERATOR, COMMAND_STREAM
 from qjax.text import printable
 
-from . import tflite
-from .compilation import Model, TargetLike, as_graph, choose_target, run_vela
-from .npu_operator import ETHOS_U, is_compiled, with_reshapes
-from .schedule import Schedule, State
+from .arguments import Model, TargetLike, as_graph, choose_target
+from .ethos_u import CompiledFile, Difference, Verdict, build, is_compiled
+from .ethos_u.building import run_vela
+from .ethos_u.operator import with_reshapes
+from .ethos_u.reference import computed_tensors
+from .ethos_u.schedule import Schedule, State
+from .ethos_u.verdict import UNVERIFIED
+from .ethos_u.verification import difference
 
 _MEMORY_AT_ONCE = 1 << 27
 """Bytes. A larger batch runs in groups."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Difference:
-    """The first tensor on which the emulated NPU and the graph disagree."""
-
-    tensor: str
-    op: str
-    name: str
-    """The layer that computes it."""
-    source: str | None
-    count: int
-    """Of the `size` values of the whole batch."""
-    size: int
-    largest: float
-    """In steps of the tensor's integers."""
-
-    def __str__(self) -> str:
-        place = "  ".join(part for part in (self.source, self.name, self.op) if part)
-        found = f"{self.count:,} of {self.size:,} values differ, by up to {self.largest:g}"
-        return printable(f"{place}: the first tensor to differ is {self.tensor}; {found}")
+_NO_GRAPH = "a compiled file holds no graph to compare with: use the model it was compiled from"
 
 
 class Emulator:
@@ -56,36 +40,44 @@ class Emulator:
     outputs: tuple[Tensor, ...]
     cpu_operators: tuple[str, ...]
     """The operators that stay on the CPU."""
+    verdict: Verdict
+    """Whether the emulated file gives the graph's integers, as `compile` would say it."""
+    comparable: bool
+    """Whether `compare` has both a graph and a command stream. Otherwise it would compare qjax with itself."""
 
-    def __init__(self, graph: Graph, target: targets.Target | None, options: Mapping[str, Any]) -> None:
-        self._graph, self._target, self._options = graph, target, options
+    def __init__(
+        self, graph: Graph, target: targets.Target | None, compiled: CompiledFile | None = None
+    ) -> None:
+        """It runs `compiled`; or else `graph` by operator; or, without a target, a graph that Vela compiled."""
+        self._graph, self._compiled = graph, compiled
         self.inputs, self.outputs = graph.inputs, graph.outputs
-        if target is None or target.emulation == COMMAND_STREAM:
-            compiled = graph if target is None else _compiled(graph, target, options)
-            self._schedule = Schedule(with_reshapes(compiled))
-            programs = [operator.program for operator in self._schedule.npu_operators]
-            self.kind, self.target = (
-                COMMAND_STREAM,
-                programs[0].accelerator if target is None else target.name,
-            )
-            self.assumptions = tuple(dict.fromkeys(each for p in programs for each in p.assumptions))
-            self.cpu_operators = tuple(node.op for node in compiled.nodes if node.op != ETHOS_U)
-        else:
+        if target and not compiled:
             parts = targets.partition(graph, target)
             self._schedule = Schedule(graph, [part.nodes for part in parts])
             self.kind, self.target = BY_OPERATOR, target.name
             runtime = "LiteRT's reference kernels" if graph.arithmetic == "litert" else "TFLM"
             self.assumptions = (f"every operator gives the integers of {runtime}",)
-            self.cpu_operators = tuple(
-                node.op for part in parts if part.device == "cpu" for node in part.nodes
+            on_cpu = [node for part in parts if part.device == "cpu" for node in part.nodes]
+            self.verdict = Verdict(
+                UNVERIFIED, "qjax's own operators run, so qjax would be compared with itself"
             )
+        else:
+            self._schedule = compiled.binary.schedule if compiled else Schedule(with_reshapes(graph))
+            self.kind, self.assumptions = COMMAND_STREAM, self._schedule.assumptions
+            self.target = target.name if target else self._schedule.npu_operators[0].program.accelerator
+            on_cpu = [n for n in (compiled.binary.loaded if compiled else graph).nodes if n.op != ETHOS_U]
+            self.verdict = compiled.verdict if compiled else Verdict(UNVERIFIED, _NO_GRAPH)
+        self.cpu_operators = tuple(node.op for node in on_cpu)
+        self.comparable = bool(compiled and self._schedule.npu_operators)
 
     def __repr__(self) -> str:
         how = {COMMAND_STREAM: "Vela's command stream is executed"}.get(self.kind, "emulated by operator")
         lines = [f"{self.target}: {how}"]
         if self.cpu_operators:
             lines.append(f"on the CPU: {printable(', '.join(dict.fromkeys(self.cpu_operators)))}")
-        return "\n  ".join([*lines, *(f"assumed: {each}" for each in self.assumptions)])
+        lines += [f"assumed: {each}" for each in self.assumptions]
+        lines += (self._compiled.findings if self._compiled else str(self.verdict)).splitlines()
+        return "\n  ".join(lines)
 
     def __call__(self, *inputs: Any) -> Any:
         """One array for one output, else a tuple. A streaming model starts from its initial state."""
@@ -93,7 +85,7 @@ class Emulator:
 
     def init_state(self, batch_size: int = 1) -> State:
         """What a streaming model remembers before its first frame, with one row for each stream."""
-        return jax.device_get(self._schedule.graph.init_state(batch_size))
+        return self._schedule.initial_state(batch_size)
 
     def step(self, state: Mapping[str, Any], *inputs: Any) -> tuple[State, Any]:
         """The state after one frame, and the outputs. A state of one row serves a batch of any size."""
@@ -129,40 +121,42 @@ class Emulator:
     def compare(self, *inputs: Any) -> Difference | None:
         """None if the outputs are the graph's, and otherwise the first tensor that differs.
 
-        To find that, the model is compiled once more with all its tensors as outputs.
+        To find that, the model is compiled once more with all its tensors as outputs. It raises a `QjaxError`
+        unless the emulator is `comparable`.
         """
-        graph = self._graph
-        if self._target is None:
-            raise QjaxError(
-                "a compiled file holds no graph to compare with: use the model it was compiled from"
-            )
+        graph, compiled = self._graph, self._compiled
+        if compiled is None or not self.comparable:
+            raise QjaxError(f"the outputs {self.verdict}")
         at_outputs = _first_difference(graph, self(*inputs), graph(*inputs))
         if at_outputs is None:
             return None
-        computed = [
-            t for node in graph.nodes for t in node.outputs if t.scale is not None or t in graph.outputs
-        ]
-        computed = [tensor for tensor in computed if tensor not in graph.variables]
+        computed = [t for t in computed_tensors(graph) if t.scale is not None or t in graph.outputs]
         exposed = graph.replace(outputs=computed, signatures=())
+        revised = compiled.revision.graph().replace(outputs=computed, signatures=())
         try:
-            emulator = Emulator(exposed, self._target, self._options)
+            emulator = Emulator(run_vela(revised, compiled.target, compiled.revision.options).loaded, None)
         except QjaxError:  # with so many outputs it may no longer fit
             return at_outputs
         return _first_difference(exposed, emulator(*inputs), exposed(*inputs)) or at_outputs
 
 
-def emulate(path_or_graph: Model, target: TargetLike = None, **options: Any) -> Emulator:
+def emulate(path_or_graph: Model, target: TargetLike = None, verify: bool = True, **options: Any) -> Emulator:
     """The model on an emulated NPU, to be called like a graph.
 
     ```python
     npu = export.emulate("model.tflite", "ethos-u55-128")
     assert (npu(xq) == graph(xq)).all()
-    print(npu)  # which kind of emulation it is, and what it assumes
+    print(npu)  # which kind of emulation it is, what it assumes, and the verdict
     ```
 
-    For an Ethos-U55 or U65, Vela compiles the model and its command stream is executed. `options` are Vela's, as
-    in `compile`. A file that Vela has compiled runs as it is, and needs no target. Other NPUs are emulated by
-    operator, over the target's partition.
+    For an Ethos-U55 or U65 it executes the command stream of the file that `compile` would write. Other NPUs
+    are emulated by operator, over the target's partition.
+
+    Args:
+        path_or_graph: A graph or a model's path. A file that Vela has compiled runs as it is.
+        target: By default the one that the graph was traced or compiled for.
+        verify: As in `compile`.
+        options: Vela's, as in `compile`.
     """
     graph = as_graph(path_or_graph, "emulate")
     given = ", ".join(option for option, value in options.items() if value is not None)
@@ -170,27 +164,26 @@ def emulate(path_or_graph: Model, target: TargetLike = None, **options: Any) -> 
         if given:
             raise QjaxError(f"Vela has compiled this model already, so {given} can have no effect")
         wanted = None if target is None else targets.target(target)
-        emulator = Emulator(graph, None, {})
+        emulator = Emulator(graph, None)
         if wanted is not None and wanted.accelerator != emulator.target:
-            message = (
-                f"the model was compiled for {emulator.target} and runs as that; {wanted} would refuse it"
+            raise QjaxError(
+                f"the model was compiled for {emulator.target}, and {wanted} would refuse it: compile its "
+                f"source for {wanted}, or name no target to run it as {emulator.target}"
             )
-            warnings.warn(message, QjaxWarning, stacklevel=2)
         return emulator
     chosen = choose_target(graph, target)
     if chosen.emulation is None:
         raise QjaxError(f"{chosen} has no NPU to emulate: call the graph itself, or name an NPU")
-    if given and chosen.emulation != COMMAND_STREAM:
-        raise QjaxError(f"{chosen} is emulated by operator, without Vela, so {given} can have no effect")
-    return Emulator(graph, chosen, options)
-
-
-def _compiled(graph: Graph, target: targets.Target, options: Mapping[str, Any]) -> Graph:
-    compiled = tflite.read(run_vela(graph, target, options).model, graph.arithmetic)
-    for ours, theirs in ((graph.inputs, compiled.inputs), (graph.outputs, compiled.outputs)):
-        if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
-            raise QjaxError(f"Vela changed the model's inputs or outputs from {list(ours)} to {list(theirs)}")
-    return compiled
+    if chosen.emulation != COMMAND_STREAM:
+        if given:
+            raise QjaxError(f"{chosen} is emulated by operator, without Vela, so {given} can have no effect")
+        return Emulator(graph, chosen)
+    compiled = build(graph, chosen, options, verify=verify)
+    if compiled.verdict.faults:
+        warnings.warn(
+            f"`compile` would refuse this file, which {compiled.verdict}", QjaxWarning, stacklevel=2
+        )
+    return Emulator(graph, chosen, compiled)
 
 
 def _joined(samples: np.ndarray) -> np.ndarray:
@@ -199,12 +192,5 @@ def _joined(samples: np.ndarray) -> np.ndarray:
 
 
 def _first_difference(graph: Graph, emulated: Any, expected: Any) -> Difference | None:
-    for tensor, ours, theirs in zip(graph.outputs, *map(jax.tree.leaves, (emulated, expected)), strict=True):
-        ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
-        differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-        if differs.any():
-            node, largest = graph.producers[tensor], float(np.abs(ours[differs] - theirs[differs]).max())
-            return Difference(
-                tensor.name, node.op, node.name, node.source, int(differs.sum()), ours.size, largest
-            )
-    return None
+    pairs = zip(graph.outputs, *map(jax.tree.leaves, (emulated, expected)), strict=True)
+    return next(filter(None, (difference(graph, *pair) for pair in pairs)), None)

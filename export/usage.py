@@ -5,7 +5,7 @@ from qjax.targets import Target
 from qjax.targets.budgets import Usage
 from qjax.targets.compiled import compiled_for
 
-from . import compilation, cost, tflite
+from . import cost, tflite
 from .footprint import footprint_of_vendors_file
 
 
@@ -16,4 +16,4 @@ def memory_usage(graph: Graph, target: Target) -> Usage:
         return Usage(footprint_of_vendors_file(tflite.write(graph), accelerator, target.board))
     estimate = cost.estimate(graph, target)
     largest = sorted((layer for layer in estimate.layers if layer.flash), key=lambda layer: -layer.flash)
-    return Usage(compilation.run_vela(graph, target, {}).footprint, estimate.peak, largest)
+    return Usage(estimate.footprint, estimate.peak, largest)

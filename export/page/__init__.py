@@ -11,8 +11,8 @@ from qjax.errors import QjaxError
 from qjax.graph import Graph
 from qjax.net import Net, from_graph
 
+from ..arguments import TargetLike, as_graph
 from ..atomic import write_atomically
-from ..compilation import TargetLike, as_graph
 from ..cost import estimate
 
 _EXPLANATION = (

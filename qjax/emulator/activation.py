@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qjax.emulator.memory import SHRAM, FeatureMap, Shadow, immediate
-from qjax.emulator.stream import Registers, StreamError
+from qjax.emulator.stream import NotEmulated, Registers, StreamError
 
 _TANH, _SIGMOID, _FIRST_TABLE = 3, 4, 16
 _TABLE_MEMORY, _TABLE_SLOT = 2048, 256
@@ -72,7 +72,7 @@ def decode_activation(registers: Registers, ofm: FeatureMap, shadow: Shadow) -> 
         table = _read_table(function - _FIRST_TABLE, dtype, ofm.dtype, shadow)
         return Activation(ofm.zero_point, low, high, table[low - limits.min : high + 1 - limits.min])
     if function and dtype != np.int16:
-        raise StreamError(
+        raise NotEmulated(
             f"the built-in tanh and sigmoid are emulated for int16 only, and the OFM is {dtype}"
         )
     return Activation(ofm.zero_point, low, high, built_in={_TANH: "tanh", _SIGMOID: "sigmoid"}.get(function))

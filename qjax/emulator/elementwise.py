@@ -37,6 +37,9 @@ class Elementwise:
     scale: Scale
     assumption = None
 
+    def __str__(self) -> str:
+        return f"{self.mode.name} of {' and '.join(str(operand.source) for operand in self.operands)}"
+
     @property
     def inputs(self) -> list[FeatureMap]:
         return [operand.source for operand in self.operands if isinstance(operand.source, FeatureMap)]

@@ -73,6 +73,9 @@ class FeatureMap:
     zero_point: int
     pieces: tuple[tuple[tuple[slice, ...], Span], ...]
 
+    def __str__(self) -> str:
+        return f"{self.dtype} {'x'.join(map(str, self.shape))}"
+
     @property
     def spans(self) -> list[Span]:
         return [span for _, span in self.pieces]

@@ -1,7 +1,7 @@
 """Decodes a command stream once, into steps that then run on any number of samples."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +9,14 @@ import numpy as np
 from qjax.emulator.activation import Activation, decode_activation
 from qjax.emulator.elementwise import Elementwise, decode_elementwise
 from qjax.emulator.memory import CONSTANTS, SHRAM, FeatureMap, Memory, Shadow, Span, feature_map
-from qjax.emulator.stream import Registers, StreamError, operations, read_payload
+from qjax.emulator.stream import NotEmulated, Registers, StreamError, operations, read_payload
 from qjax.emulator.windows import Convolution, Kernels, Pool, decode_convolution, decode_pool
 
 MAX_REGION_SIZE = 1 << 28
 _ELEMENTS_IN_CACHE = 1 << 16
+
+Observer = Callable[[np.ndarray], None]
+"""Is shown what each operation writes, with one row for each sample."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class _Operation:
     compute: Convolution | Pool | Elementwise
     activation: Activation
     ofm: FeatureMap
+
+    def __str__(self) -> str:
+        return f"{self.compute} to {self.ofm}"
 
     def run(self, memory: Memory, samples: int) -> None:
         elements = max(math.prod(each.shape) for each in (self.ofm, *self.compute.inputs))
@@ -53,7 +59,12 @@ class Program:
     _constants: np.ndarray
     _steps: tuple[_Operation | _Transfer, ...]
 
-    def run(self, memory: Memory) -> None:
+    @property
+    def operations(self) -> list[str]:
+        """What the registers ask for, as one line for each operation."""
+        return [str(step) for step in self._steps if isinstance(step, _Operation)]
+
+    def run(self, memory: Memory, observe: Observer | None = None) -> None:
         """Runs in place. `memory` has a contiguous uint8 array of samples x bytes for each region in `sizes`."""
         samples = len(next(iter(memory.values())))
         for region, size in self.sizes.items():
@@ -68,6 +79,9 @@ class Program:
         if samples:
             for step in self._steps:
                 step.run({**memory, CONSTANTS: self._constants}, samples)
+                if observe and isinstance(step, _Operation):
+                    for span in step.ofm.spans:
+                        observe(span.view(memory))
 
 
 def decode(
@@ -82,7 +96,7 @@ def decode(
     """
     for region, size in sizes.items():
         if not (0 < region < 8 and 0 <= size <= MAX_REGION_SIZE):
-            raise StreamError(
+            raise NotEmulated(
                 f"region {region} of {size} bytes is beyond the limit of {MAX_REGION_SIZE} bytes"
             )
     stream = read_payload(payload)
@@ -99,7 +113,7 @@ def decode(
                 shadow.needed.add(number)
             # The others wait or signal, which changes nothing where operations run one after another.
         except StreamError as error:
-            raise StreamError(f"{name} at byte {offset} of the command stream: {error}") from None
+            raise type(error)(f"{name} at byte {offset} of the command stream: {error}") from None
     for region, address, size in [(r, 0, size) for r, size in sizes.items()] if results is None else results:
         span = Span(region, address, (size,))
         span.check("a result", shadow.sizes)

@@ -11,6 +11,10 @@ class StreamError(QjaxError):
     """A command stream is damaged, or asks for what the NPU cannot do."""
 
 
+class NotEmulated(StreamError):
+    """A command stream may be right, but is beyond what the emulator runs."""
+
+
 @dataclass(frozen=True)
 class Npu:
     """What differs between configurations, as far as a stream's meaning goes."""
@@ -88,7 +92,7 @@ def _identify(configuration: bytes) -> Npu:
     word = int.from_bytes(configuration, "little")
     product, log_macs = word >> 28, word & 15
     if product == 2:
-        raise StreamError(
+        raise NotEmulated(
             f"this command stream is for ethos-u85-{1 << log_macs}, and only Ethos-U55 and U65 streams can be "
             "executed; emulate the model from before it was compiled, which runs by operator"
         )

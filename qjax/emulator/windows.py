@@ -7,7 +7,7 @@ import numpy as np
 
 from qjax.emulator.memory import MAX_ELEMENTS, FeatureMap, Memory, Shadow, feature_map
 from qjax.emulator.scaling import Scale, rounding_of
-from qjax.emulator.stream import Registers, StreamError
+from qjax.emulator.stream import NotEmulated, Registers, StreamError
 from qjax.emulator.weights import Traversal, decode_kernel, decode_scales
 
 _NEAREST, _ZEROS = 1, 2
@@ -32,6 +32,14 @@ class Window:
     @property
     def taps(self) -> tuple[int, int]:
         return -(-self.extent[0] // self.dilation[0]), -(-self.extent[1] // self.dilation[1])
+
+    def __str__(self) -> str:
+        after = (p - i - b for p, i, b in zip(self.padded, self.inside, self.before, strict=True))
+        padding = ",".join(map(str, (*self.before, *after)))
+        return (
+            f"{self.ifm} (kernel {self.extent[0]}x{self.extent[1]}, "
+            f"stride {self.stride[0]}x{self.stride[1]}, padded {padding})"
+        )
 
     def read(self, memory: Memory, dtype: type, padding: int = 0) -> np.ndarray:
         values = self.ifm.read(memory, dtype)
@@ -89,7 +97,7 @@ def _decode_window(registers: Registers, ofm: FeatureMap, depth: int, shadow: Sh
     )
     products = math.prod(ofm.shape[:2]) * math.prod(extent) * depth
     if math.prod(padded) * depth > MAX_ELEMENTS or products > _MAX_PRODUCTS:
-        raise StreamError(
+        raise NotEmulated(
             f"a kernel of {extent[0]}x{extent[1]} on {padded[0]}x{padded[1]}x{depth} is too large"
         )
     upscale = registers.choice("IFM_UPSCALE", 0, 2, options=3)
@@ -129,6 +137,9 @@ class Convolution:
     bias: np.ndarray | int
     scale: Scale
     assumption = None
+
+    def __str__(self) -> str:
+        return f"{'DEPTHWISE' if self.depthwise else 'CONV'} of {self.window}"
 
     @property
     def inputs(self) -> list[FeatureMap]:
@@ -209,6 +220,9 @@ class Pool:
     channels: int
     bias: np.ndarray | int = 0
     scale: Scale | None = None
+
+    def __str__(self) -> str:
+        return f"{('MAX', 'AVERAGE', 'SUM')[self.mode]} POOL of {self.window}"
 
     @property
     def inputs(self) -> list[FeatureMap]:

@@ -8,8 +8,10 @@ import math
 import numpy as np
 
 from ..graph import Node, Tensor
+from ..ops.layout import nearest_sources
 from . import operands as on
 from .definition import rule
+from .report import Finding
 from .roundings import (
     RARELY,
     is_scaled,
@@ -222,6 +224,30 @@ def changed_format(node: Node) -> str | None:
     return None
 
 
+@rule(
+    "differs.nearest",
+    "RESIZE_NEAREST_NEIGHBOR",
+    "Unless corners are aligned, Vela resizes with half-pixel centres, whatever the operator says.",
+    "compile it with `qjax.export.compile`, which gives Vela slices instead",
+)
+def ignored_centres(node: Node) -> str | None:
+    if node.attrs["align_corners"]:
+        return None
+    for old, new in zip(node.inputs[0].shape[1:3], node.output.shape[1:3], strict=True):
+        centred = (2 * np.arange(new) + 1) * old // (2 * new)
+        if not np.array_equal(centred, nearest_sources(old, new, False, node.attrs["half_pixel_centers"])):
+            return f"from {old} to {new}, Vela copies other rows or columns than TFLM"
+    return None
+
+
+def is_rounding(finding: Finding) -> bool:
+    """Whether a warning of this module is about one step at most."""
+    kind = finding.rule.removeprefix("differs.")
+    if kind in ("multiplier", "weight-scale", "table", "negative-slope", "sum-rounding"):
+        return True
+    return (kind, finding.op) in (("int16", "SOFTMAX"), ("format", "CONCATENATION"))
+
+
 DEVIATIONS = (
     built_in,
     division,
@@ -243,3 +269,9 @@ DEVIATIONS = (
     changed_format,
 )
 """For the operators that an Ethos-U55 or U65 runs."""
+
+U85_DEVIATIONS = (
+    *(entry for entry in DEVIATIONS if entry not in (built_in, division, wide_bias)),
+    ignored_centres,
+)
+"""Vela lowers most operators alike for an Ethos-U85, so the same forms are kept from it."""

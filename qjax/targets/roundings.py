@@ -81,6 +81,19 @@ def _largest_difference(vela: np.ndarray, reference: np.ndarray | None) -> str |
     return f"Vela's result differs from the runtime's for {count} of {vela.size} values, by up to {largest:g}"
 
 
+def product_differs(node: Node, first_scale: float, second_scale: float) -> bool:
+    """Whether a MUL or a PRELU can give other integers than TFLM's, if Vela is told these operands' scales."""
+    first, second = node.inputs
+    steps, factors = _steps(first), _steps(second)
+    steps = steps[steps < 0] if node.op == "PRELU" else steps
+    tflm = tflm_ratio(first.scale, second.scale, node.output.scale)
+    if steps.size * factors.size <= 2**18:
+        products = np.outer(steps, factors)
+    else:
+        products = _critical(node, tflm, np.abs(steps).max() * np.abs(factors).max())
+    return _differ(node, products, vela_product_ratio(first_scale, second_scale, node.output.scale), tflm)
+
+
 @rule(
     "differs.multiplier",
     on.CLAMPS | {"MUL", "LEAKY_RELU", "PRELU"},
@@ -99,17 +112,10 @@ def multiplier(node: Node) -> str | None:
             node, steps, vela_product_ratio(x.scale, factor, scale), tflm_ratio(x.scale, factor, scale)
         )
 
-    def product_differs(steps: np.ndarray, other: Tensor) -> bool:
-        factors = _steps(other)
-        if steps.size * factors.size <= 2**18:
-            return differs(np.outer(steps, factors), other.scale)
-        reach = np.abs(steps).max() * np.abs(factors).max()
-        return differs(_critical(node, tflm_ratio(x.scale, other.scale, scale), reach), other.scale)
-
     if node.op == "MUL":
-        found = product_differs(steps, node.inputs[1])
+        found = product_differs(node, x.scale, node.inputs[1].scale)
     elif node.op == "PRELU":
-        found = differs(steps[steps > 0], 1.0) or product_differs(steps[steps < 0], node.inputs[1])
+        found = differs(steps[steps > 0], 1.0) or product_differs(node, x.scale, node.inputs[1].scale)
     elif node.op == "LEAKY_RELU":
         alpha = float(np.float32(node.attrs["alpha"]))
         is_native = x.dtype == np.int16 and on.same_format(x, node.output)  # the NPU takes alpha itself
@@ -182,6 +188,31 @@ _TABLES: dict[str, Callable[[Node, np.ndarray], np.ndarray]] = {
 }
 
 
+def unrounded_table(node: Node, input_scale: float) -> np.ndarray:
+    """The result for each 8-bit input as Vela works it out, in steps, if it is told this scale."""
+    with np.errstate(all="ignore"):
+        real = _TABLES[node.op](node, _steps(node.inputs[0]) * input_scale)
+        return node.output.zero_point + real / node.output.scale
+
+
+def vela_table(node: Node, input_scale: float) -> np.ndarray:
+    exact = unrounded_table(node, input_scale)
+    with np.errstate(all="ignore"):
+        # Vela converts to int32 before it clamps.
+        return np.clip(np.where(exact < 2**31, round_half_away(exact), -math.inf), *node.output.spec.limits)
+
+
+def runtime_table(node: Node) -> np.ndarray | None:
+    x = node.inputs[0]
+    return _reference(node, _values(x).astype(x.dtype))
+
+
+def ignores_output_format(node: Node) -> bool:
+    """TFLM's tanh gives its usual integers, whatever the file says that they stand for."""
+    result = node.output
+    return node.op == "TANH" and (result.scale, result.zero_point) != (2**-7, result.spec.limits[0] + 128)
+
+
 @rule(
     "differs.table",
     _TABLES.keys(),
@@ -193,16 +224,14 @@ def table(node: Node) -> str | None:
     x, result = node.inputs[0], node.output
     if not is_scaled(node) or x.dtype.itemsize > 1:
         return None
+    exact = unrounded_table(node, x.scale)
     with np.errstate(all="ignore"):
-        exact = result.zero_point + _TABLES[node.op](node, _steps(x) * x.scale) / result.scale
-        # Vela converts to int32 before it clamps.
-        vela = np.clip(np.where(exact < 2**31, round_half_away(exact), -math.inf), *result.spec.limits)
         near_tie = np.abs(exact % 1 - 0.5) < _TIE_MARGIN
     low, high = result.spec.limits
-    unusual = node.op == "TANH" and (result.scale, result.zero_point) != (2**-7, low + 128)
-    if not (unusual or np.any(exact >= 2**31) or np.any(near_tie & (low < exact) & (exact < high))):
+    in_doubt = (exact >= 2**31) | (near_tie & (low < exact) & (exact < high))
+    if not (ignores_output_format(node) or in_doubt.any()):
         return None  # which spares compiling the runtime's kernel
-    return _largest_difference(vela, _reference(node, _values(x).astype(x.dtype)))
+    return _largest_difference(vela_table(node, x.scale), runtime_table(node))
 
 
 @rule(

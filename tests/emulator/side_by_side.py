@@ -67,9 +67,13 @@ def defined_inputs(rng, graph, batch):
 
 
 def differences(graphs, inputs, target, **options):
-    """For each graph, by how much the emulator and the runtime differ at most; None without a runtime."""
-    emulator = export.emulate(joined(graphs), target, **options)
-    assert not emulator.cpu_operators or "--debug-force-legacy-core" in options.get("flags", ())
+    """For each graph, by how much Vela's own stream and the runtime differ at most; None without a runtime."""
+    emulator = export.emulate(joined(graphs), target, verify=False, **options)
+    assert not emulator.cpu_operators
+    return differences_on(emulator, graphs, inputs)
+
+
+def differences_on(emulator, graphs, inputs):
     outputs = emulator(*itertools.chain(*inputs))
     remaining = iter(outputs if isinstance(outputs, tuple) else [outputs])
     largest = []

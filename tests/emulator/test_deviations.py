@@ -5,13 +5,14 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from side_by_side import defined_inputs, differences, joined, reference, warnings
+from side_by_side import defined_inputs, differences, differences_on, joined, reference, warnings
 
-from qjax import export
+from qjax import export, targets
+from qjax.export.ethos_u.revision import with_exact_forms
 from qjax.fixedpoint.scales import quantize_multiplier
 from qjax.graph import Graph, Node, Tensor
 from qjax.targets import agreement
-from qjax.targets.deviations import DEVIATIONS
+from qjax.targets.deviations import DEVIATIONS, is_rounding
 from support.graphs import indices
 
 TARGET = "ethos-u55-128"
@@ -192,6 +193,23 @@ def test_warnings_are_for_the_operators_that_differ(rng):
     ]
     assert outside == []
     assert differences(near, [telling_inputs(rng, graph) for graph in near], TARGET) == [0] * len(CASES)
+
+
+def test_compiling_gives_vela_an_exact_form_wherever_there_is_one(rng):
+    graphs = [case[1] for case in CASES]
+    revision = with_exact_forms(joined(graphs), targets.target(TARGET), {})
+    left = [(found.rule, found.op, is_rounding(found)) for found in revision.remaining.values()]
+    assert left == [
+        ("differs.multiplier", "MUL", True),
+        ("differs.weight-scale", "CONV_2D", True),
+        ("differs.int16", "SOFTMAX", True),
+        ("differs.int16", "RSQRT", False),
+        ("differs.bias-range", "FULLY_CONNECTED", False),
+    ]
+    emulator = export.emulate(revision.graph(), TARGET, verify=False)
+    found = differences_on(emulator, graphs, [telling_inputs(rng, graph) for graph in graphs])
+    assert not emulator.cpu_operators
+    assert [size == 0 for size in found] == [graph.nodes[0] not in revision.remaining for graph in graphs]
 
 
 def pool(padding):

@@ -1,10 +1,11 @@
-"""Random operators give the runtimes' integers on the emulator, unless `check` warns that they may not."""
+"""Random operators give the runtimes' integers on the emulator, also those that `check` warns of."""
 
 import numpy as np
 import pytest
-from side_by_side import defined_inputs, differences, on_npu, warnings
+from side_by_side import defined_inputs, differences_on, joined, on_npu
 
-from qjax import export
+from qjax import export, targets
+from qjax.export.ethos_u.revision import with_exact_forms
 from qjax.export.vela import ACCELERATORS
 from qjax.graph import Graph, Node, Tensor
 from support import oracles
@@ -16,11 +17,34 @@ WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
 LEGACY = ["--debug-force-legacy-core"]
 
 
-def assert_exact(rng, target, count, ops=OPERATORS, **options):
-    graphs = [graph for graph in on_npu(rng, target, count, ops) if not warnings(graph, target)]
-    found = differences(graphs, [defined_inputs(rng, graph, 4) for graph in graphs], target, **options)
-    assert [(graph.nodes, largest) for graph, largest in zip(graphs, found, strict=True) if largest] == []
-    assert found.count(0) > 0.7 * count
+# No form gives these the runtime's integers for every scale. The first are written, and RSQRT is refused.
+ONE_STEP_OFF = {
+    *((op, "int16") for op in ("MUL", "PRELU", "SOFTMAX")),
+    *((op, "uint8") for op in (*WEIGHTED, "CONCATENATION")),
+}
+REFUSED = ("RSQRT", "int16")
+
+
+def kind(graph):
+    return graph.nodes[0].op, graph.outputs[0].dtype.name
+
+
+def assert_exact(rng, target, count, ops=OPERATORS, verify=False, **options):
+    """Without `verify`, Vela gets the exact forms but nothing is searched for, which is quicker."""
+    graphs = on_npu(rng, target, count, ops)
+    for graph in [graph for graph in graphs if kind(graph) == REFUSED]:
+        assert export.estimate(graph, target, **options).verdict.faults
+        graphs.remove(graph)
+    revision = with_exact_forms(joined(graphs), targets.target(target), options)
+    emulator = export.emulate(joined(graphs) if verify else revision.graph(), target, verify, **options)
+    assert not emulator.verdict.faults
+    assert not emulator.cpu_operators or options.get("flags") == LEGACY
+    rounded = [graph for graph in graphs if graph.nodes[0] in revision.remaining]
+    assert set(map(kind, rounded)) <= ONE_STEP_OFF
+    found = differences_on(emulator, graphs, [defined_inputs(rng, graph, 4) for graph in graphs])
+    pairs = zip(graphs, found, strict=True)
+    assert [(graph.nodes, size) for graph, size in pairs if size and size > (graph in rounded)] == []
+    assert found.count(0) > 0.8 * count
 
 
 @pytest.mark.parametrize("target", EXECUTED)
@@ -38,6 +62,11 @@ def test_the_legacy_compiler(rng):
 @pytest.mark.parametrize("seed", range(2))
 def test_many_operators(rng, target, seed):
     assert_exact(rng, target, 110)
+
+
+@pytest.mark.slow
+def test_verifying_refuses_no_operator_that_is_right(rng):
+    assert_exact(rng, "ethos-u55-128", len(OPERATORS), verify=True)
 
 
 def deep_stack(rng, dtype):

@@ -12,9 +12,9 @@ import pytest
 from flatbuffers import flexbuffers
 
 import qjax
-from qjax import QjaxError, QjaxWarning, emulator, export
+from qjax import QjaxError, emulator, export
 from qjax.export import emulation, tflite, vela
-from qjax.export.npu_operator import with_reshapes
+from qjax.export.ethos_u.operator import with_reshapes
 from qjax.graph import Graph, Node, Tensor
 from support import oracles
 from support.graphs import indices, random_inputs
@@ -73,8 +73,8 @@ def test_cpu_operators_run_between_the_npus_parts(rng, tmp_path, monkeypatch):
 def test_a_compiled_file_runs_as_it_is(rng, compiled):
     (x,) = random_inputs(rng, model())
     oracles.assert_equal(export.emulate(compiled)(x), oracles.tflm(model(), x))
-    with pytest.warns(QjaxWarning, match=f"compiled for {TARGET}"):
-        assert export.emulate(compiled, "ethos-u65-256").target == TARGET
+    with pytest.raises(QjaxError, match=f"compiled for {TARGET}, and ethos-u65-256 would refuse it"):
+        export.emulate(compiled, "ethos-u65-256")
 
 
 def test_compiling_to_c_stores_the_same_bytes(compiled, tmp_path):
@@ -89,6 +89,8 @@ def test_other_npus_are_emulated_by_operator(rng, target):
     assert npu.kind == "by operator" and "by operator" in str(npu) and npu.assumptions
     assert ("GATHER" in npu.cpu_operators) == (qjax.check(model(), target).placement[1] == "cpu")
     oracles.assert_equal(npu(x), oracles.tflm(model(), x))
+    with pytest.raises(QjaxError, match="cannot be verified"):
+        npu.compare(x)
 
 
 def test_a_cpu_operator_may_be_left_with_the_other_side_of_a_reshape(rng):
@@ -112,7 +114,7 @@ def test_compare_names_the_first_tensor_that_differs(rng):
     summed = Node("SUM", (stem.output, indices([1, 2])), [total], {"keep_dims": True}, "pool", "model.py:2")
     head = convolution("head", total, 4, 3)
     graph = Graph(stem.inputs[:1], head.outputs, [stem, summed, head])
-    difference = export.emulate(graph, TARGET).compare(*random_inputs(rng, graph))
+    difference = export.emulate(graph, TARGET, verify=False).compare(*random_inputs(rng, graph))
     assert (difference.tensor, difference.op, difference.size) == ("total", "SUM", 16)
     assert str(difference).startswith("model.py:2  pool  SUM")
 

@@ -9,42 +9,53 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 import numpy as np
 
-from qjax.errors import QjaxError
+from qjax.emulator import NotEmulated, Observer
 from qjax.graph import Graph, Node, Tensor, execute
 from qjax.graph.blame import blaming
 from qjax.graph.state import arguments, callees, stalls, with_updates
 from qjax.graph.verify import verify_runnable
 from qjax.ops.streaming import frames_per_run
+from qjax.targets.compiled import ETHOS_U
 
-from .npu_operator import ETHOS_U, NpuOperator
+from .operator import Arena, NpuOperator
 
 State = dict[str, np.ndarray]
 
 
-class _Frame:
-    """One run on a batch."""
+class Frame:
+    """One inference on a batch. Indexing gives a tensor's values as they stand."""
 
-    def __init__(self, graph: Graph, state: State, inputs: Sequence[np.ndarray], samples: int) -> None:
-        self.keys, self.state, self.samples = graph.memory.keys, dict(state), samples
-        self.values = dict(zip(graph.inputs, inputs, strict=True))
-        self.arena: dict[int, np.ndarray] = {}
+    def __init__(self, graph: Graph, state: State, arena: Arena, observe: Observer | None) -> None:
+        self.keys, self.state, self.arena, self.observe = graph.memory.keys, dict(state), arena, observe
+        self.samples = arena.samples
+        self.values: dict[Tensor, np.ndarray] = {}
         self.stops: list[tuple[np.ndarray, State]] = []
         """For each node that can stall: the samples on which it does, and the state just after it."""
 
     def __getitem__(self, tensor: Tensor) -> np.ndarray:
+        if tensor in self.arena:
+            return self.arena[tensor]
         value = self.state[self.keys[tensor]] if tensor in self.keys else self.values.get(tensor)
         if value is None:
             value = np.asarray(tensor.data)[None]
         return np.broadcast_to(value, (self.samples, *tensor.shape))
 
     def __setitem__(self, tensor: Tensor, value: np.ndarray) -> None:
-        if tensor in self.keys:
+        if self.observe and tensor.scale is not None:
+            self.observe(np.broadcast_to(value, (self.samples, *tensor.shape)))
+        if tensor in self.arena:
+            self.arena[tensor] = value
+        elif tensor in self.keys:
             self.state[self.keys[tensor]] = value
         else:
             self.values[tensor] = value
 
+    def update(self, tensors: Iterable[Tensor], values: Iterable[np.ndarray]) -> None:
+        for tensor, value in zip(tensors, values, strict=True):
+            self[tensor] = value
 
-_Part = Callable[[_Frame], None]
+
+_Part = Callable[[Frame], None]
 
 
 class Schedule:
@@ -54,25 +65,45 @@ class Schedule:
         graph.verify()
         self.graph = graph
         self.npu_operators: list[NpuOperator] = []
+        """Those of subgraphs too, each of which has an arena of its own."""
+        self._in_arena: list[NpuOperator] = []
         self._parts: list[_Part] = []
         for group in [graph.nodes] if groups is None else groups:
             for alone, members in itertools.groupby(group, self._runs_alone):
                 nodes = list(members)
                 self._parts += map(self._single, nodes) if alone else [self._operators(nodes)]
 
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """The arithmetic that its streams leave to the silicon."""
+        programs = (operator.program for operator in self.npu_operators)
+        return tuple(dict.fromkeys(each for program in programs for each in program.assumptions))
+
+    def initial_state(self, samples: int) -> State:
+        return jax.device_get(self.graph.init_state(samples))
+
     def run(self, state: State, inputs: Sequence[np.ndarray], samples: int) -> tuple[State, list[np.ndarray]]:
-        frame = _Frame(self.graph, state, inputs, samples)
+        """The state after one frame, and the outputs."""
+        frame = self.run_frame(state, inputs, samples)
+        if frame.stops:
+            return frame.state, [frame.state[frame.keys[i]] for i in range(len(self.graph.outputs))]
+        return frame.state, [frame[tensor] for tensor in self.graph.outputs]
+
+    def run_frame(
+        self, state: State, inputs: Sequence[np.ndarray], samples: int, observe: Observer | None = None
+    ) -> Frame:
+        """One inference. `observe` is shown the inputs, and all that the NPU and the CPU hand on."""
+        frame = Frame(self.graph, state, Arena(self._in_arena, samples), observe)
+        frame.update(self.graph.inputs, inputs)
         for part in self._parts:
             part(frame)
-        outputs = [frame[tensor] for tensor in self.graph.outputs]
-        if not frame.stops:
-            return frame.state, outputs
-        # Where the device stalls, what comes after is undone and the last outputs are held.
-        held = [frame.keys[position] for position in range(len(outputs))]
-        state = {**frame.state, **dict(zip(held, outputs, strict=True))}
-        for stopped, earlier in reversed(frame.stops):
-            state = {key: np.where(stopped, earlier[key].T, now.T).T for key, now in state.items()}
-        return state, [state[key] for key in held]
+        if frame.stops:
+            # Where the device stalls, what comes after is undone and the last outputs are held.
+            state = frame.state | {frame.keys[i]: frame[t] for i, t in enumerate(self.graph.outputs)}
+            for stopped, earlier in reversed(frame.stops):
+                state = {key: np.where(stopped, earlier[key].T, now.T).T for key, now in state.items()}
+            frame.state = state
+        return frame
 
     def _runs_alone(self, node: Node) -> bool:
         return stalls(node) or (node.op != "CALL_ONCE" and self._uses_npu(node))
@@ -83,18 +114,23 @@ class Schedule:
 
     def _single(self, node: Node) -> _Part:
         with blaming(node):
-            if node.op == ETHOS_U:
-                return self._command_stream(node)
-            return self._stall(node) if stalls(node) else self._control_flow(node)
+            try:
+                if node.op == ETHOS_U:
+                    return self._command_stream(node)
+                return self._stall(node) if stalls(node) else self._control_flow(node)
+            except NotEmulated as error:
+                limit = str(error)  # `blaming` would make it look like a fault of the file
+        raise NotEmulated(f"{node.place}: {limit}")
 
     def _command_stream(self, node: Node) -> _Part:
-        operator = NpuOperator(node)
+        operator = NpuOperator(node, alone=sum(each.op == ETHOS_U for each in self.graph.nodes) == 1)
         self.npu_operators.append(operator)
+        self._in_arena.append(operator)
 
-        def run(frame: _Frame) -> None:
-            inputs = {tensor: frame[tensor] for tensor in operator.inputs}
-            for tensor, value in operator.run(inputs, frame.samples, frame.arena).items():
-                frame[tensor] = value
+        def run(frame: Frame) -> None:
+            inputs = {tensor: frame[tensor] for tensor in operator.copied_in}
+            results = operator.run(frame.arena, inputs, frame.observe)
+            frame.update(results, results.values())
 
         return run
 
@@ -115,10 +151,10 @@ class Schedule:
 
         batch = jax.jit(lambda size, *arrays: jax.vmap(sample, axis_size=size)(*arrays), static_argnums=0)
 
-        def run(frame: _Frame) -> None:
+        def run(frame: Frame) -> None:
             state, results = jax.device_get(batch(frame.samples, frame.state, [frame[t] for t in given]))
             frame.state = state
-            frame.values.update(zip(wanted, results, strict=True))
+            frame.update(wanted, results)
 
         return run
 
@@ -132,7 +168,7 @@ class Schedule:
             execute.evaluate([defined], values, self.graph.arithmetic)
             return values[node.output]
 
-        def run(frame: _Frame) -> None:
+        def run(frame: Frame) -> None:
             frame[node.output] = np.asarray(shift(*(frame[tensor] for tensor in defined.inputs)))
             count = (frame.state[frame.keys[node]] + 1) % frames_per_run(node.attrs, node.output.shape)
             frame.state[frame.keys[node]] = count
@@ -147,14 +183,16 @@ class Schedule:
             for callee in callees(self.graph, node)
         ]
         if any(callee.graph.memory.tensors for callee in inner):
-            raise QjaxError("its subgraphs use both variables and the NPU, which cannot be emulated together")
+            raise NotEmulated(
+                "its subgraphs use both variables and the NPU, which cannot be emulated together"
+            )
         self.npu_operators += [operator for callee in inner for operator in callee.npu_operators]
 
         def call(callee: Schedule, values: list[np.ndarray]) -> list[np.ndarray]:
             shaped = [x.reshape(1, *t.shape) for x, t in zip(values, callee.graph.inputs, strict=True)]
             return callee.run({}, shaped, 1)[1]
 
-        def sample(frame: _Frame, index: int) -> list[np.ndarray]:
+        def sample(frame: Frame, index: int) -> list[np.ndarray]:
             values = [frame[tensor][index] for tensor in arguments(node)]
             if node.op == "IF":
                 return call(inner[0 if frame[node.inputs[0]][index].item() else 1], values)
@@ -164,7 +202,7 @@ class Schedule:
                 values = call(inner[1], values)
             return values
 
-        def run(frame: _Frame) -> None:
+        def run(frame: Frame) -> None:
             results = [sample(frame, index) for index in range(frame.samples)]
             for position, tensor in enumerate(node.outputs):
                 frame[tensor] = np.stack([each[position].reshape(tensor.shape) for each in results])

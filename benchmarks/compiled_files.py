@@ -1,0 +1,62 @@
+"""Takes random float models to compiled files, and runs each file on the emulator against TFLM.
+
+    python benchmarks/compiled_files.py results.jsonl --first 100000 --count 3000
+
+Each result is appended to the log as it comes, and seeds that the log already has are not run again.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import contextlib
+import io
+import json
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+# Each program runs once, so optimising it would cost more than it saves.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.random_models import trial
+
+SEEDS_PER_PROCESS = 100
+"""JAX keeps what it has compiled."""
+
+
+def run(seed: int) -> dict[str, object]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        try:
+            return trial(seed, Path(folder, "model.tflite"))
+        except Exception:
+            return {"seed": seed, "outcome": "error", "message": traceback.format_exc()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("log", type=Path)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--processes", type=int, default=1)
+    options = parser.parse_args()
+    options.log.touch()
+    results = [json.loads(line) for line in options.log.read_text().splitlines()]
+    seeds = set(range(options.first, options.first + options.count)) - {each["seed"] for each in results}
+    with concurrent.futures.ProcessPoolExecutor(
+        options.processes, max_tasks_per_child=SEEDS_PER_PROCESS
+    ) as pool:
+        for result in pool.map(run, sorted(seeds)):
+            results.append(result)
+            with options.log.open("a") as log:
+                print(json.dumps(result), file=log)
+    for key in ("outcome", "verdict", "runtime"):
+        print(f"{key}: {dict(collections.Counter(each[key] for each in results if key in each))}")
+    print(f"repaired: {sum(bool(each.get('repairs')) for each in results)}")
+    print(f"not exact: {[each['seed'] for each in results if each['outcome'] != 'exact']}")
+
+
+if __name__ == "__main__":
+    main()

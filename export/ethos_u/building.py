@@ -1,0 +1,164 @@
+"""From a graph to its compiled file: run Vela, run what it made, and repair that if it is wrong."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from qjax.emulator import NotEmulated
+from qjax.errors import QjaxError
+from qjax.graph import Graph, Tensor
+from qjax.graph.builder import Builder
+from qjax.graph.verify import verify_runnable
+from qjax.targets import Target, partition
+from qjax.targets.definition import COMMAND_STREAM
+from qjax.targets.deviations import is_misread, is_rounding
+
+from .. import budgets, tflite
+from ..vela import VelaError, VelaTimeout
+from .compiled import CompiledFile
+from .operator import is_compiled
+from .reference import Reference
+from .repair import Compile, Repairer
+from .revision import Revision, with_exact_forms
+from .verdict import DIFFERS, EQUAL, UNVERIFIED, Fault, Verdict
+from .verification import Binary
+
+_ALL_ON_CPU = "no operator runs on the NPU, so qjax would be compared with itself"
+_WAY_OUT = 'build the layer from other operators, or leave it to the CPU with flags=["--ignore-ops={op}"]'
+
+
+def run_vela(graph: Graph, target: Target, options: Mapping[str, Any], steps: bool = False) -> Binary:
+    """Compile the graph as it is."""
+    graphs = (graph, *graph.subgraphs)
+    # Vela would keep a source's memory plan beside its own, though it is for other tensors.
+    plain = {
+        tensor: dataclasses.replace(
+            tensor, offset=None, shape_signature=None if is_misread(tensor) else tensor.shape_signature
+        )
+        for each in graphs
+        for tensor in each.tensors
+        if tensor.offset is not None or is_misread(tensor)
+    }
+    main, *others = (each.with_tensors(plain) for each in graphs)
+    source = tflite.write(main.replace(subgraphs=others))
+    return Binary(graph, budgets.compile_within(source, target, steps=steps, **options))
+
+
+def build(
+    graph: Graph, target: Target, options: Mapping[str, Any], *, verify: bool = True, steps: bool = False
+) -> CompiledFile:
+    """Compile a graph, run the result against it, and repair what Vela got wrong.
+
+    A file that nothing repairs is returned all the same, with `verdict.faults`.
+
+    Args:
+        options: Vela's.
+        verify: If False, the file is what Vela makes of the graph as it is.
+        steps: Also get Vela's estimates for each operation.
+    """
+    if is_compiled(graph):
+        raise QjaxError("Vela has compiled this model already: use the model that it was compiled from")
+    if not isinstance(verify, bool):
+        raise QjaxError(f"verify is {verify!r}, and must be True or False")
+    graph.verify()
+    try:
+        plain = run_vela(graph, target, options, steps)
+    except VelaError as error:
+        if not verify or isinstance(error, VelaTimeout):
+            raise
+        run_vela(_trivial_graph(), target, options)  # This raises if the options are at fault.
+        plain = None
+    if plain and not verify:
+        verdict = Verdict(UNVERIFIED, "verify=False, so the file was neither run nor repaired")
+        return CompiledFile(target, Revision(graph, options), plain, verdict)
+
+    def compile(revised: Graph, chosen: Mapping[str, Any]) -> Binary:
+        is_plain = revised is graph and chosen == options
+        return plain if plain and is_plain else run_vela(revised, target, chosen, steps)
+
+    revision, binary, verdict = _judge(with_exact_forms(graph, target, options), target, compile)
+    extra_cycles = binary.compiled.summary.cycles - plain.compiled.summary.cycles if plain else None
+    return CompiledFile(target, revision, binary, verdict, extra_cycles)
+
+
+def _trivial_graph() -> Graph:
+    x, b = Tensor("x", (1, 4), np.dtype(np.int8), 1.0), Builder()
+    return Graph((x,), (b.binary("ADD", x, x),), tuple(b.nodes))
+
+
+def _judge(revision: Revision, target: Target, compile: Compile) -> tuple[Revision, Binary, Verdict]:
+    """The revision with the repairs that running it calls for, its file, and the verdict."""
+    graph = revision.original
+    known = {n: Fault.at(n, found.message, found.fix) for n, found in revision.remaining.items()}
+    roundings = tuple(fault for node, fault in known.items() if is_rounding(revision.remaining[node]))
+
+    def concluded(status: str, reason: str, *faults: Fault) -> tuple[Revision, Binary, Verdict]:
+        try:
+            binary = compile(revision.graph(), revision.options)
+        except VelaError as error:
+            raise VelaError("\n".join([str(error), *(fault.describe("fix") for fault in faults)])) from None
+        return revision, binary, Verdict(status, reason, roundings, faults)
+
+    if wrong := [fault for fault in known.values() if fault not in roundings]:
+        return concluded(DIFFERS, "Vela compiles this wrongly, and no form avoids it", *wrong)
+    if target.emulation != COMMAND_STREAM:
+        return concluded(UNVERIFIED, "qjax executes the command streams of Ethos-U55 and U65 only")
+    if not any(part.device == "npu" for part in partition(graph, target)):
+        return concluded(UNVERIFIED, _ALL_ON_CPU)
+    runnable, obstacle = _runnable_part(graph)
+    try:
+        reference = Reference(runnable)
+    except QjaxError as error:
+        return concluded(UNVERIFIED, f"qjax cannot run the graph: {error}")
+    try:
+        part = dataclasses.replace(revision, original=runnable)
+        part, trial, fault = Repairer(reference, target, compile).repair(part)
+    except NotEmulated as error:
+        return concluded(UNVERIFIED, f"the emulator cannot run the file: {error}")
+    revision = dataclasses.replace(part, original=graph)
+    if fault:
+        fault = dataclasses.replace(fault, fix=_WAY_OUT.format(op=fault.op))
+        return concluded(DIFFERS, "Vela compiles this wrongly, and nothing repairs it", fault)
+    if obstacle or trial.binary is None:
+        return concluded(UNVERIFIED, f"the other layers ran right when compiled without this one: {obstacle}")
+    return revision, trial.binary, _verdict_of_run(trial.binary, reference, roundings)
+
+
+def _verdict_of_run(binary: Binary, reference: Reference, roundings: tuple[Fault, ...]) -> Verdict:
+    if not binary.schedule.npu_operators:
+        return Verdict(UNVERIFIED, _ALL_ON_CPU)
+    inputs = f"{reference.samples} inputs"
+    if len(reference.frames) > 1:
+        inputs += f" of {len(reference.frames)} frames"
+    reason = f"the emulated NPU ran the file, and gave the graph's integers on {inputs}"
+    if roundings:
+        reason += ", except that these layers can be one step off; test vectors are the NPU's"
+    if assumptions := binary.schedule.assumptions:
+        reason += f" (assuming that {', and that '.join(assumptions)})"
+    return Verdict(DIFFERS if roundings else EQUAL, reason, roundings)
+
+
+def _runnable_part(graph: Graph) -> tuple[Graph, str | None]:
+    """The graph without the nodes that qjax cannot run, such as custom operators, and why not the first."""
+    obstacles = {}
+    for node in graph.nodes:
+        try:
+            verify_runnable(graph, [node])
+        except QjaxError as error:
+            obstacles[node] = str(error)
+    if not obstacles:
+        return graph, None
+    nodes = [node for node in graph.nodes if node not in obstacles]
+    made = {tensor for node in nodes for tensor in node.outputs}
+    read = {tensor for node in nodes for tensor in node.inputs}
+    inputs = [*graph.inputs, *(tensor for node in obstacles for tensor in node.outputs)]
+    outputs = dict.fromkeys([*graph.outputs, *(tensor for node in obstacles for tensor in node.inputs)])
+    part = graph.replace(
+        inputs=[tensor for tensor in inputs if tensor in read],
+        outputs=[tensor for tensor in outputs if tensor in made],
+        nodes=nodes,
+        signatures=(),
+    )
+    return part, next(iter(obstacles.values()))

@@ -1,0 +1,178 @@
+"""Finds the first layer that Vela compiles wrongly, and something to give Vela instead.
+
+Nearly all of Vela's faults come from merging neighbouring operators. So the repairs know no patterns: they put
+a copy between the layer and a neighbour, or change an option, and keep the first change that runs right.
+"""
+
+import bisect
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from qjax.emulator import NotEmulated
+from qjax.errors import QjaxError
+from qjax.graph import Graph, Node, Tensor
+from qjax.graph.builder import Builder, swapped
+from qjax.targets import Target, partition
+from qjax.targets.deviations import is_rounding
+
+from ..vela import VelaTimeout
+from .copies import can_be_copied, convolved_copy, pooled_copy
+from .reference import Reference
+from .revision import Revision
+from .verdict import Difference, Fault
+from .verification import Binary, Verifier
+
+Compile = Callable[[Graph, Mapping[str, Any]], Binary]
+Copy = Callable[[Builder, Tensor], Tensor]
+
+_LEGACY_CORE = "--debug-force-legacy-core"
+_SHOWN_OPERATIONS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """A revision, or its first layers, compiled and run."""
+
+    binary: Binary | None = None
+    """None if Vela made no file."""
+    problem: Difference | QjaxError | None = None
+
+    @property
+    def operations(self) -> list[str]:
+        return self.binary.operations if self.binary and not isinstance(self.problem, QjaxError) else []
+
+
+class Repairer:
+    """Tries revisions of the reference's graph."""
+
+    def __init__(self, reference: Reference, target: Target, compile: Compile) -> None:
+        self.reference, self.target, self.compile = reference, target, compile
+        self.nodes = reference.graph.nodes
+
+    def attempt(self, revision: Revision, count: int | None = None) -> Trial:
+        """Compile and run the revision, or what stands for its first `count` nodes."""
+        graph = revision.graph(count)
+        if not graph.outputs:
+            return Trial()
+        rounded = {
+            t for node, found in revision.remaining.items() if is_rounding(found) for t in node.outputs
+        }
+        # A float's last bit can decide how it is quantized.
+        rounded |= {node.output for node in self.nodes if _quantizes_floats(node, revision.original)}
+        verifier = Verifier(self.reference, lambda part: self.compile(part, revision.options), rounded)
+        binary = None
+        try:
+            binary = verifier.compile(graph)
+            return Trial(binary, verifier.first_difference(binary))
+        except (NotEmulated, VelaTimeout):
+            raise
+        except QjaxError as error:
+            return Trial(binary, error)
+
+    def repair(self, revision: Revision) -> tuple[Revision, Trial, Fault | None]:
+        """The revision with every repair that was found, its trial, and the fault that is left if any is."""
+        trial, sound = self.attempt(revision), 0
+        while trial.problem:
+            trials = {sound: Trial(), len(self.nodes): trial}
+            count = self._first_wrong(revision, trials, sound)
+            fault = self._fault(self.nodes[count - 1], trials[count], trials[count - 1])
+            on_cpu = self._cpu_count(trials[count], revision.graph(count))
+            for change, changed in _changes(revision, self._suspects(count, trials[count])):
+                outcome = self.attempt(changed, count)
+                if not outcome.problem and outcome.binary and len(outcome.binary.cpu_nodes) <= on_cpu:
+                    revision = changed.noting(dataclasses.replace(fault, fix=change))
+                    break
+            else:
+                return revision, trial, fault
+            trial = outcome if count == len(self.nodes) else self.attempt(revision)
+            sound = count
+        return revision, trial, None
+
+    def _first_wrong(self, revision: Revision, trials: dict[int, Trial], sound: int) -> int:
+        """A count of nodes that is wrong, where one fewer is right. `sound` nodes are known to be right."""
+
+        def is_wrong(count: int) -> bool:
+            trials[count] = self.attempt(revision, count)
+            return trials[count].problem is not None
+
+        return bisect.bisect_left(range(len(self.nodes)), True, lo=sound + 1, key=is_wrong)
+
+    def _suspects(self, count: int, trial: Trial) -> list[Node]:
+        """The node that brings the fault about, and the one whose result is wrong if that is another."""
+        wrong = trial.problem.tensor if isinstance(trial.problem, Difference) else None
+        earlier = [node for node in self.nodes[: count - 1] if any(t.name == wrong for t in node.outputs)]
+        return [self.nodes[count - 1], *earlier]
+
+    def _cpu_count(self, trial: Trial, graph: Graph) -> int:
+        """The operators that are on the CPU before a repair, which may add none."""
+        if trial.binary and isinstance(trial.problem, Difference):
+            return len(trial.binary.cpu_nodes)
+        return sum(len(part.nodes) for part in partition(graph, self.target) if part.device == "cpu")
+
+    @staticmethod
+    def _fault(node: Node, wrong: Trial, before: Trial) -> Fault:
+        if isinstance(wrong.problem, Difference):
+            message = wrong.problem.amount
+        else:
+            message = f"Vela's file cannot run: {wrong.problem}" if wrong.binary else str(wrong.problem)
+        added = collections.Counter(wrong.operations) - collections.Counter(before.operations)
+        return Fault.at(node, message, stream=tuple(added)[-_SHOWN_OPERATIONS:])
+
+
+def _quantizes_floats(node: Node, graph: Graph) -> bool:
+    return node.op == "QUANTIZE" and node.inputs[0].dtype.kind == "f" and node.inputs[0] in graph.producers
+
+
+def _changes(revision: Revision, suspects: Sequence[Node]) -> Iterator[tuple[str, Revision]]:
+    """What may repair a layer, with what each does in words. Those that cost fewer cycles come first."""
+    producers = revision.original.producers
+    parents = dict.fromkeys(producers[t] for node in suspects for t in node.inputs if t in producers)
+    for copy in (pooled_copy, convolved_copy):
+        for node in suspects:
+            operands = [t for t in dict.fromkeys(node.inputs) if can_be_copied(t) and t in producers]
+            for tensor in operands:
+                nodes = _reading_copies(revision.nodes_for(node), [tensor], copy)
+                yield f"{node.name} reads a copy of {tensor.name}", revision.replacing(node, nodes)
+            nodes = _kept_apart(revision.nodes_for(node), copy)
+            if len(nodes) > len(revision.nodes_for(node)):
+                yield f"copies stand before and after {node.name}", revision.replacing(node, nodes)
+        apart = revision
+        for node in (*parents, *suspects):
+            apart = apart.replacing(node, _kept_apart(revision.nodes_for(node), copy))
+        yield "copies stand before and after it and the layers that it reads", apart
+    options = revision.options
+    if options.get("optimise") is None:
+        yield (
+            'Vela was given optimise="Size"',
+            dataclasses.replace(revision, options={**options, "optimise": "Size"}),
+        )
+    flags = list(options.get("flags") or ())
+    if _LEGACY_CORE not in flags:
+        legacy = {**options, "flags": [*flags, _LEGACY_CORE]}
+        yield f"Vela was given {_LEGACY_CORE}", dataclasses.replace(revision, options=legacy)
+
+
+def _reading_copies(nodes: Sequence[Node], tensors: Sequence[Tensor], copy: Copy) -> list[Node]:
+    b = Builder(nodes[-1].name, nodes[-1].source)
+    copies = {tensor: copy(b, tensor) for tensor in tensors}
+    return [*b.nodes, *(swapped(node, copies) for node in nodes)]
+
+
+def _kept_apart(nodes: Sequence[Node], copy: Copy) -> list[Node]:
+    """The nodes, each of which reads and writes tensors of its own, with copies from and to the real ones."""
+
+    def is_feature_map(tensor: Tensor) -> bool:
+        return can_be_copied(tensor) and tensor.data is None and not tensor.variable
+
+    result = []
+    for node in nodes:
+        own = {tensor: dataclasses.replace(tensor) for tensor in node.outputs if is_feature_map(tensor)}
+        operands = list(filter(is_feature_map, dict.fromkeys(node.inputs)))
+        result += _reading_copies([swapped(node, own)], operands, copy)
+        for tensor, written in own.items():
+            b = Builder(node.name, node.source)
+            last = copy(b, written)
+            result += [swapped(new, {last: tensor}) for new in b.nodes]
+    return result

@@ -1,0 +1,119 @@
+"""A graph with some of its nodes replaced by others that give the same integers."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from qjax.graph import Graph, Node
+from qjax.graph.state import callees
+from qjax.targets import Finding, Target, deviations
+from qjax.targets.definition import COMMAND_STREAM, Rule
+from qjax.targets.judging import breaches, violations_of
+from qjax.targets.rewrites import apply
+
+from .forms import FORMS
+from .reference import computed_tensors
+from .verdict import Fault
+
+_DEEPEST = 3
+"""A form may need forms of its own, as a sum needs a transpose."""
+_STATE = ("VAR_HANDLE", "CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE")
+
+
+@dataclasses.dataclass(frozen=True)
+class Revision:
+    """What Vela is given in the place of `original`. Every tensor of that keeps its values."""
+
+    original: Graph
+    options: Mapping[str, Any]
+    replacements: Mapping[Node, Sequence[Node]] = dataclasses.field(default_factory=dict)
+    repairs: tuple[Fault, ...] = ()
+    remaining: Mapping[Node, Finding] = dataclasses.field(default_factory=dict)
+    """The nodes that Vela is known to compile otherwise, and that have no exact form."""
+
+    def nodes_for(self, node: Node) -> Sequence[Node]:
+        return self.replacements.get(node, (node,))
+
+    def replacing(self, node: Node, nodes: Sequence[Node]) -> "Revision":
+        return dataclasses.replace(self, replacements={**self.replacements, node: nodes})
+
+    def noting(self, repair: Fault) -> "Revision":
+        return dataclasses.replace(self, repairs=(*self.repairs, repair))
+
+    def _revised(self, nodes: Sequence[Node]) -> list[Node]:
+        return [new for node in nodes for new in self.nodes_for(node)]
+
+    def graph(self, count: int | None = None) -> Graph:
+        """The whole, or the part that stands for the original's first `count` nodes."""
+        original = self.original
+        subgraphs = [graph.replace(nodes=self._revised(graph.nodes)) for graph in original.subgraphs]
+        if count is None or count == len(original.nodes):
+            if not self.replacements:
+                return original
+            return original.replace(nodes=self._revised(original.nodes), subgraphs=subgraphs)
+        # A part may lack the nodes that update the state, so what it reads of that becomes an input.
+        nodes = [node for node in original.nodes[:count] if node.op not in _STATE]
+        made = {tensor for node in nodes for tensor in node.outputs}
+        read = {tensor for node in nodes for tensor in node.inputs}
+        needed = {*original.outputs, *(t for node in original.nodes[count:] for t in node.inputs)}
+        needed |= {node.inputs[1] for node in original.nodes if node.op == "ASSIGN_VARIABLE"}
+        computed = computed_tensors(original)
+        return Graph(
+            inputs=tuple(t for t in (*original.inputs, *computed) if t in read and t not in made),
+            outputs=tuple(t for t in computed if t in made and t in needed),
+            nodes=tuple(self._revised(nodes)),
+            arithmetic=original.arithmetic,
+            subgraphs=tuple(subgraphs) if any(callees(original, node) for node in nodes) else (),
+        )
+
+
+def with_exact_forms(graph: Graph, target: Target, options: Mapping[str, Any]) -> Revision:
+    """The graph without the forms that `check` warns of, as far as they can be avoided.
+
+    The warnings cover every input, where running the file would miss a rounding that few inputs show.
+    """
+    known = deviations.DEVIATIONS if target.emulation == COMMAND_STREAM else deviations.U85_DEVIATIONS
+    rules = [rule for rule in known if rule.id.startswith("differs.")]
+    # Vela's `--ignore-ops` names operators that are to stay on the CPU.
+    ignored = {word for flag in options.get("flags") or () for word in re.split("[=,]", str(flag))}
+    replacements, repairs, remaining = {}, [], {}
+    for node in (node for each in (graph, *graph.subgraphs) for node in each.nodes):
+        stays_on_cpu = any(not v.rule.startswith("vela.") for v in violations_of(node, target)[0])
+        findings = [] if stays_on_cpu or node.op in ignored else breaches(rules, node)[0]
+        if not findings:
+            continue
+        nodes, descriptions, left = _reformed(node, findings, rules, target, _DEEPEST)
+        if descriptions:
+            replacements[node] = nodes
+            became = ", with ".join(dict.fromkeys(descriptions))
+            repairs.append(Fault.at(node, findings[0].message, f"it became {became}"))
+        if left:
+            remaining[node] = min(left, key=deviations.is_rounding)
+    return Revision(graph, options, replacements, tuple(repairs), remaining)
+
+
+def _reformed(
+    node: Node, findings: list[Finding], rules: Sequence[Rule], target: Target, depth: int
+) -> tuple[list[Node], list[str], list[Finding]]:
+    """The nodes to take a node's place, the forms that led to them, and the warnings that are left."""
+    best: tuple[list[Node], list[str], list[Finding]] = [node], [], findings
+    forms = [form for finding in findings for form in FORMS[finding.rule] if node.op in form.strategy.ops]
+    for form in forms if depth else ():
+        emitted = apply(form.strategy, node)
+        if emitted is None:
+            continue
+        nodes, descriptions, left = [], [form.strategy.description], []
+        for new in emitted:
+            found = [] if form.for_vela_only else breaches(rules, new)[0]
+            inner = _reformed(new, found, rules, target, depth - 1)
+            nodes += inner[0]
+            descriptions += inner[1]
+            left += inner[2]
+        if any(violations_of(new, target)[0] for new in nodes):
+            continue
+        if not left:
+            return nodes, descriptions, left
+        if all(map(deviations.is_rounding, left)) and not all(map(deviations.is_rounding, best[2])):
+            best = nodes, descriptions, left
+    return best
