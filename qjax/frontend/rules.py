@@ -14,17 +14,19 @@ from ..graph import Graph, Node, Tensor
 from ..ops.registry import OPERATORS
 from .builder import Builder
 from .models import Model
+from .own_rules import Rule, Zeros, rules_in
 from .reading import Reading
 from .simplify import Program
-from .tape import Rule, Tape, Value, ancestors, rules_of
+from .tape import Tape, Value, ancestors
 from .views import View
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GradientRules:
-    """Empty for a model without rules of its own."""
+    """Empty where the graph's operators give the model's gradient by themselves."""
 
     found: Sequence[Rule] = ()
+    """Those that the model states."""
     model: Model | None = None
     outputs: Sequence[Value] = ()
     places: Mapping[Value, View] = dataclasses.field(default_factory=dict)
@@ -39,17 +41,18 @@ class GradientRules:
         cls, reading: Reading, program: Program, b: Builder, graph: Graph, model: Model
     ) -> "GradientRules":
         """`program` is what `reading` was simplified to, and `b` lowered it to `graph`."""
-        found = rules_of(reading)
+        zeros = Zeros(model)
+        found = rules_in(reading, zeros)
         if not found:
             return cls()
-        tape = Tape(reading)
+        tape = Tape(reading, zeros)
         places = {x: View.of(t, x.term.shape) for x, t in zip(tape.inputs, graph.inputs, strict=True)}
         for value in ancestors(tape.outputs):
             image = program.image(value.term)
             view = None if image is None else b.holding(image)
             if view is not None and not view.repeats:
                 places.setdefault(value, view)
-        return cls(found, model, tape.outputs, places)
+        return cls([rule for rule in found if rule.kind != "kink"], model, tape.outputs, places)
 
 
 class Routes:

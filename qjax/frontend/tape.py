@@ -6,7 +6,6 @@ can run any stretch of the model again to find its gradient.
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import jax
@@ -14,19 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from .own_rules import Rule, Zeros, rule_at
 from .reading import CUSTOM_GRADIENTS, Equation, Reading, scan_counts
 from .terms import REAL, Term, held_as, literal
-
-_JAX = os.path.dirname(jax.__file__) + os.sep
-
-
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """A place where the model's gradient is not the derivative of its values."""
-
-    kind: str
-    """One of stop_gradient, custom_jvp and custom_vjp."""
-    source: str
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -69,52 +58,9 @@ def ancestors(roots: Iterable[Value], known: Callable[[Value], bool] = lambda va
     return order
 
 
-def rules_of(reading: Reading) -> list[Rule]:
-    """The model's own rules, on activations or on parameters."""
-    found = []
-    for equation, inner, place in zip(reading.jaxpr.eqns, reading.inner, reading.places, strict=True):
-        rule = _rule(equation, place)
-        operands = [reading.terms[atom] for atom in equation.invars if isinstance(atom, core.Var)]
-        if rule is not None and not all(term.fixed for term in operands):
-            found.append(rule)
-        found += [rule for nested in inner for rule in rules_of(nested)]
-    return list(dict.fromkeys(found))
-
-
-def _rule(equation: core.JaxprEqn, source: str) -> Rule | None:
-    """JAX's own functions have rules too. Those equal the derivative, and are left out."""
-    name = equation.primitive.name
-    if name == "stop_gradient":
-        return None if _steadies_a_softmax(equation) else Rule(name, source)
-    if name not in CUSTOM_GRADIENTS or (name == "custom_jvp_call" and _is_jaxs_derivative(equation)):
-        return None
-    return Rule(name.partition("_call")[0], source)
-
-
-def _steadies_a_softmax(equation: core.JaxprEqn) -> bool:
-    frames = equation.source_info.traceback
-    for code in frames.raw_frames()[0] if frames else ():
-        if not code.co_filename.startswith(_JAX):
-            break
-        if code.co_name in ("softmax", "log_softmax", "logsumexp"):
-            return True
-    return False
-
-
-def _is_jaxs_derivative(equation: core.JaxprEqn) -> bool:
-    body = equation.params["call_jaxpr"].jaxpr
-    function, derivative = body.debug_info, equation.params["jvp_jaxpr_fun"].debug_info
-    if not all((info.func_filename or "").startswith(_JAX) for info in (function, derivative)):
-        return False
-    if not derivative.func_filename.endswith("custom_derivatives.py"):
-        return True
-    # `defjvps` hides whose rule it is. A rule of the user's round JAX's ReLU has JAX's own inside it.
-    is_wrapped = any(inner.primitive.name in CUSTOM_GRADIENTS for inner in body.eqns)
-    return function.func_name in ("relu", "relu6") and not is_wrapped
-
-
 class Tape:
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: Reading, zeros: Zeros) -> None:
+        self._zeros = zeros
         self._steps: dict[Hashable, Step] = {}
         terms = reading.terms
         arguments = [Value(terms[x], _dtype(x), terms[x].live) for x in reading.jaxpr.invars]
@@ -150,7 +96,8 @@ class Tape:
         # A custom rule stays whole. So does a loop that could not be unrolled, which no output needs.
         if not inner or name in CUSTOM_GRADIENTS or (name == "while" and not _has_ended(inner[-1])):
             run = functools.partial(Equation(reading.jaxpr, equation), jnp)
-            return self._step(name, Step(run, operands, _rule(equation, place)), results)
+            rule = rule_at(reading, equation, place, self._zeros)
+            return self._step(name, Step(run, operands, rule), results)
         if name == "scan":
             return self._scan(equation, inner, operands, results)
         if name == "while":
