@@ -102,7 +102,9 @@ def _judge(revision: Revision, target: Target, compile: Compile) -> tuple[Revisi
         return revision, binary, Verdict(status, reason, roundings, faults)
 
     if wrong := [fault for fault in known.values() if fault not in roundings]:
-        return concluded(DIFFERS, "Vela compiles this wrongly, and no form avoids it", *wrong)
+        return concluded(
+            DIFFERS, "the NPU would give other integers than the graph, in whatever form", *wrong
+        )
     if target.emulation != COMMAND_STREAM:
         return concluded(UNVERIFIED, "qjax executes the command streams of Ethos-U55 and U65 only")
     if not any(part.device == "npu" for part in partition(graph, target)):
@@ -120,7 +122,9 @@ def _judge(revision: Revision, target: Target, compile: Compile) -> tuple[Revisi
     revision = dataclasses.replace(part, original=graph)
     if fault:
         fault = dataclasses.replace(fault, fix=_WAY_OUT.format(op=fault.op))
-        return concluded(DIFFERS, "Vela compiles this wrongly, and nothing repairs it", fault)
+        return concluded(
+            DIFFERS, "the NPU would give other integers than the graph, and nothing repairs it", fault
+        )
     if obstacle or trial.binary is None:
         return concluded(UNVERIFIED, f"the other layers ran right when compiled without this one: {obstacle}")
     return revision, trial.binary, _verdict_of_run(trial.binary, reference, roundings)

@@ -7,7 +7,7 @@ from typing import Any
 
 from qjax.graph import Graph, Node
 from qjax.graph.state import callees
-from qjax.targets import Finding, Target, deviations
+from qjax.targets import Finding, Target, deviations, dilation
 from qjax.targets.definition import COMMAND_STREAM, Rule
 from qjax.targets.judging import breaches, violations_of
 from qjax.targets.rewrites import apply
@@ -90,6 +90,11 @@ def with_exact_forms(graph: Graph, target: Target, options: Mapping[str, Any]) -
             repairs.append(Fault.at(node, findings[0].message, f"it became {became}"))
         if left:
             remaining[node] = min(left, key=deviations.is_rounding)
+    if graph.arithmetic == "tflm":
+        # Here the NPU is right and TFLM is not, so giving the graph's integers would be no repair.
+        for node in (node for group, _ in dilation.fused_by_vela(graph) for node in group):
+            if findings := breaches([dilation.padding_value], node)[0]:
+                remaining[node] = findings[0]
     return Revision(graph, options, replacements, tuple(repairs), remaining)
 
 

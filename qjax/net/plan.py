@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..graph import Graph, Tensor
+from ..graph import Graph, Node, Tensor
 from .formats import Formats
 
 LOWEST_SCALE, HIGHEST_SCALE = 1e-18, 2.0**30
@@ -102,6 +102,8 @@ class Plan:
     """The inputs as `apply` takes them."""
     formats: Formats
     pinned_outputs: tuple[Tensor, ...] = ()
+    agreeing_matmuls: tuple[Node, ...] = ()
+    """Products of two matrices whose operands' scales must give Vela and TFLM the same multiplier."""
 
     @functools.cached_property
     def learned_ranges(self) -> list[Range]:

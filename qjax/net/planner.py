@@ -58,6 +58,7 @@ def plan_float_graph(
         graph.inputs,
         formats,
         pinned,
+        tuple(planner.agreeing_matmuls),
     )
 
 
@@ -73,6 +74,7 @@ class _Planner:
         self.sources: dict[Tensor, Tensor] = {}
         self.weights: dict[Tensor, Weights] = {}
         self.biases: dict[Tensor, Bias] = {}
+        self.agreeing_matmuls: list[Node] = []
         self.typed: dict[Tensor, Tensor] = {}
         self.made: dict[tuple[Any, ...], Tensor] = {}
         """Conversions and constants, so that each exists once."""
@@ -168,9 +170,17 @@ class _Planner:
             inputs = [self.operand(node, tensor, dtype) for tensor in node.inputs]
         if quantized and self.rules.keeps_scale(node):
             inputs = self.sharing_a_scale(node, inputs, outputs)
-        if quantized and node.op == "MUL" and self.rules.by_vela:
-            self.groups.of[outputs[0]].product_of = tuple(inputs)
         self.nodes.append(dataclasses.replace(node, inputs=tuple(inputs), outputs=tuple(outputs)))
+        if quantized and self.rules.by_vela:
+            self.note_agreement(self.nodes[-1])
+
+    def note_agreement(self, node: Node) -> None:
+        """Vela works out these multipliers in float32. Version 1 chose scales to suit that for MUL only."""
+        recent = self.formats.version >= 2
+        if node.op == "MUL" or (recent and node.op == "PRELU"):
+            self.groups.of[node.output].product_of = node.inputs
+        elif recent and node.op == "BATCH_MATMUL" and node.output.dtype == INT8:
+            self.agreeing_matmuls.append(node)
 
     def weighted_operands(self, node: Node, dtype: np.dtype, output: Tensor) -> list[Any]:
         operator = OPERATORS[node.op]

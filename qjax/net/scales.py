@@ -54,7 +54,8 @@ class Scales:
         self.floor_gains = np.array([1 / floor.limit for _, floor in bounded])
         self.products = [self._slots(wave, 3) for wave in self._products_in_waves()]
         agreeing = {bias.weights: bias for bias in plan.biases.values() if bias.must_agree}
-        self.layers = self._slots([(b.weights, b.input, b.output) for b in agreeing.values()], 3)
+        layers = [(bias.weights, bias.input, bias.output) for bias in agreeing.values()]
+        self.layers = self._slots([*layers, *self._matmuls()], 3)
         self.bias_slots = self._slots([(b.input, b.output) for b in plan.biases.values()], 2)
 
     def _slot(self, tensor: Tensor | None) -> int:
@@ -71,6 +72,21 @@ class Scales:
 
     def _slots(self, rows: Sequence[Sequence[Tensor | None]], columns: int) -> np.ndarray:
         return np.array([list(map(self._slot, row)) for row in rows], np.int32).reshape(-1, columns).T
+
+    def _matmuls(self) -> list[tuple[Tensor, ...]]:
+        """For each matrix product that must agree: an operand whose scale may move, the other, and the result."""
+        in_products = {slot for wave in self.products for slot in wave.ravel()}
+
+        def may_move(tensor: Tensor) -> bool:
+            slot = self._slot(tensor)
+            return slot < self.adjustable and slot not in in_products
+
+        rows = []
+        for node in self.plan.agreeing_matmuls:
+            other, moved = sorted(node.inputs, key=may_move)
+            if may_move(moved):
+                rows.append((moved, other, node.output))
+        return rows
 
     def _products_in_waves(self) -> list[list[tuple[Tensor, ...]]]:
         """The result and operands of each MUL that must agree, after the MULs that feed it."""

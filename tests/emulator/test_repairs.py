@@ -11,9 +11,11 @@ import qjax
 from qjax import QjaxError, QjaxWarning, export, training
 from qjax.export.ethos_u import probes, repair
 from qjax.export.ethos_u.reference import Reference
+from qjax.fixedpoint.scales import quantize_multiplier
 from qjax.graph import Graph, Node, Tensor
 from qjax.graph.builder import Builder
 from qjax.graph.names import Names
+from qjax.targets import agreement
 from support import oracles, random_models
 from support.graphs import random_inputs
 
@@ -253,6 +255,41 @@ def test_the_u85_gets_slices_for_a_resize_that_vela_would_centre(rng, tmp_path):
     assert compiled.verdict.status == "cannot be verified" and not compiled.binary.cpu_nodes
     assert {node.op for node in given.nodes} == {"SLICE", "CONCATENATION", "RESHAPE"}
     oracles.assert_equal(oracles.tflm(given, *inputs), oracles.tflm(graph, *inputs))
+
+
+def test_dilation_that_tflm_pads_wrongly_is_refused_with_a_way_out(rng, tmp_path):
+    def dilated(b):
+        block = b.integers([2, 2])
+        batch = b.op("SPACE_TO_BATCH_ND", (b.x, block, b.integers([[2, 2], [2, 2]])))
+        return b.op(
+            "BATCH_TO_SPACE_ND", (b.conv(batch, padding="VALID"), block, b.integers([[0, 0], [0, 0]]))
+        )
+
+    graph, path = built(dilated, 8, 8, 4), tmp_path / "model.tflite"
+    with pytest.raises(QjaxError, match="arithmetic='litert'"):
+        export.compile(graph, path, TARGET)
+    assert export.compile(graph.replace(arithmetic="litert"), path, TARGET).verdict.status == "equal"
+    inputs = random_inputs(rng, graph)
+    oracles.assert_equal(export.emulate(path)(*inputs), oracles.litert(graph, *inputs))
+
+
+def test_traced_products_have_scales_on_which_vela_and_tflm_agree(rng):
+    slopes = rng.uniform(0, 0.5, (1, 1, 64)).astype(np.float32)
+
+    def model(x):
+        y = jax.numpy.where(x >= 0, x, slopes * x)
+        return y @ (x + 2).swapaxes(1, 2), (x * x) @ (x + 1).swapaxes(1, 2)
+
+    data = rng.normal(size=(4, 4, 64)).astype(np.float32)
+    net = qjax.trace(model, data[:1])
+    graph = net.freeze(training.calibrate(net, [data], "minmax"))
+    ratios = {"PRELU": agreement.vela_product_ratio, "BATCH_MATMUL": agreement.vela_weighted_ratio}
+    products = [node for node in graph.nodes if node.op in ratios]
+    assert len(products) == 3
+    for node in products:
+        scales = [tensor.scale for tensor in (*node.inputs, node.output)]
+        vela, tflm = ratios[node.op](*scales), agreement.tflm_ratio(*scales)
+        assert quantize_multiplier(vela) == quantize_multiplier(tflm)
 
 
 def test_a_sources_memory_plan_is_left_behind(rng, tmp_path):

@@ -1,5 +1,6 @@
 """Seeded float models of three to twelve layers, with branches and several outputs, and their way to a board."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -12,6 +13,7 @@ import qjax
 from qjax import export, training
 from qjax.export.vela import ACCELERATORS
 from qjax.graph import Graph
+from qjax.graph.builder import Builder, swapped
 
 from . import oracles
 from .graphs import random_values
@@ -207,11 +209,26 @@ def random_case(seed):
 
 
 def reference_outputs(case):
-    """TFLM's outputs or, where TFLM lacks a kernel for one of the types, those of LiteRT's reference kernels."""
-    try:
-        return "TFLM", oracles.tflm(case.graph, case.inputs)
-    except oracles.RuntimeRefused:
-        return "LiteRT", oracles.litert(case.graph, case.inputs)
+    """TFLM's outputs. Where it lacks a kernel, as for int8 GELU, LiteRT's reference kernel runs that operator."""
+    graph = case.graph
+    with contextlib.suppress(oracles.RuntimeRefused):
+        return "TFLM", oracles.tflm(graph, case.inputs)
+    values = {graph.inputs[0]: case.inputs}
+    for node in graph.nodes:
+        operands = [tensor for tensor in dict.fromkeys(node.inputs) if tensor and tensor.data is None]
+        # The runtimes take a batch only along an axis of size 1, which an inner tensor may lack.
+        b = Builder()
+        flat = [dataclasses.replace(tensor, shape=(1, tensor.size)) for tensor in operands]
+        shaped = {tensor: b.reshape(row, tensor.shape) for tensor, row in zip(operands, flat, strict=True)}
+        b.nodes.append(swapped(node, shaped))
+        alone = Graph(flat, [b.reshape(tensor, (1, tensor.size)) for tensor in node.outputs], b.nodes)
+        rows = [values[tensor].reshape(len(case.inputs), -1) for tensor in operands]
+        try:
+            results = oracles.tflm(alone, *rows)
+        except oracles.RuntimeRefused:
+            results = oracles.litert(alone, *rows)
+        values.update(zip(node.outputs, jax.tree.leaves(results), strict=True))
+    return "TFLM and LiteRT", [values[tensor].reshape(-1, *tensor.shape[1:]) for tensor in graph.outputs]
 
 
 def trial(seed, path):
