@@ -1,35 +1,50 @@
 """Training on the device's integers, with Optax."""
 
+import contextlib
+import dataclasses
+import numbers
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from qjax.errors import QjaxError
-from qjax.net import ranges as range_entries
+from qjax.net import usage
+from qjax.net.net import Net
+from qjax.text import printable
 
-from .loop import State, run
-
-Devices = jax.sharding.Mesh | Sequence[Any] | None
+from .freezing import Frozen, training_mask
+from .runs.batches import Batches, call_with_batch, ran_out
+from .runs.checkpoints import Checkpoints, Progress
+from .runs.folder import Folder, local_path
+from .runs.history import History
+from .runs.loop import Loop, TrainingStopped, say
+from .runs.optimizer import Optimizer
+from .runs.parallel import Devices, Placement, on_first_host
+from .runs.step import Loss, State, Step
+from .runs.trees import Tree
 
 
 def fit(
-    params: Any,
-    loss: Callable[..., Any],
-    data: Iterable[Any],
+    params: Tree,
+    loss: Callable[..., Tree],
+    data: Iterable[Tree],
     optimizer: optax.GradientTransformation,
     steps: int | None = None,
     *,
-    ranges: str = "learned",
-    evaluate: Callable[[Any], Any] | None = None,
+    ranges: Literal["learned", "frozen"] = "learned",
+    frozen: Frozen = (),
+    evaluate: Callable[[Tree], object] | None = None,
+    best: str | None = None,
+    history: History | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    resume: Literal["same", "any"] = "same",
     every: int = 500,
     devices: Devices = None,
     progress: bool = True,
-) -> Any:
+) -> Tree:
     """Minimise `loss(params, *batch)`, and return the new `params`.
 
     ```python
@@ -37,42 +52,63 @@ def fit(
     ```
 
     Args:
-        data: Yields the tuples that follow `params` in `loss`. It is read once.
+        params: What `calibrate` returned, or any pytree that holds it.
+        loss: Returns one number, or that and a dict of metrics.
+        data: Yields batches, and is read once. A tuple's items follow `params` in `loss`; any other pytree
+            is one argument.
+        optimizer: Any of Optax's. It is given the extra arguments that it takes, such as `value_fn`.
         steps: How many batches to train on; by default all that there are.
         ranges: "learned", or "frozen" to keep `params["ranges"]` as it is.
+        frozen: Patterns of layers that keep their parameters and ranges, such as "backbone"; or a mapping
+            with exceptions, such as `{"*": True, "head": False}`.
         evaluate: Called with `params` every `every` steps and at the end. What it returns is printed.
+        best: Keep and return the `params` whose evaluation is highest in this number, such as "accuracy";
+            with a minus, as in "-error", the lowest.
+        history: A `History`, which is filled with the losses, metrics and evaluations.
         checkpoint: A folder that is saved to every `every` steps and at the end. If it has a checkpoint,
             training resumes there; give the same `data` from its start, and the used batches are skipped.
+        resume: "same" refuses a checkpoint of another run, and "any" goes on from it.
+        every: The steps from one evaluation and checkpoint to the next.
         devices: A mesh or a list of devices, over which each batch is split. With several hosts, `data`
             yields this host's part of each batch.
         progress: Show a progress bar, if there is a terminal or a notebook.
 
     Raises:
-        TrainingStopped: If the loss is not finite or the data runs out. It holds the last good `params`.
+        TrainingStopped: If the loss is not finite, the data runs out, a save fails, or on Ctrl-C. It holds
+            the last good `params`.
     """
-    _require_callable(loss, "loss(params, *batch)")
-    step = _step(lambda params, stats, key, *batch: (loss(params, *batch), stats), optimizer, ranges, None)
-    report = None if evaluate is None else lambda state: evaluate(state.params)
-    state = State(params, None, optimizer.init(params))
-    return run(state, step, data, steps, report, checkpoint, every, devices, progress).params
+    _require_callable("loss", loss, "loss(params, *batch)")
+
+    def full_loss(params: Tree, stats: None, key: None, batch: Tree) -> Tree:
+        result = call_with_batch(loss, (params,), batch)
+        value, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+        return value, stats, metrics
+
+    options = _Options(steps, ranges, frozen, evaluate, best, checkpoint, resume, every, devices, progress)
+    report = None if evaluate is None else lambda params, stats: evaluate(params)
+    return _fit(params, None, full_loss, data, optimizer, None, report, history, options)[0]
 
 
 def fit_with_stats(
-    params: Any,
-    stats: Any,
-    loss: Callable[..., Any],
-    data: Iterable[Any],
+    params: Tree,
+    stats: Tree,
+    loss: Callable[..., Tree],
+    data: Iterable[Tree],
     optimizer: optax.GradientTransformation,
     steps: int | None = None,
     *,
     key: jax.Array | None = None,
-    ranges: str = "learned",
-    evaluate: Callable[[Any, Any], Any] | None = None,
+    ranges: Literal["learned", "frozen"] = "learned",
+    frozen: Frozen = (),
+    evaluate: Callable[[Tree, Tree], object] | None = None,
+    best: str | None = None,
+    history: History | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    resume: Literal["same", "any"] = "same",
     every: int = 500,
     devices: Devices = None,
     progress: bool = True,
-) -> tuple[Any, Any]:
+) -> tuple[Tree, Tree]:
     """`fit` for live BatchNorm, dropout and moving ranges. It returns `(params, stats)`.
 
     ```python
@@ -84,71 +120,141 @@ def fit_with_stats(
     graph = net.with_stats(stats).freeze(params)
     ```
 
-    Each step has its own key, made from `key` and the step's number. `evaluate` takes `(params, stats)`.
+    Args:
+        stats: What the loss carries from step to step, usually `net.stats`. `frozen` does not reach it.
+        loss: Returns `(loss, stats)` or `(loss, stats, metrics)`.
+        key: Each step has its own key, made from this one and the step's number.
+        evaluate: Takes `(params, stats)`. The other arguments are those of `fit`.
     """
-    _require_callable(loss, "loss(params, stats, key, *batch)")
+    _require_callable("loss", loss, "loss(params, stats, key, *batch)")
 
-    def checked_loss(*arguments: Any) -> Any:
-        result = loss(*arguments)
-        if not isinstance(result, tuple) or len(result) != 2:
+    def full_loss(params: Tree, stats: Tree, key: jax.Array | None, batch: Tree) -> Tree:
+        result = call_with_batch(loss, (params, stats, key), batch)
+        if not isinstance(result, tuple) or len(result) not in (2, 3):
             raise QjaxError("`loss` must return `(loss, stats)`, with the stats from `net.train_apply`")
-        return result
+        return result if len(result) == 3 else (*result, {})
 
-    step = _step(checked_loss, optimizer, ranges, jax.random.key(0) if key is None else key)
-    report = None if evaluate is None else lambda state: evaluate(state.params, state.stats)
-    state = State(params, stats, optimizer.init(params))
-    state = run(state, step, data, steps, report, checkpoint, every, devices, progress)
-    return state.params, state.stats
+    options = _Options(steps, ranges, frozen, evaluate, best, checkpoint, resume, every, devices, progress)
+    key = jax.random.key(0) if key is None else key
+    return _fit(params, stats, full_loss, data, optimizer, key, evaluate, history, options)
 
 
-def trainable(params: Any, ranges: str = "learned") -> Any:
-    """A tree like `params` that is False where calibration's findings are kept, for a loop of your own.
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    steps: int | None
+    ranges: str
+    frozen: Frozen
+    evaluate: Callable[..., object] | None
+    best: str | None
+    checkpoint: str | os.PathLike[str] | None
+    resume: str
+    every: int
+    devices: Devices
+    progress: bool
 
-    ```python
-    optimizer = optax.partition({True: optimizer, False: optax.set_to_zero()}, training.trainable(params))
-    ```
-    """
-    if ranges not in ("learned", "frozen"):
-        raise QjaxError(f"`ranges` is {ranges!r}, and must be 'learned' or 'frozen'")
-
-    def mask(node: Any) -> Any:
-        if not range_entries.is_entry(node):
-            return True
-        return {name: ranges == "learned" and name == range_entries.LEARNED for name in node}
-
-    return jax.tree.map(mask, params, is_leaf=range_entries.is_entry)
-
-
-def _require_callable(loss: Any, form: str) -> None:
-    if not callable(loss):
-        raise QjaxError(f"`loss` must be a function `{form}`, and is {type(loss).__name__}")
+    def __post_init__(self) -> None:
+        _require_count("every", self.every, 1)
+        if self.steps is not None:
+            _require_count("steps", self.steps, 0)
+        if self.evaluate is not None:
+            _require_callable("evaluate", self.evaluate, "evaluate(params)")
+        if self.best is not None and (self.evaluate is None or not isinstance(self.best, str)):
+            raise QjaxError(
+                f"`best` is {self.best!r}, and must name a number that `evaluate` returns, such as 'accuracy'"
+            )
+        if self.resume not in ("same", "any"):
+            raise QjaxError(f"`resume` is {self.resume!r}, and must be 'same' or 'any'")
 
 
-def _step(loss: Callable[..., Any], optimizer: Any, ranges: str, key: jax.Array | None) -> Callable[..., Any]:
-    if not hasattr(optimizer, "init") or not hasattr(optimizer, "update"):
-        raise QjaxError(
-            f"`optimizer` must be one of Optax's, such as `optax.adam(1e-4)`, and is {optimizer!r}"
+def _fit(
+    params: Tree,
+    stats: Tree,
+    loss: Loss,
+    data: Iterable[Tree],
+    given_optimizer: optax.GradientTransformation,
+    key: jax.Array | None,
+    evaluate: Callable[[Tree, Tree], object] | None,
+    history: History | None,
+    options: _Options,
+) -> tuple[Tree, Tree]:
+    optimizer, placement = Optimizer(given_optimizer), Placement(options.devices)
+    folder = None if options.checkpoint is None else Folder(local_path(options.checkpoint))
+    history = _emptied(history)
+    params, stats = jax.device_put((params, stats))
+    if options.steps == 0:
+        return params, stats
+    batches = Batches.read(data, options.steps)
+    if batches is None:
+        raise TrainingStopped(ran_out(0, options.steps), 0, params, stats)
+    nets = _trained_nets(loss, params, stats, key, batches.first) if folder or options.frozen else []
+    step = Step(loss, optimizer, training_mask(params, options.ranges, options.frozen, nets), key)
+    progress, checkpoints = Progress(State(params, stats, optimizer.init(params))), None
+
+    with contextlib.ExitStack() as stack:
+        if folder is not None:
+            on_first_host(lambda: stack.enter_context(folder.locked()))
+            checkpoints = Checkpoints(folder, progress.state, step, nets, options.steps)
+            progress, step = checkpoints.resume(
+                progress.state, step, history, best_by=options.best, any_run=options.resume == "any"
+            )
+            if step.stored is not None:
+                checkpoints.describe(
+                    _trained_nets(loss, step.stored, progress.state.stats, key, batches.first)
+                )
+            trial = checkpoints.contents(progress, step, history)
+            on_first_host(lambda: folder.try_out(trial))
+            if progress.done:
+                ending = ", which was the last" if progress.done == options.steps else ""
+                say(f"resuming from step {progress.done} in {printable(folder.path)}{ending}")
+        loop = Loop(
+            step,
+            dataclasses.replace(progress, state=placement.replicated(progress.state)),
+            history,
+            placement,
+            checkpoints,
+            evaluate,
+            best_by=options.best,
+            steps=options.steps,
+            every=options.every,
+            show_bar=options.progress,
         )
-    trainable({}, ranges)
-    optimizer = optax.with_extra_args_support(optimizer)
+        return loop.run(batches.stream)
 
-    def scalar_loss(*arguments: Any) -> Any:
-        value, stats = loss(*arguments)
-        if isinstance(value, tuple | list | dict) or value is None or jnp.shape(value):
-            found = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
-            raise QjaxError(f"`loss` must give one number, and gave {found}: take the mean over the batch")
-        return value, stats
 
-    def step(state: State, number: jax.Array, batch: tuple[Any, ...]) -> tuple[State, jax.Array]:
-        step_key = None if key is None else jax.random.fold_in(key, number)
-        mask = trainable(state.params, ranges)
-        (value, stats), gradients = jax.value_and_grad(scalar_loss, has_aux=True)(
-            state.params, state.stats, step_key, *batch
-        )
-        gradients = jax.tree.map(lambda trains, g: g if trains else jnp.zeros_like(g), mask, gradients)
-        updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params, value=value)
-        moved = optax.apply_updates(state.params, updates)
-        params = jax.tree.map(lambda trains, new, old: new if trains else old, mask, moved, state.params)
-        return State(params, stats, optimizer_state), value
+def _trained_nets(loss: Loss, params: Tree, stats: Tree, key: jax.Array | None, batch: Tree) -> list[Net]:
+    """The nets that the loss runs on `params`. A teacher, which has parameters of its own, is not one."""
 
-    return step
+    def is_traced(tree: Tree) -> bool:
+        return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+    nets = {}
+
+    def run(params: Tree) -> None:
+        # Without `jit`, a loss that was compiled before is traced again.
+        with usage.recording() as calls, jax.disable_jit():
+            loss(params, stats, key, jax.device_put(batch))
+        for net, given in calls:
+            if is_traced(given) and not is_traced((net._source.stats, net._moving)):
+                nets.setdefault(net.plan, (net, jax.tree.map(lambda _: None, given)))
+
+    jax.eval_shape(run, params)
+    return [net.for_params(keys) for net, keys in nets.values()]
+
+
+def _emptied(history: History | None) -> History:
+    if history is None:
+        return History()
+    if not isinstance(history, History):
+        raise QjaxError(f"`history` must be a `training.History()`, and is {type(history).__name__}")
+    history.training, history.evaluation, history.best_step = {}, {}, None
+    return history
+
+
+def _require_callable(name: str, value: object, form: str) -> None:
+    if not callable(value):
+        raise QjaxError(f"`{name}` must be a function `{form}`, and is {type(value).__name__}")
+
+
+def _require_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise QjaxError(f"`{name}` is {value!r}, and must be a whole number from {least}")

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 import pytest
 import training_worker
-from training_cases import assert_same, classifier, labelled
+from training_cases import assert_same, classifier, labelled, listed
 from training_worker import run
 
 from qjax import QjaxError, training
@@ -38,8 +38,8 @@ def worker(*arguments, **environment):
 
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     assert worker("kill", tmp_path).wait(300) == -signal.SIGKILL
-    assert [path.name for path in tmp_path.iterdir()] == ["qjax_step_5"]
-    assert_same(run(labelled(), checkpoint=tmp_path, every=5), plain_result())
+    assert listed(tmp_path) == ["qjax_step_5"]
+    assert_same(run(labelled(), checkpoint=tmp_path, every=5), plain_result())  # The lock is gone.
 
 
 def noisy(folder, steps, size=2, optimizer=None, batches=20):
@@ -59,7 +59,7 @@ def test_stats_keys_and_data_resume_too_and_other_files_are_left_alone(tmp_path)
     for steps in (2, 4, 6):
         noisy(tmp_path, steps)
     assert_same(noisy(tmp_path, 6), noisy(None, 6))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "qjax_step_4", "qjax_step_6"]
+    assert listed(tmp_path) == ["1", "qjax_step_4", "qjax_step_6"]
 
 
 def test_a_checkpoint_that_does_not_belong_is_refused_and_kept(tmp_path):
@@ -74,7 +74,7 @@ def test_a_checkpoint_that_does_not_belong_is_refused_and_kept(tmp_path):
         noisy(tmp_path, 5, batches=1)
     contents = tmp_path / "qjax_step_3" / "contents" / "metadata"
     contents.write_text(json.dumps(json.loads(contents.read_text()) | {"format_version": 99}))
-    with pytest.raises(QjaxError, match=r"format version 99.*reads version 1"):
+    with pytest.raises(QjaxError, match=r"format version 99.*reads versions 1 to 2"):
         noisy(tmp_path, 5)
     contents.write_text("{")
     with pytest.raises(QjaxError, match="cannot be read"):

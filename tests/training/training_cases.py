@@ -74,3 +74,7 @@ def error(net, params, x):
 
 def assert_same(first, second):
     jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def listed(folder):
+    return sorted(path.name for path in folder.glob("[!.]*"))
