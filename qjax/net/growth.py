@@ -24,6 +24,8 @@ from .plan import Plan, Range
 ZERO, ONE = 0, 1
 """The first two slots of the vector of sizes. The learned ranges follow, in order of name."""
 TINY, HUGE = 1e-30, 1e30
+COMPOUNDING = 3
+"""Growth that many layers share counts as that of this many, or it would multiply up through a deep net."""
 DRIFT = math.log(4)
 """Up to this factor, the norm of a layer's weights can drift in training while its outputs keep their size."""
 
@@ -157,6 +159,7 @@ class Growth:
         learned = slice(ONE + 1, ONE + 1 + len(self.ranges))
         calibrated = jnp.abs(ranges.read(activations, "bound"))
         ratios = jnp.ones_like(sizes).at[learned].set(jnp.where(calibrated > 0, extents / calibrated, 1))
+        before = jnp.zeros_like(sizes).at[learned].set(calibrated)
         at_least = jnp.zeros_like(sizes).at[learned].set(jnp.where(calibrated > 0, TINY, 0))
         ceilings = np.full(len(sizes), HUGE)
         ceilings[learned] = [min(range_.ceiling, HUGE) for range_ in self.ranges]
@@ -167,7 +170,10 @@ class Growth:
             sizes, bounds = carry
             result, operands, degree, is_last = rule
             bound = jnp.maximum(bounds[result], _bound(sizes[operands], degree))
-            size = jnp.minimum(bound * ratios[result], jnp.asarray(ceilings)[result])
+            # Products partly cancel, which is what a ratio below one says. A bias that is new does not.
+            new_bias = jnp.maximum(sizes[operands[2]] - before[result], 0) * (degree == 1)
+            size = bound * ratios[result] + new_bias * jnp.maximum(1 - ratios[result], 0)
+            size = jnp.minimum(size, jnp.asarray(ceilings)[result])
             return (
                 sizes.at[result].set(jnp.where(is_last, size, sizes[result])),
                 bounds.at[result].set(bound),
@@ -183,12 +189,12 @@ class Growth:
         return sizes[learned]
 
     def _without_drift(self, gains: jax.Array, calibrated: jax.Array) -> jax.Array:
-        """Growth that many layers share counts as that of two, or it would compound through a deep net."""
+        """`gains`, each with less of its drift the more layers have changed as much."""
         uses = np.array([len(self.plan.graph.consumers[tensor]) for tensor in self.weights])
         drift = jnp.clip(jnp.log((gains + TINY) / (calibrated + TINY)), -DRIFT, DRIFT)
         amount = jnp.abs(drift) + TINY
         layers_alike = (uses * jnp.minimum(amount / amount[:, None], 1) ** 2).sum(axis=1)
-        return gains * jnp.exp(-drift * (1 - jnp.minimum(2 / layers_alike, 1)))
+        return gains * jnp.exp(-drift * (1 - jnp.minimum(COMPOUNDING / layers_alike, 1)))
 
 
 def _magnitudes(values: Array) -> Array:

@@ -27,9 +27,9 @@ ACTIVATION_FIELDS = ("scale", "zero_point", "stretch", "unit")
 WEIGHT_FIELDS = ("scale", "peak", "stretch", "unit")
 
 STRETCH_SPEED = 3.0
-"""A stretch of `s` moves an end of an activation's range outwards by `3 * |s|` of the range's size."""
+"""A stretch of `s` moves an end of an activation's range outwards by `u + u**2` times its size, for `u = 3 * |s|`."""
 STIFFEST = 30.0
-"""Under SGD an end moves at most this many times as fast as a bias would. A large range would diverge."""
+"""Under SGD an end starts to move at most this many times as fast as a bias would. A large range would diverge."""
 IGNORED_GROWTH, IGNORED_SHRINKING = 1.25, 4.0
 """Estimated changes within these factors leave a range as calibration chose it."""
 MARGIN, OUTPUT_MARGIN = 1.5, 4.0
@@ -172,11 +172,13 @@ def _stretched(plan: Plan, low: Array, high: Array, stretch: Array) -> tuple[Arr
     A stretch only widens. While outputs are still wrong, clipping them would lower the loss, and what is clipped
     stops learning. Its magnitude counts, so that a step past zero does not leave it without a gradient.
     """
-    speed = STRETCH_SPEED * jnp.minimum(jnp.maximum(-low, high), 1e15)[:, None]
-    stretch = jnp.clip(stretch, -1e4, 1e4)
-    held = lax.stop_gradient(stretch)
-    stretch = held + (stretch - held) / (1 + speed**2 / STIFFEST)
-    outwards = speed * jnp.where(held < 0, -stretch, stretch)
+    size = jnp.minimum(jnp.maximum(-low, high), 1e10)[:, None]
+    stretch = STRETCH_SPEED * jnp.clip(stretch, -1e3, 1e3)
+    amount = jnp.where(stretch < 0, -stretch, stretch)
+    # Only the gradient is scaled, so that SGD moves the end of a large range no faster than that of a small one.
+    held = lax.stop_gradient(amount)
+    amount = held + (amount - held) / (1 + (STRETCH_SPEED * size) ** 2 / STIFFEST)
+    outwards = size * (amount + amount**2)
     return _widened(plan, low, high, outwards[:, 0], outwards[:, 1])
 
 
