@@ -87,7 +87,12 @@ def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tupl
     `graph` is `net.freeze(params)`.
     """
     net, params = net.for_params(params), net.checked(params)
-    plan = net._plan
+    plan, first = net._plan, 0
+    if net._source.state:
+        # The nodes that read the state come before the plan's.
+        first = [node.name for node in graph.nodes].index(plan.graph.nodes[0].name)
+        graph = net._frozen(params)
+    nodes = enumerate(plan.graph.nodes, first)
     frozen = dict(zip(plan.graph.tensors, graph.tensors, strict=True))
 
     @jax.jit
@@ -100,7 +105,7 @@ def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tupl
 
     constants = dict(zip(plan.sources, float_constants(params), strict=True))
     computed = [tensor for node in plan.graph.nodes for tensor in node.outputs]
-    watched = {index: node for index, node in enumerate(plan.graph.nodes) if node.output.scale is not None}
+    watched = {index: node for index, node in nodes if node.output.scale is not None}
     every_tensor = graph.replace(outputs=[frozen[tensor] for tensor in computed], signatures=())
     activations = [*plan.graph.inputs, *computed]
 
@@ -128,7 +133,7 @@ def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tupl
                 _energy(real), _energy(real - frozen[tensor].dequantize(frozen[tensor].data))
             )
     total = 0
-    for inputs, count in samples.chunks(net, samples.checked_batches(net, batches)):
+    for inputs, count in samples.chunks(net, samples.checked_batches(net, batches, params["model"])):
         size = samples.size_of(net, inputs)
         integers = [tensor.quantize(x) for tensor, x in zip(graph.inputs, inputs, strict=True)]
         values = zip(activations, (*integers, *as_tuple(every_tensor(*integers))), strict=True)

@@ -223,10 +223,12 @@ def _with_linen_collections(linen: Any, model: Model, variables: Any, function: 
         after: dict[Path, Any] = {}
 
         def keep_variables(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            if not switches.is_root(linen, context.module):
+                return method(*args, **kwargs)
+            before = dict(jax.tree.leaves_with_path(context.module.variables))
             result = method(*args, **kwargs)
-            if switches.is_root(linen, context.module):
-                found = jax.tree.leaves_with_path(context.module.variables)
-                after.update((_plain(path), value) for path, value in found)
+            found = jax.tree.leaves_with_path(context.module.variables)
+            after.update((_plain(path), value) for path, value in found if value is not before.get(path))
             return result
 
         with switches.traced_anew(), linen.intercept_methods(keep_variables):

@@ -110,9 +110,8 @@ class Replaying:
             return
         x = self._value(norm.x)
         others = tuple(axis for axis in range(x.ndim) if axis not in norm.feature_axes)
-        axes = (BATCH, *_bound(norm.axis_name))
-        mean = functools.reduce(lax.pmean, axes, x.mean(others, keepdims=True))
-        variance = functools.reduce(lax.pmean, axes, jnp.square(x - mean).mean(others))
+        mean = _batch_mean(x.mean(others, keepdims=True), norm)
+        variance = _batch_mean(jnp.square(x - mean).mean(others), norm)
         for term, measured in ((norm.mean, mean.ravel()), (norm.variance, variance.ravel())):
             (index,) = term.leaves
             old = self._real[index]
@@ -133,6 +132,11 @@ class Replaying:
         key = jax.random.fold_in(self._key, term["seed"])
         key = key if term["shared"] else jax.random.fold_in(key, lax.axis_index(BATCH))
         return jax.random.bits(key, term.shape, term.dtype)
+
+
+def _batch_mean(x: jax.Array, norm: Norm) -> jax.Array:
+    # Under `shard_map`, JAX cannot `pmean` over the axis of a `vmap`.
+    return functools.reduce(lax.pmean, _bound(norm.axis_name), lax.all_gather(x, BATCH).mean(0))
 
 
 def _bound(axis_name: Any) -> list[Any]:

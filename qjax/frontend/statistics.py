@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from .meanings import MOVEMENTS
-from .models import Model, Role
+from .models import MEANS, Model, Role
 from .terms import Term, ordered
 
+_DEVIATIONS = ("std", "running_std", "moving_std")
 _HAIKU_AVERAGES = ("mean_ema", "var_ema")
 
 
@@ -20,6 +21,11 @@ def with_statistics_found(model: Model, outputs: Sequence[Term]) -> Model:
         for index, leaf in enumerate(model.leaves)
         if any(str(key).endswith(_HAIKU_AVERAGES) for key in leaf.path)
     }
+    siblings = {leaf.path: index for index, leaf in enumerate(model.leaves)}
+    for path, index in siblings.items():
+        means = [siblings[mean] for name in MEANS if (mean := (*path[:-1], name)) in siblings]
+        if means and path[-1] in _DEVIATIONS:
+            found |= {index, *means}
     found &= model.positions(Role.PARAMETER)
     return model.with_role(Role.STATISTIC, found) if found else model
 

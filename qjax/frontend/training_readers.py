@@ -163,10 +163,11 @@ class AsWritten(_Placing):
             return x
         (mean, variance, _), self._marked = self._marked, []
         stated = next((self._stated[index] for index in mean.leaves if index in self._stated), None)
-        live = mark.live and stated != "frozen"
+        # Statistics that the model closes over are constants, so their layer is frozen.
+        live = mark.live and stated != "frozen" and bool(mean.leaves)
         stored = all(part.leaves and leaf_behind(part) is not None for part in (mean, variance))
         obstacles = {
-            "its statistics are not among the model's variables": not stored,
+            "its statistics are computed from the model's variables": not stored,
             "it has a `mask`": mark.masked,
             "it is mapped by `vmap`": x.shape != tuple(mark.shape),
             "what it normalises does not depend on the input": not x.live,

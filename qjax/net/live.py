@@ -172,8 +172,8 @@ class _Observing(_Pass):
     def spans(self, sample: Sequence[jax.Array]) -> list[tuple[jax.Array, jax.Array]]:
         """The lowest and highest value in the batch, for each of `plan.ranges_by_name`."""
         self.run(sample)
-        ends = [jnp.concatenate(found) for found in self.seen.values()]
-        return [(lax.pmin(x.min(), BATCH), lax.pmax(x.max(), BATCH)) for x in ends]
+        ends = [lax.all_gather(jnp.concatenate(found), BATCH) for found in self.seen.values()]
+        return [(x.min(), x.max()) for x in ends]
 
     def held(self, tensor: Tensor, values: jax.Array) -> QArray:
         values = values if tensor.scale is None else values.astype(np.float32)

@@ -162,7 +162,11 @@ class Net:
         return net._run(Net._live_pass, params, key, net._flat_inputs(inputs), moving_ranges=moving_ranges)
 
     def freeze(self, params: Params) -> Graph:
-        """The integer graph that computes what `apply` does."""
+        """The integer graph that computes what `apply` does. A streaming model's keeps its own state."""
+        return with_variables(self._frozen(params), self.for_params(params)._source.state)
+
+    def _frozen(self, params: Params) -> Graph:
+        """The plan's graph, node for node. It takes and returns any state."""
         params, net = self.checked(params), self.for_params(params)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
             raise QjaxError("`freeze` needs concrete parameters: call it outside `jit`, `grad` and `vmap`")
@@ -172,8 +176,7 @@ class Net:
                     f"params{jax.tree_util.keystr(path)} is not finite, so there is nothing to freeze: "
                     "go back to a checkpoint, and lower the learning rate"
                 )
-        graph = operands.filled(net._plan, jax.device_get(net._run(Net._frozen_values, params)))
-        return with_variables(graph, net._source.state)
+        return operands.filled(net._plan, jax.device_get(net._run(Net._frozen_values, params)))
 
     def to_model(self, params: Params) -> Any:
         """The user's kind of model, in float, with these parameters."""
@@ -312,7 +315,14 @@ class Net:
         self._reading(params)
         model = shaped_like(self._source.params, params["model"])
         if difference := first_difference(model, self._source.params):
-            raise QjaxError(f"these parameters are not this model's: params['model']{difference}")
+            stored = self._source.version_1 and Recipe.of(params).version == 1
+            way_out = (
+                "\n  fix: if they hold running statistics, as an earlier qjax had them, trace the model again "
+                "with `params=net.to_model(params)`"
+            )
+            raise QjaxError(
+                f"these parameters are not this model's: params['model']{difference}{way_out if stored else ''}"
+            )
         return model
 
     def _checked_model(self, params: Params) -> Params:

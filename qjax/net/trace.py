@@ -15,6 +15,7 @@ from .batch_norms import with_batch_norms
 from .boundary import Pins, logits_of, parse_feedback, parse_pins
 from .formats import Choice, Formats
 from .net import Net
+from .nnx_optimizer import refuse_nnx_optimizer
 from .planner import plan_float_graph
 
 
@@ -56,6 +57,7 @@ def trace(
         logits: `apply` stops before a final softmax or sigmoid, which `freeze` keeps.
         rewrite: Replace what would miss the NPU with an equivalent that does not.
     """
+    refuse_nnx_optimizer(Net)
     target, formats = targets.target(target), Formats.parse(weights, activations)
     if not isinstance(model, Graph):
         source = with_batch_norms(frontend.recognise(model, inputs, params), batch_norms or {})
