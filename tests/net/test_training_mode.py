@@ -5,6 +5,7 @@ import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -284,3 +285,12 @@ def test_a_batch_norm_of_another_library_is_live_once_its_momentum_is_stated():
     mean, variance = (ROWS @ KERNEL).mean(0), (ROWS @ KERNEL).var(0)
     assert decibels(outputs, like_keras((KERAS[0], [mean, variance]), ROWS)) > 30
     assert_statistics(stats["model"][1], [0.75 * MEAN + mean / 4, 0.75 * VARIANCE + variance / 4])
+
+
+def test_nnx_optimizer_is_refused_a_net_but_not_a_module_that_holds_one():
+    net = qjax.trace(jnp.tanh, ROWS[:1])
+    with pytest.raises(QjaxError, match="a net holds no parameters"):
+        nnx.Optimizer(net, optax.sgd(0.1), wrt=nnx.Param)
+    holder = Model(None, net=net, head=dense())
+    nnx.Optimizer(holder, optax.sgd(0.1), wrt=nnx.Param)
+    assert nnx.clone(holder).net is net
