@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 import jax
@@ -16,14 +16,16 @@ from ..graph import Graph, Node, Tensor
 from ..graph.floats import float_node
 from ..qarray import QArray
 from .rules import GradientRules, Routes
-from .tape import Step, Value, ancestors
-from .terms import Term, evaluate, ordered, unexpanded
-from .views import View
+from .tape import Value, ancestors
+from .terms import Term, evaluate, ordered
 
 Compute = Callable[[Node, Mapping[Tensor, QArray]], Mapping[Tensor, QArray]]
 """From a node and the values that it reads to its results."""
 Leaves = Mapping[int, jax.Array]
 """Parameters and statistics, by their position in the model."""
+
+_MARGIN = 0.02
+"""Of a range. A binary activation lies at its very ends, give or take the rounding of earlier steps."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +34,6 @@ class BoundRules:
 
     rules: GradientRules = dataclasses.field(default_factory=GradientRules)
     leaves: Leaves = dataclasses.field(default_factory=dict)
-    measured: Sequence[tuple[int, int]] = ()
-    """The leaves of each mean and variance that come from the batch."""
-    batch_axis: str | None = None
-    """The name of the `vmap` over the batch, if anything is measured."""
     gains: Mapping[Tensor, jax.Array] = dataclasses.field(default_factory=dict)
     """The tensors that hold the model's values times a factor for each channel."""
 
@@ -57,35 +55,33 @@ class Pass:
         self._routes = Routes(GradientRules() if rules.refusal else rules, graph)
         self._results: dict[Value, jax.Array] = {}
         """What has been replayed. Each step runs once, since a rule must see the whole of its gradient."""
-        self._batch_statistics: dict[Step | None, Leaves] = {}
 
-    def seen_by(self, node: Node) -> Mapping[Tensor, QArray]:
+    def _seen_by(self, node: Node) -> Mapping[Tensor, QArray]:
         """`values`, with the gradients that they have where the model reads them for this node."""
         operands = self._routes.operands.get(node, {})
         changed = {
-            tensor: _with_gradient(self.values[tensor], self._stored(value))
+            tensor: with_gradient(self.values[tensor], self._stored(value))
             for tensor, value in operands.items()
         }
         return collections.ChainMap(changed, self.values)
 
     def step(self, node: Node, compute: Compute) -> None:
         """Add a node's results to `values`."""
-        for tensor, result in compute(node, self.seen_by(node)).items():
+        for tensor, result in compute(node, self._seen_by(node)).items():
             if tensor in self._routes.replayed:
                 real = self._stored(self._routes.owners[tensor])
-                result = _with_gradient(result, self._clipped(node, tensor, result, real))
+                operands = [self.values[x] for x in node.inputs if x is not None and x.data is None]
+                result = with_gradient(result, clipped(real, result, operands))
             self.values[tensor] = result
 
     def results(self, wanted: Sequence[Tensor]) -> list[jax.Array]:
         """The real values of some tensors, once all nodes have run."""
-        results = [real_value(self._result(tensor)) for tensor in wanted]
-        refusal = self._bound.rules.refusal
-        return results if refusal is None else _without_derivative(refusal, results)
+        return unless_refused(self._bound.rules, [real_value(self._result(tensor)) for tensor in wanted])
 
     def _result(self, tensor: Tensor) -> QArray:
         if tensor in self._routes.outputs:
             real = self._value(self._routes.outputs[tensor]).reshape(tensor.shape)
-            return _with_gradient(self.values[tensor], real)
+            return with_gradient(self.values[tensor], real)
         if tensor in self.graph.outputs:
             return self.values[tensor]
         # Logits have the gradient with which the final softmax reads them.
@@ -94,33 +90,21 @@ class Pass:
             while node is not None and node.inputs[0] is not tensor:
                 node = self.graph.producers.get(node.inputs[0])
             if node is not None:
-                return self.seen_by(node)[tensor]
+                return self._seen_by(node)[tensor]
         return self.values[tensor]
-
-    def _clipped(self, node: Node, tensor: Tensor, result: QArray, real: jax.Array) -> jax.Array:
-        """`real`, or the end of the range where it lies beyond that by more than rounding explains."""
-        if result.scale is None:
-            return real
-        operands = (self.values[x] for x in node.inputs if x is not None and x.data is None)
-        margin = result.scale + sum(x.scale for x in operands if x.scale is not None)
-        low, high = ((np.float32(limit) - result.zero_point) * result.scale for limit in tensor.spec.limits)
-        return jnp.where(real < low - margin, low, jnp.where(real > high + margin, high, real))
 
     def _stored(self, value: Value) -> jax.Array:
         """A value of the tape, in the form in which its tensor holds it."""
-        view = self._routes.places[value]
-        sizes, order = _layout(view)
-        x = self._value(value).reshape(sizes).transpose(order).reshape(view.tensor.shape)
-        return x * self._bound.gains[view.tensor] if view.tensor in self._bound.gains else x
+        view, gains = self._routes.places[value], self._bound.gains
+        x = view.written(self._value(value))
+        return x * gains[view.tensor] if view.tensor in gains else x
 
     def _loaded(self, value: Value) -> jax.Array:
-        view = self._routes.places[value]
+        view, gains = self._routes.places[value], self._bound.gains
         x = real_value(self.values[view.tensor])
-        x = x / self._bound.gains[view.tensor] if view.tensor in self._bound.gains else x
         if not value.has_gradient and x.dtype.kind == "f":
             x = jnp.round(x)  # An integer input that the graph takes as a real number.
-        sizes, order = _layout(view)
-        return x.reshape([sizes[run] for run in order]).transpose(np.argsort(order)).reshape(view.shape)
+        return view.read(x / gains[view.tensor] if view.tensor in gains else x)
 
     def _is_held(self, value: Value) -> bool:
         view = self._routes.places.get(value)
@@ -134,43 +118,25 @@ class Pass:
         def known(value: Value) -> bool:
             return self._is_held(value) or value in self._results
 
-        def array(value: Value, statistics: Leaves) -> jax.Array:
-            if not value.live:
-                x = self._constant(value.term, statistics)
-            else:
-                x = self._loaded(value) if self._is_held(value) else self._results[value]
-            return jnp.asarray(x, value.dtype) if isinstance(value.dtype, np.dtype) else x
-
         for value in ancestors([wanted], known):
             if value.step is not None and not known(value):
-                statistics = self._statistics(value.step, functools.partial(array, statistics={}))
-                results = value.step.run(*(array(x, statistics) for x in value.step.operands))
+                results = value.step.run(*map(self._array, value.step.operands))
                 self._results.update(zip(value.step.results, results, strict=True))
-        return array(wanted, {})
+        return self._array(wanted)
 
-    def _constant(self, term: Term, statistics: Leaves) -> jax.Array:
-        leaves = {**self._bound.leaves, **statistics}
-        needed = ordered([term], lambda term: bool(term.leaves))
-        given = {leaf: jnp.asarray(leaves[leaf["index"]], np.float32) for leaf in needed if leaf.op == "leaf"}
-        return evaluate([term], given, jnp, np.float32)[0]
+    def _array(self, value: Value) -> jax.Array:
+        if not value.live:
+            (x,) = constants_of([value.term], self._bound.leaves)
+        else:
+            x = self._loaded(value) if self._is_held(value) else self._results[value]
+        return jnp.asarray(x, value.dtype) if isinstance(value.dtype, np.dtype) else x
 
-    def _statistics(self, step: Step, array: Callable[[Value], jax.Array]) -> Leaves:
-        """The batch's own mean and variance, if the step is part of a BatchNorm in training mode."""
-        x = next(operand for operand in step.operands if operand.live)
-        statistics = dict(self._batch_statistics.get(x.step, {}))
-        for mean, variance in self._bound.measured:
-            constant = next((c.term for c in step.operands if c.term.leaves & {mean, variance}), None)
-            if constant is None:
-                continue
-            if mean not in statistics:
-                # The first of its steps reads what is normalised.
-                z, shape = array(x).astype(np.float32), self._bound.leaves[mean].shape
-                axes = tuple(axis for axis, size in enumerate(unexpanded(constant).shape) if size == 1)
-                centre = lax.pmean(z.mean(axes, keepdims=True), self._bound.batch_axis)
-                spread = lax.pmean(jnp.square(z - centre).mean(axes), self._bound.batch_axis)
-                statistics |= {mean: centre.reshape(shape), variance: spread.reshape(shape)}
-            self._batch_statistics[step] = statistics
-        return statistics
+
+def constants_of(terms: Sequence[Term], leaves: Leaves) -> list[jax.Array]:
+    """The values of terms that depend on no input."""
+    needed = (term for term in ordered(terms, lambda term: bool(term.leaves)) if term.op == "leaf")
+    given = {leaf: jnp.asarray(leaves[leaf["index"]], np.float32) for leaf in needed}
+    return evaluate(terms, given, jnp, np.float32)
 
 
 def float_pass(graph: Graph, values: Mapping[Tensor, jax.Array], bound: BoundRules | None = None) -> Pass:
@@ -186,13 +152,18 @@ def float_pass(graph: Graph, values: Mapping[Tensor, jax.Array], bound: BoundRul
     return run
 
 
-def _layout(view: View) -> tuple[list[int], list[int]]:
-    """The sizes of a view's runs, and the order in which its tensor has them."""
-    runs = view.runs()
-    return [run.size for run in runs], sorted(range(len(runs)), key=lambda index: -runs[index].stride)
+def clipped(real: jax.Array, result: QArray, operands: Iterable[QArray]) -> jax.Array:
+    """`real`, or the end of the result's range where it lies farther out than rounding explains."""
+    if result.scale is None:
+        return real
+    limits = np.iinfo(result.dtype)
+    low, high = ((np.float32(end) - result.zero_point) * result.scale for end in (limits.min, limits.max))
+    margin = _MARGIN * (high - low) + sum(x.scale for x in operands if x.scale is not None)
+    return jnp.where(real < low - margin, low, jnp.where(real > high + margin, high, real))
 
 
-def _with_gradient(x: QArray, like: jax.Array) -> QArray:
+def with_gradient(x: QArray, like: jax.Array) -> QArray:
+    """The values of `x`, with the gradient of `like`."""
     real = real_value(x)
     real = _borrowing(lax.stop_gradient(real), like.astype(real.dtype))
     return QArray(real) if x.scale is None else dataclasses.replace(x, real=real)
@@ -205,6 +176,11 @@ def _borrowing(value: jax.Array, like: jax.Array) -> jax.Array:
 
 
 _borrowing.defjvps(None, lambda tangent, *_: tangent)
+
+
+def unless_refused(rules: GradientRules, results: list[jax.Array]) -> list[jax.Array]:
+    """`results`. If the rules cannot be kept, differentiating them raises a `QjaxError`."""
+    return results if rules.refusal is None else _without_derivative(rules.refusal, results)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

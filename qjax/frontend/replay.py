@@ -50,6 +50,8 @@ class Replay:
     """The terms that have a tensor in the graph. What a dropout takes and what it gives have the same."""
     noise: Collection[Term] = ()
     """The steps that inference leaves out."""
+    rules: Collection[Term] = ()
+    """The results of the model's own gradient rules."""
     norms: Sequence[Norm] = ()
     """In the order of their calls."""
     norms_read: Mapping[Term, Sequence[Norm]] = dataclasses.field(default_factory=dict)

@@ -98,6 +98,7 @@ class Training:
             outputs=results[:count],
             views={term: view for term, view in views.items() if view and not view.repeats},
             noise=reader.noise,
+            rules=reader.rules,
             norms=reader.norms,
             norms_read=reader.norms_read,
             trained=built.assembled.trained,

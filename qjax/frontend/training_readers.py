@@ -12,6 +12,7 @@ from ..errors import QjaxError
 from .dropout import Noise, is_dropout
 from .meanings import ELEMENTWISE
 from .models import Model
+from .own_rules import is_own_rule
 from .reading import CALLS, Equation, Reader
 from .replay import Norm
 from .statistics import leaf_behind
@@ -100,6 +101,8 @@ class AsWritten(_Placing):
         self.twins: dict[Term, Term] = {}
         """For each term, the one that `plain` read at its place."""
         self.noise: set[Term] = set()
+        self.rules: set[Term] = set()
+        """The results of the model's own gradient rules."""
         self._dropped: set[Term] = set()
         """The noise that only zeroes values and scales the others up."""
         self.norms: list[Norm] = []
@@ -115,6 +118,12 @@ class AsWritten(_Placing):
             return [self._at_mark(mark, args[0], source)]
         if equation.primitive.name == "random_bits":
             return [self._draw(place, equation, args[0])]
+        is_rule = is_own_rule(equation) and any(arg.live for arg in args)
+        if is_rule and self._is_opened(equation):
+            raise QjaxError(
+                f"{source}  `train_apply` cannot keep a gradient rule that has dropout or BatchNorm inside it\n"
+                "  fix: move that step out of the function with the rule, or train with `net.apply`"
+            )
         if self._is_opened(equation) or not any(arg.live for arg in args):
             results = super()._at(place, parent, equation, args, source)
         else:
@@ -139,6 +148,8 @@ class AsWritten(_Placing):
             self.noise.add(results[0])
             if self._plain.left_out[place]:
                 self._dropped.add(results[0])
+        elif is_rule:
+            self.rules.update(results)
         elif _is_relu(equation):
             return [self._before_dropout(results[0])]
         return results
@@ -222,6 +233,8 @@ class AsWritten(_Placing):
 
         steps = ordered([dropped], is_within)
         operands = {arg for term in steps for arg in term.args if arg.live and not is_within(arg)}
+        if not self.rules.isdisjoint(steps):
+            return relu
         if len(operands) != 1 or not self._dropped.issuperset(self.noise.intersection(steps)):
             return relu
         x, twin = operands.pop(), self.twins[relu]

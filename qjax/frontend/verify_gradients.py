@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .assembly import Assembled
-from .gradient_pass import BoundRules, Leaves, float_pass
+from .gradient_pass import BoundRules, Leaves, constants_of, float_pass
 from .rules import GradientRules
-from .terms import evaluate, ordered
 from .verify import Trial, compiled, plain_settings
 
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 0.02, 0.3
@@ -67,11 +66,9 @@ def _refused(rules: GradientRules, cause: str, fix: str) -> GradientRules:
 
 def _as_function(built: Assembled, rules: GradientRules) -> Function:
     graph, terms = built.graph, list(built.trained.values())
-    needed = [term for term in ordered(terms, lambda term: bool(term.leaves)) if term.op == "leaf"]
 
     def function(leaves: Leaves, inputs: Sequence[jax.Array]) -> list[jax.Array]:
-        given = {leaf: jnp.asarray(leaves[leaf["index"]], np.float32) for leaf in needed}
-        trained = dict(zip(built.trained, evaluate(terms, given, jnp, np.float32), strict=True))
+        trained = dict(zip(built.trained, constants_of(terms, leaves), strict=True))
         constants = {t: trained.get(t.name, t.data) for t in graph.tensors if t.data is not None}
 
         def sample(*flat: jax.Array) -> list[jax.Array]:

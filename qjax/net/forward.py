@@ -27,10 +27,10 @@ def bound_rules(source: Recognised, plan: Plan, params: Mapping[str, Any]) -> Bo
     if source.rules.model is None:
         return BoundRules()
     leaves = source.rules.model.gather(params["model"], source.stats)
-    return BoundRules(source.rules, leaves, gains=_gains(plan, params.get("ranges", {})))
+    return BoundRules(source.rules, leaves, gains=channel_gains(plan, params.get("ranges", {})))
 
 
-def _gains(plan: Plan, entries: Mapping[str, Any]) -> dict[Tensor, Array]:
+def channel_gains(plan: Plan, entries: Mapping[str, Any]) -> dict[Tensor, Array]:
     """The factors by which equalisation has scaled the channels between one layer and the next."""
     gains: dict[Tensor, Array] = {}
     for node in plan.graph.nodes:

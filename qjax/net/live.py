@@ -11,8 +11,10 @@ from jax import lax
 
 from ..definition import Scale
 from ..errors import QjaxError
+from ..frontend.gradient_pass import clipped, unless_refused, with_gradient
 from ..frontend.recognised import Recognised
 from ..frontend.replay import BATCH, Norm, Replay, Replaying
+from ..frontend.rules import Routes
 from ..graph import Node, Tensor
 from ..graph.execute import is_batched
 from ..ops.registry import OPERATORS
@@ -33,11 +35,15 @@ def run_live(
 ) -> tuple[list[jax.Array], dict[str, Any]]:
     """The dequantized taps for a batch, and the statistics after it."""
     replay = source.training.replay if source.training else Replay()
-    steps, entries = Steps(plan, replay), params["ranges"]
+    steps, entries = Steps(plan, replay, Routes(source.rules, plan.graph).replayed), params["ranges"]
     if steps.replays and any("input_gain" in entry for entry in entries.values()):
         raise QjaxError(
             "equalised layers need BatchNorm's frozen statistics, and no dropout inside a layer: "
             "calibrate with `equalise=False`"
+        )
+    if not steps.read_for_gradients.isdisjoint(forward.channel_gains(plan, entries)):
+        raise QjaxError(
+            "`train_apply` cannot keep a gradient rule between equalised layers: calibrate with `equalise=False`"
         )
     constants = operands.real_constants(plan, source.constants(params["model"], stats["model"]))
     model = _Model(plan, replay, steps, params["model"], stats["model"], entries, constants)
@@ -60,6 +66,7 @@ def run_live(
     taps, after = over_batch(
         lambda sample: _Rounding(model, key, prepared).results(sample), inputs, (0, None)
     )
+    taps = unless_refused(source.rules, taps)
     return [lax.collapse(tap, 0, 2) for tap in taps], {"model": after, "ranges": averages}
 
 
@@ -129,6 +136,13 @@ class _Rounding(_Pass):
 
     def results(self, sample: Sequence[jax.Array]) -> tuple[list[jax.Array], Any]:
         return forward.with_nan_of(sample, self.run(sample)), self.replaying.stats
+
+    def computed(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
+        result = super().computed(step, sources)
+        if not step.replays_gradient or step.term is None or step.term.dtype != np.float32:
+            return result
+        real = self.replaying.tensor_of(step.term)
+        return with_gradient(result, clipped(real, result, sources.values()) if step.nodes else real)
 
     def held(self, tensor: Tensor, values: jax.Array) -> QArray:
         if tensor.scale is None:

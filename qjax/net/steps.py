@@ -30,13 +30,21 @@ class Step:
     """The value of the model that it gives. A conversion of an output has none."""
     replayed: bool = False
     """The term is computed in float instead, since noise lies on the way, which no node can add."""
+    replays_gradient: bool = False
+    """The nodes give the values, and the term the gradient, since a gradient rule lies on the way."""
+
+    @property
+    def values(self) -> "Step":
+        """The earliest step with the same values. A rule alone changes none."""
+        return self.sources[self.tensor].values if self.replays_gradient and not self.nodes else self
 
 
 class Steps:
     """What `train_apply` does, in order."""
 
-    def __init__(self, plan: Plan, replay: Replay) -> None:
-        self._plan, self._replay = plan, replay
+    def __init__(self, plan: Plan, replay: Replay, ruled: Collection[Tensor]) -> None:
+        """`ruled` are the tensors whose gradient is not that of their nodes in inference either."""
+        self._plan, self._replay, self._ruled = plan, replay, ruled
         by_name = {tensor.name: tensor for tensor in plan.graph.tensors}
         self._tensors = {
             term: by_name[view.tensor.name]
@@ -70,6 +78,13 @@ class Steps:
             isinstance(step, Step) and step.nodes and (step.norms or step.replayed) for step in self.order
         )
 
+    @property
+    def read_for_gradients(self) -> set[Tensor]:
+        """The tensors whose values a gradient rule depends on. `stop_gradient` depends on none."""
+        steps = (step for step in self.order if isinstance(step, Step) and step.replays_gradient)
+        reading = (step for step in steps if step.nodes or (step.term and step.term.op != "stop_gradient"))
+        return {tensor for step in reading for tensor in (step.tensor, *step.sources)}
+
     def _tap(self, tensor: Tensor, output: Term | None) -> Step:
         nodes, operands = self._nodes_to(tensor) if tensor not in self._held else ([], [tensor])
         region, sources = self._between([output] if output else [], operands)
@@ -77,6 +92,11 @@ class Steps:
             raise QjaxError(
                 f"{output.source}  the output {tensor.name} ends in dropout or BatchNorm that `train_apply` "
                 "cannot place\n  fix: return the layer's result as it is, or train with `net.apply`"
+            )
+        if tensor in self._plan.graph.outputs and any(term in self._replay.rules for term in region):
+            raise QjaxError(
+                f"`train_apply` cannot place the gradient rule that the output {tensor.name} ends in\n"
+                "  fix: apply the rule before the output is broadcast, or train with `net.apply`"
             )
         step = Step(tensor, nodes, {operand: next(iter(sources[operand])) for operand in operands})
         self.order.append(step)
@@ -91,14 +111,22 @@ class Steps:
         region.append(term)
         norms = self._norms_in(region)
         chosen = {operand: next(iter(steps)) for operand, steps in sources.items()}
-        noisy = any(t in self._replay.noise for t in region) or any(len(s) > 1 for s in sources.values())
-        if not nodes and not noisy:
+        values = [{step.values for step in steps} for steps in sources.values()]
+        noisy = any(t in self._replay.noise for t in region) or any(len(steps) > 1 for steps in values)
+        ruled = (
+            any(t in self._replay.rules for t in region)
+            or any(len(steps) > 1 for steps in sources.values())
+            or (bool(nodes) and tensor in self._ruled)
+        )
+        if not (nodes or noisy or ruled):
             return chosen[tensor]
         # Constants can hold the statistics of only one call of each BatchNorm.
         repeated = any(a.leaves & b.leaves for a, b in itertools.combinations(norms, 2))
         if noisy or repeated:
             self._require_wide_weights(nodes)
             step = Step(tensor, nodes, chosen, norms, term, replayed=True)
+        elif ruled:
+            step = Step(tensor, nodes, chosen, norms, term, replays_gradient=True)
         else:
             key = tensor, *chosen.values(), *norms
             if key in self._equal:

@@ -1,12 +1,18 @@
 """The gradient of a net is its float model's, whatever rules the model has of its own."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from flax import nnx
 from jax.lax import stop_gradient
 
 import qjax
 from qjax import training
+from qjax.frontend import gradient_pass, lower_elementwise, recognise, verify_gradients
+from support.models import Linear
 
 WIDTH = 6
 
@@ -88,7 +94,8 @@ BLOCKS = {
     "scan": truncated_recurrence,
     "loop": lambda p, x: jax.lax.fori_loop(0, 2, lambda _, h: jnp.tanh(dense(p, reverse(h))), x),
     "remat": lambda p, x: jax.checkpoint(jax.jit(jax.vmap(lambda x: reverse(dense(p, x)))))(x),
-    "rewritten sum": lambda p, x: x * reverse(dense(p, x)).mean(-1, keepdims=True),
+    "softplus": lambda p, x: jax.nn.softplus(dense(p, x)),
+    "broadcast mean": lambda p, x: x * reverse(dense(p, x)).mean(-1, keepdims=True),
 }
 # These jump, so a rounded input flips some of their results.
 JUMPS = {
@@ -136,19 +143,220 @@ def assert_gradients(found, expected, tolerance):
 
 def assert_float_gradients(model, params, *inputs, **options):
     net = qjax.trace(model, *inputs, params=params, **options)
-    found = gradient(lambda p, *x: net.apply_float({**net.params, "model": p}, *x), params, *inputs)
+    found = gradient(lambda p, *x: net.apply_float({"model": p}, *x), params, *inputs)
     assert_gradients(found, gradient(model, params, *inputs), 1e-3)
     return net
 
 
-def assert_integer_gradients(model, params, x, tolerance, calibration=None, **options):
-    net = qjax.trace(model, x, params=params, **options)
-    calibrated = training.calibrate(net, [x, 2 * x, -2 * x], "minmax", **(calibration or {}))
-    found, for_input = gradient(net.apply, calibrated, x)
-    assert_gradients((found["model"], for_input), gradient(model, params, x), tolerance)
+def calibrated(net, x, **options):
+    """With room to spare, so that nothing is clipped."""
+    return training.calibrate(net, [x, 1.3 * x], "minmax", **options)
+
+
+def assert_integer_gradients(net, params, model, x, tolerance):
+    found, for_input = gradient(net.apply, params, x)
+    assert_gradients((found["model"], for_input), gradient(model, params["model"], x), tolerance)
     return found
 
 
-def test_a_stopped_layer_gets_no_gradient():
-    found = assert_integer_gradients(*chain(BLOCKS["stopped input"]), 0.1)
-    assert not any(np.any(x) for x in jax.tree.leaves(found["ranges"]["layer0"]))
+def quick_then_slow(cases, quick):
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize("seed", quick_then_slow(range(10), quick=range(2)))
+def test_random_models_have_the_float_gradients(seed):
+    random = np.random.default_rng(seed)
+    model, params, x = chain(*(BLOCKS[name] for name in random.choice(list(BLOCKS), 2)), seed=seed)
+    if seed % 2:
+        name, part = random.choice(list(params)[1:]), random.choice(["w", "s"])
+        params[name][part] *= 0
+    # In int16, rounding is too fine to hide a wrong gradient.
+    net = qjax.trace(model, x, params=params, activations="int16", target="tflm")
+    assert_integer_gradients(net, calibrated(net, x), model, x, 0.06)
+
+
+@pytest.mark.parametrize("name", quick_then_slow([*BLOCKS, *JUMPS], ["common subexpression", "layer norm"]))
+def test_a_rule_survives_fusion(name):
+    net = assert_float_gradients(*chain((BLOCKS | JUMPS)[name]))
+    assert not net._source.rules.replays_all
+
+
+def test_rules_change_no_integer_and_a_stopped_layer_learns_no_range():
+    def block(rule, p, x):
+        return dense(p, rule(jax.nn.relu(rule(x) * p["s"])))
+
+    (model, params, x), (plain, _, _) = (
+        chain(functools.partial(block, f)) for f in (stop_gradient, lambda x: x)
+    )
+    net, twin = (qjax.trace(function, x, params=params) for function in (model, plain))
+    params = calibrated(twin, x)
+    np.testing.assert_array_equal(net.apply(params, x), twin.apply(params, x))
+    assert [(node.op, node.name, node.attrs) for node in net.skeleton.nodes] == [
+        (node.op, node.name, node.attrs) for node in twin.skeleton.nodes
+    ]
+    found = assert_integer_gradients(net, params, model, x, 0.05)
+    assert not any(np.any(leaf) for leaf in jax.tree.leaves(found["ranges"]["layer0"]))
+
+
+@pytest.mark.parametrize("name", quick_then_slow(JUMPS, ["straight-through sign"]))
+def test_the_ends_of_a_binary_activation_do_not_count_as_clipped(name):
+    model, params, x = chain(JUMPS[name])
+    net = qjax.trace(model, x, params=params)
+    found, expected = gradient(net.apply, calibrated(net, x), x)[0], gradient(model, params, x)[0]
+    assert_gradients(found["model"]["layer0"], expected["layer0"], 0.05)
+
+
+def test_rules_on_outputs_and_a_strength_that_is_an_input():
+    @jax.custom_vjp
+    def weakened(x, strength):
+        return x
+
+    weakened.defvjp(lambda x, strength: (x, strength), lambda strength, g: (g * strength, 0 * strength))
+
+    def model(p, x, strength):
+        y = dense(p, x)
+        return stop_gradient(y), y, weakened(y, strength), jnp.tile(reverse(y)[:, None], (1, 2, 1))
+
+    _, params, x = chain()
+    assert_float_gradients(model, params["layer0"], x, x[:, :1])
+
+
+@pytest.mark.slow
+def test_a_rule_before_the_final_softmax_reaches_the_logits():
+    logits, params, x = chain(BLOCKS["plain"])
+    net = qjax.trace(lambda p, x: jax.nn.softmax(reverse(logits(p, x))), x, params=params, logits=True)
+    assert_integer_gradients(net, calibrated(net, x), lambda p, x: reverse(logits(p, x)), x, 0.05)
+
+
+@pytest.mark.slow
+def test_a_rule_survives_the_rewrites_of_a_target(rng):
+    def model(p, x):
+        convolve = functools.partial(jax.lax.conv, padding="SAME")
+        x = reverse(convolve(x, p["first"], (1, 1)))
+        return leaky_backward(convolve(x, p["second"], (4, 4))).mean((2, 3))
+
+    params = {name: rng.normal(size=(2, 2, 5, 5)).astype(np.float32) for name in ("first", "second")}
+    x = rng.normal(size=(8, 2, 8, 8)).astype(np.float32)
+    assert assert_float_gradients(model, params, x).rewrites
+
+
+@pytest.mark.slow
+def test_a_rule_sees_the_models_values_between_equalised_layers():
+    model, params, x = chain(lambda p, x: with_backward(jax.nn.relu, lambda x, g: g / (1 + x * x))(x))
+    params["layer0"]["w"] *= np.geomspace(0.1, 3, WIDTH, dtype=np.float32)
+    net = qjax.trace(model, x, params=params)
+    params = calibrated(net, x, equalise=True)
+    assert any("gain" in entry for entry in params["ranges"].values())
+    assert_integer_gradients(net, params, model, x, 0.05)
+
+
+def test_a_layer_of_zeros_has_the_slope_of_the_activation_after_it():
+    activations = {
+        "softplus": jax.nn.softplus,
+        "maximum": lambda x: jnp.maximum(x, 0),
+        "relu": jax.nn.relu,
+        "abs": jnp.abs,
+    }
+
+    def model(p, x):
+        return {name: function(dense(p[name], x)) for name, function in activations.items()}
+
+    _, params, x = chain()
+    params = dict.fromkeys(activations, jax.tree.map(np.zeros_like, params["layer0"]))
+    net = qjax.trace(model, x, params=params)
+    assert_integer_gradients(net, calibrated(net, x), model, x, 0.05)
+
+
+def clipped_over_the_batch(p, x):
+    return with_backward(lambda x: x, lambda x, g: g / jnp.maximum(jnp.linalg.norm(g) / 100, 1))(x)
+
+
+def closing_over_a_parameter(p, x):
+    return with_backward(lambda x: x, lambda x, g: g * p["s"])(x)
+
+
+@pytest.mark.parametrize(
+    ("block", "cause"), [(clipped_over_the_batch, "samples"), (closing_over_a_parameter, "closure")]
+)
+def test_a_rule_that_cannot_be_kept_is_refused_only_when_differentiated(block, cause):
+    model, params, x = chain(block)
+    net = qjax.trace(model, x, params=params)
+    np.testing.assert_allclose(net.apply_float(net.params, x), model(params, x), atol=1e-5)
+    line = block.__code__.co_firstlineno + 1
+    with pytest.raises(qjax.QjaxError, match=rf"(?s)test_gradient_rules.py:{line}  custom_vjp.*{cause}"):
+        gradient(net.apply_float, net.params, x)
+
+
+def test_jaxs_own_rules_cost_the_trace_nothing(monkeypatch):
+    monkeypatch.setattr(verify_gradients, "compiled", lambda _: pytest.fail("a gradient was compiled"))
+    functions = jax.nn.relu, jax.nn.relu6, jax.nn.softplus, jax.nn.softmax, jax.vmap(jax.nn.log_softmax)
+    rules = recognise(lambda x: [function(x) for function in functions], [np.ones((1, 3), np.float32)]).rules
+    assert not rules.found
+
+
+def test_the_trace_check_catches_a_gradient_that_the_graph_lost(monkeypatch):
+    monkeypatch.setattr(gradient_pass, "with_gradient", lambda x, like: x)
+    model, params, x = chain(BLOCKS["stopped input"])
+    assert "stop_gradient" in recognise(model, [x], params).rules.refusal
+
+
+def test_the_trace_check_needs_a_finite_output():
+    def model(x):
+        return jnp.log(x - 1012.9) + jnp.log(1013.1 - x)
+
+    recognise(model, [np.full((1, 3), 1013, np.float32)])
+    with pytest.raises(qjax.QjaxError, match="NaN or infinite on every input"):
+        recognise(model, [jax.ShapeDtypeStruct((1, 3), np.float32)])
+
+
+def test_a_head_of_zeros_hides_no_fault_from_the_trace_check(monkeypatch):
+    monkeypatch.setitem(lower_elementwise.UNARY, "tanh", "LOGISTIC")
+    model, params, x = chain(BLOCKS["plain"])
+    params["layer2"] = jax.tree.map(np.zeros_like, params["layer2"])
+    with pytest.raises(qjax.QjaxError, match="differs from the model"):
+        recognise(model, [x], params)
+
+
+def test_nan_in_a_sample_gives_nan_for_that_sample_alone():
+    model, params, x = chain()
+    net = qjax.trace(model, x, params=params)
+    params, spoiled = calibrated(net, x), x.copy()
+    spoiled[3, 2] = np.nan
+    expected = np.array(net.apply(params, x))
+    expected[3] = np.nan
+    np.testing.assert_array_equal(net.apply(params, spoiled), expected)
+
+
+class Normalised(nnx.Module):
+    """Two layers with BatchNorm, and a function at each of three places."""
+
+    def __init__(self, before_layer, before_norm, activation):
+        self.functions = before_layer, before_norm, activation
+        self.first, self.second, self.head = (Linear(WIDTH, WIDTH, rngs=nnx.Rngs(i)) for i in range(3))
+        self.norm = nnx.BatchNorm(WIDTH, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        before_layer, before_norm, activation = self.functions
+        return self.head(activation(self.norm(before_norm(self.second(before_layer(self.first(x)))))))
+
+
+IN_TRAINING = {
+    "stopped before the layer": (stop_gradient, jnp.asarray, jnp.tanh),
+    "stopped before a folded norm": (jnp.asarray, stop_gradient, jnp.tanh),
+    "scaled, then a fused activation": (lambda x: (x + 3 * stop_gradient(x)) / 4, reverse, leaky_backward),
+    "straight-through sign": (jnp.asarray, jnp.asarray, lambda x: straight_through(jnp.sign, x) + x),
+}
+
+
+@pytest.mark.parametrize("name", quick_then_slow(IN_TRAINING, ["scaled, then a fused activation"]))
+def test_rules_hold_in_training_mode(name):
+    model, x = Normalised(*IN_TRAINING[name]), chain()[2]
+    definition, weights, stats = nnx.split(model, nnx.Param, ...)
+    net = qjax.trace(model, x, activations="int16", target="tflm")
+    key, params = jax.random.key(0), calibrated(net, 3 * x)
+    (found,) = gradient(lambda p: net.train_apply(p, net.stats, key, x, moving_ranges=False)[0], params)
+    (expected,) = gradient(lambda w: nnx.merge(definition, w, stats, copy=True)(x), weights)
+    expected = nnx.to_pure_dict(expected)
+    for layer in ("first", "second"):
+        assert_gradients(found["model"][layer]["kernel"], expected[layer]["kernel"], 0.05)
+    assert_gradients(found["model"]["norm"], expected["norm"], 0.05)
