@@ -4,14 +4,12 @@ import dataclasses
 
 from ai_edge_litert import schema_py_generated as schema
 
+from qjax.graph import Graph
 from qjax.targets.board import Board
 from qjax.targets.footprint import Footprint
 
-from . import vela_config
+from . import tflite, vela_config
 from .c_source import arena
-
-_SRAM_AND_FLASH = "Ethos_U55_High_End_Embedded"
-"""A system configuration without DRAM. Only its memories count here, and they suit every NPU."""
 
 
 def footprint(model: bytes, configuration: vela_config.Configuration) -> Footprint:
@@ -27,11 +25,12 @@ def footprint(model: bytes, configuration: vela_config.Configuration) -> Footpri
     )
 
 
-def footprint_of_vendors_file(model: bytes, accelerator: str, board: Board) -> Footprint:
+def footprint_of_compiled_graph(graph: Graph, board: Board) -> Footprint:
     """A file does not record its memory mode. Where `board` names none, its scratch buffers tell the kind."""
+    model = tflite.file_of(graph)
+    dedicated = arena.fast_scratch_size(schema.ModelT.InitFromPackedBuf(model)) > 0
     if board.memory_mode is None and board.config is None:
-        dedicated = arena.fast_scratch_size(schema.ModelT.InitFromPackedBuf(model)) > 0
         board = dataclasses.replace(board, memory_mode="Dedicated_Sram" if dedicated else "Shared_Sram")
-        if not dedicated and board.system_config is None:
-            board = dataclasses.replace(board, system_config=_SRAM_AND_FLASH)
-    return footprint(model, vela_config.configuration(accelerator, board))
+    # Only the memories of the default system configuration count here: the U65's has DRAM, and the U55's flash.
+    needs_dram = dedicated or (board.memory_mode or "").lower().startswith("dedicated")
+    return footprint(model, vela_config.configuration("ethos-u65" if needs_dram else "ethos-u55", board))

@@ -7,9 +7,11 @@ from typing import Any
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph
+from qjax.targets.compiled import compiled_for
 
 from . import c_source, stablehlo, tflite, tosa
 from .atomic import write_atomically
+from .emulation import emulate
 
 OPTIONS = {
     ".tflite": (),
@@ -41,7 +43,7 @@ def save(graph: Graph, path: str | os.PathLike[str], **options: Any) -> None:
 
     ```python
     export.save(graph, "model.tflite")
-    export.save(graph, "model.cc", test_inputs=xq[:4])   # and model.h
+    export.save(graph, "model.cc", test_inputs=xq[:4])   # and model.h, model_self_test.cc
     ```
 
     - `.tflite`
@@ -49,7 +51,7 @@ def save(graph: Graph, path: str | os.PathLike[str], **options: Any) -> None:
     - `.onnx`: exact, in integer operators. `qdq=True` writes the inexact form that vendors' tools expect.
     - `.stablehlo`: a `jax.export` artifact for `platforms`.
     - `.cc`: `name` starts the identifiers, `section` is the array's linker section, and `test_inputs`
-      are stored with their outputs.
+      are stored with their outputs, for the self-test to run on a board.
     """
     if not isinstance(graph, Graph):
         raise QjaxError(
@@ -66,6 +68,8 @@ def save(graph: Graph, path: str | os.PathLike[str], **options: Any) -> None:
             raise QjaxError(f"a {suffix} file has no option {option!r}; it has {known}")
     graph.verify()
     if suffix == ".cc":
-        c_source.save(graph, tflite.write(graph), path, **options)
+        # Only the emulator can give the test vectors of a file that is compiled already.
+        runner = emulate(graph) if compiled_for(graph) and options.get("test_inputs") is not None else None
+        c_source.save(graph, tflite.write(graph), path, runner=runner, **options)
     else:
         write_atomically(path, _WRITERS[suffix](graph, **options))

@@ -1,8 +1,11 @@
 """The `qjax` command."""
 
+import contextlib
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from qjax.errors import QjaxError
 from qjax.text import printable
@@ -10,9 +13,22 @@ from qjax.text import printable
 from .commands import app, tell
 
 
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Python dies at once on SIGTERM. Raising instead stops Vela, and removes temporary files."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and exit. A user's mistake is one message and status 2."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _unwinding_on_sigterm():
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
         try:
             app(arguments, prog_name="qjax")

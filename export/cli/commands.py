@@ -13,11 +13,31 @@ import typer
 import qjax
 from qjax.errors import QjaxError
 from qjax.graph import Graph
+from qjax.targets.board import Board
+from qjax.targets.compiled import compiled_for
 from qjax.text import printable
 
 from .. import compilation, cost, emulation, loading, page, saving
+from ..ethos_u.verdict import EQUAL
+from ..outputs import protect
 from . import inspection, running
 from .inputs import read_inputs
+from .options import (
+    Arithmetic,
+    Arrays,
+    Config,
+    File,
+    Flash,
+    Inputs,
+    Json,
+    MemoryMode,
+    Optimise,
+    PixelRange,
+    Sram,
+    Stream,
+    SystemConfig,
+    TargetName,
+)
 
 app = typer.Typer(
     help="Inspect, check, run and convert quantized models. Exit status: 0 fine, 1 something misses the NPU "
@@ -28,29 +48,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-
-File = Annotated[
-    Path, typer.Argument(help="A .tflite model: plain, gzipped or as a C array.", metavar="FILE")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-TargetName = Annotated[
-    str | None, typer.Option("--target", "-t", help="Such as ethos-u55-128, or a .py file that defines one.")
-]
-Inputs = Annotated[
-    list[Path] | None,
-    typer.Option("--input", "-i", help="A .npy file or a folder of images for each input, or one .npz."),
-]
-Arrays = Annotated[Path | None, typer.Option("--output", "-o", help="A .npz file for the outputs.")]
-PixelRange = Annotated[
-    tuple[float, float] | None, typer.Option(help="The real values that pixels 0 and 255 stand for.")
-]
-Stream = Annotated[bool, typer.Option("--stream", help="Samples are consecutive frames, and state is kept.")]
-Arithmetic = Annotated[str, typer.Option(help="Whose integers: tflm or litert.")]
-Sram = Annotated[int | None, typer.Option(help="The board's SRAM, in bytes.")]
-Flash = Annotated[int | None, typer.Option(help="The board's flash, in bytes.")]
-MemoryMode = Annotated[str | None, typer.Option(help="Vela's memory mode, such as Shared_Sram.")]
-SystemConfig = Annotated[str | None, typer.Option(help="Vela's system configuration.")]
-Optimise = Annotated[str | None, typer.Option(help="Vela's goal: Performance or Size.")]
 
 RANDOM_SAMPLES = 8
 
@@ -68,12 +65,18 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _target(name: str | None, **board: Any) -> qjax.Target:
+def _target(name: str | None, graph: Graph, **board: Any) -> qjax.Target:
+    """The target that is named, or else the one that a compiled file is for."""
+    name = name or next((npu for npu in compiled_for(graph) if npu in qjax.targets.TARGETS), None)
     if name is None:
         raise QjaxError(
-            f"a file does not say which NPU it is for: pass --target, one of {', '.join(qjax.targets.TARGETS)}"
+            f"this file does not say which NPU it is for: pass --target, one of {', '.join(qjax.targets.TARGETS)}"
         )
     return qjax.target(name, **board)
+
+
+def _wrote(path: Path) -> str:
+    return printable(f"wrote {path}")
 
 
 def _data(
@@ -84,11 +87,6 @@ def _data(
     return read_inputs(paths or [], graph.inputs, pixel_range, tell)
 
 
-def _protect(output: Path | None, *sources: Path) -> None:
-    if output and output.exists() and any(path.exists() and output.samefile(path) for path in sources):
-        raise QjaxError(f"cannot write {output}: it is also read; choose another --output")
-
-
 def _deliver(graph: Graph, outputs: list[np.ndarray], path: Path | None, as_json: bool, **more: Any) -> None:
     arrays = running.named(graph, outputs)
     listed = [{"name": name, "dtype": y.dtype.name, "shape": list(y.shape)} for name, y in arrays.items()]
@@ -96,7 +94,7 @@ def _deliver(graph: Graph, outputs: list[np.ndarray], path: Path | None, as_json
         running.save_outputs(path, arrays)
     elif as_json:
         listed = [{**entry, "values": y.tolist()} for entry, y in zip(listed, arrays.values(), strict=True)]
-    _show(as_json, {"outputs": listed, **more}, f"wrote {path}" if path else running.preview(arrays))
+    _show(as_json, {"outputs": listed, **more}, _wrote(path) if path else running.preview(arrays))
 
 
 @app.command()
@@ -113,11 +111,16 @@ def check(
     sram: Sram = None,
     flash: Flash = None,
     memory_mode: MemoryMode = None,
+    system_config: SystemConfig = None,
+    config: Config = None,
     as_json: Json = False,
 ) -> None:
     """Say what would miss the NPU, why, and how to fix it."""
     graph = loading.load(file)
-    verdict = qjax.check(graph, _target(target, sram=sram, flash=flash, memory_mode=memory_mode))
+    board = _given(
+        sram=sram, flash=flash, memory_mode=memory_mode, system_config=system_config, config=config
+    )
+    verdict = qjax.check(graph, _target(target, graph, **board))
     _show(as_json, verdict.to_dict(), verdict)
     raise typer.Exit(0 if verdict.ok else 1)
 
@@ -134,8 +137,8 @@ def run(
 ) -> None:
     """Run a model with the device's integers."""
     graph = loading.load(file, arithmetic)
-    _protect(output, file, *inputs or ())
     if output:
+        protect(output, [file, *(inputs or ())])
         running.require_array_suffix(output, graph)
     _deliver(graph, running.run_all(graph, graph, _data(graph, inputs, pixel_range), stream), output, as_json)
 
@@ -151,35 +154,53 @@ def emulate(
     ] = False,
     stream: Stream = False,
     pixel_range: PixelRange = None,
+    sram: Sram = None,
+    flash: Flash = None,
     memory_mode: MemoryMode = None,
     system_config: SystemConfig = None,
+    config: Config = None,
     optimise: Optimise = None,
     as_json: Json = False,
 ) -> None:
     """Run a model, or a file that Vela compiled, on the emulated NPU."""
     graph = loading.load(file)
-    _protect(output, file, *inputs or ())
     if output:
+        protect(output, [file, target, config, *(inputs or ())])
         running.require_array_suffix(output, graph)
-    options = _given(memory_mode=memory_mode, system_config=system_config, optimise=optimise)
-    npu = emulation.emulate(graph, target, **options)
+    board = _given(
+        sram=sram, flash=flash, memory_mode=memory_mode, system_config=system_config, config=config
+    )
+    chosen = _target(target, graph, **board)
+    npu = emulation.emulate(graph, chosen, **_given(optimise=optimise))
+    if compare and compiled_for(graph):
+        raise QjaxError("a compiled file holds no graph to compare with: use the model it was compiled from")
     if compare and not inputs:
-        tell(f"no --input, so comparing on {RANDOM_SAMPLES} random samples")
+        tell(f"no --input, so running {RANDOM_SAMPLES} random samples")
         data = running.random_inputs(graph, RANDOM_SAMPLES)
     else:
         data = _data(graph, inputs, pixel_range)
     outputs = running.run_all(npu, graph, data, stream)
-    details: dict[str, Any] = {"emulation": npu.kind, "assumptions": list(npu.assumptions)}
     difference = None
-    if compare:
+    if compare and npu.comparable:
         difference = next(filter(None, (npu.compare(*batch) for batch in running.batches(graph, data))), None)
+    checked = qjax.check(graph, chosen) if chosen.board.has_budget else None
+    too_large = [f for f in checked.violations if f.rule.startswith("budget.")] if checked else []
+    details: dict[str, Any] = {
+        "emulation": npu.kind,
+        "assumptions": list(npu.assumptions),
+        "verdict": dataclasses.asdict(npu.verdict),
+        "compared": compare and npu.comparable,
+    }
+    if compare and npu.comparable:
         details["difference"] = difference and dataclasses.asdict(difference)
     if not as_json:
         print(npu)
     _deliver(graph, outputs, output, as_json, **details)
     if compare and not as_json:
-        print(difference or "no output differs")
-    raise typer.Exit(1 if difference else 0)
+        print((difference or "no output differs") if npu.comparable else f"not compared: it {npu.verdict}")
+    for finding in too_large:
+        tell(f"the model does not fit: {finding.message}")
+    raise typer.Exit(1 if difference or npu.verdict.faults or too_large else 0)
 
 
 @app.command()
@@ -192,7 +213,8 @@ def convert(
         Path | None, typer.Option("--output", "-o", help="A .tflite, .tosa, .onnx, .stablehlo or .cc file.")
     ] = None,
     target: Annotated[
-        str | None, typer.Option("--target", "-t", help="Compile with Vela for this NPU.")
+        str | None,
+        typer.Option("--target", "-t", help="Compile for this NPU. With --calibrate, also quantize for it."),
     ] = None,
     calibrate: Annotated[list[Path] | None, typer.Option(help="Quantize a float model on this data.")] = None,
     weights: Annotated[str | None, typer.Option(help="With --calibrate: int2 to int8.")] = None,
@@ -201,34 +223,58 @@ def convert(
     inputs: Annotated[list[Path] | None, typer.Option("--input", "-i", help="For .cc: test vectors.")] = None,
     arithmetic: Arithmetic = "tflm",
     pixel_range: PixelRange = None,
+    sram: Sram = None,
+    flash: Flash = None,
     memory_mode: MemoryMode = None,
     system_config: SystemConfig = None,
+    config: Config = None,
     optimise: Optimise = None,
+    verify: Annotated[
+        bool, typer.Option(help="Run the compiled file on the emulator, and repair it.")
+    ] = True,
     as_json: Json = False,
 ) -> None:
     """Write a model in another format, compile it for an NPU, or quantize it."""
     graph = loading.load(file, arithmetic)
-    output = output or destination or _default_output(file, bool(calibrate), bool(target))
-    _protect(output, file, *calibrate or (), *inputs or ())
-    vela_options = _given(memory_mode=memory_mode, system_config=system_config, optimise=optimise)
-    if vela_options and not target:
-        raise QjaxError("--memory-mode, --system-config and --optimise are Vela's, and need --target")
+    board = _given(
+        sram=sram, flash=flash, memory_mode=memory_mode, system_config=system_config, config=config
+    )
+    if (board or optimise or not verify) and not target:
+        raise QjaxError("a board's memory and Vela's options are for a compiled file, and need --target")
+    chosen = qjax.target(target, **board) if target else None
+    # A target without a compiler, such as tflm, still decides how a float model is quantized.
+    compiles = chosen is not None and (chosen.accelerator is not None or not calibrate)
+    output = output or destination or _default_output(file, bool(calibrate), compiles)
+    protect(output, [file, target, config, *(calibrate or ()), *(inputs or ())])
     if calibrate:
         data = _data(_as_float_model(graph), calibrate, pixel_range)
-        graph = _quantized(graph, data, _given(target=target, weights=weights, activations=activations))
+        graph = _quantized(graph, data, _given(target=chosen, weights=weights, activations=activations))
     elif weights or activations:
         raise QjaxError("--weights and --activations need data: pass --calibrate data.npy")
     options = _given(
-        qdq=qdq or None, test_inputs=tuple(_data(graph, inputs, pixel_range)) if inputs else None
+        qdq=qdq or None,
+        test_inputs=tuple(_data(graph, inputs, pixel_range)) if inputs else None,
+        optimise=optimise,
     )
-    if target:
-        compilation.compile(graph, output, target, **vela_options, **options)
+    result: dict[str, Any] = {"output": str(output), "check": None}
+    if compiles:
+        compiled = compilation.compile(graph, output, chosen, verify, **options)
+        result |= {**compiled.to_dict(), "footprint": compiled.footprint.to_dict()}
     else:
         saving.save(graph, output, **options)
-    verdict = qjax.check(graph, target) if target else None
-    text = f"wrote {output}" if verdict is None or verdict.ok else f"{verdict}\n\nwrote {output}"
-    _show(as_json, {"output": str(output), "check": verdict and verdict.to_dict()}, text)
-    raise typer.Exit(0 if verdict is None or verdict.ok else 1)
+    if chosen is None:
+        _show(as_json, result, _wrote(output))
+        return
+    # `compile` has held the budgets, and where it found the file equal, no deviation of the NPU's is left.
+    checked = qjax.check(graph, chosen.replace(board=Board()))
+    if compiles and compiled.verdict.status == EQUAL:
+        settled = {rule.id for rule in chosen.warnings}
+        checked = dataclasses.replace(
+            checked, warnings=[f for f in checked.warnings if f.rule not in settled]
+        )
+    text = f"{checked}\n\n{_wrote(output)}" if checked.violations or checked.warnings else _wrote(output)
+    _show(as_json, result | {"check": checked.to_dict()}, text)
+    raise typer.Exit(0 if checked.ok else 1)
 
 
 def _default_output(file: Path, quantized: bool, compiled: bool) -> Path:
@@ -266,15 +312,24 @@ def report(
     flash: Flash = None,
     memory_mode: MemoryMode = None,
     system_config: SystemConfig = None,
+    config: Config = None,
     optimise: Optimise = None,
     as_json: Json = False,
 ) -> None:
     """Give Vela's estimates of cycles and memory for each layer, or write a page that adds accuracy."""
     graph = loading.load(file)
-    _protect(output, file, *inputs or ())
-    board = _target(target, sram=sram, flash=flash, memory_mode=memory_mode)
-    options = _given(system_config=system_config, optimise=optimise)
+    board = _target(
+        target,
+        graph,
+        sram=sram,
+        flash=flash,
+        memory_mode=memory_mode,
+        system_config=system_config,
+        config=config,
+    )
+    options = _given(optimise=optimise)
     if output:
+        protect(output, [file, target, config, *(inputs or ())])
         batches = None
         if inputs:
             data = running.batches(graph, _data(graph, inputs, pixel_range))
@@ -282,7 +337,7 @@ def report(
                 tuple(t.dequantize(x) for t, x in zip(graph.inputs, batch, strict=True)) for batch in data
             )
         page.report(file, output, batches=batches, target=board, **options)
-        _show(as_json, {"output": str(output)}, f"wrote {output}")
+        _show(as_json, {"output": str(output)}, _wrote(output))
     elif inputs:
         raise QjaxError("the figures on accuracy are on the page: pass --output report.html")
     else:

@@ -1,6 +1,7 @@
 """What is in a model."""
 
 import collections
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,12 @@ import numpy as np
 from qjax.graph import Graph, Tensor
 from qjax.graph.state import STRUCTURAL
 from qjax.ops.registry import OPERATORS
+from qjax.targets.board import Board
+from qjax.targets.compiled import ETHOS_U, compiled_for
+from qjax.targets.footprint import Footprint
 from qjax.text import printable, table
+
+from ..footprint import footprint_of_compiled_graph
 
 
 def _tensor(tensor: Tensor) -> dict[str, Any]:
@@ -39,11 +45,39 @@ def describe(graph: Graph) -> dict[str, Any]:
             for node in graph.nodes
         ],
         "operator_counts": dict(counts.most_common()),
-        "unsupported": [op for op in counts if op not in {*OPERATORS, *STRUCTURAL, "VAR_HANDLE", "ethos-u"}],
+        "unsupported": [op for op in counts if op not in {*OPERATORS, *STRUCTURAL, "VAR_HANDLE", ETHOS_U}],
         "constant_bytes": sum(tensor.data.nbytes for tensor in graph.tensors if tensor.data is not None),
         "signatures": [signature.key for signature in graph.signatures],
         "metadata": list(graph.metadata),
+        "compiled": _compilation(graph),
     }
+
+
+def _compilation(graph: Graph) -> dict[str, Any] | None:
+    """For a file that Vela compiled: its NPU, what it leaves to the CPU, and its memory."""
+    if not (accelerators := compiled_for(graph)):
+        return None
+    ops = [node.op for each in (graph, *graph.subgraphs) for node in each.nodes]
+    return {
+        "accelerators": accelerators,
+        "command_streams": ops.count(ETHOS_U),
+        "cpu_operators": dict(collections.Counter(op for op in ops if op != ETHOS_U).most_common()),
+        "footprint": footprint_of_compiled_graph(graph, Board()).to_dict(),
+    }
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {op}" for op, count in counts.items())
+
+
+def _compilation_notes(compiled: dict[str, Any]) -> list[str]:
+    on_cpu = compiled["cpu_operators"]
+    fields = {field.name: compiled["footprint"][field.name] for field in dataclasses.fields(Footprint)}
+    return [
+        f"compiled by Vela for {' and '.join(compiled['accelerators'])}",
+        f"{sum(on_cpu.values())} operators on the CPU: {_listed(on_cpu)}" if on_cpu else "nothing on the CPU",
+        f"{Footprint(**fields)}; the file does not record its memory mode, and `qjax check` takes another",
+    ]
 
 
 def _format(tensor: dict[str, Any]) -> str:
@@ -59,11 +93,10 @@ def as_text(description: dict[str, Any]) -> str:
         (str(index), node["op"], "; ".join(map(_format, node["outputs"])), node["name"])
         for index, node in enumerate(description["operators"])
     ]
-    counts = description["operator_counts"]
-    listed = ", ".join(f"{count} {op}" for op, count in counts.items())
+    listed = _listed(description["operator_counts"])
     notes = [f"{len(layers)} operators: {listed}", f"{description['constant_bytes']:,} bytes of constants"]
     if description["unsupported"]:
         notes.append(f"qjax cannot run {', '.join(description['unsupported'])}")
-    if "ethos-u" in counts:
-        notes.append("compiled by Vela: `qjax emulate` runs it")
+    if description["compiled"]:
+        notes += _compilation_notes(description["compiled"])
     return "\n\n".join([table(ends, "<<<"), table(layers, "><<<"), "\n".join(map(printable, notes))])
