@@ -1,6 +1,7 @@
 """The command line, on files as users bring them."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -225,3 +226,60 @@ def test_the_installed_command_prints_no_traceback(tmp_path):
         [Path(sys.executable).with_name("qjax"), "inspect", tmp_path], capture_output=True, text=True
     )
     assert done.returncode == 2 and done.stderr.startswith("error:") and "Traceback" not in done.stderr
+
+
+def test_a_board_on_the_command_line(qjax):
+    Path("board.ini").write_text("# Mine\n[Memory_Mode.Mine]\nconst_mem_area=Axi0\n", encoding="utf-8-sig")
+    status, _, errors = qjax("convert", "model.tflite", *U55, "--sram", "1K")
+    assert status == 2 and "at most 1024" in errors and not Path("model_vela.tflite").exists()
+    status, text, errors = qjax(
+        "convert", "model.tflite", *U55, "--sram", "64K", "--config", "board.ini", "--json"
+    )
+    written = json.loads(text)
+    assert (status, written["verdict"]["status"], written["footprint"]["model_in"]) == (0, "equal", "SRAM")
+    assert "equal" in errors
+    assert "compiled by Vela for ethos-u55-128\nnothing on the CPU" in qjax("inspect", "model_vela.tflite")[1]
+    options = [["--sram", "64K"], ["--sram", "1K"], ["--target", "ethos-u55-64"]]
+    assert [qjax("check", "model_vela.tflite", *each)[0] for each in options] == [0, 1, 1]
+    assert qjax("convert", "model_vela.tflite", "-o", "board.cc", "-i", "x.npy")[0] == 0
+    assert Path("board_self_test.cc").exists()
+
+
+def test_emulating_by_operator_claims_no_comparison(qjax):
+    text = qjax("emulate", "model.tflite", "--target", "ethos-n78", "--compare")[1]
+    assert "not compared" in text and "no output differs" not in text
+
+
+def test_a_header_that_holds_the_model_is_not_overwritten(qjax):
+    array = "const unsigned char model[] = {" + ", ".join(map(hex, Path("model.tflite").read_bytes())) + "};"
+    for name in ("model.h", "model.cc"):
+        Path(name).write_text(array)
+    status, _, errors = qjax("convert", "model.h", "--output", "model.cc")
+    assert status == 2 and "also read" in errors and Path("model.h").read_text() == array
+
+
+def test_escape_codes_in_a_path_stay_text(qjax):
+    commands = [
+        ("convert", "model.tflite", "-o", "a\x1b[2J.tflite"),
+        ("run", "model.tflite", "-i", "x.npy", "-o", "b\x1b[2J.npz"),
+        ("inspect", "c\x1b]0;title\x07"),
+        ("inspect", "model.tflite", "d\x1b]0;title\x07"),
+    ]
+    for command in commands:
+        printed = "".join(qjax(*command)[1:])
+        assert "\x1b" not in printed and "\\x1b" in printed
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGTERM to catch")
+def test_sigterm_stops_vela(qjax, monkeypatch):
+    """This Vela sends the signal itself, and would then sleep for a minute."""
+    Path("fake/ethosu/vela").mkdir(parents=True)
+    Path("fake/ethosu/__init__.py").touch()
+    Path("fake/ethosu/vela/__main__.py").write_text(
+        f"import os, time\nopen({str(Path('pid').resolve())!r}, 'w').write(str(os.getpid()))\n"
+        "os.kill(os.getppid(), 15)\ntime.sleep(60)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(Path("fake").resolve()))
+    assert qjax("convert", "model.tflite", *U55)[0] == 143
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(Path("pid").read_text()), 0)

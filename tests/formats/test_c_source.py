@@ -13,7 +13,7 @@ from qjax.export import tflite
 from qjax.export.c_source.operators import REGISTRATIONS
 from qjax.graph import Graph, Node, Tensor
 from qjax.ops.registry import OPERATORS
-from support import oracles
+from support import board, oracles
 from support.arithmetic import Draw, side_by_side
 from support.graphs import random_inputs
 from support.references import USES, in_tflm
@@ -188,3 +188,77 @@ def test_any_file_name_gives_identifiers(classifier, tmp_path):
     export.save(classifier, tmp_path / "3 caf\u00e9s.v2.cc")
     subprocess.run(["g++", "-fsyntax-only", tmp_path / "3 caf\u00e9s.v2.cc"], check=True)
     assert "model_3_caf_s_v2_data" in (tmp_path / "3 caf\u00e9s.v2.h").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "largest_need"),
+    [
+        ("mlperf_kws_dscnn_int8", 27_348),
+        ("mlperf_resnet8_int8", 55_028),
+        ("mlperf_ad_autoencoder_int8", 9_268),
+        ("arm_kws_dscnn_s_16x8", 41_524),
+    ],
+)
+def test_the_arena_covers_what_a_cortex_m55_was_measured_to_need(zoo, name, largest_need, tmp_path):
+    assert largest_need <= stated_arena(export.load(zoo(name)), tmp_path)[1] <= 1.5 * largest_need
+
+
+def dense(units, dtype="int8"):
+    x, y = Tensor("x", (1, 4), dtype, 0.1, 0), Tensor("y", (1, units), dtype, 0.1, 0)
+    weights = Tensor.constant("w", np.ones((units, 4)), np.int8, scale=np.linspace(0.01, 0.02, units))
+    return Graph([x], [y], [Node("FULLY_CONNECTED", [x, weights, None], [y])])
+
+
+def test_the_arena_has_room_for_heliums_sums_of_weights(tmp_path):
+    # For each unit: its output, a multiplier, a shift and the sum.
+    assert 13 * 2000 < stated_arena(dense(2000), tmp_path)[1] < 15 * 2000
+
+
+def complaints(folder, *flags):
+    command = ["g++", "-std=c++11", "-fsyntax-only", *flags, "model.cc"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr
+
+
+def test_the_header_stops_kernels_that_would_compute_it_wrongly(tmp_path):
+    kernel = tmp_path / "tflm/tensorflow/lite/micro/kernels/fully_connected.h"
+    kernel.parent.mkdir(parents=True)
+    with pytest.warns(QjaxWarning, match="stops a build with CMSIS-NN"):
+        export.save(dense(2, "int16"), tmp_path / "model.cc")
+    kernel.write_text("namespace tflite { struct OpDataFullyConnected { int output_shift; }; }")
+    assert "too old" in complaints(tmp_path, "-Itflm")
+    kernel.write_text("namespace tflite { struct OpDataFullyConnected { bool is_per_channel; }; }")
+    assert not complaints(tmp_path, "-Itflm")
+    assert "CMSIS-NN does not compute" in complaints(tmp_path, "-Itflm", "-DCMSIS_NN")
+
+
+def test_side_files_that_qjax_did_not_write_are_kept(classifier, rng, tmp_path):
+    (x,) = random_inputs(rng, classifier, 1)
+    export.save(classifier, tmp_path / "model.cc", test_inputs=x)
+    export.save(classifier, tmp_path / "model.cc")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.cc", "model.h"]
+    for name in ("model_self_test.cc", "model.h"):
+        (tmp_path / name).write_text("mine")
+        with pytest.raises(QjaxError, match=f"{name} exists and qjax did not write it"):
+            export.save(classifier, tmp_path / "model.cc", test_inputs=x)
+        assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_the_self_test_passes_twice_with_state_and_finds_a_wrong_output(streaming, rng, tmp_path):
+    (x,) = random_inputs(rng, streaming, 4)
+    export.save(streaming, tmp_path / "model.cc", test_inputs=x // 4)
+    assert board.self_test(tmp_path) is None
+    source = (tmp_path / "model.cc").read_text()
+    wrong = re.sub(
+        r"(test_output_0.*?{\s*{\s*)(-?\d+)", lambda m: f"{m[1]}{int(m[2]) ^ 1}", source, flags=re.S
+    )
+    (tmp_path / "model.cc").write_text(wrong)
+    assert board.self_test(tmp_path) == "output 0 differs"
+
+
+@pytest.mark.slow
+def test_the_self_test_of_a_float_model_passes(rng, tmp_path):
+    x, y = (Tensor(name, (1, 50), np.float32) for name in "xy")
+    graph = Graph([x], [y], [Node("SOFTMAX", [x], [y])])
+    export.save(graph, tmp_path / "model.cc", test_inputs=rng.standard_normal((4, 50), np.float32))
+    assert board.self_test(tmp_path) is None

@@ -16,7 +16,7 @@ from qjax.export import vela
 from qjax.graph import Graph, Node, Tensor
 from support import oracles
 from support.formats import onnx_runtime, onnx_session, tosa_once, tosa_reference
-from support.graphs import indices, random_inputs
+from support.graphs import indices, random_inputs, single_operator
 from support.models import ARCHITECTURES, calibrated
 
 WITHOUT_QJAX = """
@@ -247,3 +247,31 @@ def test_vela_keeps_the_offset_of_a_slice_in_tosa(dtype, rng, tmp_path):
     oracles.assert_equal(tosa_reference(model, graph, *inputs), expected)
     (tmp_path / "npu.tflite").write_bytes(vela.compile_bytes(model, "ethos-u55-128").model)
     oracles.assert_equal(on_the_npu(tmp_path / "npu.tflite", inputs, expected), expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "attrs"),
+    [
+        ("MAX_POOL_2D", {"window": (1, 16000), "stride": (1, 1)}),
+        ("MAX_POOL_2D", {"window": (1, 2), "stride": (1, 9000)}),
+        ("CONV_2D", {"dilation": (1, 4096)}),
+    ],
+)
+def test_tosa_refuses_what_is_beyond_its_level(op, attrs, tmp_path):
+    x = Tensor("x", (1, 1, 16000, 1), np.int8, 0.1, 0)
+    weights = [Tensor.constant("w", np.ones((1, 1, 3, 1)), np.int8, scale=0.1), None] * (op == "CONV_2D")
+    graph = single_operator(op, [x, *weights], ("int8", 0.1, 0), padding="VALID", **attrs)
+    with pytest.raises(QjaxError, match="level 8K allows 8,192"):
+        export.save(graph, tmp_path / "model.tosa")
+
+
+def test_the_qdq_form_has_the_oldest_opset_that_holds_it(classifier, rng, tmp_path):
+    x = Tensor("x", (1, 4), np.int8, 0.1, 0)
+    for graph, opset in ((classifier, 13), (single_operator("HARD_SWISH", [x], ("int8", 0.1, 0)), 14)):
+        model, (xq,) = saved(graph, tmp_path / "model.onnx", qdq=True), random_inputs(rng, graph)
+        assert onnx.load_from_string(model).opset_import[0].version == opset
+        assert onnx_runtime(model, xq).shape == oracles.tflm(graph, xq).shape
+
+
+def test_stablehlo_has_one_version_whatever_jax_writes_it(classifier, tmp_path):
+    assert b"StableHLO_v1.9.0" in saved(classifier, tmp_path / "model.stablehlo")

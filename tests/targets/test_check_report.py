@@ -1,6 +1,7 @@
 """The report, the partition, the choice of a target, and a user's own."""
 
 import dataclasses
+import itertools
 import json
 import re
 import subprocess
@@ -12,6 +13,8 @@ import pytest
 
 import qjax
 from qjax import QjaxError, export
+from qjax.export import tflite
+from qjax.export.tflite.options import OPERATOR_NAMES
 from qjax.graph import Graph, Node, Tensor
 from qjax.targets import TARGETS, tables
 from support.random_operators import random_operator
@@ -224,3 +227,37 @@ def test_every_rule_has_its_own_id_and_a_fix():
     for target in TARGETS.values():
         assert len({rule.id for rule in target.rules}) == len(target.rules)
         assert all(rule.sentence.endswith(".") and rule.fix for rule in target.rules)
+
+
+@pytest.mark.parametrize(
+    "predicate",
+    [lambda node: node.atrs["stride"], lambda node: node.attrs["strides"], lambda node: eval("nod")],
+)
+def test_a_typo_in_a_rule_is_blamed_on_the_rule(predicate):
+    target = qjax.Target("mine", "CONV_2D", [qjax.Rule("my.stride", "CONV_2D", "Any.", predicate)])
+    with pytest.raises(QjaxError, match=r"rule my\.stride failed at .*Mend the rule"):
+        qjax.check(convolution(), target)
+
+
+def test_a_misspelt_operator_is_refused_and_a_custom_one_is_not():
+    for make in (
+        lambda: qjax.Target("mine", "ADD FULY_CONNECTED"),
+        lambda: qjax.Rule("mine", "fully_connected", "Any.", bool),
+        lambda: qjax.ScalePolicy(per_tensor_weights="FullyConnected"),
+    ):
+        with pytest.raises(QjaxError, match="did you mean FULLY_CONNECTED"):
+            make()
+    assert qjax.Target("mine", [*OPERATOR_NAMES.values(), "edgetpu-custom-op", "MY_FILTER"]).operators
+
+
+def test_one_cause_is_one_warning():
+    tensors = [Tensor(f"t{index}", (1, 4), np.uint8, 0.1, 0) for index in range(6)]
+    nodes = [Node("ADD", [x, x], [y]) for x, y in itertools.pairwise(tensors)]
+    (warning,) = qjax.check(Graph(tensors[:1], tensors[-1:], nodes), "ethos-u85-128").warnings
+    assert (warning.index, warning.others) == (0, (1, 2, 3, 4))
+
+
+def test_a_scalar_result_in_a_file_is_on_the_cpu_of_2020():
+    x, y = Tensor("x", (1, 8, 8, 8), np.uint8, 0.1, 0), Tensor("y", (), np.uint8, 0.1, 0)
+    graph = Graph([x], [y], [Node("MUL", [x, Tensor.constant("c", 3, np.uint8, scale=0.1)], [y])])
+    assert qjax.check(tflite.read(tflite.write(graph)), "ethos-u-2020").placement == ["cpu"]
