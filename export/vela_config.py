@@ -74,8 +74,8 @@ class Configuration:
         return None if size is None else int(size)
 
     def _memory(self, area: str) -> str:
-        port = self.mode.settings.get(area, "Axi0")
-        return _MEMORIES[self.system.settings.get(f"{port.lower()}_port", "Sram")]
+        port = self.mode.settings[area]
+        return _MEMORIES[self.system.settings[f"{port.lower()}_port"]]
 
     def as_ini(self) -> str:
         lines = []
@@ -163,7 +163,8 @@ class _IniFile:
             raise QjaxError(
                 f"Section {kind}.{name} not found in {self.label}; {_OPTIONS[kind]} must be one of {choices}"
             )
-        settings = {}
+        # Of the two parsers, only the first has defaults for these.
+        settings = {key: choices[0] for key, choices in _CHOICES.items() if key in _KEYS[kind]}
         for word, value in self._inherited(f"{kind}.{found}", ()).items():
             place = f"{word} in [{kind}.{found}] of {self.label}"
             if key := _spelled(word, _KEYS[kind]):

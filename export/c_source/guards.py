@@ -35,6 +35,9 @@ def build_guards(name: str, written: Graph) -> str:
     nodes = [node for graph in (written, *written.subgraphs) for node in graph.nodes]
     text = _PER_CHANNEL_DENSE.format(name=name) if any(map(_is_per_channel_dense, nodes)) else ""
     # The reference kernels share the limit on a softmax, so a build without CMSIS-NN is no way out of it.
+    for node in nodes:
+        for fault in breaches([cmsis_nn.softmax_classes], node)[0]:
+            warnings.warn(f"{node.place}: {fault.message}; {fault.fix}", QjaxWarning, stacklevel=4)
     rules = [rule for rule in cmsis_nn.RULES if rule is not cmsis_nn.softmax_classes]
     faults = [(node, fault) for node in nodes for fault in breaches(rules, node)[0]]
     if faults:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from ..errors import QjaxError
@@ -88,14 +88,20 @@ def _warnings(
 
 
 def _one_for_each_cause(warnings: Iterable[Finding]) -> list[Finding]:
-    """The first warning of each rule on each kind of operator, with the positions of the others."""
-    causes: dict[tuple[str, str, str], list[Finding]] = {}
-    for finding in warnings:
-        causes.setdefault((finding.rule, finding.op, finding.fix), []).append(finding)
-    return [
-        dataclasses.replace(first, others=tuple(other.index for other in rest if other.index is not None))
-        for first, *rest in causes.values()
-    ]
+    """Warnings of one rule have one cause if they are about one kind of operator, or say the same."""
+    by_operator = _merged(warnings, lambda finding: (finding.rule, finding.fix, finding.op))
+    return _merged(by_operator, lambda finding: (finding.rule, finding.fix, finding.message))
+
+
+def _merged(findings: Iterable[Finding], cause: Callable[[Finding], Hashable]) -> list[Finding]:
+    """The first finding of each cause, with the positions of the others."""
+    firsts: dict[Hashable, Finding] = {}
+    for finding in findings:
+        first = firsts.setdefault(cause(finding), finding)
+        if first is not finding and finding.index is not None:
+            others = sorted({*first.others, finding.index, *finding.others})
+            firsts[cause(finding)] = dataclasses.replace(first, others=tuple(others))
+    return list(firsts.values())
 
 
 def _hold_to_budgets(

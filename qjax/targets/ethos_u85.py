@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..graph import Graph, Node
-from . import cmsis_nn, dilation, ethos_u, general, vela_failures
+from . import cmsis_nn, deviations, dilation, ethos_u, general, vela_failures
 from . import operands as on
 from .definition import Target, rule
 from .operands import LSTM, RESIZES, at_most, by
@@ -100,6 +100,7 @@ TARGETS = tuple(
         f"ethos-u85-{macs}",
         OPERATORS,
         RULES,
+        warnings=[deviations.ignored_centres],
         avoid=ethos_u.INEXACT,
         fusions=[dilation.fused_by_vela, variables],
         accelerator=f"ethos-u85-{macs}",

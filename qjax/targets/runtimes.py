@@ -154,6 +154,9 @@ def needs_litert(node: Node, index: int, on_npu: bool) -> list[Finding]:
     if not lacking:
         return []
     detail = "" if lacking[0].rule == "operator" else f" like this one ({lacking[0].message})"
+    missing = f"{node.op}{detail}"
+    if lacking[0].rule.startswith("type.") and _data(node).dtype.name == "uint8":
+        missing = "kernels for uint8 data"
     other = "nor has LiteRT" if violations_of(node, LITERT)[0] else "so the uncompiled file needs LiteRT"
     fix = "none is needed on the NPU" if on_npu else "replace it, or give TFLM a kernel for it"
-    return [finding(node, index, "runtime.tflm", f"TFLM has no {node.op}{detail}, {other}", fix)]
+    return [finding(node, index, "runtime.tflm", f"TFLM has no {missing}, {other}", fix)]

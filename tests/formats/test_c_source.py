@@ -203,15 +203,15 @@ def test_the_arena_covers_what_a_cortex_m55_was_measured_to_need(zoo, name, larg
     assert largest_need <= stated_arena(export.load(zoo(name)), tmp_path)[1] <= 1.5 * largest_need
 
 
-def dense(units, dtype="int8"):
+def dense(units, dtype="int8", scale=0.01):
     x, y = Tensor("x", (1, 4), dtype, 0.1, 0), Tensor("y", (1, units), dtype, 0.1, 0)
-    weights = Tensor.constant("w", np.ones((units, 4)), np.int8, scale=np.linspace(0.01, 0.02, units))
+    weights = Tensor.constant("w", np.ones((units, 4)), np.int8, scale=scale)
     return Graph([x], [y], [Node("FULLY_CONNECTED", [x, weights, None], [y])])
 
 
 def test_the_arena_has_room_for_heliums_sums_of_weights(tmp_path):
-    # For each unit: its output, a multiplier, a shift and the sum.
-    assert 13 * 2000 < stated_arena(dense(2000), tmp_path)[1] < 15 * 2000
+    # For each unit: its output, and the int32 sum.
+    assert 5 * 2000 < stated_arena(dense(2000), tmp_path)[1] < 6 * 2000
 
 
 def complaints(folder, *flags):
@@ -223,7 +223,7 @@ def test_the_header_stops_kernels_that_would_compute_it_wrongly(tmp_path):
     kernel = tmp_path / "tflm/tensorflow/lite/micro/kernels/fully_connected.h"
     kernel.parent.mkdir(parents=True)
     with pytest.warns(QjaxWarning, match="stops a build with CMSIS-NN"):
-        export.save(dense(2, "int16"), tmp_path / "model.cc")
+        export.save(dense(2, "int16", [0.01, 0.02]), tmp_path / "model.cc")
     kernel.write_text("namespace tflite { struct OpDataFullyConnected { int output_shift; }; }")
     assert "too old" in complaints(tmp_path, "-Itflm")
     kernel.write_text("namespace tflite { struct OpDataFullyConnected { bool is_per_channel; }; }")

@@ -252,7 +252,10 @@ def test_a_misspelt_operator_is_refused_and_a_custom_one_is_not():
 
 def test_one_cause_is_one_warning():
     tensors = [Tensor(f"t{index}", (1, 4), np.uint8, 0.1, 0) for index in range(6)]
-    nodes = [Node("ADD", [x, x], [y]) for x, y in itertools.pairwise(tensors)]
+    nodes = [
+        Node(op, [x, x], [y])
+        for op, (x, y) in zip(itertools.cycle(["ADD", "SUB"]), itertools.pairwise(tensors))
+    ]
     (warning,) = qjax.check(Graph(tensors[:1], tensors[-1:], nodes), "ethos-u85-128").warnings
     assert (warning.index, warning.others) == (0, (1, 2, 3, 4))
 
