@@ -16,7 +16,7 @@ from ..graph import Graph, Node, Tensor
 from ..graph.floats import float_node
 from ..qarray import QArray
 from .rules import GradientRules, Routes
-from .tape import Value, ancestors
+from .tape import Value, ancestors, varying_axes
 from .terms import Term, evaluate, ordered
 
 Compute = Callable[[Node, Mapping[Tensor, QArray]], Mapping[Tensor, QArray]]
@@ -51,8 +51,12 @@ class Pass:
     ) -> None:
         self.graph, self.values = graph, dict(values)
         self._bound = bound or BoundRules()
-        rules = self._bound.rules
-        self._routes = Routes(GradientRules() if rules.refusal else rules, graph)
+        self._rules = self._bound.rules
+        custom = [rule for rule in self._rules.found if rule.kind != "stop_gradient"]
+        if custom and any(varying_axes(self.values[tensor].values) for tensor in graph.inputs):
+            cause = "`shard_map` checks types here that the rule was traced without"
+            self._rules = self._rules.refused(cause, "pass `check_vma=False` to `shard_map`")
+        self._routes = Routes(GradientRules() if self._rules.refusal else self._rules, graph)
         self._results: dict[Value, jax.Array] = {}
         """What has been replayed. Each step runs once, since a rule must see the whole of its gradient."""
 
@@ -76,7 +80,7 @@ class Pass:
 
     def results(self, wanted: Sequence[Tensor]) -> list[jax.Array]:
         """The real values of some tensors, once all nodes have run."""
-        return unless_refused(self._bound.rules, [real_value(self._result(tensor)) for tensor in wanted])
+        return unless_refused(self._rules, [real_value(self._result(tensor)) for tensor in wanted])
 
     def _result(self, tensor: Tensor) -> QArray:
         if tensor in self._routes.outputs:

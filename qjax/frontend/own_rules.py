@@ -2,9 +2,11 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -14,6 +16,8 @@ from .reading import CUSTOM_GRADIENTS, Reading
 from .terms import REAL, Term, compute, ordered
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_JAX_FUNCTIONS = {"relu": jax.nn.relu, "relu6": jax.nn.relu6, "logaddexp": jnp.logaddexp}
+"""The common functions that JAX gives a rule."""
 _KINKED = ("abs", "clamp", "max", "min", "select_n")
 _PRODUCTS = ("mul", "matmul", "conv", "transpose_conv")
 
@@ -75,7 +79,7 @@ def rule_at(reading: Reading, equation: core.JaxprEqn, source: str, zeros: Zeros
     live = [term for term in operands if term.live]
     if name == "custom_jvp_call":
         # Softplus is smooth, but the graph makes it of a ReLU and an absolute value.
-        is_kinked = bool(live) and _body(equation).debug_info.func_name == "logaddexp"
+        is_kinked = bool(live) and jax_function(equation) is jnp.logaddexp
     else:
         # `jnp.maximum(x, 0)` has half a slope at zero, which lets a layer of zeros train. ReLU has none.
         at_zero = name in _KINKED and any(term in zeros for term in live)
@@ -89,6 +93,13 @@ def is_own_rule(equation: core.JaxprEqn) -> bool:
     if name == "stop_gradient":
         return not _steadies_a_softmax(equation)
     return name in CUSTOM_GRADIENTS and not (name == "custom_jvp_call" and _is_jaxs_derivative(equation))
+
+
+def jax_function(equation: core.JaxprEqn) -> Callable[..., jax.Array] | None:
+    """The function of JAX's that the equation calls, if it is a common one with a rule."""
+    if equation.primitive.name != "custom_jvp_call" or not _is_jaxs_derivative(equation):
+        return None
+    return _JAX_FUNCTIONS.get(_body(equation).debug_info.func_name)
 
 
 def _steadies_a_softmax(equation: core.JaxprEqn) -> bool:
@@ -113,4 +124,4 @@ def _is_jaxs_derivative(equation: core.JaxprEqn) -> bool:
         return True
     # `defjvps` hides whose rule it is. A rule of the user's round JAX's ReLU has JAX's own inside it.
     is_wrapped = any(inner.primitive.name in CUSTOM_GRADIENTS for inner in _body(equation).eqns)
-    return function.func_name in ("relu", "relu6") and not is_wrapped
+    return function.func_name in _JAX_FUNCTIONS and not is_wrapped

@@ -54,6 +54,12 @@ class GradientRules:
                 places.setdefault(value, view)
         return cls([rule for rule in found if rule.kind != "kink"], model, tape.outputs, places)
 
+    def refused(self, cause: str, fix: str) -> "GradientRules":
+        suspects = [rule for rule in self.found if rule.kind != "stop_gradient"] or self.found
+        places = "\n".join(f"{rule.source}  {rule.kind}" for rule in suspects)
+        which = "this gradient rule" if len(suspects) == 1 else "one of these gradient rules"
+        return dataclasses.replace(self, refusal=f"{places}: qjax cannot keep {which}: {cause}\n  fix: {fix}")
+
 
 class Routes:
     """Which way the gradient takes through one graph: the traced one, or that as fitted to a target."""

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .own_rules import Rule, Zeros, rule_at
+from .own_rules import Rule, Zeros, jax_function, rule_at
 from .reading import CUSTOM_GRADIENTS, Equation, Reading, scan_counts
 from .terms import REAL, Term, held_as, literal
 
@@ -95,7 +95,7 @@ class Tape:
         results = [(reading.terms[variable], _dtype(variable)) for variable in equation.outvars]
         # A custom rule stays whole. So does a loop that could not be unrolled, which no output needs.
         if not inner or name in CUSTOM_GRADIENTS or (name == "while" and not _has_ended(inner[-1])):
-            run = functools.partial(Equation(reading.jaxpr, equation), jnp)
+            run = functools.partial(_run, Equation(reading.jaxpr, equation))
             rule = rule_at(reading, equation, place, self._zeros)
             return self._step(name, Step(run, operands, rule), results)
         if name == "scan":
@@ -140,6 +140,23 @@ class Tape:
             return step.results
         key = name, tuple(x if x.live else x.term.key for x in step.operands), tuple(results)
         return self._steps.setdefault(key, step).results
+
+
+def varying_axes(x: jax.Array) -> frozenset[Hashable]:
+    """The axes of a `shard_map` along which `x` differs between devices, if it keeps track of that."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _run(equation: Equation, *operands: jax.Array) -> Sequence[jax.Array]:
+    varying = frozenset().union(*map(varying_axes, operands))
+    if not varying:
+        return equation(jnp, *operands)
+    # The equation was traced outside `shard_map`, so it lacks the casts that JAX's functions add there.
+    if (function := jax_function(equation.equation)) is not None:
+        return [function(*operands)]
+    return equation(
+        jnp, *(jax.lax.pcast(x, tuple(varying - varying_axes(x)), to="varying") for x in operands)
+    )
 
 
 def _dtype(atom: core.Var | core.Literal) -> np.dtype:

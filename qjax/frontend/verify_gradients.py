@@ -38,30 +38,21 @@ def verified(rules: GradientRules, built: Assembled, trial: Trial) -> GradientRu
         try:
             expected = _gradients(trial.function, trial)
             if not any(np.isfinite(gradient).all() for gradient in expected[0]):
-                return _refused(rules, "the model's gradient is NaN on test inputs", "make the rule finite")
+                return rules.refused("the model's gradient is NaN on test inputs", "make the rule finite")
             for form in forms:
                 pairs = zip(expected, _gradients(_as_function(built, form), trial), strict=True)
                 if all(_agree(*pair, tolerance) for pair in pairs):
                     return form
         except Exception as error:  # The user's rule may raise anything.
             summary = str(error).strip().partition("\n")[0]
-            return _refused(
-                rules,
+            return rules.refused(
                 f"differentiating it raised {type(error).__name__}: {summary}",
                 "it must work under `jax.grad(jax.jit(model))`; pass what it needs as arguments, not by closure",
             )
-    return _refused(
-        rules,
+    return rules.refused(
         "the model's gradient for a batch is not the sum of those for its samples, which qjax runs one by one",
         "keep the rule within one sample, with no norm or mean over axis 0; or do that step in the optimizer",
     )
-
-
-def _refused(rules: GradientRules, cause: str, fix: str) -> GradientRules:
-    suspects = [rule for rule in rules.found if rule.kind != "stop_gradient"] or rules.found
-    places = "\n".join(f"{rule.source}  {rule.kind}" for rule in suspects)
-    which = "this gradient rule" if len(suspects) == 1 else "one of these gradient rules"
-    return dataclasses.replace(rules, refusal=f"{places}: qjax cannot keep {which}: {cause}\n  fix: {fix}")
 
 
 def _as_function(built: Assembled, rules: GradientRules) -> Function:

@@ -360,3 +360,21 @@ def test_rules_hold_in_training_mode(name):
     for layer in ("first", "second"):
         assert_gradients(found["model"][layer]["kernel"], expected[layer]["kernel"], 0.05)
     assert_gradients(found["model"]["norm"], expected["norm"], 0.05)
+
+
+@pytest.mark.slow
+def test_rules_under_shard_map():
+    def sharded(net, **options):
+        mesh, rows = jax.sharding.Mesh(np.array(jax.devices()), ("batch",)), jax.P("batch")
+        function = lambda p, x: net.apply_float({"model": p}, x)  # noqa: E731
+        return jax.shard_map(function, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows, **options)
+
+    model, params, x = chain(BLOCKS["softplus"], BLOCKS["stopped before a fused relu"])
+    net = qjax.trace(model, x, params=params)
+    assert_gradients(gradient(sharded(net), params, x), gradient(model, params, x), 1e-3)
+
+    model, params, x = chain(BLOCKS["own relu"])
+    net = qjax.trace(model, x, params=params)
+    assert_gradients(gradient(sharded(net, check_vma=False), params, x), gradient(model, params, x), 1e-3)
+    with pytest.raises(qjax.QjaxError, match="check_vma=False"):
+        gradient(sharded(net), params, x)
