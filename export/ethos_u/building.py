@@ -139,6 +139,8 @@ def _verdict_of_run(binary: Binary, reference: Reference, roundings: tuple[Fault
     reason = f"the emulated NPU ran the file, and gave the graph's integers on {inputs}"
     if roundings:
         reason += ", except that these layers can be one step off; test vectors are the NPU's"
+    if idle := reference.idle:
+        reason += f"; on none of them did {len(idle)} layer(s) vary, the first being {idle[0].name}"
     if assumptions := binary.schedule.assumptions:
         reason += f" (assuming that {', and that '.join(assumptions)})"
     return Verdict(DIFFERS if roundings else EQUAL, reason, roundings)

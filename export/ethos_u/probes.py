@@ -29,17 +29,18 @@ def draw(rng: np.random.Generator, graph: Graph, tensor: Tensor, count: int) -> 
     low, high = tensor.spec.limits if tensor.dtype.itemsize < 4 else (-_LARGEST_WIDE, _LARGEST_WIDE)
     # Real data lies round the real zero, or round the middle of the range, as an image does.
     centres = np.mean(tensor.zero_point if tensor.scale is not None else 0), (low + high) / 2
-    samples = [centres[index % 2] + (high - low) * _signal(rng, tensor.shape) for index in range(count)]
+    faintest = 7 if tensor.dtype.itemsize == 1 else 11
+    samples = [centres[index % 2] + (high - low) * _signal(rng, tensor.shape, faintest) for index in range(count)]
     return np.rint(samples).clip(low, high).astype(tensor.dtype)
 
 
-def _signal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """Noise of a random strength up to about 1, on top of patches that a pool does not average away."""
+def _signal(rng: np.random.Generator, shape: tuple[int, ...], faintest: int = 7) -> np.ndarray:
+    """Noise of a random strength from `2**-faintest` to 1, on top of patches that a pool does not average away."""
     patches = rng.uniform(-1, 1, [min(size, rng.choice([1, 2, 4, 16])) for size in shape])
     for axis, size in enumerate(shape):
         patches = patches.take(np.arange(size) * patches.shape[axis] // max(size, 1), axis)
     share = rng.choice([0.1, 0.5, 1.0])
-    strength = 2.0 ** -rng.choice([0, 1, 1, 1, 2, 2, 3, 4, 5, 7])
+    strength = 2.0 ** -rng.choice([0, 1, 1, 1, 2, 2, 3, 4, 5, 7, faintest])
     return strength * (share * rng.uniform(-1, 1, shape) + (1 - share) * patches)
 
 

@@ -46,6 +46,12 @@ class Reference:
         self.samples = int(np.clip(_ELEMENTS // max(elements, 1), _FEWEST_SAMPLES, _MOST_SAMPLES))
         self.frames = list(self._run(self._schedule, self._telling_inputs()))
 
+    @property
+    def idle(self) -> list[Tensor]:
+        """The results that are the same on every input, so that a fault of their layer might not show."""
+        first = self.frames[0]
+        return [t for t in self._layers if all((frame[t] == first[t][0]).all() for frame in self.frames)]
+
     def _run(self, schedule: Schedule, inputs: Sequence[Values]) -> Iterator[Values]:
         graph, state = schedule.graph, schedule.initial_state(self.samples)
         for given in inputs:

@@ -152,7 +152,8 @@ def test_a_fault_is_found_where_every_output_hides_it(rng):
 
     graph = built(classifier, 8, 8, 4)
     assert len(np.unique(oracles.tflm(graph, *random_inputs(rng, graph, 32)), axis=0)) == 1
-    assert [each.op for each in export.estimate(graph, TARGET).compiled.repairs] == ["ADD"]
+    compiled = export.estimate(graph, TARGET).compiled
+    assert [each.op for each in compiled.repairs] == ["ADD"] and "2 layer(s)" in compiled.verdict.reason
 
 
 def test_inputs_are_chosen_that_a_sensitive_layer_does_not_clip():
