@@ -2,35 +2,62 @@
 
     python benchmarks/compiled_files.py results.jsonl --first 100000 --count 3000
 
-Each result is appended to the log as it comes, and seeds that the log already has are not run again.
+Each result is appended to the log as it comes, and seeds that the log already has are not run again. Scales are
+drawn at random, unless `--calibrate` is given, which takes twice as long.
 """
 
 import argparse
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import io
 import json
 import os
+import signal
 import sys
 import tempfile
 import traceback
+import warnings
 from pathlib import Path
 
 # Each program runs once, so optimising it would cost more than it saves.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from ethosu.vela.vela import main as vela_main
+
+from qjax.export import vela
 from support.random_models import trial
 
 SEEDS_PER_PROCESS = 100
 """JAX keeps what it has compiled."""
 
 
-def run(seed: int) -> dict[str, object]:
+start_vela = vela._run
+
+
+def fork_vela(arguments: list[str], folder: Path, accelerator: str, time_limit: float) -> str:
+    """Starting Python costs more than compiling a small model. A failure is repeated the usual way, for its words."""
+    with warnings.catch_warnings(action="ignore"):  # JAX warns of any fork, and the child does not use it
+        child = os.fork()
+    if not child:
+        try:
+            signal.alarm(int(time_limit))
+            os.chdir(folder)
+            for stream in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            os._exit(vela_main(arguments))
+        finally:
+            os._exit(1)
+    return start_vela(arguments, folder, accelerator, time_limit) if os.waitpid(child, 0)[1] else ""
+
+
+def run(calibrate: bool, seed: int) -> dict[str, object]:
+    vela._run = fork_vela
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         try:
-            return trial(seed, Path(folder, "model.tflite"))
+            return trial(seed, Path(folder, "model.tflite"), calibrate)
         except Exception:
             return {"seed": seed, "outcome": "error", "message": traceback.format_exc()}
 
@@ -41,6 +68,7 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--calibrate", action="store_true")
     options = parser.parse_args()
     options.log.touch()
     results = [json.loads(line) for line in options.log.read_text().splitlines()]
@@ -48,7 +76,7 @@ def main() -> None:
     with concurrent.futures.ProcessPoolExecutor(
         options.processes, max_tasks_per_child=SEEDS_PER_PROCESS
     ) as pool:
-        for result in pool.map(run, sorted(seeds)):
+        for result in pool.map(functools.partial(run, options.calibrate), sorted(seeds)):
             results.append(result)
             with options.log.open("a") as log:
                 print(json.dumps(result), file=log)

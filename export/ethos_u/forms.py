@@ -59,7 +59,7 @@ def _bound(b: Rewriter, x: Tensor, value: int) -> Tensor:
 
 def _floats_from(scale: float, steps: np.ndarray) -> np.ndarray:
     """The float32 numbers that lie so many steps from `scale`."""
-    return (np.float32([scale]).view(np.int32) + steps.astype(np.int32)).view(np.float32)
+    return (np.array([scale], np.float32).view(np.int32) + steps.astype(np.int32)).view(np.float32)
 
 
 # Values that Vela puts in the wrong places

@@ -30,7 +30,9 @@ def draw(rng: np.random.Generator, graph: Graph, tensor: Tensor, count: int) -> 
     # Real data lies round the real zero, or round the middle of the range, as an image does.
     centres = np.mean(tensor.zero_point if tensor.scale is not None else 0), (low + high) / 2
     faintest = 7 if tensor.dtype.itemsize == 1 else 11
-    samples = [centres[index % 2] + (high - low) * _signal(rng, tensor.shape, faintest) for index in range(count)]
+    samples = [
+        centres[index % 2] + (high - low) * _signal(rng, tensor.shape, faintest) for index in range(count)
+    ]
     return np.rint(samples).clip(low, high).astype(tensor.dtype)
 
 

@@ -1,5 +1,6 @@
 """Where the stream differs from TFLM, `check` warns. For a near miss it does not, and nothing differs."""
 
+import functools
 import itertools
 
 import jax
@@ -210,6 +211,54 @@ def test_compiling_gives_vela_an_exact_form_wherever_there_is_one(rng):
     found = differences_on(emulator, graphs, [telling_inputs(rng, graph) for graph in graphs])
     assert not emulator.cpu_operators
     assert [size == 0 for size in found] == [graph.nodes[0] not in revision.remaining for graph in graphs]
+
+
+def first_warned(make):
+    """The first graph that `check` warns of, as `make` is given random scales."""
+    rng = np.random.default_rng(0)
+    return next(graph for _ in itertools.count() if warnings(graph := make(*rng.uniform(0.01, 0.05, 3))))
+
+
+def every_product(op, first, second, result):
+    factors = Tensor.constant("factors", np.arange(-128, 128), np.int8, scale=second)
+    return graph_of(
+        op, [tensor((1, 256, 256), scale=first), factors], tensor((1, 256, 256), scale=4 * result)
+    )
+
+
+def every_sum(first, second, result):
+    """With rows of (i, 1) as its input, its accumulators are 255 i + j."""
+    columns = np.stack([np.full(256, 255), np.arange(256)]) - 128
+    inputs = [
+        tensor((1, 256, 2), scale=first, zero_point=-128),
+        Tensor.constant("columns", columns[None], np.int8, scale=second, zero_point=-128),
+    ]
+    scale = first * second * (255 - 100 * result)
+    return graph_of("BATCH_MATMUL", inputs, tensor((1, 256, 256), scale=scale, zero_point=-128))
+
+
+def int16_prelu():
+    slopes = Tensor.constant("slopes", np.arange(4096) % 255 - 127, np.int8, scale=2**-8, zero_point=3)
+    return all_values("PRELU", "int16", 2**-10, 2**-9, slopes)
+
+
+@pytest.mark.slow
+def test_forms_that_make_up_for_velas_rounding(rng):
+    def sigmoid(scale, *_):
+        return graph_of(
+            "LOGISTIC", [tensor((1, 16, 16), scale=scale)], tensor((1, 16, 16), "int8", 2**-8, -128)
+        )
+
+    makers = [sigmoid, every_sum, *(functools.partial(every_product, op) for op in ("MUL", "PRELU"))]
+    graphs = [*map(first_warned, makers), int16_prelu()]
+    inputs = [telling_inputs(rng, graph) for graph in graphs]
+    for (x,) in inputs[1:4]:
+        x[0] = np.arange(-128, 128)[:, None]
+    inputs[1][0][0, :, 1] = -127
+    emulator = export.emulate(joined(graphs), TARGET)
+    assert emulator.verdict.status == "equal" and not emulator.cpu_operators
+    assert differences_on(emulator, graphs, inputs) == [0] * 5
+    assert differences(graphs[:4], inputs[:4], TARGET) == [1] * 4
 
 
 def pool(padding):

@@ -14,6 +14,9 @@ from qjax import export, training
 from qjax.export.vela import ACCELERATORS
 from qjax.graph import Graph
 from qjax.graph.builder import Builder, swapped
+from qjax.net.plan import Range
+from qjax.net.skeleton import skeleton
+from qjax.targets.agreement import agreeing_output_scale
 
 from . import oracles
 from .graphs import random_values
@@ -194,15 +197,45 @@ class Case:
     inputs: np.ndarray
 
 
-def random_case(seed):
-    """The model of a seed, traced, calibrated and frozen, with a target and Vela's options."""
+def with_random_scales(rng, plan):
+    """A net's graph, with scales drawn to suit values near 1. Unlike calibrating, this compiles nothing."""
+
+    @functools.cache
+    def format_of(tensor):
+        range_ = plan.ranges.get(tensor)
+        if range_ and (range_.fixed or tensor is not range_.members[0]):
+            return range_.fixed or format_of(range_.members[0])
+        peak = rng.uniform(2, 8) if range_ else np.abs(plan.sources[tensor].data).max() + 0.01
+        # As from calibration, a scale has twelve bits, and that of a product suits both Vela and TFLM.
+        fraction, exponent = np.frexp(peak / np.iinfo(tensor.dtype).max)
+        scale = np.float32(np.ldexp(np.ceil(fraction * 4096), exponent - 12))
+        if range_ and range_.product_of:
+            scale = agreeing_output_scale(*(format_of(factor)[0] for factor in range_.product_of), scale)
+        return scale, int(rng.integers(-80, 40)) if range_ and tensor.dtype == np.int8 else 0
+
+    scaled = [t for t in plan.graph.tensors if t.scale is not None and t not in {*plan.weights, *plan.biases}]
+    ranges = {t: Range(t.name, t.dtype, (t,), fixed=format_of(t)) for t in scaled}
+    graph = skeleton(dataclasses.replace(plan, ranges=ranges))
+    biases = {
+        bias: dataclasses.replace(
+            bias, data=np.rint(plan.sources[planned].data / bias.scale).astype(bias.dtype)
+        )
+        for planned, bias in zip(plan.graph.tensors, graph.tensors, strict=True)
+        if planned in plan.biases
+    }
+    return graph.with_tensors(biases)
+
+
+def random_case(seed, calibrate):
+    """The model of a seed, traced and frozen, with a target and Vela's options."""
     rng = np.random.default_rng(seed)
     model, x = random_model(rng)
     target = pick(rng, *ACCELERATORS[:6])
     options = {**pick(rng, *SYSTEMS[target.split("-")[1]]), "optimise": pick(rng, None, None, "Size")}
     net = qjax.trace(model, x, target=target, activations=pick(rng, "int8", "int8", "int16"))
     data = rng.normal(size=(8, *x.shape[1:])).astype(np.float32)
-    graph = net.freeze(training.calibrate(net, [data], "minmax"))
+    params = training.calibrate(net, [data], "minmax") if calibrate else None
+    graph = net.freeze(params) if calibrate else with_random_scales(rng, net.plan)
     (port,) = graph.inputs
     inputs = np.concatenate([port.quantize(data), random_values(rng, data.shape, port.dtype)])
     return Case(graph, target, options, inputs)
@@ -231,9 +264,9 @@ def reference_outputs(case):
     return "TFLM and LiteRT", [values[tensor].reshape(-1, *tensor.shape[1:]) for tensor in graph.outputs]
 
 
-def trial(seed, path):
+def trial(seed, path, calibrate=True):
     """Compile a seed's model to `path`, and run that file. The outcome is "exact", "wrong" or "refused"."""
-    case = random_case(seed)
+    case = random_case(seed, calibrate)
     record = {"seed": seed, "target": case.target, "type": case.graph.inputs[0].dtype.name, **case.options}
     try:
         compiled = export.compile(case.graph, path, **case.options)
