@@ -81,7 +81,7 @@ class Scales:
             slot = self._slot(tensor)
             return slot < self.adjustable and slot not in in_products
 
-        rows = []
+        rows: list[tuple[Tensor, ...]] = []
         for node in self.plan.agreeing_matmuls:
             other, moved = sorted(node.inputs, key=may_move)
             if may_move(moved):
