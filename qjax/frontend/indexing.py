@@ -4,6 +4,7 @@ Where the indices are constant, the operation is run on the positions of the ele
 matched. That is independent of how the indexing was written.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -168,16 +169,37 @@ def dynamic_update_slice(equation: Any, x: Term, update: Term, *starts: Term) ->
     return _overwritten(x, update, box)
 
 
+def _places(x: Term, axis: int) -> np.ndarray:
+    return np.arange(x.shape[axis], dtype=INDEX).reshape(replaced((1,) * x.ndim, axis, -1))
+
+
 def _is_at(start: Term, x: Term, axis: int) -> Term:
     """A mask along an axis of `x`. Like XLA, it takes a start beyond the end for the last place."""
-    places = np.arange(x.shape[axis], dtype=INDEX).reshape(replaced((1,) * x.ndim, axis, -1))
-    start = _unwrapped(start)
+    places, start = _places(x, axis), _unwrapped(start)
     first = np.where(places == 0, np.iinfo(INDEX).min, places)
     last = np.where(places == places.max(), np.iinfo(INDEX).max, places)
     return apply("and", apply("ge", start, literal(first, INDEX)), apply("le", start, literal(last, INDEX)))
 
 
+def _set_at(numbers: Any, x: Term, indices: Term, updates: Term) -> Term | None:
+    """One write at computed indices, as to a ring buffer. One that lies outside is dropped."""
+    axes = numbers.scatter_dims_to_operand_dims
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    if indices.shape != (len(axes),) or updates.size != math.prod(shape):
+        return None
+    here = [
+        apply("eq", _unwrapped(along(indices, 0, column, column + 1)), literal(_places(x, axis)))
+        for column, axis in enumerate(axes)
+    ]
+    return apply(
+        "select", functools.reduce(functools.partial(apply, "and"), here), reshape(updates, shape), x
+    )
+
+
 def scatter(equation: Any, x: Term, indices: Term, updates: Term) -> Term | None:
+    drops = equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    if indices.live and equation.primitive.name == "scatter" and drops:
+        return _set_at(equation.params["dimension_numbers"], x, indices, updates)
     if not indices.fixed or not (x.live or updates.live):
         return None
     params, combine = equation.params, equation.primitive.name.partition("-")[2]

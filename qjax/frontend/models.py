@@ -287,6 +287,12 @@ def _from_nnx(nnx: Any, module: Any, function: Callable[..., Any]) -> Model:
         return nnx.merge(definition, structure.unflatten(values))
 
     def written(copy: Any, values: Sequence[Any]) -> dict[int, jax.Array]:
+        for cache in _nnx_leaves(nnx, nnx.state(copy, nnx.Cache)):
+            if all(leaf.path != cache.path for leaf in leaves):
+                raise QjaxError(
+                    f"the model makes its cache {'/'.join(map(str, cache.path))} during the call, so its initial "
+                    "state is unknown\n  fix: make the cache before tracing, for a batch of one"
+                )
         kept = nnx.state(copy, nnx.Not((nnx.Param, nnx.RngState)))
         return _written(leaves, values, {leaf.path: leaf.value for leaf in _nnx_leaves(nnx, kept)})
 

@@ -18,7 +18,7 @@ from .recognised import Recognised
 from .rules import GradientRules
 from .statistics import with_statistics_found
 from .streaming import with_state_passed
-from .terms import Term
+from .terms import Term, held_as
 from .tracing import Inputs, first_that_traces, flat_function, input_terms, leaf_terms
 from .training import Training
 from .verify import verify
@@ -60,7 +60,7 @@ def _recognised(model: Model, inputs: Inputs, state: Sequence[np.ndarray]) -> Re
         in_tree=in_tree.children()[0] if state else in_tree,
         out_tree=out_tree.children()[0] if state else out_tree,
         rules=verified(rules, built.assembled, trial),
-        state=tuple(state),
+        state=tuple(first.astype(held_as(jax.dtypes.canonicalize_dtype(first.dtype))) for first in state),
         training=Training(model, forward, inputs, graph, caller),
     )
 

@@ -32,7 +32,13 @@ class Norm:
     feature_axes: tuple[int, ...]
     momentum: float | None
     """None if it is frozen."""
-    axis_name: Any
+    axis_name: Any = None
+    mask: Term | None = None
+    """The elements that count."""
+
+    @property
+    def operands(self) -> list[Term]:
+        return [self.x] if self.mask is None else [self.mask, self.x]
 
     @property
     def leaves(self) -> frozenset[int]:
@@ -96,7 +102,7 @@ class Replaying:
         """A term's value, from the nearest that are known."""
         for term in ordered([root], lambda term: term.live and term not in self._values):
             real = self._leaves_for(self._replay.norms_read.get(term, ()))
-            args = [self._values[arg] if arg.live else self._constant(arg, real) for arg in term.args]
+            args = [self._operand(arg, real) for arg in term.args]
             if term.op == "draw":
                 self._values[term] = self._draw(term)
             elif term.op == "conv":
@@ -112,8 +118,17 @@ class Replaying:
             return
         x = self._value(norm.x)
         others = tuple(axis for axis in range(x.ndim) if axis not in norm.feature_axes)
-        mean = _batch_mean(x.mean(others, keepdims=True), norm)
-        variance = _batch_mean(jnp.square(x - mean).mean(others), norm)
+        counted = np.ones((), REAL) if norm.mask is None else self._operand(norm.mask, self._real)
+        weights = jnp.broadcast_to(counted.astype(REAL), x.shape)
+
+        def batch_mean(values: jax.Array) -> jax.Array:
+            axes = BATCH, *_bound(norm.axis_name)
+            return functools.reduce(lax.pmean, axes, values.mean(others, keepdims=True))
+
+        if norm.mask is not None:
+            weights = weights / batch_mean(weights)
+        mean = batch_mean(weights * x)
+        variance = batch_mean(weights * jnp.square(x - mean))
         for term, measured in ((norm.mean, mean.ravel()), (norm.variance, variance.ravel())):
             (index,) = term.leaves
             old = self._real[index]
@@ -122,6 +137,9 @@ class Replaying:
             )
             self._used[norm][index] = _with_part(old, term, measured)
             self._real[index] = _with_part(old, term, lax.stop_gradient(average))
+
+    def _operand(self, term: Term, real: Mapping[int, jax.Array]) -> jax.Array:
+        return self._value(term) if term.live else self._constant(term, real)
 
     def _leaves_for(self, norms: Sequence[Norm]) -> Mapping[int, jax.Array]:
         return functools.reduce(lambda real, norm: real | self._used[norm], norms, self._real)
@@ -134,11 +152,6 @@ class Replaying:
         key = jax.random.fold_in(self._key, term["seed"])
         key = key if term["shared"] else jax.random.fold_in(key, lax.axis_index(BATCH))
         return jax.random.bits(key, term.shape, term.dtype)
-
-
-def _batch_mean(x: jax.Array, norm: Norm) -> jax.Array:
-    # Under `shard_map`, JAX cannot `pmean` over the axis of a `vmap`.
-    return functools.reduce(lax.pmean, _bound(norm.axis_name), lax.all_gather(x, BATCH).mean(0))
 
 
 def _bound(axis_name: Any) -> list[Any]:

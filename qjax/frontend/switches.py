@@ -38,7 +38,7 @@ _CALL = jax.make_user_context(None)
 
 @dataclasses.dataclass(frozen=True)
 class Mark:
-    """One call of a BatchNorm. Three equations carry it: on the mean, the variance and the input."""
+    """One call of a BatchNorm. Equations carry it on the mean, the variance, any mask, and the input."""
 
     live: bool
     momentum: float
@@ -58,7 +58,7 @@ def _marked(layer: Any, x: jax.Array, mean: jax.Array, variance: jax.Array, live
     axes = layer.axis if isinstance(layer.axis, Sequence) else [layer.axis]
     features = sorted(axis % x.ndim for axis in axes)
     mark = Mark(live, float(layer.momentum), x.shape, features, mask is not None, layer.axis_name)
-    return checkpoint_name((mean, variance, x), _MARK + json.dumps(dataclasses.asdict(mark)))[2]
+    return checkpoint_name((mean, variance, mask, x), _MARK + json.dumps(dataclasses.asdict(mark)))[-1]
 
 
 def traced_anew() -> contextlib.AbstractContextManager[None]:

@@ -170,16 +170,15 @@ class AsWritten(_Placing):
 
     def _at_mark(self, mark: Mark, x: Term, source: str) -> Term:
         self._marked.append(x)
-        if len(self._marked) < 3:
+        if len(self._marked) < (4 if mark.masked else 3):
             return x
-        (mean, variance, _), self._marked = self._marked, []
+        (mean, variance, *masks, _), self._marked = self._marked, []
         stated = next((self._stated[index] for index in mean.leaves if index in self._stated), None)
         # Statistics that the model closes over are constants, so their layer is frozen.
         live = mark.live and stated != "frozen" and bool(mean.leaves)
         stored = all(part.leaves and leaf_behind(part) is not None for part in (mean, variance))
         obstacles = {
             "its statistics are computed from the model's variables": not stored,
-            "it has a `mask`": mark.masked,
             "it is mapped by `vmap`": x.shape != tuple(mark.shape),
             "what it normalises does not depend on the input": not x.live,
         }
@@ -191,7 +190,9 @@ class AsWritten(_Placing):
                 "  fix: freeze it with `qjax.trace(..., batch_norms={pattern: 'frozen'})`, or train with `net.apply`"
             )
         momentum = stated if isinstance(stated, float) else mark.momentum
-        return self._norm(x, mean, variance, mark.feature_axes, momentum if live else None, mark.axis_name)
+        return self._norm(
+            x, mean, variance, mark.feature_axes, momentum if live else None, mark.axis_name, *masks
+        )
 
     def _with_unmarked_norm(self, equation: Any, args: list[Term], source: str) -> list[Term]:
         """A BatchNorm of another library starts where the data first meets one of its statistics."""
@@ -208,15 +209,22 @@ class AsWritten(_Placing):
                         "channel, so it cannot be live\n  fix: name it as 'frozen' in `batch_norms`"
                     )
                 features = [axis for axis, size in enumerate(compact.shape) if size > 1]
-                marked = self._norm(x, mean, variance, features, self._stated[pair[0]], None)
+                marked = self._norm(x, mean, variance, features, self._stated[pair[0]])
                 args = [marked if arg is x else arg for arg in args]
         return args
 
     def _norm(
-        self, x: Term, mean: Term, variance: Term, features: Sequence[int], momentum: float | None, axis: Any
+        self,
+        x: Term,
+        mean: Term,
+        variance: Term,
+        features: Sequence[int],
+        momentum: float | None,
+        axis_name: Any = None,
+        mask: Term | None = None,
     ) -> Term:
         marked = Term("reshape", (x,), {"shape": x.shape}, x.shape, x.dtype, live=True)
-        norm = Norm(marked, mean, variance, tuple(features), momentum, axis)
+        norm = Norm(marked, mean, variance, tuple(features), momentum, axis_name, mask)
         self.norms.append(norm)
         self._latest.update(dict.fromkeys(norm.leaves, norm))
         self._unread.update(norm.leaves)

@@ -1,5 +1,6 @@
 """The forward pass in training mode: BatchNorm on the batch's statistics, dropout, moving ranges."""
 
+import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from ..ops.registry import OPERATORS
 from ..qarray import QArray
 from . import forward, moving, operands
 from .plan import Plan, Range, made_from
-from .steps import Step, Steps
+from .steps import Step, Steps, narrow_weights
 
 
 def run_live(
@@ -56,12 +57,10 @@ def run_live(
     averages = stats["ranges"]
     if moving_ranges:
         # The batch is seen in float first, so that it fits its ranges even on the first step.
-        still = lax.stop_gradient((model.params, model.entries, list(constants.values()), inputs))
-        watched = dataclasses.replace(
-            model, params=still[0], entries=still[1], constants=dict(zip(constants, still[2], strict=True))
-        )
-        spans = over_batch(lambda sample: _Observing(watched, key).spans(sample), still[3], None)
-        averages = moving.updated(averages, spans, operands.prepare(plan, entries, constants).sizes)
+        still, frames = model.without_gradient(), lax.stop_gradient(inputs)
+        before = operands.prepare(plan, still.entries, still.constants, averages)
+        spans = over_batch(lambda sample: _Observing(still, key, before).spans(sample), frames, None)
+        averages = moving.updated(averages, spans, before.sizes)
     prepared = operands.prepare(plan, entries, constants, averages)
     taps, after = over_batch(
         lambda sample: _Rounding(model, key, prepared).results(sample), inputs, (0, None)
@@ -81,12 +80,17 @@ class _Model:
     constants: Mapping[Tensor, jax.Array]
     """In float, with the running statistics folded in."""
 
+    def without_gradient(self) -> "_Model":
+        params, entries = lax.stop_gradient((self.params, self.entries))
+        constants = {tensor: lax.stop_gradient(x) for tensor, x in self.constants.items()}
+        return dataclasses.replace(self, params=params, entries=entries, constants=constants)
 
-class _Pass:
+
+class _Pass(abc.ABC):
     """Takes one sample through the steps. A value without a scale has not been rounded."""
 
-    def __init__(self, model: _Model, key: jax.Array) -> None:
-        self.model, self.plan = model, model.plan
+    def __init__(self, model: _Model, key: jax.Array, prepared: operands.Operands) -> None:
+        self.model, self.plan, self.prepared = model, model.plan, prepared
         self.replaying = Replaying(model.replay, model.params, model.stats, key)
 
     def run(self, sample: Sequence[jax.Array]) -> list[jax.Array]:
@@ -120,19 +124,25 @@ class _Pass:
         part = dataclasses.replace(self.plan, sources=sources)
         return operands.real_constants(part, self.replaying.constants(names, step.norms))
 
-    def held(self, tensor: Tensor, values: jax.Array) -> QArray:
-        raise NotImplementedError
+    def rounded(self, step: Step) -> operands.Operands:
+        """The integer constants for a step."""
+        if not step.norms:
+            return self.prepared
+        changed = self.refolded(step)
+        constants = {**self.model.constants, **changed}
+        return operands.prepare_again(self.plan, self.model.entries, constants, changed, self.prepared)
 
+    @abc.abstractmethod
+    def held(self, tensor: Tensor, values: jax.Array) -> QArray:
+        """Real values, as this pass keeps them in a tensor."""
+
+    @abc.abstractmethod
     def through_nodes(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
-        raise NotImplementedError
+        """A step's result, from its nodes."""
 
 
 class _Rounding(_Pass):
     """On the device's integers."""
-
-    def __init__(self, model: _Model, key: jax.Array, prepared: operands.Operands) -> None:
-        super().__init__(model, key)
-        self.prepared = prepared
 
     def results(self, sample: Sequence[jax.Array]) -> tuple[list[jax.Array], Any]:
         return forward.with_nan_of(sample, self.run(sample)), self.replaying.stats
@@ -150,11 +160,7 @@ class _Rounding(_Pass):
         return operands.quantize(values.astype(np.float32), self.prepared.specs[tensor])
 
     def through_nodes(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
-        prepared = self.prepared
-        if step.norms:
-            changed = self.refolded(step)
-            constants = {**self.model.constants, **changed}
-            prepared = operands.prepare_again(self.plan, self.model.entries, constants, changed, prepared)
+        prepared = self.rounded(step)
         values = {**prepared.constants, **sources}
         for node in step.nodes:
             if any(t and t.scale is not None and values[t].scale is None for t in node.inputs):
@@ -175,8 +181,8 @@ class _Rounding(_Pass):
 class _Observing(_Pass):
     """In float, noting what each range has to hold."""
 
-    def __init__(self, model: _Model, key: jax.Array) -> None:
-        super().__init__(model, key)
+    def __init__(self, model: _Model, key: jax.Array, prepared: operands.Operands) -> None:
+        super().__init__(model, key, prepared)
         self.seen: dict[Range, list[jax.Array]] = {range_: [] for range_ in self.plan.ranges_by_name}
         corrected = operands.corrected(self.plan, model.entries, model.constants)
         self.constants = {
@@ -186,8 +192,8 @@ class _Observing(_Pass):
     def spans(self, sample: Sequence[jax.Array]) -> list[tuple[jax.Array, jax.Array]]:
         """The lowest and highest value in the batch, for each of `plan.ranges_by_name`."""
         self.run(sample)
-        ends = [lax.all_gather(jnp.concatenate(found), BATCH) for found in self.seen.values()]
-        return [(x.min(), x.max()) for x in ends]
+        ends = [jnp.concatenate(found) for found in self.seen.values()]
+        return [(lax.pmin(x.min(), BATCH), lax.pmax(x.max(), BATCH)) for x in ends]
 
     def held(self, tensor: Tensor, values: jax.Array) -> QArray:
         values = values if tensor.scale is None else values.astype(np.float32)
@@ -207,10 +213,13 @@ class _Observing(_Pass):
         if step.norms:
             corrected = operands.corrected(self.plan, self.model.entries, self.refolded(step))
             values |= {tensor: QArray(x) for tensor, x in corrected.items()}
+        # Rounding to a few bits changes the size of a layer's results.
+        if narrow := narrow_weights(self.plan, step.nodes):
+            rounded = self.rounded(step).constants
+            values |= {tensor: QArray(forward.real_value(rounded[tensor])) for tensor in narrow}
         for node in step.nodes:
-            for tensor, x in forward.float_node(
-                node, {t: values[t].values for t in node.inputs if t}
-            ).items():
+            results = forward.float_node(node, {t: values[t].values for t in node.inputs if t})
+            for tensor, x in results.items():
                 values[tensor] = QArray(x) if _keeps_range(self.plan, node, tensor) else self.held(tensor, x)
         return values[step.tensor]
 

@@ -17,6 +17,12 @@ from .plan import Plan
 FULL_REACH = 127
 
 
+def narrow_weights(plan: Plan, nodes: Iterable[Node]) -> list[Tensor]:
+    """Those of fewer than 8 bits."""
+    weights = (tensor for node in nodes for tensor in node.inputs if tensor in plan.weights)
+    return [tensor for tensor in weights if plan.weights[tensor].reach < FULL_REACH]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     tensor: Tensor
@@ -64,7 +70,7 @@ class Steps:
         self.order: list[Norm | Step] = [*self.inputs]
         """The steps, with each call of BatchNorm before those that use it."""
         norms = {norm.x: norm for norm in replay.norms}
-        for term in live_terms([*norms, *replay.outputs]):
+        for term in live_terms([*(term for norm in replay.norms for term in norm.operands), *replay.outputs]):
             if term in norms:
                 self.order.append(norms[term])
             elif term in self._tensors and term not in self.of:
@@ -187,7 +193,7 @@ class Steps:
     def _require_wide_weights(self, nodes: Sequence[Node]) -> None:
         """A replayed layer does not round its weights, which is no small matter if they are narrow."""
         for node in nodes:
-            if any(self._plan.weights[t].reach < FULL_REACH for t in node.inputs if t in self._plan.weights):
+            if narrow_weights(self._plan, [node]):
                 raise QjaxError(
                     f"{node.place}: a dropout lies between this layer and a step that is folded into it, so "
                     "`train_apply` cannot round its weights\n"

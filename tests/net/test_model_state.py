@@ -78,6 +78,31 @@ def test_attention_decodes_with_its_cache():
     assert_streams(qjax.trace(decoder(), frames[0]), frames, frame_by_frame(decoder(), frames), 20)
 
 
+class Ring(nnx.Module):
+    def __init__(self):
+        self.frames, self.at = nnx.Cache(jnp.zeros((1, 3, 4), jnp.bfloat16)), nnx.Cache(jnp.array(0))
+
+    def __call__(self, x):
+        self.frames[...] = self.frames[...].at[:, self.at[...]].set(x.astype(jnp.bfloat16))
+        self.at[...] = jnp.where(self.at[...] == 2, 0, self.at[...] + 1)
+        return self.frames[...].astype(jnp.float32).mean(1)
+
+
+@pytest.mark.slow
+def test_a_ring_buffer_streams():
+    assert_streams(qjax.trace(Ring(), FRAMES[0]), FRAMES, frame_by_frame(Ring(), FRAMES), 30)
+
+
+def test_a_cache_that_the_call_makes_is_refused():
+    class Lazy(nnx.Module):
+        def __call__(self, x):
+            self.last = nnx.Cache(x)
+            return jnp.tanh(x)
+
+    with pytest.raises(QjaxError, match="makes its cache last during the call"):
+        qjax.trace(Lazy(), FRAMES[0])
+
+
 class LinenDelay(linen.Module):
     @linen.compact
     def __call__(self, x):

@@ -99,6 +99,13 @@ def scanned():
     return Model(call, blocks=stacked), ROWS
 
 
+def masked():
+    def call(m, x):
+        return m.norm(m.dense(x), mask=x[:, :1] != 0)
+
+    return Model(call, dense=dense(), norm=norm()), ROWS * (np.arange(32) % 2)[:, None].astype(np.float32)
+
+
 def cropped():
     up = nnx.ConvTranspose(1, 2, (3, 3), strides=2, padding="VALID", rngs=nnx.Rngs(0))
     return Model(lambda m, x: m.norm(m.up(x)[:, 2:-2, 2:-2]), up=up, norm=norm(2)), IMAGES
@@ -108,8 +115,7 @@ def cropped():
     "make",
     [
         folded_and_not,
-        shared_and_frozen,
-        *(pytest.param(m, marks=pytest.mark.slow) for m in (scanned, cropped)),
+        *(pytest.param(m, marks=pytest.mark.slow) for m in (shared_and_frozen, scanned, masked, cropped)),
     ],
 )
 def test_the_first_step_gives_the_outputs_and_statistics_of_nnx(make):
@@ -217,7 +223,7 @@ def two_ways(x, train=False):
     [
         (Whitening, {}, "updates centre in a way of its own"),
         (lambda: two_ways, {}, r"test_training_mode.py:\d+ .* differs from inference"),
-        (lambda: Model(lambda m, x: m.norm(x, mask=x > 0), norm=norm()), {}, "it has a `mask`"),
+        (lambda: Model(lambda m, x: jax.vmap(m.norm)(x), norm=norm()), {}, "mapped by `vmap`"),
         (lambda: nnx.Sequential(dense(), dropout(), norm()), {"weights": "int4"}, "cannot round its weights"),
         (
             lambda: eqx.nn.Sequential([eqx.nn.Linear(4, 2, key=KEY), eqx.nn.Dropout(inference=True)]),
@@ -227,7 +233,7 @@ def two_ways(x, train=False):
         (norm, {"batch_norms": {"stem": "frozen"}}, "matches no layer"),
         (norm, {"batch_norms": {"*": "off"}}, "must be 'frozen' or a momentum"),
     ],
-    ids=["own statistics", "own branch", "mask", "narrow weights", "equinox", "pattern", "value"],
+    ids=["own statistics", "own branch", "vmap", "narrow weights", "equinox", "pattern", "value"],
 )
 def test_what_cannot_be_reproduced_is_refused(make, options, cause):
     with pytest.raises(QjaxError, match=cause):
