@@ -86,6 +86,8 @@ def require_entries(plan: Plan, entries: Mapping[str, Entry]) -> None:
             "`params` has no ranges: calibrate first, with `params = qjax.training.calibrate(net, batches)`, "
             "or reopen a saved net with `training.restore`"
         )
+    if KEY not in entries and any("bound" in entry or "norm" in entry for entry in entries.values()):
+        raise QjaxError(f"`params['ranges']` has lost its entry {KEY!r}: restore it whole, or {convert}")
     for name in plan.range_names:
         if name not in entries:
             raise QjaxError(
