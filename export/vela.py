@@ -20,6 +20,7 @@ from qjax.targets.footprint import Footprint
 
 from . import vela_config
 from .footprint import footprint
+from .tflite import boolean_ports
 
 ACCELERATORS = (
     *(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)),
@@ -135,18 +136,18 @@ def compile_bytes(
     arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
     arguments += ["--verbose-performance", "--enable-debug-db"] if steps else []
     arguments += [*flags, "--output-dir=.", f"model{suffix}"]
+    hidden = boolean_ports.find(model) if suffix == ".tflite" and "u85" not in accelerator else []
     try:
         with tempfile.TemporaryDirectory(prefix="qjax-vela-") as name:
             folder = Path(name)
-            (folder / f"model{suffix}").write_bytes(model)
+            (folder / f"model{suffix}").write_bytes(boolean_ports.hide(model, hidden))
             (folder / "board.ini").write_text(configuration.as_ini(), encoding="utf-8")
             log = _run(arguments, folder, accelerator, time_limit)
             result = folder / "model_vela.tflite"
             if not result.exists():
                 raise VelaError(f"Vela wrote no .tflite file for {accelerator}:{_last_words(log)}")
-            return Compiled(
-                result.read_bytes(), _read_summary(folder), _read_steps(folder), log, configuration
-            )
+            compiled = boolean_ports.restore(result.read_bytes(), hidden)
+            return Compiled(compiled, _read_summary(folder), _read_steps(folder), log, configuration)
     except OSError as error:
         raise VelaError(f"Vela could not be run in a temporary folder: {error}") from error
 

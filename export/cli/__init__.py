@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from qjax.errors import QjaxError
 from qjax.text import printable
 
-from .commands import app, tell
+from .commands import app
 
 
 @contextlib.contextmanager
@@ -26,12 +26,16 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
+def _complain(kind: str, message: object) -> None:
+    print(kind, "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and exit. A user's mistake is one message and status 2."""
     with warnings.catch_warnings(), _unwinding_on_sigterm():
-        warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: _complain("warning:", message)
         try:
             app(arguments, prog_name="qjax")
         except QjaxError as error:
-            print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+            _complain("error:", error)
             sys.exit(2)

@@ -98,9 +98,4 @@ def violations_of(
     fix = _ALTERNATIVES.get(
         node.op, "build it from operators that the target has, or move it out of the model"
     )
-    # The compiler can stop at an operator that it would otherwise leave to the CPU.
-    fatal = [rule for rule in target.rules if rule.fatal and rule.ops is None]
-    stops = [
-        found for found in breaches(fatal, node, index, scaled, producers)[0] if found.rule != "malformed"
-    ]
-    return [finding(node, index, "operator", message, fix), *stops], []
+    return [finding(node, index, "operator", message, fix)], []

@@ -292,23 +292,6 @@ def lstm_type(node: Node) -> str | None:
     return on.type_among(on.feature_maps(node), "int8 int16")
 
 
-def _boolean_input(node: Node, producers: Producers) -> str | None:
-    for tensor in filter(None, node.inputs):
-        if tensor.dtype == np.bool_ and tensor.data is None and tensor not in producers:
-            return f"{tensor.name} is a bool input of the model, and must have another type"
-    return None
-
-
-boolean_input = dataclasses.replace(
-    failure(
-        "vela.bool-input",
-        None,
-        "No input of the model is bool.",
-        "pass the mask as numbers, and add or multiply it; or use an Ethos-U85",
-    )(_boolean_input),
-    needs_producers=True,
-)
-
 COMMON = (lstm_type, eight_bits, reshape_scale, depth, mean_rank, prelu, prelu_slopes, long_dropped_axis)
-U55 = (boolean_input, constant_weights, batch, grouped_stride, stride_after_pad, long_sum, shrinking_side)
+U55 = (constant_weights, batch, grouped_stride, stride_after_pad, long_sum, shrinking_side)
 U85 = (grouped_weights, wide, long_arg_max, select, equal_slopes)

@@ -10,7 +10,8 @@ from qjax import QjaxError, QjaxWarning, export
 from qjax.export import tflite, vela, vela_config
 from qjax.graph import Graph, Node, Tensor
 from qjax.targets.board import Board
-from support.graphs import single_operator
+from support import oracles
+from support.graphs import random_inputs
 from support.zoo import ZOO
 
 U55, U65 = "ethos-u55-128", "ethos-u65-256"
@@ -182,19 +183,28 @@ def test_a_vendors_transformer_is_half_on_the_cpu():
     assert (report.target.name, report.placement.count("cpu"), report.ok) == ("ethos-u55-64", 48, False)
 
 
-def stopping_forms():
-    mask, x = Tensor("mask", (1, 4), bool), Tensor("x", (1, 4), np.int8, 0.1, 0)
-    yield single_operator("SELECT_V2", [mask, x, x], ("int8", 0.1, 0))
+def test_bool_inputs_and_outputs_compile_for_the_u55(tmp_path):
+    graph = convolutions(1, side=4, channels=4)
+    (x,), (y,) = graph.inputs, graph.outputs
+    mask, above = Tensor("mask", y.shape, bool), Tensor("above", y.shape, bool)
+    z = Tensor("z", y.shape, np.int8, 0.1, 0)
+    nodes = [*graph.nodes, Node("SELECT_V2", [mask, x, y], [z]), Node("GREATER", [z, x], [above])]
+    graph = Graph([x, mask], [above, z], nodes)
+    assert qjax.check(graph, U55).placement == ["npu", "cpu", "cpu"]
+    export.compile(graph, tmp_path / "model.tflite", U55)
+    compiled = export.load(tmp_path / "model.tflite")
+    assert [node.op for node in compiled.nodes] == ["ethos-u", "SELECT_V2", "GREATER"]
+    inputs = random_inputs(np.random.default_rng(0), graph)
+    oracles.assert_equal(export.emulate(compiled)(*inputs), oracles.tflm(graph, *inputs))
+
+
+def test_check_says_when_vela_compiles_nothing():
     x, y, state = Tensor("x", (1, 2, 3), np.float32), Tensor("y", (1, 2, 3), np.float32), np.zeros((1, 3))
     gates = [Tensor.constant("w", np.ones((3, 3)), np.float32)] * 8
     biases = [Tensor.constant("b", np.ones(3), np.float32)] * 4
     states = [Tensor(name, state.shape, np.float32, variable=True) for name in "hc"]
     operands = [x, *gates, *[None] * 3, *biases, None, None, *states, *[None] * 4]
-    yield Graph([x], [y], [Node("UNIDIRECTIONAL_SEQUENCE_LSTM", operands, [y])])
-
-
-@pytest.mark.parametrize("graph", list(stopping_forms()), ids=["bool input", "float LSTM"])
-def test_check_says_when_vela_compiles_nothing(graph):
+    graph = Graph([x], [y], [Node("UNIDIRECTIONAL_SEQUENCE_LSTM", operands, [y])])
     report = qjax.check(graph, U55)
     assert report.fatal and "nothing compiles" in str(report)
     with pytest.raises(vela.VelaError):
