@@ -141,10 +141,13 @@ def test_the_arena_is_enough(classifier, streaming, rng, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", zoo_names("[!o]*_[if1][nl6]*"))
 def test_the_arena_of_a_real_model_is_enough_and_close(zoo, name, tmp_path):
-    model, size = stated_arena(export.load(zoo(name)), tmp_path)
+    graph = export.load(zoo(name))
+    model, size = stated_arena(graph, tmp_path)
     done = allocates(model, size)
     assert done.returncode == 0, done.stderr
-    assert allocates(model, max(size // 2, 1024)).returncode
+    # These kernels do not keep Helium's sum of weights for each unit of a dense layer.
+    units = sum(node.inputs[1].shape[0] for node in graph.nodes if node.op == "FULLY_CONNECTED")
+    assert allocates(model, max((size - 4 * units) // 2, 1024)).returncode
 
 
 def test_what_tflm_lacks_is_refused(rng, tmp_path):
