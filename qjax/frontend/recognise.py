@@ -32,7 +32,7 @@ def recognise(model: Any, inputs: Sequence[Any], params: Any = None) -> Recognis
     """
     adapted, examples = adapt(model, params), Inputs.of(inputs)
     found = _recognised(*with_state_passed(adapted, examples))
-    if found.state or jax.tree.structure(found.params) != jax.tree.structure(adapted.params):
+    if found.state or len(jax.tree.leaves(found.params)) != len(jax.tree.leaves(adapted.params)):
         by_name = dataclasses.replace(adapted, declares_roles=True)
         version_1 = functools.cache(functools.partial(_recognised, by_name, examples, []))
         return dataclasses.replace(found, version_1=version_1)
@@ -50,15 +50,14 @@ def _recognised(model: Model, inputs: Inputs, state: Sequence[np.ndarray]) -> Re
     graph, function = built.assembled.graph, flat_function(model, forward, inputs)
     trial = verify(built.assembled, model, function, inputs, built.masks, reader.low_precision)
     rules = GradientRules.of(reader.readings[0], built.program, built.builder, graph, model)
-    in_tree, out_tree = inputs.tree, jax.tree.structure(results)
     return Recognised(
         graph=graph,
         params=model.filled(model.params),
         stats=model.filled(model.stats),
         constants=Constants(model, built.assembled.trained),
         to_model=model.to_model,
-        in_tree=in_tree.children()[0] if state else in_tree,
-        out_tree=out_tree.children()[0] if state else out_tree,
+        in_tree=inputs.tree.children()[0] if state else inputs.tree,
+        out_tree=jax.tree.structure(results[0] if state else results),
         rules=verified(rules, built.assembled, trial),
         state=tuple(first.astype(held_as(jax.dtypes.canonicalize_dtype(first.dtype))) for first in state),
         training=Training(model, forward, inputs, graph, caller),

@@ -107,7 +107,8 @@ def set_nnx_to_training(nnx: Any, module: Any, frozen: Collection[tuple[Any, ...
         if path in frozen:
             layer.eval()
         if isinstance(layer, nnx.BatchNorm):
-            object.__setattr__(layer, "__class__", _marking(nnx, type(layer)))
+            kind: type = type(layer)
+            object.__setattr__(layer, "__class__", _marking(nnx, kind))
         if isinstance(layer, nnx.Dropout | nnx.MultiHeadAttention) and layer.rngs is None:
             layer.rngs = nnx.data(nnx.Rngs(seed).dropout)
 

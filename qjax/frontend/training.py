@@ -50,7 +50,7 @@ class Training:
     def replay(self) -> Replay:
         # The caller is being traced by JAX, and reading needs concrete values. A thread starts afresh.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            return pool.submit(self._read, jax.config.jax_enable_x64).result()
+            return pool.submit(self._read, jax.enable_x64.value).result()
 
     def _read(self, x64: bool) -> Replay:
         with jax.enable_x64(x64):

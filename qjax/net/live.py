@@ -109,7 +109,7 @@ class _Pass(abc.ABC):
         return [forward.real_value(results[step]) for step in self.model.steps.taps]
 
     def computed(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
-        if not step.replayed:
+        if step.term is None or not step.replayed:
             return self.through_nodes(step, sources)
         values = self.replaying.tensor_of(step.term)
         # What a dropout keeps is scaled up, and would not fit the range that inference needs.

@@ -149,7 +149,9 @@ class Steps:
 
     def _nodes_to(self, tensor: Tensor) -> tuple[list[Node], list[Tensor]]:
         """The nodes since the last tensors that hold a term, and those tensors."""
-        nodes, operands, waiting = set(), {}, [tensor]
+        nodes: set[Node] = set()
+        operands: dict[Tensor, None] = {}
+        waiting = [tensor]
         while waiting:
             node = self._plan.graph.producers[waiting.pop()]
             nodes.add(node)
