@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import numbers
 import os
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ import optax
 from qjax.errors import QjaxError
 from qjax.net import usage
 from qjax.net.net import Net
+from qjax.net.plan import Plan
 from qjax.text import printable
 
 from .freezing import Frozen, training_mask
@@ -25,6 +27,9 @@ from .runs.optimizer import Optimizer
 from .runs.parallel import Devices, Placement, on_first_host
 from .runs.step import Loss, State, Step
 from .runs.trees import Tree
+
+_TRACE, _TRACE_NUMBERS = jax.make_user_context(), itertools.count()
+"""Under a new number JAX traces afresh, also what `jit`, `scan` or `checkpoint` has seen before."""
 
 
 def fit(
@@ -79,7 +84,7 @@ def fit(
     """
     _require_callable("loss", loss, "loss(params, *batch)")
 
-    def full_loss(params: Tree, stats: None, key: None, batch: Tree) -> Tree:
+    def full_loss(params: Tree, stats: Tree, key: jax.Array | None, batch: Tree) -> Tree:
         result = call_with_batch(loss, (params,), batch)
         value, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         return value, stats, metrics
@@ -227,15 +232,15 @@ def _trained_nets(loss: Loss, params: Tree, stats: Tree, key: jax.Array | None, 
     def is_traced(tree: Tree) -> bool:
         return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
-    nets = {}
+    nets: dict[Plan, tuple[Net, Tree]] = {}
 
     def run(params: Tree) -> None:
-        # Without `jit`, a loss that was compiled before is traced again.
-        with usage.recording() as calls, jax.disable_jit():
+        with usage.recording() as calls, _TRACE(next(_TRACE_NUMBERS)):
             loss(params, stats, key, jax.device_put(batch))
         for net, given in calls:
             if is_traced(given) and not is_traced((net._source.stats, net._moving)):
-                nets.setdefault(net.plan, (net, jax.tree.map(lambda _: None, given)))
+                keys = jax.tree.map(lambda _: None, given)  # They hold the recipe, and outlive this trace.
+                nets.setdefault(net.plan, (net, keys))
 
     jax.eval_shape(run, params)
     return [net.for_params(keys) for net, keys in nets.values()]

@@ -149,10 +149,10 @@ def _frozen_ranges(net: Net, mask: Tree, outer: str, patterns: _FrozenPatterns) 
 
     def is_frozen(node: Node) -> bool | None:
         """None for a step that has no parameters."""
-        named = patterns.freeze([node.name], outer)
-        if from_trained.intersection(node.inputs):
-            return named and bool(from_frozen.intersection(node.inputs))
-        return True if from_frozen.intersection(node.inputs) else None
+        has_trained, has_frozen = (not found.isdisjoint(node.inputs) for found in (from_trained, from_frozen))
+        if has_trained and has_frozen:
+            return patterns.freeze([node.name], outer)
+        return has_frozen if has_trained or has_frozen else None
 
     layers = {node: is_frozen(node) for node in plan.graph.nodes}
     held: dict[Tensor, bool] = {}

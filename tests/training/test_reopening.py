@@ -114,11 +114,12 @@ def test_a_frozen_backbone_stays_whole_and_the_run_reopens(tmp_path):
     net, params = calibrated()
 
     @jax.jit
+    @jax.checkpoint
     def loss(both, x, y):
         return optax.squared_error(both["gain"] * net.apply(both["net"], x), y).mean()
 
     start = {"net": params, "gain": np.float32(1)}
-    loss(start, X, Y)  # Compiled already, so `fit` has to look inside it.
+    loss.trace(start, X, Y)  # Traced already, so `fit` has to look inside it.
     options = {"frozen": "backbone", "checkpoint": tmp_path}
     trained = training.fit(start, loss, [(X, Y)] * 3, optax.adamw(0.1, weight_decay=0.1), **options)["net"]
     assert_same(trained["model"]["backbone"], params["model"]["backbone"])

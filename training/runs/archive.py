@@ -50,7 +50,7 @@ def write(path: Path, archive: Archive) -> None:
 def read(path: Path) -> Archive:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            if damaged := arrays.zip.testzip():
+            if damaged := zipfile.ZipFile(file).testzip():
                 raise ValueError(f"{damaged} fails its checksum")
             record = json.loads(arrays[RECORD].tobytes())
             require_version(path, record.pop("format_version"))

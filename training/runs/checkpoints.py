@@ -17,7 +17,7 @@ from .folder import Folder
 from .history import Columns, History
 from .identity import Identity
 from .step import State, Step
-from .trees import Tree, filled, shapes, to_arrays, with_stored_ranges
+from .trees import Tree, filled, leaves_by_path, shapes, to_arrays, with_stored_ranges
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -106,7 +106,7 @@ class Checkpoints:
         if not other_optimizer:
             optimizer = filled(optimizer, saved.parts["optimizer"])
         params = with_stored_ranges(state.params, saved.parts["params"])
-        if jax.tree.structure(params) != jax.tree.structure(state.params):
+        if saved.parts["params"].keys() != leaves_by_path(state.params).keys():
             step = dataclasses.replace(step, stored=jax.device_put(params))
         history.training, history.evaluation = _columns(saved, "training/"), _columns(saved, "evaluation/")
         state = State(point, with_stored_ranges(state.stats, saved.parts["stats"]), optimizer)
@@ -162,7 +162,9 @@ class Checkpoints:
         run, steps = Identity.from_record(saved.record["run"]), self._identity.steps
         if steps is not None and steps > done and self._identity.starts_at(saved.parts["params"]):
             # What `fit` returned has been passed back to it, for more steps of the same run.
-            self._identity = dataclasses.replace(self._identity, start=run.start)
+            trained = ("params", "stats", "net") if saved.parts["stats"] else ("params",)
+            start = {path: digest for path, digest in run.start.items() if path.startswith(trained)}
+            self._identity = dataclasses.replace(self._identity, start={**self._identity.start, **start})
         yield from self._identity.differences(run)
 
 

@@ -79,11 +79,11 @@ class Optimizer:
                 sizes = [jnp.abs(leaf).sum(dtype=np.float32) for trains, leaf in pairs if trains]
                 return jax.tree.map(_in_type_of, state, new_state), jnp.asarray(sizes)
 
-            return lax.scan(update, self.init(params), np.float32(GRADIENT_SIZES))[1]
+            return lax.scan(update, self.init(params), jnp.asarray(GRADIENT_SIZES, np.float32))[1]
 
         @jax.jit
         def at_each_step(params: Tree) -> jax.Array:
-            return lax.map(lambda step: respond(params, step), np.int32(SCHEDULE_STEPS))
+            return lax.map(lambda step: respond(params, step), jnp.asarray(SCHEDULE_STEPS))
 
         with jax.numpy_dtype_promotion("standard"):
             return np.asarray(at_each_step(made_up_like(params)))
