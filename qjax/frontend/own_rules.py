@@ -16,7 +16,11 @@ from .reading import CUSTOM_GRADIENTS, Reading
 from .terms import REAL, Term, compute, ordered
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
-_JAX_FUNCTIONS = {"relu": jax.nn.relu, "relu6": jax.nn.relu6, "logaddexp": jnp.logaddexp}
+_JAX_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "logaddexp": jnp.logaddexp,
+}
 """The common functions that JAX gives a rule."""
 _KINKED = ("abs", "clamp", "max", "min", "select_n")
 _PRODUCTS = ("mul", "matmul", "conv", "transpose_conv")
@@ -104,7 +108,9 @@ def jax_function(equation: core.JaxprEqn) -> Callable[..., jax.Array] | None:
 
 def _steadies_a_softmax(equation: core.JaxprEqn) -> bool:
     frames = equation.source_info.traceback
-    for code in frames.raw_frames()[0] if frames else ():
+    if frames is None:
+        return False
+    for code in frames.raw_frames()[0]:
         if not code.co_filename.startswith(_JAX):
             break
         if code.co_name in ("softmax", "log_softmax", "logsumexp"):

@@ -110,7 +110,9 @@ class Routes:
 
     def _back_to_owned(self, tensor: Tensor) -> tuple[list[Node], list[Tensor]]:
         """The nodes that compute a tensor from the nearest owned ones, and those."""
-        nodes, sources, waiting = {}, {}, [tensor]
+        nodes: dict[Node, None] = {}
+        sources: dict[Tensor, None] = {}
+        waiting = [tensor]
         while waiting:
             node = self._graph.producers.get(waiting.pop())
             if node is not None and node not in nodes:

@@ -121,7 +121,7 @@ class Tape:
         indices = range(len(turns))[:: -1 if equation.params["reverse"] else 1]
         rows = {}
         for index, turn in zip(indices, turns, strict=True):
-            sliced = []
+            sliced: list[Value] = []
             for x, variable in zip(operands[whole:], turn.jaxpr.invars[whole:], strict=True):
                 step = Step(functools.partial(_row, index), [x])
                 sliced += self._step(("row", index), step, [(turn.terms[variable], x.dtype)])
