@@ -11,14 +11,13 @@ from qjax.errors import QjaxError
 from qjax.graph import Tensor
 from qjax.net import ranges, recipe
 from qjax.net.net import Net, Params
+from qjax.net.steps import FULL_REACH
 
 from .equalisation import equalised
 from .histogram import METHODS
 from .observation import Observations
 from .reconstruction import reconstructed
 from .samples import Reservoir, checked_batches, chunks, require_net
-
-FULL_REACH = 127
 
 
 def calibrate(
