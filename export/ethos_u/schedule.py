@@ -147,14 +147,18 @@ class Schedule:
         wanted = [t for t in made if t in graph.outputs or not members.issuperset(graph.consumers[t])]
 
         def sample(state: execute.State, values: list[jax.Array]) -> tuple[execute.State, list[jax.Array]]:
-            return execute.run_nodes(graph, nodes, dict(zip(given, values, strict=True)), wanted, state)
+            state, results = execute.run_nodes(
+                graph, nodes, dict(zip(given, values, strict=True)), wanted, state
+            )
+            # The native kernels give flat results, and XLA would compile a copy to reshape each.
+            return state, [jax.numpy.ravel(result) for result in results]
 
         batch = jax.jit(lambda size, *arrays: jax.vmap(sample, axis_size=size)(*arrays), static_argnums=0)
 
         def run(frame: Frame) -> None:
             state, results = jax.device_get(batch(frame.samples, frame.state, [frame[t] for t in given]))
             frame.state = state
-            frame.update(wanted, results)
+            frame.update(wanted, (x.reshape(len(x), *t.shape) for x, t in zip(results, wanted, strict=True)))
 
         return run
 

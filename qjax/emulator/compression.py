@@ -35,12 +35,16 @@ class _Bits:
         self.seek(start + width)
         return int(self._words[start >> 3]) >> (start & 7) & (1 << width) - 1
 
-    def gather(self, groups: list[int], width: int) -> np.ndarray:
+    def gather(self, groups: list[int] | np.ndarray, width: int) -> np.ndarray:
         """The fields of groups that are listed as position, count, position, count..."""
         starts, counts = np.array(groups, np.int64).reshape(-1, 2).T
         before = np.cumsum(counts) - counts
         positions = np.repeat(starts - before * width, counts) + np.arange(counts.sum()) * width
-        return self._words[positions >> 3] >> (positions & 7) & (1 << width) - 1
+        return self.words_at(positions) & (1 << width) - 1
+
+    def words_at(self, positions: np.ndarray) -> np.ndarray:
+        """At least 25 bits from each position on."""
+        return self._words[positions >> 3] >> (positions & 7)
 
 
 @dataclass(frozen=True)
@@ -118,6 +122,8 @@ def _read_slice(
     bits: _Bits, length: int, *, weight_bits: int, unary: bool, truncated: bool, run_count: int, run_bits: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The weight indices and the run lengths. The loop only finds where the fields lie; NumPy reads them."""
+    if unary and not truncated and not run_count:
+        return _read_plain_slice(bits, length, weight_bits), np.zeros(0, np.int64)
     chunk = 8 if not unary and weight_bits > 5 else 12
     run_chunk = 12 if run_bits < 3 else 8
     first_bits: list[int] = []
@@ -168,6 +174,35 @@ def _read_slice(
     digits = bits.gather(run_unary, 1)
     return indices, bits.gather(run_remainders, run_bits) + (
         _quotients(digits, digits == 0, run_count) << run_bits
+    )
+
+
+def _read_plain_slice(bits: _Bits, length: int, weight_bits: int) -> np.ndarray:
+    """The indices of a slice without runs or truncation. Most are such, and this loop is a third as long."""
+    data, position, end = bits.data, bits.position, bits.size
+    starts: list[int] = []
+    left, due = length, 0
+    while left > 0 and position <= end:
+        starts.append(position)
+        window = int.from_bytes(data[position >> 3 : (position >> 3) + 4], "little") >> (position & 7)
+        ones = (window & 0xFFF).bit_count()
+        position += 12 + ones + due * weight_bits
+        due = 12 - (window >> 12 & (1 << ones) - 1).bit_count()
+        left -= due
+    bits.seek(position + (due + left) * weight_bits)
+
+    windows = bits.words_at(np.array(starts))
+    digits = np.unpackbits(windows.astype("<u2").view(np.uint8).reshape(-1, 2), 1, 12, "little")
+    second_counts = digits.sum(axis=1, dtype=np.int64)
+    second_bits = np.unpackbits((windows >> 12).astype("<u2").view(np.uint8).reshape(-1, 2), 1, 12, "little")
+    digits[digits == 1] += second_bits[np.arange(12) < second_counts[:, None]]
+    counts = np.count_nonzero(digits < 2, axis=1)
+    counts[-1] += left
+    # A chunk's remainders follow the next chunk's digits.
+    places = np.append((starts + second_counts + 12)[1:], position)
+    remainders = bits.gather(np.stack([places, counts], axis=1), weight_bits)
+    return remainders + (
+        _quotients(digits.ravel().astype(np.int64), digits.ravel() < 2, length) << weight_bits
     )
 
 
