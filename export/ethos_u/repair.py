@@ -7,13 +7,15 @@ a copy between the layer and a neighbour, or change an option, and keep the firs
 import bisect
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from qjax.definition import Scale
 from qjax.emulator import NotEmulated
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Tensor
 from qjax.graph.builder import Builder, swapped
+from qjax.ops.registry import OPERATORS
 from qjax.targets import Target, partition
 from qjax.targets.deviations import is_rounding
 
@@ -79,7 +81,7 @@ class Repairer:
             count = self._first_wrong(revision, trials, sound)
             fault = self._fault(self.nodes[count - 1], trials[count], trials[count - 1])
             on_cpu = self._cpu_count(trials[count], revision.graph(count))
-            for change, changed in _changes(revision, self._suspects(count, trials[count])):
+            for change, changed in _changes(revision, count, self._suspects(count, trials[count])):
                 outcome = self.attempt(changed, count)
                 if not outcome.problem and outcome.binary and len(outcome.binary.cpu_nodes) <= on_cpu:
                     revision = changed.noting(dataclasses.replace(fault, fix=change))
@@ -125,23 +127,37 @@ def _quantizes_floats(node: Node, graph: Graph) -> bool:
     return node.op == "QUANTIZE" and node.inputs[0].dtype.kind == "f" and node.inputs[0] in graph.producers
 
 
-def _changes(revision: Revision, suspects: Sequence[Node]) -> Iterator[tuple[str, Revision]]:
-    """What may repair a layer, with what each does in words. Those that cost fewer cycles come first."""
+def _moves_values(node: Node) -> bool:
+    """Or chooses among them, as a maximum does."""
+    return node.op in OPERATORS and OPERATORS[node.op].scale is Scale.SAME
+
+
+def _changes(revision: Revision, count: int, suspects: Sequence[Node]) -> Iterator[tuple[str, Revision]]:
+    """What may repair the first `count` nodes, each with a description. The cheaper in cycles come first."""
     producers = revision.original.producers
-    parents = dict.fromkeys(producers[t] for node in suspects for t in node.inputs if t in producers)
+
+    def kept_apart(nodes: Iterable[Node], copy: Copy) -> Revision:
+        apart = {node: _kept_apart(revision.nodes_for(node), copy) for node in nodes}
+        return dataclasses.replace(revision, replacements={**revision.replacements, **apart})
+
     for copy in (pooled_copy, convolved_copy):
         for node in suspects:
-            operands = [t for t in dict.fromkeys(node.inputs) if can_be_copied(t) and t in producers]
-            for tensor in operands:
-                nodes = _reading_copies(revision.nodes_for(node), [tensor], copy)
-                yield f"{node.name} reads a copy of {tensor.name}", revision.replacing(node, nodes)
-            nodes = _kept_apart(revision.nodes_for(node), copy)
-            if len(nodes) > len(revision.nodes_for(node)):
-                yield f"copies stand before and after {node.name}", revision.replacing(node, nodes)
-        apart = revision
-        for node in (*parents, *suspects):
-            apart = apart.replacing(node, _kept_apart(revision.nodes_for(node), copy))
-        yield "copies stand before and after it and the layers that it reads", apart
+            operands = tuple(t for t in dict.fromkeys(node.inputs) if can_be_copied(t) and t in producers)
+            # Vela reads through an operator that only moves values, so those are the likeliest.
+            moved = tuple(tensor for tensor in operands if _moves_values(producers[tensor]))
+            for tensors in filter(None, dict.fromkeys([moved, operands])):
+                nodes = _reading_copies(revision.nodes_for(node), tensors, copy)
+                copied = " and ".join(tensor.name for tensor in tensors)
+                yield f"{node.name} reads a copy of {copied}", revision.replacing(node, nodes)
+            yield f"copies stand before and after {node.name}", kept_apart([node], copy)
+    # Some faults show only once later layers have changed how Vela cuts the earlier ones into stripes.
+    parents = [producers[t] for node in suspects for t in node.inputs if t in producers]
+    movers = filter(_moves_values, revision.original.nodes[:count])
+    for nodes, which in (
+        ([*parents], "that it reads"),
+        ([*movers, *parents], "up to it that only move values"),
+    ):
+        yield f"copies stand round it and the layers {which}", kept_apart([*nodes, *suspects], pooled_copy)
     options = revision.options
     if options.get("optimise") is None:
         yield (

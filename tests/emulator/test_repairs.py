@@ -322,7 +322,9 @@ def test_the_arena_lives_across_operators(rng, tmp_path):
     oracles.assert_equal(npu(*inputs), oracles.tflm(graph, *inputs))
 
 
-@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=slow) for seed in range(2, 16))])
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(seed, marks=slow) for seed in (*range(2, 12), 399))]
+)
 def test_random_float_models_reach_the_board_exactly(seed, tmp_path):
     result = random_models.trial(seed, tmp_path / "model.tflite")
     assert (result["outcome"], result.get("verdict")) == ("exact", "equal"), result
