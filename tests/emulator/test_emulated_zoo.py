@@ -51,7 +51,8 @@ def assert_exact(rng, path, target="ethos-u55-128", **options):
     ],
 )
 def test_a_quantized_model(rng, zoo, name):
-    assert_exact(rng, zoo(name))
+    # Verifying DeepLab's 66,000 operations takes a minute, and the runtime's outputs are the check here.
+    assert_exact(rng, zoo(name), verify="deeplab" not in name)
 
 
 def test_a_file_from_vela_3(rng, zoo):
