@@ -1,12 +1,20 @@
+# The recipes hold nothing of one shell, so that they also run in Windows's cmd.
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN = Scripts
+else
 PYTHON ?= python3
+BIN = bin
+endif
 VENV ?= .venv
-BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+RUN = "$(VENV)/$(BIN)/python"
+PYTEST = $(RUN) -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+WRONG_PYTHON = qjax needs Python 3.11, 3.12 or 3.13: try make PYTHON=python3.13
 
 .PHONY: demo test test-slow lint
 
 demo: $(VENV)/.has-demo
-	$(BIN)/python examples/digits.py $(ARGS)
+	$(RUN) examples/digits.py $(ARGS)
 
 test: $(VENV)/.has-test .venv-tosa
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -15,20 +23,19 @@ test-slow: $(VENV)/.has-test .venv-tosa
 	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy qjax training export
+	$(RUN) -m ruff check
+	$(RUN) -m ruff format --check
+	$(RUN) -m mypy qjax training export
 
-$(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
-		|| { echo "qjax needs Python 3.11 or later: try make PYTHON=python3.12"; exit 1; }
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c "import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 14) else '$(WRONG_PYTHON)')"
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
-	touch $@
+$(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(RUN) -m pip install --quiet --editable ".[$*]"
+	@$(RUN) -c "import pathlib; pathlib.Path('$@').touch()"
 
-# The TOSA reference model pins an old NumPy, so it lives apart. Where it has no build, its tests skip.
-.venv-tosa:
-	$(PYTHON) -m venv $@
-	$@/bin/python -m pip install --quiet tosa-tools==2026.11.0 || rm -rf $@
+# The TOSA reference model pins an old NumPy, so it lives apart. Where it has no wheel, its tests skip.
+.venv-tosa: | $(VENV)/pyvenv.cfg
+	$(RUN) -m venv $@
+	"$@/$(BIN)/python" -m pip install --quiet --only-binary :all: tosa-tools==2026.11.0 || $(RUN) -c "import shutil; shutil.rmtree('$@')"

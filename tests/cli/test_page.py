@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 
 import numpy as np
@@ -13,6 +12,7 @@ import qjax
 from qjax import export, training
 from qjax.export.page.noise import measure
 from qjax.graph import Graph, Node, Tensor
+from support import needs
 from support.models import Linear
 from support.promise import decibels
 
@@ -57,14 +57,14 @@ def test_a_net_has_a_page_before_calibration(narrow_in_the_middle, tmp_path):
 
 
 def test_names_stay_text_in_a_browser(tmp_path):
-    browser = shutil.which("chromium")
-    if browser is None and "CI" not in os.environ:
-        pytest.skip("Chromium is not installed")
+    browser = needs.program("chromium")
     x, y = (Tensor(name, (1, 4), np.int8, 0.1, 0) for name in ("x", HOSTILE))
     graph = Graph([x], [y], [Node(HOSTILE, [x], [y], {"custom_options": b""})])
     export.report(graph, tmp_path / "report.html", target="ethos-u55-128")
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
+    flags += " --disable-component-update --disable-sync --dump-dom"
+    if os.name == "posix" and os.geteuid() == 0:
+        flags += " --no-sandbox"
     command = [
         browser,
         *flags.split(),

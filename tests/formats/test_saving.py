@@ -1,7 +1,6 @@
 """What all formats share: options, refusals and atomic writes."""
 
 import pickle
-import resource
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import pytest
 from qjax import QjaxError, export
 from qjax.export.saving import OPTIONS
 from qjax.graph import Graph, Node, Tensor
+from support import needs
 from support.graphs import indices
 
 KILLED_WHILE_WRITING = """
@@ -29,6 +29,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("suffix", OPTIONS)
 def test_a_full_disk_leaves_the_old_files_whole(classifier, streaming, tmp_path, suffix):
+    resource = pytest.importorskip("resource", reason="Windows has no limit on the size of a file")
     path = tmp_path / f"model{suffix}"
     export.save(streaming, path)
     before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -44,6 +45,7 @@ def test_a_full_disk_leaves_the_old_files_whole(classifier, streaming, tmp_path,
 
 @pytest.mark.parametrize("suffix", [".cc", pytest.param(".tosa", marks=pytest.mark.slow)])
 def test_a_kill_leaves_the_old_files_whole(classifier, streaming, tmp_path, suffix):
+    needs.posix("SIGKILL")
     export.save(streaming, tmp_path / f"model{suffix}")
     before = contents(tmp_path)
     command = [sys.executable, "-c", KILLED_WHILE_WRITING, tmp_path / f"model{suffix}"]

@@ -1,6 +1,7 @@
 import pytest
 
 from qjax.native import library
+from support import needs
 
 
 @pytest.fixture(scope="session")
@@ -8,5 +9,5 @@ def kernels():
     try:
         library.compiler()
     except library.BuildError:
-        pytest.skip("no C++ compiler")
+        needs.missing("no C++ compiler")
     return library.load()

@@ -1,7 +1,6 @@
 """Every instruction set, whatever this processor has: under qemu, under SIMDe, and under sanitizers."""
 
 import platform
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from qjax.graph import Graph, execute, fusion
 from qjax.native import library, operators
 from qjax.native.steps import Kind, Link, outline
 from qjax.ops.registry import OPERATORS
+from support import needs
 from support.graphs import random_inputs, random_values
 
 pytestmark = pytest.mark.slow
@@ -91,8 +91,7 @@ def cases(kernels):
 def test_the_results_are_the_same(build, cases, kernels, tmp_path):
     command, runner = list(BUILDS[build]), ["qemu-aarch64"] if build.startswith("neon") else []
     for tool in (command[0], *runner):
-        if not shutil.which(tool):
-            pytest.skip(f"no {tool}")
+        needs.program(tool)
     if build.startswith("avx") and not (
         platform.machine() == "x86_64" and Path("/usr/include/simde").is_dir()
     ):

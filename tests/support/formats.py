@@ -8,18 +8,20 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-import pytest
 
+from . import needs
 from .oracles import RuntimeRefused
 from .workers import start_worker
 
 
 def tosa_python():
-    """The interpreter that has `tosa-tools`. Tests skip without one, unless it was named or this is CI."""
-    default = Path(__file__).parents[2] / ".venv-tosa" / "bin" / "python"
-    python = Path(os.environ.get("QJAX_TOSA_PYTHON", default))
-    if not python.exists() and not {"CI", "QJAX_TOSA_PYTHON"} & os.environ.keys():
-        pytest.skip("no environment with tosa-tools: see docs/formats.md")
+    """The interpreter that has `tosa-tools`."""
+    if "QJAX_TOSA_PYTHON" in os.environ:
+        return Path(os.environ["QJAX_TOSA_PYTHON"])
+    environment = Path(__file__).parents[2] / ".venv-tosa"
+    python = environment / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    if not python.exists():
+        needs.missing("no environment with tosa-tools: see docs/formats.md")
     return python
 
 

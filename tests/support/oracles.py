@@ -15,6 +15,7 @@ from ai_edge_litert import schema_py_generated as schema
 from qjax.export import tflite
 from qjax.graph import Graph
 
+from . import needs
 from .workers import start_worker
 
 
@@ -66,7 +67,11 @@ def _run(runtime, model, *inputs):
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-tflm = functools.partial(_run, "tflm")
+def tflm(model, *inputs):
+    needs.tflm()
+    return _run("tflm", model, *inputs)
+
+
 litert = functools.partial(_run, "litert")
 xnnpack = functools.partial(_run, "xnnpack")
 

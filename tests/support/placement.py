@@ -8,12 +8,14 @@ from pathlib import Path
 
 from ai_edge_litert import schema_py_generated as schema
 
+from . import needs
 from .oracles import model_bytes
 from .workers import start_worker
 
 
 @functools.cache
 def _worker():
+    needs.posix("fork")
     command = [sys.executable, "-P", str(Path(__file__).with_name("vela_worker.py"))]
     return start_worker(command, OPENBLAS_NUM_THREADS="1")
 

@@ -18,6 +18,7 @@ from training_cases import assert_same, classifier, dense_params, labelled, list
 
 import qjax
 from qjax import QjaxError, training
+from support import needs
 
 STORED = Path(__file__).parent / "stored"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "new_head.py"
@@ -204,6 +205,7 @@ def test_a_folder_of_version_1_opens_and_resumes(tmp_path):
 
 @pytest.mark.slow
 def test_the_example_is_killed_resumed_and_reopened(tmp_path):
+    needs.posix("SIGKILL")
     command = [sys.executable, "-u", str(EXAMPLE), "--folder", str(tmp_path)]
 
     def finish(stage):

@@ -18,6 +18,7 @@ from training_cases import assert_same, classifier, labelled, listed
 from training_worker import run
 
 from qjax import QjaxError, training
+from support import needs
 
 
 @functools.cache
@@ -37,6 +38,7 @@ def worker(*arguments, **environment):
 
 
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
+    needs.posix("SIGKILL")
     assert worker("kill", tmp_path).wait(300) == -signal.SIGKILL
     assert listed(tmp_path) == ["qjax_step_5"]
     assert_same(run(labelled(), checkpoint=tmp_path, every=5), plain_result())  # The lock is gone.

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import resource
 import signal
 from pathlib import Path
 
@@ -106,6 +105,7 @@ def test_paths_that_would_lose_the_run_are_refused(path, message, tmp_path, monk
 @contextlib.contextmanager
 def disk_that_fills():
     """Gives the function after which no file can pass 20 kB."""
+    resource = pytest.importorskip("resource", reason="Windows has no limit on the size of a file")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
         yield lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
