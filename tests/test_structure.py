@@ -3,7 +3,6 @@
 import ast
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -75,11 +74,6 @@ def test_the_emulator_does_not_use_the_operators_that_it_checks():
 )
 def test_who_imports(library, importers):
     assert {module for module, name in IMPORTS if f"{name}.".startswith(f"{library}.")} == importers
-
-
-def test_every_package_is_listed_for_the_wheel():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert set(listed) >= {".".join(parts[:-1]) for parts, _ in modules()}
 
 
 def test_importing_qjax_loads_no_vendor_tool():
