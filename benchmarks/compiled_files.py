@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from ethosu.vela.vela import main as vela_main
 
-from qjax.export import vela
+from qjax.export.ethos_u import vela
 from support.random_models import trial
 
 SEEDS_PER_PROCESS = 100

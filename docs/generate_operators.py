@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from qjax.definition import Operator, Scale
+from qjax.core.operator import Operator, Scale
 from qjax.ops.registry import OPERATORS
 from qjax.ops.signatures import SIGNATURES
 

@@ -1,11 +1,11 @@
 """Files, the vendor's compiler and the emulated NPU."""
 
 from .compilation import compile
-from .cost import Estimate, estimate
 from .emulation import Emulator, emulate
 from .ethos_u import CompiledFile
+from .ethos_u.cost import Estimate, estimate
 from .loading import load
-from .page import report
+from .reporting import report
 from .saving import save
 
 __all__ = [

@@ -8,11 +8,11 @@ from typing import Any
 from qjax.errors import QjaxError
 from qjax.targets.definition import COMMAND_STREAM
 
-from . import budgets, c_source, outputs
+from . import c_source, outputs
 from .arguments import Model, TargetLike, as_graph, choose_target
 from .atomic import write_atomically
 from .emulation import Emulator
-from .ethos_u import CompiledFile, build
+from .ethos_u import CompiledFile, budgets, build
 from .ethos_u.verdict import UNVERIFIED
 
 _C_OPTIONS = ("name", "section", "test_inputs")

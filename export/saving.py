@@ -7,7 +7,7 @@ from typing import Any
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph
-from qjax.targets.compiled import compiled_for
+from qjax.targets.ethos_u.compiled import compiled_for
 
 from . import c_source, stablehlo, tflite, tosa
 from .atomic import write_atomically

@@ -3,10 +3,10 @@
 from qjax.graph import Graph
 from qjax.targets import Target
 from qjax.targets.budgets import Usage
-from qjax.targets.compiled import compiled_for
+from qjax.targets.ethos_u.compiled import compiled_for
 
-from . import cost
-from .footprint import footprint_of_compiled_graph
+from .ethos_u import cost
+from .ethos_u.footprint import footprint_of_compiled_graph
 
 
 def memory_usage(graph: Graph, target: Target) -> Usage:

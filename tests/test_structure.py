@@ -70,7 +70,12 @@ def test_the_emulator_does_not_use_the_operators_that_it_checks():
 
 @pytest.mark.parametrize(
     ("library", "importers"),
-    [("jax._src", set()), ("jax.interpreters", {"qjax.primitive"}), ("tensorflow", set()), ("torch", set())],
+    [
+        ("jax._src", set()),
+        ("jax.interpreters", {"qjax.core.primitive"}),
+        ("tensorflow", set()),
+        ("torch", set()),
+    ],
 )
 def test_who_imports(library, importers):
     assert {module for module, name in IMPORTS if f"{name}.".startswith(f"{library}.")} == importers

@@ -1,10 +1,10 @@
 """Keeping a model's accuracy: calibration, training, distillation and the choice of precision."""
 
-from .calibration import calibrate
+from .calibration.calibrate import calibrate
 from .distillation import distillation_loss
 from .fitting import fit, fit_with_stats
 from .freezing import trainable
-from .precision import Precision, search_precision
+from .precision.search import Precision, search_precision
 from .runs.history import History
 from .runs.loop import TrainingStopped
 from .saving import restore, save

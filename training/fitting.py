@@ -14,7 +14,7 @@ import optax
 from qjax.errors import QjaxError
 from qjax.net import usage
 from qjax.net.net import Net
-from qjax.net.plan import Plan
+from qjax.net.plan.plan import Plan
 from qjax.text import printable
 
 from .freezing import Frozen, training_mask

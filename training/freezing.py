@@ -10,9 +10,9 @@ from jax.tree_util import DictKey, GetAttrKey, KeyPath, keystr
 
 from qjax.errors import QjaxError
 from qjax.graph import Node, Tensor
-from qjax.net import ranges as range_entries
 from qjax.net.formats import Patterns
 from qjax.net.net import Net
+from qjax.net.prepare import ranges as range_entries
 from qjax.net.trees import first_difference
 
 from .runs.description import constants_of

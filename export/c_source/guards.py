@@ -4,8 +4,8 @@ import warnings
 
 from qjax.errors import QjaxWarning
 from qjax.graph import Graph, Node
-from qjax.targets import cmsis_nn
-from qjax.targets.judging import breaches
+from qjax.targets.rules.applying import breaches
+from qjax.targets.runtimes import cmsis_nn
 
 # Such a TFLM reads the first scale for every channel, and reports no error.
 _PER_CHANNEL_DENSE = """

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from qjax.targets.cmsis_nn import runs_reversed
 from qjax.targets.definition import names
+from qjax.targets.runtimes.cmsis_nn import runs_reversed
 
 from ..tflite.types import DTYPES
 

@@ -13,15 +13,16 @@ from qjax.graph.builder import Builder
 from qjax.graph.verify import verify_runnable
 from qjax.targets import Target, partition
 from qjax.targets.definition import COMMAND_STREAM
-from qjax.targets.deviations import is_misread, is_rounding
+from qjax.targets.ethos_u.deviations import is_misread, is_rounding
 
-from .. import budgets, tflite
-from ..vela import VelaError, VelaTimeout
+from .. import tflite
+from . import budgets
 from .compiled import CompiledFile
 from .operator import is_compiled
 from .reference import Reference
 from .repair import Compile, Repairer
 from .revision import Revision, with_exact_forms
+from .vela import VelaError, VelaTimeout
 from .verdict import DIFFERS, EQUAL, UNVERIFIED, Fault, Verdict
 from .verification import Binary
 

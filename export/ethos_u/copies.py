@@ -11,7 +11,7 @@ import numpy as np
 
 from qjax.graph import Tensor
 from qjax.graph.builder import Builder
-from qjax.targets import operands as on
+from qjax.targets.rules import operands as on
 
 
 def can_be_copied(tensor: Tensor | None) -> bool:

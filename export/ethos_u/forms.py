@@ -14,11 +14,11 @@ from qjax.fixedpoint.scales import quantize_multiplier
 from qjax.graph import Node, Tensor
 from qjax.graph.builder import replaced
 from qjax.ops.layout import nearest_sources
-from qjax.targets import agreement, roundings
-from qjax.targets import operands as on
 from qjax.targets.definition import names
-from qjax.targets.rewrites import Rewriter, Strategy, convolutions, movement, reductions
-from qjax.targets.rewrites.builder import Result
+from qjax.targets.ethos_u import matching_scales, rounding_differences
+from qjax.targets.legalize.rewrites import Rewriter, Strategy, convolutions, movement, reductions
+from qjax.targets.legalize.rewrites.builder import Result
+from qjax.targets.rules import operands as on
 
 from .copies import relabelled, rescaled, unit_weights
 
@@ -70,7 +70,7 @@ form("dropped-axis", "REDUCE_MAX REDUCE_MIN", "the same with its axes kept")(red
 @form("sum-axes sum-rounding dropped-axis", "SUM", "a convolution with weights of 1")
 def sum_by_convolution(b: Rewriter, node: Node) -> Result:
     x, axes = node.inputs[0], on.reduced_axes(node)
-    if not roundings.is_scaled(node):
+    if not rounding_differences.is_scaled(node):
         return None
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     count, rows = math.prod(x.shape[axis] for axis in axes), node.output.size
@@ -191,7 +191,7 @@ def one_format(b: Rewriter, node: Node) -> Result:
 
 @form("table", "TANH", "the same with its usual scale, and a copy of the integers")
 def usual_tanh(b: Rewriter, node: Node) -> Result:
-    if node.output.dtype != np.int8 or not roundings.ignores_output_format(node):
+    if node.output.dtype != np.int8 or not rounding_differences.ignores_output_format(node):
         return None
     usual = dataclasses.replace(node.output, scale=2**-7, zero_point=0)
     return _in_format_of(b, b.op("TANH", node.inputs, usual.shape, like=usual), node.output)
@@ -199,10 +199,10 @@ def usual_tanh(b: Rewriter, node: Node) -> Result:
 
 @form("table", "LOGISTIC TANH ELU GELU EXP LOG", "the same with TFLM's table", for_vela_only=True)
 def agreeing_table(b: Rewriter, node: Node) -> Result:
-    x, wanted = node.inputs[0], roundings.runtime_table(node)
+    x, wanted = node.inputs[0], rounding_differences.runtime_table(node)
     if wanted is None:
         return None
-    unrounded = roundings.unrounded_table(node, x.scale)
+    unrounded = rounding_differences.unrounded_table(node, x.scale)
     if unrounded.max() >= 2**31:
         # Vela's entries overflow from there on, so the input stops at the first result that saturates.
         last = int(np.argmax(unrounded > node.output.spec.limits[1]))
@@ -210,7 +210,7 @@ def agreeing_table(b: Rewriter, node: Node) -> Result:
     # A slightly other scale moves an entry that lies near a tie to its other side.
     distances = np.unique(np.floor(1.3 ** np.arange(-1, 40)))
     for scale in _floats_from(x.scale, np.outer(distances, [1, -1]).ravel()).tolist():
-        if np.array_equal(roundings.vela_table(node, scale)[: len(wanted)], wanted):
+        if np.array_equal(rounding_differences.vela_table(node, scale)[: len(wanted)], wanted):
             return b.again([relabelled(b, x, scale)], x.shape)
     return None
 
@@ -256,7 +256,7 @@ def agreeing_product(b: Rewriter, node: Node) -> Result:
     scales = [x.scale for x in operands]
     for scale in _floats_from(scales[index], np.array([1, -1, 2, -2, 3, -3])).tolist():
         scales[index] = scale
-        if not roundings.product_differs(node, *scales):
+        if not rounding_differences.product_differs(node, *scales):
             operands[index] = relabelled(b, operands[index], scale)
             return b.again(operands, node.output.shape)
     return None
@@ -278,11 +278,11 @@ def agreeing_matmul(b: Rewriter, node: Node) -> Result:
         return None
     index = _cheaper_to_copy(operands)
     scale, other = operands[index].scale, operands[1 - index].scale
-    ratio = agreement.tflm_ratio(scale, other, y.scale)
+    ratio = matching_scales.tflm_ratio(scale, other, y.scale)
     # Two float32 scales can give any Q31 multiplier. About one pair in a hundred gives this one.
     scales = _floats_from(scale, 997 * np.arange(4096))
-    results = (agreement.vela_weighted_ratio(scales, other, 1.0) / ratio).astype(np.float32)
-    multipliers, _ = quantize_multiplier(agreement.vela_weighted_ratio(scales, other, results))
+    results = (matching_scales.vela_weighted_ratio(scales, other, 1.0) / ratio).astype(np.float32)
+    multipliers, _ = quantize_multiplier(matching_scales.vela_weighted_ratio(scales, other, results))
     matches = np.flatnonzero(multipliers == quantize_multiplier(ratio)[0])
     if not matches.size or node.attrs.get("activation", "NONE") not in ("NONE", "RELU"):
         return None

@@ -10,10 +10,10 @@ from qjax import emulator
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Tensor
 from qjax.graph.abstract import result_shapes
-from qjax.graph.folding import with_constants
+from qjax.graph.passes.folding import with_constants
 from qjax.ops.registry import OPERATORS
-from qjax.targets.compiled import ETHOS_U
-from qjax.targets.judging import MALFORMED
+from qjax.targets.ethos_u.compiled import ETHOS_U
+from qjax.targets.rules.applying import MALFORMED
 
 _SCRATCH, _FAST_SCRATCH, _INPUTS, _OUTPUTS = 1, 2, 3, 4
 _ALIGNMENT = 16

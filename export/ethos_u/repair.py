@@ -17,12 +17,12 @@ from qjax.graph import Graph, Node, Tensor
 from qjax.graph.builder import Builder, swapped
 from qjax.ops.registry import OPERATORS
 from qjax.targets import Target, partition
-from qjax.targets.deviations import is_rounding
+from qjax.targets.ethos_u.deviations import is_rounding
 
-from ..vela import VelaTimeout
 from .copies import can_be_copied, convolved_copy, pooled_copy
 from .reference import Reference
 from .revision import Revision
+from .vela import VelaTimeout
 from .verdict import Difference, Fault
 from .verification import Binary, Verifier
 

@@ -7,10 +7,12 @@ from typing import Any
 
 from qjax.graph import Graph, Node
 from qjax.graph.state import callees
-from qjax.targets import Finding, Target, deviations, dilation
+from qjax.targets import Finding, Target
 from qjax.targets.definition import COMMAND_STREAM, Rule
-from qjax.targets.judging import breaches, violations_of
-from qjax.targets.rewrites import apply
+from qjax.targets.ethos_u import deviations
+from qjax.targets.legalize import dilation
+from qjax.targets.legalize.rewrites import apply
+from qjax.targets.rules.applying import breaches, violations_of
 
 from .forms import FORMS
 from .reference import computed_tensors

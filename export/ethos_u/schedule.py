@@ -15,7 +15,7 @@ from qjax.graph.blame import blaming
 from qjax.graph.state import arguments, callees, stalls, with_updates
 from qjax.graph.verify import verify_runnable
 from qjax.ops.streaming import frames_per_run
-from qjax.targets.compiled import ETHOS_U
+from qjax.targets.ethos_u.compiled import ETHOS_U
 
 from .operator import Arena, NpuOperator
 

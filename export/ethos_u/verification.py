@@ -8,9 +8,10 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Tensor
-from qjax.targets.compiled import ETHOS_U
+from qjax.targets.ethos_u.compiled import ETHOS_U
 
-from .. import tflite, vela
+from .. import tflite
+from . import vela
 from .operator import with_reshapes
 from .reference import Reference, Values, exposing
 from .schedule import Schedule

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from qjax.definition import Call
+from qjax.core.operator import Call
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Tensor
-from qjax.graph.folding import with_constants
+from qjax.graph.passes.folding import with_constants
 from qjax.graph.state import handle_of, stalls, with_updates
 from qjax.graph.verify import verify_runnable
 from qjax.ops.registry import lookup

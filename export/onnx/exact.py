@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qjax.definition import Call
+from qjax.core.operator import Call
 from qjax.ops.accumulate import requantize
 from qjax.ops.registry import lookup
 from qjax.ops.windows import Window

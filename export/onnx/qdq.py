@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qjax.definition import ACTIVATIONS, Call, Spec
+from qjax.core.operator import ACTIVATIONS, Call, Spec
 from qjax.ops.reductions import resolve_axes
 from qjax.ops.registry import OPERATORS, lookup
 from qjax.ops.windows import Window

@@ -10,8 +10,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Signature, Tensor
-from qjax.graph.inference import with_inferred_shapes
 from qjax.graph.ir import Encoding
+from qjax.graph.passes.shapes import with_inferred_shapes
 from qjax.graph.verify import verify_order
 
 from . import limits

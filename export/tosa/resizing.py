@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qjax.definition import Call, Spec
+from qjax.core.operator import Call, Spec
 
 from ..lowering import Operand, from_definition
 from ..lowering.builder import replaced

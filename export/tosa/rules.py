@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qjax.definition import Call
+from qjax.core.operator import Call
 from qjax.fixedpoint.rounding import rescale
 from qjax.fixedpoint.scales import divide, double, quantize_multiplier
 from qjax.ops.binary import add_multipliers, product_multiplier

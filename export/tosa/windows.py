@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qjax.definition import Call, Spec
+from qjax.core.operator import Call, Spec
 from qjax.ops.accumulate import has_wide_accumulator, output_multiplier
 from qjax.ops.binary import product_multiplier
 from qjax.ops.windows import Window

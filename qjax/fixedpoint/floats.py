@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..typing import Array
 from .rounding import narrow, shift_right_half_up, wide
-from .scales import Array, double, namespace
+from .scales import double, namespace
 
 
 def to_24_bits(x: Array) -> Array:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..errors import QjaxError
+from ..typing import Array
 from .number import Fixed
-from .scales import Array
 
 Function = Callable[[np.ndarray], np.ndarray]
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..errors import QjaxError
-from .scales import Array, round_half_away
+from ..typing import Array
+from .scales import round_half_away
 
 
 def _checked_type(frac_bits: Any, dtype: Any) -> np.dtype:

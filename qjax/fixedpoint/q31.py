@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from jax import lax
 
+from ..typing import Array
 from .rounding import (
     INT32_MAX,
     leading_zeros,
@@ -18,7 +19,7 @@ from .rounding import (
     wide,
 )
 from .rounding import doubling_high_multiply as multiply
-from .scales import Array, fence, namespace
+from .scales import fence, namespace
 
 
 def _raw(real: float, integer_bits: int = 0) -> int:

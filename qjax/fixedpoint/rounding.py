@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .scales import Array, namespace
+from ..typing import Array
+from .scales import namespace
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-Array = Any
-"""A NumPy or a JAX array."""
+from ..typing import Array
 
 
 def namespace(*values: Array) -> Any:

@@ -9,18 +9,18 @@ import jax
 import numpy as np
 
 from ..errors import QjaxError
-from . import sources
-from .building import build
-from .constants import Constants
-from .models import Model, adapt
-from .reading import Reader
+from .gradients.rules import GradientRules
+from .jaxpr import sources
+from .jaxpr.reading import Reader
+from .jaxpr.terms import Term, held_as
+from .lower.building import build
+from .lower.constants import Constants
+from .models.model import Model, adapt
+from .models.streaming import with_state_passed
+from .models.tracing import Inputs, first_that_traces, flat_function, input_terms, leaf_terms
+from .patterns.statistics import with_statistics_found
 from .recognised import Recognised
-from .rules import GradientRules
-from .statistics import with_statistics_found
-from .streaming import with_state_passed
-from .terms import Term, held_as
-from .tracing import Inputs, first_that_traces, flat_function, input_terms, leaf_terms
-from .training import Training
+from .training_mode.reading import Training
 from .verify import verify
 from .verify_gradients import verified
 

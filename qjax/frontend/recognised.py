@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..fixedpoint.scales import Array
 from ..graph import Graph
-from .rules import GradientRules
-from .training import Training
+from ..typing import Array
+from .gradients.rules import GradientRules
+from .training_mode.reading import Training
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,12 +11,12 @@ import numpy as np
 
 from ..errors import QjaxError
 from ..graph import Graph
-from .assembly import Assembled
-from .constants import value_now
-from .gradient_pass import float_pass
-from .models import Model
-from .tracing import Inputs, real_leaves
-from .windows import HUGE
+from .gradients.gradient_pass import float_pass
+from .jaxpr.windows import HUGE
+from .lower.assembly import Assembled
+from .lower.constants import value_now
+from .models.model import Model
+from .models.tracing import Inputs, real_leaves
 
 _BATCH = 2
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 5e-3, 0.15

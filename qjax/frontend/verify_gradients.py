@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .assembly import Assembled
-from .gradient_pass import BoundRules, Leaves, constants_of, float_pass
-from .rules import GradientRules
+from .gradients.gradient_pass import BoundRules, Leaves, constants_of, float_pass
+from .gradients.rules import GradientRules
+from .lower.assembly import Assembled
 from .verify import Trial, compiled, plain_settings
 
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 0.02, 0.3

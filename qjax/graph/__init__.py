@@ -2,6 +2,6 @@
 
 from .graph import Graph, Signature
 from .ir import Node, Tensor
-from .rewrites import fuse_conversions
+from .passes.conversions import fuse_conversions
 
 __all__ = ["Graph", "Node", "Signature", "Tensor", "fuse_conversions"]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..definition import Call, as_tuple
+from ..core.operator import Call, as_tuple
 from ..errors import QjaxError
 from ..ops.registry import OPERATORS
 from .ir import Node, Tensor

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ..definition import Scale
+from ..core.operator import Scale
 from ..ops.registry import lookup
 from .abstract import result_shapes
 from .blame import blaming

@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Spec
+from ..core.operator import Spec
+from ..core.primitive import bind
+from ..core.qarray import QArray
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array
 from ..ops.registry import lookup
 from ..ops.streaming import frames_per_run
-from ..primitive import bind
-from ..qarray import QArray
+from ..typing import Array
 from .blame import blaming
-from .folding import with_constants
-from .fusion import evaluate_fused
 from .ir import Node, Tensor
+from .passes.folding import with_constants
+from .passes.fusion import evaluate_fused
 from .state import STRUCTURAL, Handle, callees, cleared, handle_of, stalls, with_updates
 from .verify import verify_runnable
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from ..definition import Call, Spec
+from ..core.operator import Call, Spec
 from ..ops.registry import lookup
 from .blame import blaming
 from .ir import Node, Tensor

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
-from . import execute, folding
+from . import execute
 from .ir import Node, Tensor
+from .passes import folding
 from .state import Memory
 from .verify import verify, verify_runnable
 

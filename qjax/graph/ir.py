@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..definition import Spec
+from ..core.operator import Spec
+from ..core.primitive import bind
+from ..core.qarray import QArray, along
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array
 from ..ops.registry import OPERATORS
-from ..primitive import bind
-from ..qarray import QArray, along
+from ..typing import Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

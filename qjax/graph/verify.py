@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..definition import Operator, Scale
+from ..core.operator import Operator, Scale
 from ..errors import QjaxError
 from ..ops.registry import OPERATORS, lookup
 from .abstract import verify_result_shapes
 from .blame import blaming
-from .folding import with_constants
 from .ir import Node, Tensor
+from .passes.folding import with_constants
 from .state import STRUCTURAL, arguments, callees, with_updates
 
 if TYPE_CHECKING:

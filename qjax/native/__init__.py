@@ -1,6 +1,6 @@
 """Optional CPU kernels behind XLA's FFI: a second lowering of the same primitives. See docs/speed.md."""
 
-from ..primitive import CPU_FORMS, DEFERRED, Derivative, OperatorKernel
+from ..core.primitive import CPU_FORMS, DEFERRED, Derivative, OperatorKernel
 from .calls import operator_form
 from .gradients import OPERATORS, gradient_form
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..fixedpoint.scales import Array, namespace
-from ..primitive import Levels, OperatorKernel
+from ..core.primitive import Levels, OperatorKernel
+from ..fixedpoint.scales import namespace
+from ..typing import Array
 from . import library, operators
 from .steps import Link, outline, pack
 

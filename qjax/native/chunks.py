@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..fixedpoint.scales import Array
-from ..primitive import Derivative
+from ..core.primitive import Derivative
+from ..typing import Array
 
 BACKWARD_CHUNK_ELEMENTS = 2**16
 """Of a cotangent."""

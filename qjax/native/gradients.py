@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call, Operator
-from ..fixedpoint.scales import Array
-from ..gradient import clip_tangent, straight_through
-from ..primitive import Derivative, Levels
-from ..qarray import QArray
+from ..core.gradient import clip_tangent, straight_through
+from ..core.operator import Call, Operator
+from ..core.primitive import Derivative, Levels
+from ..core.qarray import QArray
+from ..typing import Array
 from . import library, operators
 from .calls import maps_only_data
 from .chunks import backward_in_chunks

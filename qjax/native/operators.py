@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..definition import Call, Operator, Spec
-from ..fixedpoint.scales import Array, divide, double, namespace
+from ..core.operator import Call, Operator, Spec
+from ..fixedpoint.scales import divide, double, namespace
 from ..ops.accumulate import output_multiplier
 from ..ops.binary import add_multipliers, product_multiplier
 from ..ops.reductions import mean_multiplier, resolve_axes
 from ..ops.windows import Window
+from ..typing import Array
 from .steps import Kind, Step
 
 TABLES = frozenset(

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..definition import Call, Operator
-from ..fixedpoint.scales import Array
+from ..core.operator import Call, Operator
 from ..ops.axes import one_axis
 from ..ops.bilinear import whole_sides
 from ..ops.normalisation import SUM_BITS, exponentials
+from ..typing import Array
 from . import operators
 from .operators import is_bytes, plain_step
 from .steps import Kind, Step

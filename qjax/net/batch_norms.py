@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ..errors import QjaxError
 from ..frontend.recognised import Recognised
-from ..frontend.training import Behaviour
+from ..frontend.training_mode.reading import Behaviour
 from .formats import Patterns
 
 

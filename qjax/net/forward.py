@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Spec
-from ..fixedpoint.scales import Array
-from ..frontend.gradient_pass import BoundRules, Pass, float_pass
-from ..frontend.gradient_pass import real_value as real_value
+from ..core.operator import Spec
+from ..core.qarray import QArray
+from ..frontend.gradients.gradient_pass import BoundRules, Pass, float_pass
+from ..frontend.gradients.gradient_pass import real_value as real_value
 from ..frontend.recognised import Recognised
 from ..graph import Node, Tensor
 from ..graph.execute import apply_node, over_batch
 from ..graph.floats import float_node as float_node
 from ..graph.floats import float_spec
-from ..qarray import QArray
-from . import ranges
-from .operands import Operands, quantize
-from .plan import Plan
+from ..typing import Array
+from .plan.plan import Plan
+from .prepare import ranges
+from .prepare.operands import Operands, quantize
 
 
 def bound_rules(source: Recognised, plan: Plan, params: Mapping[str, Any]) -> BoundRules:

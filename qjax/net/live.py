@@ -10,18 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Scale
+from ..core.operator import Scale
+from ..core.qarray import QArray
 from ..errors import QjaxError
-from ..frontend.gradient_pass import clipped, unless_refused, with_gradient
+from ..frontend.gradients.gradient_pass import clipped, unless_refused, with_gradient
+from ..frontend.gradients.rules import Routes
 from ..frontend.recognised import Recognised
-from ..frontend.replay import BATCH, Norm, Replay, Replaying
-from ..frontend.rules import Routes
+from ..frontend.training_mode.replay import BATCH, Norm, Replay, Replaying
 from ..graph import Node, Tensor
 from ..graph.execute import is_batched
 from ..ops.registry import OPERATORS
-from ..qarray import QArray
-from . import forward, moving, operands
-from .plan import Plan, Range, made_from
+from . import forward
+from .plan.plan import Plan, Range, made_from
+from .prepare import moving, operands
 from .steps import Step, Steps, narrow_weights
 
 

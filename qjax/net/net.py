@@ -11,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Tensor
 from ..graph.execute import accept_inputs
-from ..graph.variables import with_variables
-from . import forward, live, moving, operands, pressure, recipe, usage
+from ..graph.passes.variables import with_variables
+from ..typing import Array
+from . import forward, live, pressure, recipe, usage
 from .formats import Formats
-from .plan import Plan
+from .plan.plan import Plan
+from .prepare import moving, operands
+from .prepare.skeleton import skeleton
 from .recipe import Recipe
-from .skeleton import skeleton
 from .summary import summary
 from .trees import first_difference, shaped_like
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import QjaxWarning
 from ..graph import Tensor
-from .plan import Plan
+from .plan.plan import Plan
 
 WORTH_TELLING = 0.05
 """The share of a batch's outputs that lie at an end of the range."""

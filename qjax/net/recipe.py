@@ -17,9 +17,9 @@ import numpy as np
 from ..errors import QjaxError
 from ..graph import Tensor
 from .formats import VERSION, Formats, Patterns
-from .growth import Growth
-from .plan import Plan, Range
-from .ranges import Entry
+from .plan.plan import Plan, Range
+from .prepare.growth import Growth
+from .prepare.ranges import Entry
 from .trees import by_path
 
 KEY = "qjax_recipe"

@@ -9,10 +9,10 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 
 from ..errors import QjaxError
-from ..frontend.replay import Norm, Replay
-from ..frontend.terms import Term, live_terms, ordered
+from ..frontend.jaxpr.terms import Term, live_terms, ordered
+from ..frontend.training_mode.replay import Norm, Replay
 from ..graph import Node, Tensor
-from .plan import Plan
+from .plan.plan import Plan
 
 FULL_REACH = 127
 

@@ -2,7 +2,7 @@
 
 from ..graph import Node, Tensor
 from ..text import printable, table
-from .plan import Plan
+from .plan.plan import Plan
 
 
 def _weight_format(plan: Plan, node: Node) -> str:

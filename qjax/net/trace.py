@@ -7,16 +7,17 @@ from typing import Any
 from .. import frontend, targets
 from ..errors import QjaxError
 from ..frontend.recognised import Recognised
-from ..frontend.training import Behaviour
+from ..frontend.training_mode.reading import Behaviour
 from ..graph import Graph
-from ..targets.fitting import fuse_islands
-from . import from_graph, recipe
+from ..targets.legalize.search import fuse_islands
+from . import recipe
 from .batch_norms import with_batch_norms
-from .boundary import Pins, logits_of, parse_feedback, parse_pins
 from .formats import Choice, Formats
 from .net import Net
 from .nnx_optimizer import refuse_nnx_optimizer
-from .planner import plan_float_graph
+from .plan import from_graph
+from .plan.boundary import Pins, logits_of, parse_feedback, parse_pins
+from .plan.planner import plan_float_graph
 
 
 def trace(

@@ -7,7 +7,7 @@ y = ops.dequantize(ops.mean(x, (1, 2)))    # the device's numbers, with a straig
 ```
 """
 
-from ..qarray import QArray
+from ..core.qarray import QArray
 
 # Importing a family defines its operators.
 from . import (  # noqa: F401

@@ -3,10 +3,11 @@
 import numpy as np
 from jax import lax
 
-from ..definition import Call, Spec
+from ..core.operator import Call, Spec
 from ..fixedpoint.floats import rescale_as_float64
 from ..fixedpoint.rounding import narrow, rescale, rescale_wide, wide
-from ..fixedpoint.scales import Array, divide, double, quantize_multiplier
+from ..fixedpoint.scales import divide, double, quantize_multiplier
+from ..typing import Array
 
 INT32_CODE = 2
 """How the attribute `quantized_bias_type` spells int32."""

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call, Scale
+from ..core.operator import Call, Scale
 from ..fixedpoint.rounding import narrow, rescale, shift_right_half_away, shift_right_half_up, wide
-from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multiplier
+from ..fixedpoint.scales import divide, double, namespace, quantize_multiplier
+from ..typing import Array
 from .binary import broadcasting, product_multiplier
 from .conversion import centred, requantized
 from .signatures import define_for, follows_litert

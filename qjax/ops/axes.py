@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array
+from ..typing import Array
 
 
 def integers(operand: Array, what: str, count: int | None = None) -> tuple[int, ...]:

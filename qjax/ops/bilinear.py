@@ -5,11 +5,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call, Scale, Spec
+from ..core.operator import Call, Scale, Spec
 from ..errors import QjaxError
 from ..fixedpoint.floats import to_24_bits
 from ..fixedpoint.rounding import narrow, wide
-from ..fixedpoint.scales import Array, fence
+from ..fixedpoint.scales import fence
+from ..typing import Array
 from .signatures import define_for
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call, Scale
+from ..core.operator import Call, Scale
 from ..errors import QjaxError
 from ..fixedpoint import q31
 from ..fixedpoint.rounding import (
@@ -19,7 +19,8 @@ from ..fixedpoint.rounding import (
     saturating_shift_left,
     shift_right_half_away,
 )
-from ..fixedpoint.scales import Array, divide, double, fence, namespace, quantize_multiplier
+from ..fixedpoint.scales import divide, double, fence, namespace, quantize_multiplier
+from ..typing import Array
 from .conversion import centred
 from .signatures import define_for
 

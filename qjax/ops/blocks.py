@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ..definition import Call, Scale
+from ..core.operator import Call, Scale
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array
+from ..typing import Array
 from .axes import require_nhwc, size_pairs, sizes
 from .padding import pad_with, stored_zero
 from .registry import define

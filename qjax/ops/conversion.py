@@ -3,11 +3,12 @@
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call
+from ..core.operator import Call
+from ..core.qarray import QArray, along
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale
-from ..fixedpoint.scales import Array, divide, quantize_multiplier, quantize_real
-from ..qarray import QArray, along
+from ..fixedpoint.scales import divide, quantize_multiplier, quantize_real
+from ..typing import Array
 from .registry import define
 
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call, Spec
+from ..core.operator import Call, Spec
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, wide
-from ..fixedpoint.scales import Array
+from ..typing import Array
 from .accumulate import dot_with_zero_points, requantize
 from .signatures import define_for
 from .windows import Window

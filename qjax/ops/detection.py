@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call
+from ..core.operator import Call
+from ..core.qarray import QArray
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array, fence
-from ..qarray import QArray
+from ..fixedpoint.scales import fence
+from ..typing import Array
 from .custom import custom_option
 from .registry import define
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Operator, Scale, Spec
+from ..core.operator import Operator, Scale, Spec
+from ..core.primitive import bind, reproducible
+from ..core.qarray import QArray
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array
-from ..primitive import bind, reproducible
-from ..qarray import QArray
+from ..typing import Array
 from .registry import lookup
 
 Size = int | Sequence[int]

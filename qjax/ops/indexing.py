@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call, Scale
+from ..core.operator import Call, Scale
+from ..core.qarray import QArray
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array, namespace
-from ..qarray import QArray
+from ..fixedpoint.scales import namespace
+from ..typing import Array
 from .axes import broadcast_shape, one_axis, sizes
 from .registry import define
 

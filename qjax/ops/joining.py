@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call, Scale, Spec
+from ..core.operator import Call, Scale, Spec
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow
-from ..fixedpoint.scales import Array, divide, double, namespace, round_half_away, single
+from ..fixedpoint.scales import divide, double, namespace, round_half_away, single
+from ..typing import Array
 from .axes import integers, one_axis
 from .registry import define
 from .tables import look_up

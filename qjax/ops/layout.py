@@ -5,9 +5,10 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call, Scale
+from ..core.operator import Call, Scale
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array, round_half_away
+from ..fixedpoint.scales import round_half_away
+from ..typing import Array
 from .axes import broadcast_shape, integers, one_axis, require_nhwc, sizes
 from .registry import define
 

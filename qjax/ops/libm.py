@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call
-from ..fixedpoint.scales import Array, double, single
+from ..core.operator import Call
+from ..fixedpoint.scales import double, single
+from ..typing import Array
 
 
 @functools.cache

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call
+from ..core.operator import Call
 from ..fixedpoint.rounding import rescale
-from ..fixedpoint.scales import Array, double, quantize_multiplier
+from ..fixedpoint.scales import double, quantize_multiplier
+from ..typing import Array
 from .binary import NUMBERS, broadcasting, plain
 from .conversion import centred
 from .signatures import define_for

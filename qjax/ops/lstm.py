@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import ACTIVATIONS, Call, Spec
+from ..core.operator import ACTIVATIONS, Call, Spec
 from ..errors import QjaxError
 from ..fixedpoint import q15, q31
 from ..fixedpoint.rounding import narrow, rescale, rescale_wide, shift_right_half_away, wide
-from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multiplier, single
+from ..fixedpoint.scales import divide, double, namespace, quantize_multiplier, single
+from ..typing import Array
 from .accumulate import dot_with_zero_points
 from .registry import define
 from .sigmoids import logistic_int16, tanh_int16

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call
+from ..core.operator import Call
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale, rescale_wide, wide
-from ..fixedpoint.scales import Array
+from ..typing import Array
 from .binary import product_multiplier
 from .signatures import define_for
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call
+from ..core.operator import Call
 from ..fixedpoint import q31
 from ..fixedpoint.rounding import (
     INT32_MAX,
@@ -19,7 +19,8 @@ from ..fixedpoint.rounding import (
     shift_right_half_up,
     wide,
 )
-from ..fixedpoint.scales import Array, divide, double, fence, namespace, quantize_multiplier, single
+from ..fixedpoint.scales import divide, double, fence, namespace, quantize_multiplier, single
+from ..typing import Array
 from .conversion import centred
 from .sigmoids import PROBABILITY, SIGNED_UNIT, input_radius
 from .signatures import define_for, require_output

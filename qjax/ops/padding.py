@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call, Scale
+from ..core.operator import Call, Scale
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array
+from ..typing import Array
 from .axes import size_pairs
 from .registry import define
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call, Scale
+from ..core.operator import Call, Scale
 from ..fixedpoint.rounding import divide_half_away, narrow
-from ..fixedpoint.scales import Array
+from ..typing import Array
 from .signatures import define_for
 from .windows import Window
 

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call, Scale
+from ..core.operator import Call, Scale
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale, wide
-from ..fixedpoint.scales import Array, divide, namespace, quantize_multiplier
+from ..fixedpoint.scales import divide, namespace, quantize_multiplier
+from ..typing import Array
 from .binary import NUMBERS, rescale_total
 from .conversion import centred
 from .signatures import define_for

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..definition import Operator
+from ..core.operator import Operator
 from ..errors import QjaxError
 
 OPERATORS: dict[str, Operator] = {}

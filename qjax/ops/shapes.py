@@ -5,9 +5,9 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call, Scale
+from ..core.operator import Call, Scale
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array
+from ..typing import Array
 from .axes import broadcast_shape, sizes
 from .registry import define
 

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call
+from ..core.operator import Call
 from ..fixedpoint import q31
 from ..fixedpoint.rounding import narrow, rescale, shift_right_half_away, shift_right_half_up
-from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multiplier, single
+from ..fixedpoint.scales import divide, double, namespace, quantize_multiplier, single
+from ..typing import Array
 from .conversion import centred
 from .libm import libm
 from .signatures import define_for, follows_litert, require_output

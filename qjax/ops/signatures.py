@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call, FixedScale, Operator, Spec
+from ..core.operator import Call, FixedScale, Operator, Spec
 from ..errors import QjaxError
 from .registry import define
 

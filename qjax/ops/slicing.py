@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call, Scale
+from ..core.operator import Call, Scale
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array
+from ..typing import Array
 from .axes import integers
 from .registry import define
 

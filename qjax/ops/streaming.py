@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call, Scale, Spec
+from ..core.operator import Call, Scale, Spec
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale
-from ..fixedpoint.scales import Array, divide, double, quantize_multiplier
+from ..fixedpoint.scales import divide, double, quantize_multiplier
+from ..typing import Array
 from .accumulate import dot_with_zero_points
 from .custom import custom_option
 from .registry import define

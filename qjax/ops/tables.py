@@ -9,9 +9,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from ..definition import Call
+from ..core.operator import Call
 from ..fixedpoint.rounding import narrow
-from ..fixedpoint.scales import Array, divide, double, fence, namespace, round_half_away, single
+from ..fixedpoint.scales import divide, double, fence, namespace, round_half_away, single
+from ..typing import Array
 
 Function = Callable[[Array], Array]
 Format = tuple[Array, Array]

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call, Spec
+from ..core.operator import Call, Spec
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array, namespace
+from ..fixedpoint.scales import namespace
+from ..typing import Array
 from .convolution import TYPES, WINDOW_ATTRS
 from .registry import lookup
 from .signatures import define_for

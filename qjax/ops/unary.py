@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..definition import Call
+from ..core.operator import Call
 from ..fixedpoint import q31
 from ..fixedpoint.rounding import narrow, rescale
-from ..fixedpoint.scales import Array, divide, double, namespace, quantize_multiplier, single
+from ..fixedpoint.scales import divide, double, namespace, quantize_multiplier, single
+from ..typing import Array
 from .binary import rescale_any_shift
 from .conversion import centred, requantized
 from .libm import libm

@@ -5,9 +5,9 @@ import dataclasses
 import jax.numpy as jnp
 from jax import lax
 
-from ..definition import Call, Spec
+from ..core.operator import Call, Spec
 from ..errors import QjaxError
-from ..fixedpoint.scales import Array
+from ..typing import Array
 
 Pair = tuple[int, int]
 

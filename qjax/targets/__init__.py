@@ -3,7 +3,7 @@
 from .catalogue import TARGETS, target
 from .checking import check, partition
 from .definition import Rule, ScalePolicy, Target, rule
-from .fitting import fit
+from .legalize.search import fit
 from .report import Finding, Part, Report, Rewrite
 
 __all__ = [

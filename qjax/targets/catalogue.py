@@ -8,16 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import QjaxError
-from . import ethos_n, ethos_u55, ethos_u85, ethos_u_2020, runtimes
+from . import ethos_n
 from .board import Size
 from .definition import Target
+from .ethos_u import u55, u85, vela_2020
+from .runtimes import tflite
 
 TARGETS: Mapping[str, Target] = types.MappingProxyType(
-    {
-        entry.name: entry
-        for module in (ethos_u55, ethos_u85, ethos_u_2020, ethos_n, runtimes)
-        for entry in module.TARGETS
-    }
+    {entry.name: entry for module in (u55, u85, vela_2020, ethos_n, tflite) for entry in module.TARGETS}
 )
 
 

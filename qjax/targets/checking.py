@@ -8,14 +8,15 @@ from typing import Any, Protocol, runtime_checkable
 
 from ..errors import QjaxError
 from ..graph import Graph, Node, Tensor
-from . import catalogue, dilation
+from . import catalogue
 from .budgets import needs_dram, over_budget, usage_of
-from .compiled import compiled_for, violations_in_compiled
 from .definition import Target
+from .ethos_u.compiled import compiled_for, violations_in_compiled
 from .footprint import Footprint
-from .judging import MALFORMED, breaches, violations_of
+from .legalize import dilation
 from .report import Finding, Part, Report, Rewrite
-from .runtimes import needs_litert
+from .rules.applying import MALFORMED, breaches, violations_of
+from .runtimes.tflite import needs_litert
 
 
 @runtime_checkable

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..definition import FixedScale
+from ..core.operator import FixedScale
 from ..errors import QjaxError
 from ..graph import Graph, Node, Tensor
 from .board import Board
-from .spelling import require_operators
+from .rules.spelling import require_operators
 
 Predicate = Callable[..., str | bool | None]
 Producers = Mapping[Tensor, Node]

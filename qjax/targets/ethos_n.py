@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph import Node, Tensor
-from . import general
-from . import operands as on
 from .definition import Rule, ScalePolicy, Target, names, rule
-from .operands import CLAMPS, CONVOLUTIONS, POOLS, RESHAPES, RESIZES, WEIGHTED, at_most, by
+from .rules import general
+from .rules import operands as on
+from .rules.operands import CLAMPS, CONVOLUTIONS, POOLS, RESHAPES, RESIZES, WEIGHTED, at_most, by
 
 OPERATORS_2020 = (
     WEIGHTED

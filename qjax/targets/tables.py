@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from .catalogue import TARGETS
 from .definition import Rule, Target
-from .dilation import padding_value
-from .runtimes import TFLM
+from .legalize.dilation import padding_value
+from .runtimes.tflite import TFLM
 
 INTRODUCTION = """# Support tables
 

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from qjax import export
-from qjax.export.cli import main
+from qjax.cli import main
 from qjax.graph import Graph, Node, Tensor
 from support.graphs import random_values, single_operator
 from support.oracles import assert_equal, tflm

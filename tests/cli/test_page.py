@@ -10,8 +10,8 @@ from flax import nnx
 
 import qjax
 from qjax import export, training
-from qjax.export.page.noise import measure
 from qjax.graph import Graph, Node, Tensor
+from qjax.page.noise import measure
 from support import needs
 from support.models import Linear
 from support.promise import decibels

@@ -12,8 +12,8 @@ from qjax import export, targets
 from qjax.export.ethos_u.revision import with_exact_forms
 from qjax.fixedpoint.scales import quantize_multiplier
 from qjax.graph import Graph, Node, Tensor
-from qjax.targets import agreement
-from qjax.targets.deviations import DEVIATIONS, is_rounding
+from qjax.targets.ethos_u import matching_scales
+from qjax.targets.ethos_u.deviations import DEVIATIONS, is_rounding
 from support.graphs import indices
 
 TARGET = "ethos-u55-128"
@@ -110,11 +110,11 @@ def tanh(output_scale):
 
 
 WEIGHT_SCALE = np.float32(1.234e-5)
-AGREEING = agreement.agreeing_weight_scale(np.float32(0.0171), WEIGHT_SCALE, np.float32(1.37))
+AGREEING = matching_scales.agreeing_weight_scale(np.float32(0.0171), WEIGHT_SCALE, np.float32(1.37))
 
 # The rule, a graph that breaks it, the range of its largest difference, and a near miss.
 CASES = [
-    ("multiplier", multiply(C), (1, 1), multiply(agreement.agreeing_output_scale(A, B, C))),
+    ("multiplier", multiply(C), (1, 1), multiply(matching_scales.agreeing_output_scale(A, B, C))),
     ("multiplier", all_values("RELU", "int16", A, B), (1, 1), all_values("RELU", "int8", A, B)),
     (
         "multiplier",
@@ -316,13 +316,15 @@ def test_every_rule_has_a_case():
 def test_agreeing_scales_are_the_same_under_jit(rng):
     scales = np.exp(rng.uniform(-9, 0, (20, 3))).astype(np.float32)
     pairs = (
-        (agreement.agreeing_output_scale, agreement.vela_product_ratio, 2),
-        (agreement.agreeing_weight_scale, agreement.vela_weighted_ratio, 1),
+        (matching_scales.agreeing_output_scale, matching_scales.vela_product_ratio, 2),
+        (matching_scales.agreeing_weight_scale, matching_scales.vela_weighted_ratio, 1),
     )
     for (choose, vela_ratio, position), wanted in itertools.product(pairs, scales):
         chosen = wanted.copy()
         chosen[position] = choose(*wanted)
         assert wanted[position] <= chosen[position] < 2.01 * wanted[position]
-        assert quantize_multiplier(vela_ratio(*chosen)) == quantize_multiplier(agreement.tflm_ratio(*chosen))
+        assert quantize_multiplier(vela_ratio(*chosen)) == quantize_multiplier(
+            matching_scales.tflm_ratio(*chosen)
+        )
         with jax.enable_x64(True):
             assert jax.jit(choose)(*wanted) == chosen[position]

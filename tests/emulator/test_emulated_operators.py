@@ -6,7 +6,7 @@ from side_by_side import defined_inputs, differences_on, joined, on_npu
 
 from qjax import export, targets
 from qjax.export.ethos_u.revision import with_exact_forms
-from qjax.export.vela import ACCELERATORS
+from qjax.export.ethos_u.vela import ACCELERATORS
 from qjax.graph import Graph, Node, Tensor
 from support import oracles
 from support.graphs import random_inputs

@@ -5,7 +5,7 @@ import pytest
 from side_by_side import warnings
 
 from qjax import export
-from qjax.export.vela import ACCELERATORS
+from qjax.export.ethos_u.vela import ACCELERATORS
 from support import oracles
 from support.graphs import random_inputs
 from support.zoo import zoo_names

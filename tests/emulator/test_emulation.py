@@ -13,7 +13,8 @@ from flatbuffers import flexbuffers
 
 import qjax
 from qjax import QjaxError, emulator, export
-from qjax.export import emulation, tflite, vela
+from qjax.export import emulation, tflite
+from qjax.export.ethos_u import vela
 from qjax.export.ethos_u.operator import with_reshapes
 from qjax.graph import Graph, Node, Tensor
 from support import oracles

@@ -15,7 +15,7 @@ from qjax.fixedpoint.scales import quantize_multiplier
 from qjax.graph import Graph, Node, Tensor
 from qjax.graph.builder import Builder
 from qjax.graph.names import Names
-from qjax.targets import agreement
+from qjax.targets.ethos_u import matching_scales
 from support import oracles, random_models
 from support.graphs import random_inputs
 
@@ -284,12 +284,15 @@ def test_traced_products_have_scales_on_which_vela_and_tflm_agree(rng):
     data = rng.normal(size=(4, 4, 64)).astype(np.float32)
     net = qjax.trace(model, data[:1])
     graph = net.freeze(training.calibrate(net, [data], "minmax"))
-    ratios = {"PRELU": agreement.vela_product_ratio, "BATCH_MATMUL": agreement.vela_weighted_ratio}
+    ratios = {
+        "PRELU": matching_scales.vela_product_ratio,
+        "BATCH_MATMUL": matching_scales.vela_weighted_ratio,
+    }
     products = [node for node in graph.nodes if node.op in ratios]
     assert len(products) == 3
     for node in products:
         scales = [tensor.scale for tensor in (*node.inputs, node.output)]
-        vela, tflm = ratios[node.op](*scales), agreement.tflm_ratio(*scales)
+        vela, tflm = ratios[node.op](*scales), matching_scales.tflm_ratio(*scales)
         assert quantize_multiplier(vela) == quantize_multiplier(tflm)
 
 

@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 from qjax import QjaxError, export
-from qjax.export import vela
+from qjax.export.ethos_u import vela
 from qjax.graph import Graph, Node, Tensor
 from support import oracles
 from support.formats import onnx_runtime, onnx_session, tosa_once, tosa_reference

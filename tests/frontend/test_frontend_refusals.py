@@ -12,7 +12,8 @@ from flax import nnx
 from jax import lax
 
 from qjax import QjaxError
-from qjax.frontend import lower_elementwise, recognise
+from qjax.frontend import recognise
+from qjax.frontend.lower import elementwise
 
 X = np.ones((1, 4), np.float32)
 
@@ -91,7 +92,7 @@ def test_samples_that_affect_one_another(model):
 
 
 def test_a_wrong_match_is_an_error(monkeypatch):
-    monkeypatch.setitem(lower_elementwise.UNARY, "tanh", "LOGISTIC")
+    monkeypatch.setitem(elementwise.UNARY, "tanh", "LOGISTIC")
     assert "differs from the model" in refusal(jnp.tanh, X)
 
 

@@ -7,13 +7,13 @@ import pytest
 from movement_cases import FLOAT, INDEX, OPERATORS, draw, side_by_side
 
 from qjax import QjaxError
-from qjax.definition import Call, Spec
+from qjax.core.operator import Call, Spec
+from qjax.core.primitive import bind
+from qjax.core.qarray import QArray
 from qjax.export import tflite
 from qjax.graph import Graph, Node, Tensor
-from qjax.graph.folding import fold_shapes
+from qjax.graph.passes.folding import fold_shapes
 from qjax.ops.registry import lookup
-from qjax.primitive import bind
-from qjax.qarray import QArray
 from support.graphs import indices, random_inputs, random_values, single_operator
 from support.oracles import RuntimeRefused, assert_equal, litert, tflm
 

@@ -9,12 +9,12 @@ from flatbuffers import flexbuffers
 from movement_cases import FLAG, FLOAT, INDEX, side_by_side
 
 from qjax import QjaxError
-from qjax.definition import Call
+from qjax.core.operator import Call
+from qjax.core.primitive import bind
 from qjax.export import tflite
 from qjax.graph import Graph, Node, Tensor, execute
 from qjax.graph.state import cleared, with_updates
 from qjax.ops.registry import lookup
-from qjax.primitive import bind
 from support.graphs import indices, random_format, random_inputs, random_values
 from support.oracles import assert_equal, litert, tflm
 

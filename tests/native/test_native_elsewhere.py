@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from native_cases import FAMILIES, WITH_GRADIENTS, backend, network, run_on
 
-from qjax.graph import Graph, execute, fusion
+from qjax.graph import Graph, execute
+from qjax.graph.passes import fusion
 from qjax.native import library, operators
 from qjax.native.steps import Kind, Link, outline
 from qjax.ops.registry import OPERATORS

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from native_cases import WITH_GRADIENTS, backend, function
 
+from qjax.core.primitive import bind
+from qjax.core.qarray import QArray
 from qjax.graph import Tensor
 from qjax.native.operators import TABLES
 from qjax.ops.registry import OPERATORS
-from qjax.primitive import bind
-from qjax.qarray import QArray
 from support.graphs import random_inputs, random_values, single_operator
 
 pytestmark = pytest.mark.usefixtures("kernels")

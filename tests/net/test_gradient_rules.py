@@ -11,7 +11,9 @@ from jax.lax import stop_gradient
 
 import qjax
 from qjax import training
-from qjax.frontend import gradient_pass, lower_elementwise, recognise, verify_gradients
+from qjax.frontend import recognise, verify_gradients
+from qjax.frontend.gradients import gradient_pass
+from qjax.frontend.lower import elementwise
 from support.models import Linear
 
 WIDTH = 6
@@ -310,7 +312,7 @@ def test_the_trace_check_needs_a_finite_output():
 
 
 def test_a_head_of_zeros_hides_no_fault_from_the_trace_check(monkeypatch):
-    monkeypatch.setitem(lower_elementwise.UNARY, "tanh", "LOGISTIC")
+    monkeypatch.setitem(elementwise.UNARY, "tanh", "LOGISTIC")
     model, params, x = chain(BLOCKS["plain"])
     params["layer2"] = jax.tree.map(np.zeros_like, params["layer2"])
     with pytest.raises(qjax.QjaxError, match="differs from the model"):

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from qjax.definition import Call, Scale, Spec
+from qjax.core.operator import Call, Scale, Spec
+from qjax.core.primitive import bind
 from qjax.graph import Node, Tensor
 from qjax.ops.registry import OPERATORS
-from qjax.primitive import bind
 from support.arithmetic import Draw
 from support.references import USES
 

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 import pytest
 
-from qjax.definition import Call
+from qjax.core.operator import Call
+from qjax.core.primitive import reproducible
 from qjax.graph import Tensor
 from qjax.ops.libm import libm
-from qjax.primitive import reproducible
 from support import oracles
 from support.arithmetic import Draw, as_arguments, run_as_training, side_by_side
 from support.graphs import single_operator

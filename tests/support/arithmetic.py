@@ -6,10 +6,10 @@ import math
 import jax
 import numpy as np
 
+from qjax.core.primitive import bind
+from qjax.core.qarray import QArray
 from qjax.graph import Graph, Node, Tensor
 from qjax.ops.registry import OPERATORS
-from qjax.primitive import bind
-from qjax.qarray import QArray
 
 from .graphs import indices, random_format, random_values
 

@@ -5,9 +5,9 @@ import dataclasses
 import jax
 import numpy as np
 
+from qjax.core.primitive import bind
 from qjax.graph import Graph, Node, Tensor
 from qjax.ops.registry import lookup
-from qjax.primitive import bind
 
 
 def random_values(rng, shape, dtype):

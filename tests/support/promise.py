@@ -5,7 +5,7 @@ import numpy as np
 
 import qjax
 from qjax import export
-from qjax.definition import as_tuple
+from qjax.core.operator import as_tuple
 from support.oracles import assert_equal, litert, tflm
 
 

@@ -11,12 +11,12 @@ from jax import lax
 
 import qjax
 from qjax import export, training
-from qjax.export.vela import ACCELERATORS
+from qjax.export.ethos_u.vela import ACCELERATORS
 from qjax.graph import Graph
 from qjax.graph.builder import Builder, swapped
-from qjax.net.plan import Range
-from qjax.net.skeleton import skeleton
-from qjax.targets.agreement import agreeing_output_scale
+from qjax.net.plan.plan import Range
+from qjax.net.prepare.skeleton import skeleton
+from qjax.targets.ethos_u.matching_scales import agreeing_output_scale
 
 from . import oracles
 from .graphs import random_values

@@ -10,7 +10,7 @@ import pytest
 import qjax
 from qjax import export, training
 from qjax.graph import Graph, Node, Tensor
-from qjax.net.planner import plan_float_graph
+from qjax.net.plan.planner import plan_float_graph
 from support import oracles
 from support.board import self_test
 from support.graphs import indices, single_operator

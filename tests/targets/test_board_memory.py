@@ -7,7 +7,8 @@ import pytest
 
 import qjax
 from qjax import QjaxError, QjaxWarning, export
-from qjax.export import tflite, vela, vela_config
+from qjax.export import tflite
+from qjax.export.ethos_u import vela, vela_config
 from qjax.graph import Graph, Node, Tensor
 from qjax.targets.board import Board
 from support import oracles

@@ -186,7 +186,7 @@ def test_a_users_target_on_the_command_line(own_target, tmp_path):
     command = [
         sys.executable,
         "-c",
-        "from qjax.export.cli import main; main()",
+        "from qjax.cli import main; main()",
         "check",
         tmp_path / "model.tflite",
     ]

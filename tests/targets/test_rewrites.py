@@ -10,7 +10,7 @@ import qjax
 from qjax import export
 from qjax.graph import Graph, Node, Tensor
 from qjax.targets import fit
-from qjax.targets.rewrites import STRATEGIES, apply
+from qjax.targets.legalize.rewrites import STRATEGIES, apply
 from support.graphs import indices, random_inputs
 from support.oracles import litert, tflm
 from support.placement import left_on_cpu

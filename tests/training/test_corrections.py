@@ -11,8 +11,8 @@ import qjax
 from qjax import training
 from qjax.graph import Node, Tensor
 from qjax.net import forward
-from qjax.training import rounding
-from qjax.training.layers import Layer
+from qjax.training.calibration import rounding
+from qjax.training.calibration.layers import Layer
 from support.models import ARCHITECTURES
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qjax.training.histogram import METHODS, Histogram, choose_span
+from qjax.training.calibration.histogram import METHODS, Histogram, choose_span
 
 INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from qjax.graph import Node, Tensor
 from qjax.net.net import Net
-from qjax.net.plan import Plan
+from qjax.net.plan.plan import Plan
 from qjax.ops.registry import OPERATORS
 
 from .trees import Tree, made_up, made_up_like

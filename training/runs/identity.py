@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from qjax.net import ranges
 from qjax.net.net import Net
+from qjax.net.prepare import ranges
 
 from .description import Description
 from .step import State, Step

@@ -1,0 +1,200 @@
+"""Vela's estimates of cycles and memory, mapped back to a model's layers."""
+
+import dataclasses
+from collections import defaultdict
+from typing import Any
+
+from qjax.graph import Graph, Node
+from qjax.graph.state import STRUCTURAL, callees
+from qjax.targets.budgets import Footprint
+from qjax.text import printable
+
+from ..arguments import TargetLike, as_graph, choose_target
+from . import CompiledFile, Verdict, build, vela
+from .building import run_vela
+from .revision import Revision
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerCost:
+    """Vela's estimates for one operator. Memory is in bytes."""
+
+    index: int
+    """The operator's position in `graph.nodes`."""
+    name: str
+    op: str
+    source: str | None
+    """The user's `file:line`, if traced."""
+    on_npu: bool
+    cycles: int
+    """0 on the CPU, of which Vela has no model, and for an operator that it merged into another."""
+    macs: int
+    sram: int
+    """All that is in use while it runs, not only its own tensors."""
+    flash: int
+    """Its compressed weights and their scales, or its constants as they are."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Estimate:
+    """Vela's estimates for one inference. None is a measurement, and the CPU's time is not in them."""
+
+    target: str
+    system_config: str
+    memory_mode: str
+    clock_hz: float
+    cycles: int
+    macs: int
+    sram: int
+    """All that the firmware must reserve there, as is `dram`."""
+    flash: int
+    """The weights, as Vela counts them."""
+    dram: int
+    file_size: int
+    """The whole compiled file, which is what a board has to store."""
+    layers: tuple[LayerCost, ...]
+    compiled: CompiledFile = dataclasses.field(compare=False)
+    """The file that all this describes."""
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.compiled.footprint
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.compiled.verdict
+
+    @property
+    def seconds(self) -> float:
+        return self.cycles / self.clock_hz
+
+    @property
+    def peak(self) -> tuple[LayerCost, ...]:
+        """The layers that run while the most SRAM is in use."""
+        most = max((layer.sram for layer in self.layers), default=0)
+        return tuple(layer for layer in self.layers if most and layer.sram == most)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, in types that JSON has."""
+        fields = {name: value for name, value in vars(self).items() if name != "compiled"}
+        return {
+            **fields,
+            "layers": [dataclasses.asdict(layer) for layer in self.layers],
+            "peak": [layer.index for layer in self.peak],
+            "footprint": self.footprint.to_dict(),
+            **self.compiled.to_dict(),
+        }
+
+    def __str__(self) -> str:
+        peak = self.peak
+        lines = [
+            f"Vela's estimates for {self.target} ({self.system_config}, {self.memory_mode})",
+            f"  cycles  {self.cycles:,} ({1e3 * self.seconds:.3g} ms at {self.clock_hz / 1e6:g} MHz)",
+            f"  SRAM    {self.sram / 1024:,.1f} KiB",
+            *([f"  DRAM    {self.dram / 1024:,.1f} KiB"] if self.dram else []),
+            f"  flash   {self.flash / 1024:,.1f} KiB (the compiled file has {self.file_size / 1024:,.1f} KiB)",
+            f"  {self.footprint}",
+            self.compiled.findings,
+            "",
+            f"{'cycles':>12} {'SRAM':>11}  {'flash':>10}  layer (* at the SRAM peak)",
+        ]
+        for layer in self.layers:
+            cycles = f"{layer.cycles:,}" if layer.on_npu else "CPU"
+            place = printable("  ".join(part for part in (layer.source, layer.name[:60], layer.op) if part))
+            lines.append(
+                f"{cycles:>12} {layer.sram:>11,}{'*' if layer in peak else ' '} {layer.flash:>10,}  {place}"
+            )
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def estimate(
+    model: Any, target: TargetLike = None, *, params: Any = None, verify: bool = True, **options: Any
+) -> Estimate:
+    """Vela's estimates of cycles, SRAM and flash, for each layer and in total.
+
+    ```python
+    cost = export.estimate(graph, "ethos-u55-128")
+    print(cost.cycles, cost.sram, [layer.name for layer in cost.peak])
+    ```
+
+    `model` is a graph, a file's path or a traced net. A net is frozen with `params`; without them its weights
+    are taken as they stand, with placeholders for the scales. `verify` and `options` are those of `compile`,
+    and the estimates are for the file that it would write.
+    """
+    if hasattr(model, "freeze"):
+        target = model.target if target is None else target
+        if params is None and not model.calibrated:
+            model = model.skeleton
+        else:
+            model = model.freeze(model.params if params is None else params)
+    graph = as_graph(model, "estimate")
+    chosen = choose_target(graph, target)
+    compiled = build(graph, chosen, options, verify=verify, steps=not graph.subgraphs)
+    revision, binary = compiled.revision, compiled.binary
+    summary = binary.compiled.summary
+    if graph.subgraphs:
+        # Vela reports the layers of only the subgraph that it compiles last.
+        binary = run_vela(_without_subgraphs(binary.graph), chosen, revision.options, steps=True)
+    return Estimate(
+        target=chosen.name,
+        system_config=summary.system_config,
+        memory_mode=summary.memory_mode,
+        clock_hz=summary.clock_hz,
+        cycles=summary.cycles,
+        macs=summary.macs,
+        sram=compiled.footprint.sram,
+        flash=summary.flash,
+        dram=compiled.footprint.dram,
+        file_size=len(compiled.model),
+        layers=_layers(revision, binary.compiled.steps),
+        compiled=compiled,
+    )
+
+
+def _without_subgraphs(graph: Graph) -> Graph:
+    """The main graph, with an operator unknown to Vela for each IF and WHILE, and no CALL_ONCE."""
+    nodes = [
+        dataclasses.replace(node, op="subgraph", attrs={"custom_options": b""})
+        if callees(graph, node)
+        else node
+        for node in graph.nodes
+        if node.op != "CALL_ONCE"
+    ]
+    return graph.replace(nodes=nodes, subgraphs=())
+
+
+def _layers(revision: Revision, steps: tuple[vela.Step, ...]) -> tuple[LayerCost, ...]:
+    """What repairs a layer counts towards it."""
+    graph = revision.original
+    given = [(index, new) for index, node in enumerate(graph.nodes) for new in revision.nodes_for(node)]
+    producers = {tensor.name: index for index, node in given for tensor in node.outputs}
+    positions = [index for index, node in given if node.op != "CALL_ONCE"]
+    by_node = defaultdict(list)
+    index = 0
+    for step in steps:
+        # A step that Vela adds of its own accord counts towards its tensor's producer, or else the layer before.
+        index = producers.get(step.tensor, index) if step.operator is None else positions[step.operator]
+        by_node[index].append(step)
+    return tuple(_layer(index, node, by_node[index]) for index, node in enumerate(graph.nodes))
+
+
+def _layer(index: int, node: Node, steps: list[vela.Step]) -> LayerCost:
+    on_npu = node.op not in STRUCTURAL and all(step.on_npu for step in steps)
+    constants = sum(
+        t.data.nbytes
+        for t in set(node.inputs)
+        if t and t.data is not None and (t.scale is not None or not on_npu)
+    )
+    return LayerCost(
+        index=index,
+        name=node.name,
+        op=node.op,
+        source=node.source,
+        on_npu=on_npu,
+        cycles=sum(step.cycles for step in steps),
+        macs=sum(step.macs for step in steps),
+        sram=max((step.sram for step in steps), default=0),
+        flash=sum(step.weights for step in steps) or (constants if steps else 0),
+    )

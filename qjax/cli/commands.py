@@ -1,0 +1,348 @@
+"""The commands. Each returns nothing if all is well, and exits with 1 if something misses the NPU or differs."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import qjax
+from qjax import page
+from qjax.errors import QjaxError
+from qjax.export import compilation, emulation, loading, saving
+from qjax.export.ethos_u import cost
+from qjax.export.ethos_u.verdict import EQUAL
+from qjax.export.outputs import protect
+from qjax.graph import Graph
+from qjax.targets.board import Board
+from qjax.targets.ethos_u.compiled import compiled_for
+from qjax.text import printable
+
+from . import inspection, running
+from .inputs import read_inputs
+from .options import (
+    Arithmetic,
+    Arrays,
+    Config,
+    File,
+    Flash,
+    Inputs,
+    Json,
+    MemoryMode,
+    Optimise,
+    PixelRange,
+    Sram,
+    Stream,
+    SystemConfig,
+    TargetName,
+)
+
+app = typer.Typer(
+    help="Inspect, check, run and convert quantized models. Exit status: 0 fine, 1 something misses the NPU "
+    "or differs, 2 bad input.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+RANDOM_SAMPLES = 8
+
+
+def tell(message: object) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def _show(as_json: bool, data: Any, text: object) -> None:
+    # JSON has no infinity, and a file can have an infinite scale.
+    print(json.dumps(json.loads(json.dumps(data), parse_constant=str)) if as_json else text)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _target(name: str | None, graph: Graph, **board: Any) -> qjax.Target:
+    """The target that is named, or else the one that a compiled file is for."""
+    name = name or next((npu for npu in compiled_for(graph) if npu in qjax.targets.TARGETS), None)
+    if name is None:
+        raise QjaxError(
+            f"this file does not say which NPU it is for: pass --target, one of {', '.join(qjax.targets.TARGETS)}"
+        )
+    return qjax.target(name, **board)
+
+
+def _wrote(path: Path) -> str:
+    return printable(f"wrote {path}")
+
+
+def _data(
+    graph: Graph, paths: Sequence[Path] | None, pixel_range: tuple[float, float] | None
+) -> list[np.ndarray]:
+    if not paths and graph.inputs:
+        raise QjaxError("there is no data to run on: pass --input X.npy")
+    return read_inputs(paths or [], graph.inputs, pixel_range, tell)
+
+
+def _deliver(graph: Graph, outputs: list[np.ndarray], path: Path | None, as_json: bool, **more: Any) -> None:
+    arrays = running.named(graph, outputs)
+    listed = [{"name": name, "dtype": y.dtype.name, "shape": list(y.shape)} for name, y in arrays.items()]
+    if path:
+        running.save_outputs(path, arrays)
+    elif as_json:
+        listed = [{**entry, "values": y.tolist()} for entry, y in zip(listed, arrays.values(), strict=True)]
+    _show(as_json, {"outputs": listed, **more}, _wrote(path) if path else running.preview(arrays))
+
+
+@app.command()
+def inspect(file: File, as_json: Json = False) -> None:
+    """List a model's inputs, outputs and operators."""
+    description = inspection.describe(loading.load(file))
+    _show(as_json, description, inspection.as_text(description))
+
+
+@app.command()
+def check(
+    file: File,
+    target: TargetName = None,
+    sram: Sram = None,
+    flash: Flash = None,
+    memory_mode: MemoryMode = None,
+    system_config: SystemConfig = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Say what would miss the NPU, why, and how to fix it."""
+    graph = loading.load(file)
+    board = _given(
+        sram=sram, flash=flash, memory_mode=memory_mode, system_config=system_config, config=config
+    )
+    verdict = qjax.check(graph, _target(target, graph, **board))
+    _show(as_json, verdict.to_dict(), verdict)
+    raise typer.Exit(0 if verdict.ok else 1)
+
+
+@app.command()
+def run(
+    file: File,
+    inputs: Inputs = None,
+    output: Arrays = None,
+    arithmetic: Arithmetic = "tflm",
+    stream: Stream = False,
+    pixel_range: PixelRange = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model with the device's integers."""
+    graph = loading.load(file, arithmetic)
+    if output:
+        protect(output, [file, *(inputs or ())])
+        running.require_array_suffix(output, graph)
+    _deliver(graph, running.run_all(graph, graph, _data(graph, inputs, pixel_range), stream), output, as_json)
+
+
+@app.command()
+def emulate(
+    file: File,
+    target: TargetName = None,
+    inputs: Inputs = None,
+    output: Arrays = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Name the first tensor that differs from TFLM's.")
+    ] = False,
+    stream: Stream = False,
+    pixel_range: PixelRange = None,
+    sram: Sram = None,
+    flash: Flash = None,
+    memory_mode: MemoryMode = None,
+    system_config: SystemConfig = None,
+    config: Config = None,
+    optimise: Optimise = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model, or a file that Vela compiled, on the emulated NPU."""
+    graph = loading.load(file)
+    if output:
+        protect(output, [file, target, config, *(inputs or ())])
+        running.require_array_suffix(output, graph)
+    board = _given(
+        sram=sram, flash=flash, memory_mode=memory_mode, system_config=system_config, config=config
+    )
+    chosen = _target(target, graph, **board)
+    npu = emulation.emulate(graph, chosen, **_given(optimise=optimise))
+    if compare and compiled_for(graph):
+        raise QjaxError("a compiled file holds no graph to compare with: use the model it was compiled from")
+    if compare and not inputs:
+        tell(f"no --input, so running {RANDOM_SAMPLES} random samples")
+        data = running.random_inputs(graph, RANDOM_SAMPLES)
+    else:
+        data = _data(graph, inputs, pixel_range)
+    outputs = running.run_all(npu, graph, data, stream)
+    difference = None
+    if compare and npu.comparable:
+        difference = next(filter(None, (npu.compare(*batch) for batch in running.batches(graph, data))), None)
+    checked = qjax.check(graph, chosen) if chosen.board.has_budget else None
+    too_large = [f for f in checked.violations if f.rule.startswith("budget.")] if checked else []
+    details: dict[str, Any] = {
+        "emulation": npu.kind,
+        "assumptions": list(npu.assumptions),
+        "verdict": dataclasses.asdict(npu.verdict),
+        "compared": compare and npu.comparable,
+    }
+    if compare and npu.comparable:
+        details["difference"] = difference and dataclasses.asdict(difference)
+    if not as_json:
+        print(npu)
+    _deliver(graph, outputs, output, as_json, **details)
+    if compare and not as_json:
+        print((difference or "no output differs") if npu.comparable else f"not compared: it {npu.verdict}")
+    for finding in too_large:
+        tell(f"the model does not fit: {finding.message}")
+    raise typer.Exit(1 if difference or npu.verdict.faults or too_large else 0)
+
+
+@app.command()
+def convert(
+    file: File,
+    destination: Annotated[
+        Path | None, typer.Argument(help="The same as --output.", metavar="[OUTPUT]")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .tflite, .tosa, .onnx, .stablehlo or .cc file.")
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option("--target", "-t", help="Compile for this NPU. With --calibrate, also quantize for it."),
+    ] = None,
+    calibrate: Annotated[list[Path] | None, typer.Option(help="Quantize a float model on this data.")] = None,
+    weights: Annotated[str | None, typer.Option(help="With --calibrate: int2 to int8.")] = None,
+    activations: Annotated[str | None, typer.Option(help="With --calibrate: int8, int16 or uint8.")] = None,
+    qdq: Annotated[bool, typer.Option("--qdq", help="For .onnx: the QDQ form, which is not exact.")] = False,
+    inputs: Annotated[list[Path] | None, typer.Option("--input", "-i", help="For .cc: test vectors.")] = None,
+    arithmetic: Arithmetic = "tflm",
+    pixel_range: PixelRange = None,
+    sram: Sram = None,
+    flash: Flash = None,
+    memory_mode: MemoryMode = None,
+    system_config: SystemConfig = None,
+    config: Config = None,
+    optimise: Optimise = None,
+    verify: Annotated[
+        bool, typer.Option(help="Run the compiled file on the emulator, and repair it.")
+    ] = True,
+    as_json: Json = False,
+) -> None:
+    """Write a model in another format, compile it for an NPU, or quantize it."""
+    graph = loading.load(file, arithmetic)
+    board = _given(
+        sram=sram, flash=flash, memory_mode=memory_mode, system_config=system_config, config=config
+    )
+    if (board or optimise or not verify) and not target:
+        raise QjaxError("a board's memory and Vela's options are for a compiled file, and need --target")
+    chosen = qjax.target(target, **board) if target else None
+    # A target without a compiler, such as tflm, still decides how a float model is quantized.
+    compiles = chosen is not None and (chosen.accelerator is not None or not calibrate)
+    output = output or destination or _default_output(file, bool(calibrate), compiles)
+    protect(output, [file, target, config, *(calibrate or ()), *(inputs or ())])
+    if calibrate:
+        data = _data(_as_float_model(graph), calibrate, pixel_range)
+        graph = _quantized(graph, data, _given(target=chosen, weights=weights, activations=activations))
+    elif weights or activations:
+        raise QjaxError("--weights and --activations need data: pass --calibrate data.npy")
+    options = _given(
+        qdq=qdq or None,
+        test_inputs=tuple(_data(graph, inputs, pixel_range)) if inputs else None,
+        optimise=optimise,
+    )
+    result: dict[str, Any] = {"output": str(output), "check": None}
+    if compiles:
+        compiled = compilation.compile(graph, output, chosen, verify, **options)
+        result |= {**compiled.to_dict(), "footprint": compiled.footprint.to_dict()}
+    else:
+        saving.save(graph, output, **options)
+    if chosen is None:
+        _show(as_json, result, _wrote(output))
+        return
+    # `compile` has held the budgets, and where it found the file equal, no deviation of the NPU's is left.
+    checked = qjax.check(graph, chosen.replace(board=Board()))
+    if compiles and compiled.verdict.status == EQUAL:
+        settled = {rule.id for rule in chosen.warnings}
+        checked = dataclasses.replace(
+            checked, warnings=[f for f in checked.warnings if f.rule not in settled]
+        )
+    text = f"{checked}\n\n{_wrote(output)}" if checked.violations or checked.warnings else _wrote(output)
+    _show(as_json, result | {"check": checked.to_dict()}, text)
+    raise typer.Exit(0 if checked.ok else 1)
+
+
+def _default_output(file: Path, quantized: bool, compiled: bool) -> Path:
+    if not quantized and not compiled:
+        raise QjaxError("say what to write: pass --output, whose suffix picks the format")
+    output = file.with_name(file.stem + "_quantized" * quantized + "_vela" * compiled + ".tflite")
+    if output.exists():
+        raise QjaxError(f"{output} exists already: pass --output to replace it, or to write elsewhere")
+    return output
+
+
+def _as_float_model(graph: Graph) -> Graph:
+    if any(tensor.scale is not None and tensor.data is None for tensor in graph.tensors):
+        raise QjaxError("--calibrate quantizes a float model, and this one is quantized already")
+    return graph
+
+
+def _quantized(graph: Graph, data: Sequence[np.ndarray], options: dict[str, Any]) -> Graph:
+    from qjax import training  # It loads Optax, which the other commands need not wait for.
+
+    net = qjax.trace(graph, **options)
+    return net.freeze(training.calibrate(net, list(running.batches(graph, data))))
+
+
+@app.command()
+def report(
+    file: File,
+    target: TargetName = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .html file for the whole page.")
+    ] = None,
+    inputs: Inputs = None,
+    pixel_range: PixelRange = None,
+    sram: Sram = None,
+    flash: Flash = None,
+    memory_mode: MemoryMode = None,
+    system_config: SystemConfig = None,
+    config: Config = None,
+    optimise: Optimise = None,
+    as_json: Json = False,
+) -> None:
+    """Give Vela's estimates of cycles and memory for each layer, or write a page that adds accuracy."""
+    graph = loading.load(file)
+    board = _target(
+        target,
+        graph,
+        sram=sram,
+        flash=flash,
+        memory_mode=memory_mode,
+        system_config=system_config,
+        config=config,
+    )
+    options = _given(optimise=optimise)
+    if output:
+        protect(output, [file, target, config, *(inputs or ())])
+        batches = None
+        if inputs:
+            data = running.batches(graph, _data(graph, inputs, pixel_range))
+            batches = (
+                tuple(t.dequantize(x) for t, x in zip(graph.inputs, batch, strict=True)) for batch in data
+            )
+        page.report(file, output, batches=batches, target=board, **options)
+        _show(as_json, {"output": str(output)}, _wrote(output))
+    elif inputs:
+        raise QjaxError("the figures on accuracy are on the page: pass --output report.html")
+    else:
+        estimate = cost.estimate(graph, board, **options)
+        _show(as_json, estimate.to_dict(), estimate)
+    raise typer.Exit(0 if qjax.check(graph, board).ok else 1)

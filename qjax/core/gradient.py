@@ -1,0 +1,82 @@
+"""The straight-through gradient that all operators share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..typing import Array
+from .operator import Call, Operator, Scale, Spec, as_tuple
+from .qarray import QArray, along
+
+
+def straight_through(
+    operator: Operator,
+    call: Call,
+    operands: Sequence[QArray | None],
+    results: Sequence[Array],
+    operand_tangents: Sequence[Array | None],
+    range_tangents: Sequence[tuple[Array | None, Array | None]],
+) -> list[Array | None]:
+    """The tangent of each result's real value, or None where it has none.
+
+    Rounding counts as the identity, so the tangent is the float surrogate's at the dequantized operands.
+    A clipped element follows the end of its range instead. Which elements those are is read off the exact
+    results, so the surrogate's forward pass is not needed.
+    """
+    points = [None if operand is None else operand.to_float() for operand in operands]
+    moving = [index for index, tangent in enumerate(operand_tangents) if tangent is not None]
+
+    def surrogate(*values: Array) -> tuple[Array, ...]:
+        replaced = dict(zip(moving, values, strict=True))
+        return as_tuple(operator.real(call, *(replaced.get(i, point) for i, point in enumerate(points))))
+
+    values, tangents = jax.jvp(
+        surrogate, [jnp.asarray(points[i]) for i in moving], [operand_tangents[i] for i in moving]
+    )
+    return [
+        clip_tangent(operator, operator.as_clamped(call), *parts)
+        for parts in zip(call.outputs, results, values, tangents, range_tangents, strict=True)
+    ]
+
+
+def clip_tangent(
+    operator: Operator, call: Call, spec: Spec, result: Array, value: Array, tangent: Array, moves: Any
+) -> Array | None:
+    if spec.scale is None and not jnp.issubdtype(spec.dtype, jnp.floating):
+        return None
+    if tangent.dtype == jax.dtypes.float0:
+        tangent = jnp.zeros(result.shape, np.float32)
+    low, high = call.activation
+    if spec.scale is None:
+        return tangent if np.isinf(low) else jnp.where((result > low) & (result < high), tangent, 0)
+
+    scale, zero_point = (along(part, spec.axis, result.ndim) for part in (spec.scale, spec.zero_point))
+    zero = jnp.asarray(zero_point, np.float32)
+    steps = result.astype(np.float32) - zero
+    # Half a step, and a little for the last bit of the quotient.
+    tie = 0.501
+    active = None
+    if np.isfinite(low):
+        active = (steps > low / scale + tie) & (steps < high / scale - tie)
+    if operator.scale is not Scale.OWN:
+        return tangent if active is None else jnp.where(active, tangent, 0)
+
+    def from_range(*slopes: Array) -> Array:
+        """The tangent of a value with these slopes in the scale and in the zero point."""
+        moved = ((slope, move) for slope, move in zip(slopes, moves, strict=True) if move is not None)
+        return sum(slope * along(move, spec.axis, result.ndim) for slope, move in moved)
+
+    if operator.rounds_operand:
+        rounding_error = steps - value / scale
+        inside = jnp.abs(rounding_error) <= tie + jnp.abs(steps) * 2.0**-20
+        tangent = jnp.where(inside, tangent, 0)
+        if any(move is not None for move in moves):
+            tangent += from_range(jnp.where(inside, rounding_error, steps), jnp.where(inside, 0, -scale))
+    else:
+        # One tangent for each end leaves plain sums to the backward pass, which XLA runs faster than products.
+        for limit, beyond in zip(spec.limits, (jnp.less_equal, jnp.greater_equal), strict=True):
+            tangent = jnp.where(beyond(result, limit), from_range(np.float32(limit) - zero, -scale), tangent)
+    return tangent if active is None else jnp.where(active, tangent, 0)

@@ -1,0 +1,1 @@
+"""The model's own gradient rules, kept beside the graph."""

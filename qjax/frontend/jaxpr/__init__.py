@@ -1,0 +1,1 @@
+"""Stage 2: that function's jaxpr, read into terms."""

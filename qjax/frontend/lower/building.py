@@ -1,0 +1,84 @@
+"""From the terms of a model's outputs to a float graph, with the way from each term to its tensor."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+
+from ...graph import Tensor
+from ..jaxpr.terms import INDEX, REAL, Term, live_terms
+from ..models.model import Model
+from ..patterns.simplify import Program, simplify
+from .assembly import Assembled, assemble
+from .builder import Builder
+from .lowering import lower
+from .views import View
+
+QUANTIZED_INPUTS = ("int8", "uint8", "int16")
+"""An input of such a type needs no work to become a real number: its scale is 1."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Built:
+    assembled: Assembled
+    program: Program
+    builder: Builder
+    masks: list[int]
+    """The positions of the inputs that hold zeros and ones."""
+
+    def view_of(self, term: Term) -> View | None:
+        """Where the graph holds the values of a term as it was read, if it does."""
+        image = self.program.image(term)
+        return None if image is None else self.builder.holding(image)
+
+
+def build(
+    model: Model, names: Sequence[str], inputs: Sequence[Term], outputs: Sequence[Term], low_precision: bool
+) -> Built:
+    program, inputs = _with_real_inputs(Program(outputs), inputs)
+    layers = {index: model.leaves[index].path[:-1] for index in jax.tree.leaves(model.stats)}
+    program = simplify(program, layers, low_precision)
+
+    b = Builder(lambda term: _layer_of(model, term))
+    graph_inputs: list[Tensor] = []
+    for name, term in zip(names, inputs, strict=True):
+        graph_inputs.append(b.input(name, term.shape, term.dtype))
+        b.views[term] = View.of(graph_inputs[-1], term.shape)
+    sizes = [y.shape if y.shape[:1] == (1,) else (1, *y.shape) for y in outputs]
+    assembled = assemble(b, model, graph_inputs, lower(b, program, sizes))
+    masks = [index for index, term in enumerate(inputs) if term.params.get("binary")]
+    return Built(assembled, program, b, masks)
+
+
+def _with_real_inputs(program: Program, inputs: Sequence[Term]) -> tuple[Program, list[Term]]:
+    """The inputs in the types that the graph takes.
+
+    An integer that is only ever cast to float, as an image is, is a real number. With 8 or 16 bits it is
+    quantized already and keeps its type. Any other integer is an index.
+    """
+    terms = live_terms(program.outputs)
+    retyped = {}
+    for x in (x for x in inputs if x.dtype.kind in "iu"):
+        users = [term for term in terms if x in term.args]
+        is_real = bool(users) and all(user.op == "convert" and user.dtype == REAL for user in users)
+        dtype = (x.dtype if x.dtype in QUANTIZED_INPUTS else REAL) if is_real else INDEX
+        if dtype != x.dtype:
+            retyped[x] = Term("input", (), {}, x.shape, dtype, live=True, source=x.source)
+
+    def retype(term: Term) -> Term:
+        return (
+            term.args[0]
+            if term.op == "convert" and term.args[0].dtype == term.dtype
+            else retyped.get(term, term)
+        )
+
+    return program.rewritten(retype) if retyped else program, [retyped.get(x, x) for x in inputs]
+
+
+def _layer_of(model: Model, constant: Term) -> str | None:
+    """The layer that gives a constant most of its values."""
+    if not constant.leaves:
+        return None
+    leaves = model.leaves
+    main = max(sorted(constant.leaves), key=lambda index: (leaves[index].trains, leaves[index].value.size))
+    return model.layer_names[main]

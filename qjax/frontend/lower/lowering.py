@@ -1,0 +1,126 @@
+"""Turns simplified terms into nodes, and reports all that cannot be turned at once."""
+
+from collections.abc import Callable, Sequence
+
+from ...errors import QjaxError
+from ...graph import Tensor
+from ..jaxpr.evaluation import ELEMENTWISE
+from ..jaxpr.terms import INDEX, Term, live_terms
+from ..patterns.simplify import Program
+from . import elementwise, linear, shapes
+from .builder import Builder, Refusal, indices
+from .views import View
+
+_LOWERINGS: dict[str, Callable[[Builder, Term], View]] = {
+    **dict.fromkeys(elementwise.UNARY, elementwise.function),
+    **dict.fromkeys(elementwise.ARITHMETIC, elementwise.arithmetic),
+    **dict.fromkeys(elementwise.COMPARISONS, elementwise.comparison),
+    **dict.fromkeys(elementwise.LOGIC, elementwise.logic),
+    **dict.fromkeys(shapes.REDUCTIONS, shapes.reduced),
+    "affine": linear.affine,
+    "argmax": shapes.position_of_extreme,
+    "argmin": shapes.position_of_extreme,
+    "clamp": linear.clamp,
+    "concat": shapes.concatenated,
+    "conv": linear.conv,
+    "convert": elementwise.convert,
+    "expand": shapes.expanded,
+    "log_softmax": shapes.softmax,
+    "matmul": linear.matmul,
+    "neg": elementwise.negative,
+    "pad": shapes.padded,
+    "prelu": elementwise.prelu,
+    "reshape": shapes.reshaped,
+    "resize": shapes.resized,
+    "rev": shapes.reversed_axes,
+    "select": elementwise.select,
+    "slice": shapes.sliced,
+    "softmax": shapes.softmax,
+    "take": shapes.taken,
+    "transpose": shapes.transposed,
+    "transpose_conv": linear.transpose_conv,
+    "window_max": shapes.pooled,
+    "window_mean": shapes.pooled,
+}
+
+_OUTSIDE = "do it before or after the traced model"
+_INDEXING = (
+    "indexing with computed indices has an operator only for single elements of one axis",
+    "index one axis at a time, or multiply by a one-hot mask",
+)
+_REFUSALS = {
+    "cond": (
+        "control flow depends on the data",
+        "compute both branches and choose with `jnp.where`",
+    ),
+    "while": (
+        "the length of a loop depends on the data",
+        "use `lax.scan` or `lax.fori_loop` with a fixed number of steps",
+    ),
+    "sort": ("sorting has no integer operator", "sort the model's outputs afterwards, or use max or argmax"),
+    "top_k": ("sorting has no integer operator", "rank the model's outputs afterwards, or use max or argmax"),
+    "fft": (
+        "an FFT has no integer operator",
+        "compute the spectrum before the model, or multiply by a constant DFT matrix",
+    ),
+    "conv_general_dilated": (
+        "a convolution needs real data, weights that do not depend on the input, and no batch groups",
+        "write it as `jnp.einsum` over patches",
+    ),
+    **dict.fromkeys(("gather", "dynamic_slice"), _INDEXING),
+    **dict.fromkeys(
+        ("scatter", "scatter-add", "dynamic_update_slice"),
+        ("writing at computed or repeated indices has no operator", "use `jnp.where` with a one-hot mask"),
+    ),
+}
+RANDOM = (
+    "the model draws random numbers, as dropout does in training mode",
+    "call `model.eval()`, or pass `deterministic=True`, `train=False` or `inference=True`",
+)
+
+
+def _lowered(b: Builder, term: Term) -> View:
+    if term.op in ELEMENTWISE and any(arg.random for arg in term.args):
+        raise Refusal(*RANDOM)
+    if term.op not in _LOWERINGS:
+        name = term.params.get("name", term.op)
+        raise Refusal(*_REFUSALS.get(name, ("it has no integer operator", _OUTSIDE)))
+    return _LOWERINGS[term.op](b, term)
+
+
+def _is_complex(term: Term) -> bool:
+    return getattr(term.dtype, "kind", None) == "c"
+
+
+def lower(b: Builder, program: Program, sizes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    """The output tensors, of the given `sizes`. The builder already has a view of each input."""
+    uses = program.uses()
+    refusals: dict[tuple[str | None, str], str] = {}
+    around_fft: dict[tuple[str | None, str], str] = {}
+    for term in live_terms(program.outputs):
+        b.source = term.source
+        if term.op != "input":
+            try:
+                b.place(term, _lowered(b, term))
+            except Refusal as refusal:
+                name, (cause, fix) = term.params.get("name", term.op), refusal.args
+                is_complex = name != "fft" and any(_is_complex(x) for x in (term, *term.args))
+                found = around_fft if is_complex else refusals
+                found[term.source, name] = f"{term.source}  {name}: {cause}\n  fix: {fix}"
+                b.views[term] = View.of(b.input("refused", term.shape, INDEX), term.shape)
+        tensor = b.views[term].tensor
+        b.claims[tensor] += uses[term] - any(arg.live and b.views[arg].tensor is tensor for arg in term.args)
+    # The complex numbers that go into an FFT and come out of it are not faults of their own.
+    if all(name != "fft" for _, name in refusals):
+        refusals |= around_fft
+    if refusals:
+        count = f"{len(refusals)} operations" if len(refusals) > 1 else "an operation"
+        raise QjaxError("\n".join([f"the model has {count} that qjax cannot trace:", *refusals.values()]))
+    outputs: list[Tensor] = []
+    for term, shape in zip(program.outputs, sizes, strict=True):
+        b.source = term.source
+        tensor = b.arranged(b.views[term], None, shape)
+        if tensor in outputs or tensor not in b.drafts:
+            tensor = b.emit("RESHAPE", [tensor, indices(*shape)], shape)
+        outputs.append(tensor)
+    return outputs

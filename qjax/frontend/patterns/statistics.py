@@ -1,0 +1,90 @@
+"""Finds BatchNorm's running statistics by what a model does with them, whatever they are called."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..jaxpr.evaluation import MOVEMENTS
+from ..jaxpr.terms import Term, ordered
+from ..models.model import MEANS, Model, Role
+
+_DEVIATIONS = ("std", "running_std", "moving_std")
+_HAIKU_AVERAGES = ("mean_ema", "var_ema")
+
+
+def with_statistics_found(model: Model, outputs: Sequence[Term]) -> Model:
+    """`model`, in which no running statistic is a parameter."""
+    if model.declares_roles:
+        return model
+    found = {index for pair in means_and_variances(model, outputs) for index in pair}
+    # Haiku keeps, beside each average, a sum that inference does not read.
+    found |= {
+        index
+        for index, leaf in enumerate(model.leaves)
+        if any(str(key).endswith(_HAIKU_AVERAGES) for key in leaf.path)
+    }
+    siblings = {leaf.path: index for index, leaf in enumerate(model.leaves)}
+    for path, index in siblings.items():
+        means = [siblings[mean] for name in MEANS if (mean := (*path[:-1], name)) in siblings]
+        if means and path[-1] in _DEVIATIONS:
+            found |= {index, *means}
+    found &= model.positions(Role.PARAMETER)
+    return model.with_role(Role.STATISTIC, found) if found else model
+
+
+def means_and_variances(model: Model, outputs: Sequence[Term]) -> set[tuple[int, int]]:
+    """The positions of two leaves such that one is subtracted, and the other's root divides the result."""
+    terms = ordered(outputs, lambda term: not term.fixed)
+    roots = (term for term in terms if term.op in ("sqrt", "rsqrt", "pow") and not term.live)
+    variances = {leaf_behind(_without_epsilon(root.args[0])) for root in roots} - {None}
+    if not variances:
+        return set()
+    factors = {
+        index
+        for term in terms
+        if term.live and term.op not in ("add", "sub")
+        for arg in term.args
+        for index in arg.leaves
+    }
+    return {
+        (mean, variance)
+        for subtracted, divisors in _subtractions(terms)
+        for variance in divisors & variances
+        for mean in subtracted - factors - variances
+        if model.leaves[mean].value.size == model.leaves[variance].value.size
+    }
+
+
+def leaf_behind(term: Term) -> int | None:
+    """The position of the leaf whose values a term only moves."""
+    term = _unmoved(term)
+    return term["index"] if term.op == "leaf" else None
+
+
+def _unmoved(term: Term) -> Term:
+    while term.op in (*MOVEMENTS, "stop_gradient"):
+        term = term.args[0]
+    return term
+
+
+def _without_epsilon(term: Term) -> Term:
+    term = _unmoved(term)
+    varying = [arg for arg in term.args if not arg.fixed]
+    return varying[0] if term.op in ("add", "max") and len(varying) == 1 else term
+
+
+def _subtractions(terms: Iterable[Term]) -> Iterator[tuple[frozenset[int], frozenset[int]]]:
+    """The leaves in a constant that is subtracted, and those in what it is multiplied or divided by."""
+    for term in terms:
+        if term.op == "sub":
+            yield term.args[1].leaves, term.args[1].leaves
+        if term.op in ("mul", "div"):
+            for side, other in (term.args, term.args[::-1]):
+                if (difference := _difference_in(side)) is not None:
+                    yield difference.args[-1].leaves, other.leaves
+
+
+def _difference_in(term: Term) -> Term | None:
+    """The subtraction or negation that a term is, or is a multiple of."""
+    term = _unmoved(term)
+    if term.op == "mul" and sum(arg.live for arg in term.args) == 1:
+        term = _unmoved(next(arg for arg in term.args if arg.live))
+    return term if term.op in ("sub", "neg") else None

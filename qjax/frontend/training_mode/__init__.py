@@ -1,0 +1,1 @@
+"""The model read a second time, in training mode."""

@@ -1,0 +1,161 @@
+"""Reads a model a second time, in training mode, when `train_apply` is first called.
+
+The jaxpr is read twice in step. With its noise left out it must give the graph that was traced, which shows
+that dropout and BatchNorm are all that training changes. As it stands it gives the terms of a `Replay`.
+"""
+
+import concurrent.futures
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from ...errors import QjaxError
+from ...graph import Graph, Node
+from ..jaxpr import sources
+from ..jaxpr.terms import ordered
+from ..lower.building import build
+from ..lower.views import View
+from ..models.model import Forward, Model, Role, Writing
+from ..models.tracing import Inputs, flat_function, input_terms, leaf_terms, real_leaves
+from ..patterns.statistics import means_and_variances
+from .readers import AsWritten, Callers, WithoutNoise, draws_in
+from .replay import Replay
+
+Behaviour = Literal["frozen"] | float
+"""What a BatchNorm does in training: nothing, or follow the batches with this momentum."""
+
+_WAY_OUT = "train with `net.apply`, which is the model in inference mode"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Training:
+    model: Model
+    forward: Forward
+    inputs: Inputs
+    graph: Graph
+    caller: str
+    stated: Mapping[int, Behaviour] = dataclasses.field(default_factory=dict)
+    """What the user said of some statistics, by position."""
+
+    @property
+    def layers(self) -> dict[int, str]:
+        """The name of the layer of each statistic, by position."""
+        return {index: self.model.layer_names[index] for index in jax.tree.leaves(self.model.stats)}
+
+    @functools.cached_property
+    def replay(self) -> Replay:
+        # The caller is being traced by JAX, and reading needs concrete values. A thread starts afresh.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(self._read, jax.enable_x64.value).result()
+
+    def _read(self, x64: bool) -> Replay:
+        with jax.enable_x64(x64):
+            frozen = {self.model.leaves[i].path[:-1] for i, mode in self.stated.items() if mode == "frozen"}
+            return self._replay_of(self.model.in_training(self.forward, frozen))
+
+    def _replay_of(self, call: Writing) -> Replay:
+        model, examples = self.model, self.inputs.abstract(1)
+        jaxpr, (_, written) = self._traced(call)
+        leaves, given = leaf_terms(model), input_terms(examples, self.caller)
+        plain = WithoutNoise()
+        results = plain.read(jaxpr, [*leaves, *given], self.caller)
+        count = len(results) - len(written)
+        outputs = results[:count]
+        used = {index for term in ordered(outputs, lambda term: not term.fixed) for index in term.leaves}
+        for index, term in zip(sorted(written), results[count:], strict=True):
+            if index in used and not (term.op == "leaf" and term["index"] == index):
+                raise QjaxError(
+                    f"{term.source or self.caller}  in training mode the model updates "
+                    f"{model.layer_names[index]} in a way of its own, which qjax cannot reproduce\n"
+                    f"  fix: use Flax's BatchNorm; or {self._freezing(index)}; or {_WAY_OUT}"
+                )
+        try:
+            built = build(model, self.inputs.names, given, outputs, plain.low_precision)
+        except QjaxError as error:
+            raise QjaxError(f"`train_apply` cannot follow the model: in training mode, {error}") from None
+        self._require_same(built.assembled.graph)
+
+        pairs = means_and_variances(model, outputs)
+        reader = AsWritten(plain, model, leaves, self.stated, pairs, self._shared_draws(call, jaxpr))
+        inputs = input_terms(examples, self.caller)
+        results = reader.read(jaxpr, [*leaves, *inputs], self.caller)
+        known = {index for norm in reader.norms for index in norm.leaves} | self.stated.keys()
+        for index in sorted(used & model.positions(Role.STATISTIC) - known):
+            raise QjaxError(
+                f"{self.caller}  {model.layer_names[index]} holds running statistics, and is not Flax's "
+                "BatchNorm, so qjax cannot tell how training updates them\n"
+                f"  fix: {self._freezing(index)}, or give its momentum there in place of 'frozen'"
+            )
+        views = {term: built.view_of(twin) for term, twin in reader.twins.items()}
+        views |= {term: View.of(t, term.shape) for term, t in zip(inputs, self.graph.inputs, strict=True)}
+        return Replay(
+            model=model,
+            inputs=inputs,
+            outputs=results[:count],
+            views={term: view for term, view in views.items() if view and not view.repeats},
+            noise=reader.noise,
+            rules=reader.rules,
+            norms=reader.norms,
+            norms_read=reader.norms_read,
+            trained=built.assembled.trained,
+        )
+
+    def _freezing(self, index: int) -> str:
+        return f"trace with `batch_norms={{{self.model.layer_names[index]!r}: 'frozen'}}`"
+
+    def _traced(self, call: Writing) -> tuple[Any, Any]:
+        function = flat_function(self.model, call, self.inputs)
+        try:
+            return jax.make_jaxpr(function, return_shape=True)(
+                real_leaves(self.model), self.inputs.abstract(1)
+            )
+        except QjaxError:
+            raise
+        except Exception as error:
+            summary = str(error).strip().partition("\n")[0]
+            raise QjaxError(
+                f"{sources.of_exception(error)}  in training mode the model raised "
+                f"{type(error).__name__}: {summary}\n"
+                f"  fix: use Flax's BatchNorm and Dropout, which qjax can switch; or {_WAY_OUT}"
+            ) from error
+
+    def _shared_draws(self, call: Writing, jaxpr: Any) -> set[Callers]:
+        """Each equation that draws once for the whole batch, as attention's dropout does."""
+        draws = draws_in(jaxpr)
+        if not draws:
+            return set()
+        function = flat_function(self.model, call, self.inputs)
+        try:
+            for_two = draws_in(jax.make_jaxpr(function)(real_leaves(self.model), self.inputs.abstract(2)))
+        except (TypeError, ValueError):
+            return set()  # The model spells out a batch of 1, so its samples share nothing.
+        return {path for path, shape in zip(draws, for_two.values(), strict=False) if draws[path] == shape}
+
+    def _require_same(self, graph: Graph) -> None:
+        for ours, theirs in zip(self.graph.nodes, graph.nodes, strict=False):
+            if not _same(ours, theirs):
+                place = theirs.place
+                break
+        else:
+            if _names(graph.outputs) == _names(self.graph.outputs):
+                return
+            place = self.caller
+        raise QjaxError(
+            f"{place}: in training mode the model differs from inference here, by more than dropout and "
+            f"Flax's BatchNorm\n  fix: take that step out of the model, or {_WAY_OUT}"
+        )
+
+
+def _names(tensors: Sequence[Any]) -> list[Any]:
+    return [(tensor.name, tensor.shape) for tensor in tensors if tensor]
+
+
+def _same(a: Node, b: Node) -> bool:
+    if (a.op, a.attrs, _names(a.inputs + a.outputs)) != (b.op, b.attrs, _names(b.inputs + b.outputs)):
+        return False
+    constants = ((x, y) for x, y in zip(a.inputs, b.inputs, strict=True) if x and x.data is not None)
+    return all(np.allclose(x.data, y.data, rtol=1e-5, atol=0, equal_nan=True) for x, y in constants)

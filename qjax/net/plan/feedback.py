@@ -1,0 +1,128 @@
+"""Finds the state of a recurrent cell or a streaming buffer: an output that goes back to an input.
+
+The two must share a range, which costs accuracy if they are unrelated. So only forms that leave no doubt
+count as state.
+"""
+
+import warnings
+from collections.abc import Callable
+
+from ...core.operator import Scale
+from ...errors import QjaxWarning
+from ...graph import Graph, Node, Tensor
+from ...ops.registry import OPERATORS
+
+Pair = tuple[int, int]
+"""The positions of an input and of the output that is its next value."""
+
+
+def _moves(node: Node) -> bool:
+    return node.op in OPERATORS and OPERATORS[node.op].scale is Scale.SAME
+
+
+def _blends(node: Node) -> bool:
+    return _moves(node) or node.op in ("ADD", "SUB", "MUL")
+
+
+def _made_of(graph: Graph, result: Tensor, through: Callable[[Node], bool]) -> set[Tensor]:
+    """The activations that give `result` through such nodes alone."""
+    found = {result}
+    for node in reversed(graph.nodes):
+        if through(node) and not found.isdisjoint(node.outputs):
+            found = found.difference(node.outputs) | {t for t in node.inputs if t and t.data is None}
+    return found
+
+
+def _last_step(graph: Graph, tensor: Tensor) -> Node | None:
+    node = graph.producers.get(tensor)
+    while node and node.op == "RESHAPE":
+        node = graph.producers.get(node.inputs[0])
+    return node
+
+
+def _operator_of(graph: Graph, tensor: Tensor) -> str | None:
+    node = _last_step(graph, tensor)
+    return node.op if node else None
+
+
+def _alike(graph: Graph) -> list[Pair]:
+    return [
+        (i, o)
+        for i, state in enumerate(graph.inputs)
+        for o, result in enumerate(graph.outputs)
+        if state.shape == result.shape and state.dtype.kind == result.dtype.kind == "f"
+    ]
+
+
+def possible_state(graph: Graph) -> list[Pair]:
+    """All that could be state, going by shapes and by the operators between. Version 1 took it all."""
+    if len(graph.inputs) < 2:
+        return []
+    gated = any(node.op in ("TANH", "LOGISTIC") for node in graph.nodes)
+    shifts = any(node.op == "CONCATENATION" for node in graph.nodes)
+    through = _blends if gated else _moves
+    carried = [
+        (i, o)
+        for i, o in _alike(graph)
+        if (gated or shifts) and graph.inputs[i] in _made_of(graph, graph.outputs[o], through)
+    ]
+    anew = [
+        (i, o)
+        for i, o in _alike(graph)
+        if gated
+        and _operator_of(graph, graph.outputs[o]) in ("TANH", "MUL")
+        and all(i != state and o != result for state, result in carried)
+    ]
+    return carried + anew
+
+
+def evident_state(graph: Graph) -> list[Pair]:
+    """Buffers, the state of a GRU, and both states of an LSTM. It warns of what else could be state."""
+    possible = possible_state(graph)
+    pairs = [
+        (i, o)
+        for i, o in possible
+        if _is_buffer(graph, graph.inputs[i], graph.outputs[o])
+        or _is_memory(graph, graph.inputs[i], graph.outputs[o])
+    ]
+    memories = [graph.outputs[o] for _, o in pairs]
+    hidden = [(i, o) for i, o in possible if any(_shows(graph, graph.outputs[o], m) for m in memories)]
+    # Hidden states pass through weights, so only their shape or their place beside the memory tells them.
+    offsets = {i - o for i, o in pairs}
+    if len({i for i, _ in hidden}) == len({o for _, o in hidden}):
+        pairs += [(i, o) for i, o in hidden if i - o in offsets] or hidden
+    for i, o in possible:
+        if all(o != result for _, result in pairs):
+            warnings.warn(
+                f"output {o} has the shape of input {i} and could be its next value, but the two get formats of "
+                "their own\n  fix: if an output is fed back, say to which input, as in "
+                f"`feedback={{{i}: {o}}}`; if none is, pass `feedback={{}}`",
+                QjaxWarning,
+                stacklevel=5,
+            )
+            break
+    return pairs
+
+
+def _is_buffer(graph: Graph, state: Tensor, result: Tensor) -> bool:
+    """Part of it is dropped, and new values are joined on. Those share its range in any case."""
+    parts = _made_of(graph, result, _moves)
+    joined = _made_of(graph, result, lambda node: _moves(node) and node.op != "CONCATENATION")
+    return state in parts and any(_operator_of(graph, part) == "CONCATENATION" for part in joined)
+
+
+def _is_memory(graph: Graph, state: Tensor, result: Tensor) -> bool:
+    """Gates blend it with a tanh, and with nothing else."""
+    parts = _made_of(graph, result, _blends)
+    others = {_operator_of(graph, part) for part in parts - {state}}
+    return state in parts and others == {"LOGISTIC", "TANH"}
+
+
+def _shows(graph: Graph, result: Tensor, memory: Tensor) -> bool:
+    """It is a gate times the tanh of `memory`, as an LSTM's hidden state is."""
+    product = _last_step(graph, result)
+    factors = (
+        [_last_step(graph, tensor) for tensor in product.inputs] if product and product.op == "MUL" else []
+    )
+    squashed = [node.inputs[0] for node in factors if node and node.op == "TANH"]
+    return any(_last_step(graph, tensor) is _last_step(graph, memory) for tensor in squashed)

@@ -1,0 +1,224 @@
+"""A loaded graph as a model to train."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...core.operator import Scale
+from ...errors import QjaxError
+from ...fixedpoint.scales import quantize_real
+from ...frontend.recognised import Recognised
+from ...graph import Graph, Node, Tensor
+from ...graph.names import unique_names
+from ...graph.passes.folding import fold_shapes
+from ...graph.verify import verify_runnable
+from ...ops.registry import OPERATORS
+from ...typing import Array
+from ..formats import FLOAT, Formats, weights_of
+from ..prepare import ranges
+from .boundary import Pins, parse_pins
+from .plan import Bias, Floor, Plan, Weights
+from .sharing import Groups, ScaleRules, real_operands
+
+MARGIN = 1.001
+"""A limit that the file itself passes is moved this far beyond the file's value."""
+
+
+def trainable(graph: Graph) -> Graph:
+    """`graph` with unique names, if it can be trained."""
+    if graph.memory.tensors:
+        raise QjaxError(
+            "a model that keeps state between calls cannot be trained from its file; trace the JAX model "
+            "with its state as an input and an output"
+        )
+    for node in graph.nodes:
+        if node.op not in OPERATORS:
+            raise QjaxError(
+                f"{node.place}: qjax cannot train this operator. Start from the model as it was before it was "
+                "compiled or given this operator"
+            )
+    graph.verify()
+    verify_runnable(graph, graph.nodes)
+    graph = fold_shapes(graph)
+    names = unique_names(graph.tensors)
+    return graph.with_tensors(
+        {t: dataclasses.replace(t, name=name) for t, name in names.items() if name != t.name}
+    )
+
+
+def is_quantized(graph: Graph) -> bool:
+    return any(tensor.scale is not None and tensor.data is None for tensor in graph.tensors)
+
+
+def recognised(graph: Graph, constants: Mapping[Tensor, Tensor]) -> Recognised:
+    """The model whose parameters are the float `constants`, by name. `to_model` gives their values."""
+    outputs = tuple(range(len(graph.outputs)))
+    return Recognised(
+        graph=graph,
+        params={source.name: source.data for source in constants.values()},
+        stats={},
+        constants=lambda params, stats: params,
+        to_model=lambda params, stats: params,
+        in_tree=jax.tree.structure(tuple(range(len(graph.inputs)))),
+        out_tree=jax.tree.structure(outputs if len(outputs) > 1 else 0),
+    )
+
+
+def float_parameters(graph: Graph) -> dict[Tensor, Tensor]:
+    constants = (t for t in graph.tensors if t.data is not None and t.dtype == np.float32)
+    return {tensor: tensor for tensor in constants if np.isfinite(tensor.data).all()}
+
+
+def plan_integer_graph(graph: Graph, formats: Formats, pins: Pins) -> tuple[Plan, dict[str, Any]]:
+    """The plan, and the ranges with which it gives back the graph's own integers."""
+    if formats.activations.patterns or formats.activations.default != "int8":
+        raise QjaxError("an integer graph keeps the types of its activations: leave `activations` out")
+    graph = _with_own_biases(graph)
+    rules = ScaleRules(graph.target)
+    groups = _groups(graph, rules, formats)
+    pinned = _pin_outputs(graph, groups, pins)
+    sources: dict[Tensor, Tensor] = {}
+    weights: dict[Tensor, Weights] = {}
+    biases: dict[Tensor, Bias] = {}
+    entries = {}
+    for node in graph.nodes:
+        if (slots := _trainable_slots(node)) is None:
+            continue
+        x, kernel, bias = slots
+        if kernel not in weights:
+            values = kernel.dequantize(kernel.data)
+            sources[kernel] = Tensor.constant(kernel.name, values)
+            weights[kernel], scale = _weights(node, formats)
+            entries[kernel.name] = ranges.weight_entry(weights[kernel], values, scale)
+        multiplier = x.scale * np.min(kernel.scale) / node.output.scale / MARGIN
+        lowest = min(weights[kernel].lowest_multiplier, multiplier)
+        weights[kernel] = dataclasses.replace(weights[kernel], lowest_multiplier=lowest)
+        if bias is not None:
+            sources[bias], biases[bias] = _bias(node, x, kernel, bias)
+    shared = groups.ranges(
+        graph, {node: [_admitting(f, node) for f in rules.floors(node)] for node in graph.nodes}
+    )
+    for range_ in shared.values():
+        if range_.fixed is None:
+            entries[range_.name] = ranges.activation_entry(
+                range_.members[0].scale, range_.members[0].zero_point
+            )
+    inputs = tuple(
+        t if t.scale is None else Tensor(t.name, t.shape, np.dtype(np.float32)) for t in graph.inputs
+    )
+    return Plan(graph, graph.outputs, sources, shared, weights, biases, inputs, formats, pinned), entries
+
+
+def _pin_outputs(graph: Graph, groups: Groups, pins: Pins) -> tuple[Tensor, ...]:
+    as_real = [t if t.scale is None else Tensor(t.name, t.shape, np.dtype(np.float32)) for t in graph.outputs]
+    pinned = []
+    for position, pin in parse_pins("pin_outputs", as_real, pins).items():
+        tensor = graph.outputs[position]
+        if tensor not in groups.of or pin.dtype not in (None, tensor.dtype):
+            raise QjaxError(
+                f"an integer graph keeps the types of its outputs, and {tensor.name} is {tensor.dtype}: "
+                "leave the type, or a float output, out of `pin_outputs`"
+            )
+        group, wanted = groups.of[tensor], pin.checked(tensor, tensor.dtype)
+        if group.fixed not in (None, wanted):
+            raise QjaxError(
+                f"the graph dictates the format {group.fixed} for output {tensor.name}: "
+                "leave it out of `pin_outputs`"
+            )
+        group.fixed = wanted
+        pinned.append(tensor)
+    return tuple(pinned)
+
+
+def _trainable_slots(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """The input, weights and bias of a quantized layer."""
+    operator, slot = OPERATORS[node.op], weights_of(node)
+    if slot is None or operator.bias is None or node.inputs[operator.data].scale is None:
+        return None
+    bias = node.inputs[operator.bias] if operator.bias < len(node.inputs) else None
+    if bias is not None and bias.data is None:
+        return None
+    return node.inputs[operator.data], node.inputs[slot[0]], bias
+
+
+def _with_own_biases(graph: Graph) -> Graph:
+    """A bias follows the scales of its layer, so layers cannot share one."""
+    nodes = []
+    for node in graph.nodes:
+        slots = _trainable_slots(node)
+        if slots and slots[2] and len(graph.consumers[slots[2]]) > 1:
+            own = dataclasses.replace(slots[2], name=f"{node.output.name}/{slots[2].name}")
+            node = dataclasses.replace(node, inputs=tuple(own if t is slots[2] else t for t in node.inputs))
+        nodes.append(node)
+    return graph.replace(nodes=nodes)
+
+
+def _groups(graph: Graph, rules: ScaleRules, formats: Formats) -> Groups:
+    """A range keeps the file's values if something outside training depends on them."""
+    groups = Groups()
+    for tensor in graph.tensors:
+        if tensor.scale is not None and tensor.data is None:
+            node = graph.producers.get(tensor)
+            kept_output = tensor in graph.outputs and (formats.version == 1 or _converts_fixed(node, groups))
+            dictated = node is None or rules.fixed_scale(node, tensor.dtype) or kept_output
+            ordinary = tensor.dtype.itemsize == 1 or (tensor.dtype == np.int16 and tensor.zero_point == 0)
+            groups.add(tensor, (tensor.scale, tensor.zero_point) if dictated or not ordinary else None)
+    for node in filter(rules.keeps_scale, graph.nodes):
+        tensors = [*real_operands(node), *(tensor for tensor in node.outputs if tensor.scale is not None)]
+        alike = len({(repr(t.scale), repr(t.zero_point)) for t in tensors}) == 1
+        if alike and all(tensor in groups.of for tensor in tensors):
+            groups.join(tensors)
+        elif OPERATORS[node.op].scale is Scale.SAME:
+            for tensor in filter(groups.of.__contains__, tensors):
+                groups.of[tensor].fixed = tensor.scale, tensor.zero_point
+    return groups
+
+
+def _converts_fixed(node: Node | None, groups: Groups) -> bool:
+    """Whether a node only changes the type of a tensor whose range cannot grow, such as a softmax's result."""
+    if node is None or not OPERATORS[node.op].rounds_operand or node.inputs[0] not in groups.of:
+        return False
+    return groups.of[node.inputs[0]].fixed is not None
+
+
+def _admitting(floor: Floor, node: Node) -> Floor:
+    if node.output.scale is None:
+        return floor
+    found = math.prod(np.max(tensor.scale) for tensor in floor.factors) / node.output.scale
+    return dataclasses.replace(floor, limit=max(floor.limit, found * MARGIN))
+
+
+def _weights(node: Node, formats: Formats) -> tuple[Weights, Array]:
+    """Weights keep their levels and scales unless they are to be narrower."""
+    if formats.weight_format(node) == FLOAT:
+        raise QjaxError(f"{node.place}: a layer of an integer graph cannot go back to float")
+    position, axis = weights_of(node) or (0, 0)
+    kernel, top = node.inputs[position], formats.highest_level(node)
+    per_channel, scale = np.ndim(kernel.scale) > 0, kernel.spec.scale
+    zero_point = int(np.ravel(kernel.zero_point)[0])
+    lowest_scale = min(Weights.lowest_scale, float(scale.min()) / MARGIN)
+    if top == 127:
+        levels = (0, 255) if kernel.dtype == np.uint8 else (min(-127, int(kernel.data.min())), 127)
+    else:
+        zero_point = 128 if kernel.dtype == np.uint8 else 0
+        levels = zero_point - top, zero_point + top
+    weights = Weights(levels, axis if per_channel else None, zero_point, lowest_scale)
+    return weights, scale if top == 127 else ranges.least_error_scale(weights, kernel.dequantize(kernel.data))
+
+
+def _bias(node: Node, x: Tensor, kernel: Tensor, bias: Tensor) -> tuple[Tensor, Bias]:
+    integers = np.asarray(bias.data, np.int64)
+    largest = float(np.abs(integers).max())
+    if largest > 2**31:
+        raise QjaxError(f"{node.place}: its bias reaches {largest:.0f}, and training holds biases in 32 bits")
+    scale = x.spec.scale * kernel.spec.scale
+    values = (integers * scale.astype(np.float64)).astype(np.float32)
+    remainder = (integers - quantize_real(values, scale, 0, -(2**31), 2**31 - 1)).astype(np.int32)
+    limit = max(Bias.limit, largest * MARGIN)
+    return Tensor.constant(bias.name, values), Bias(
+        x, kernel, node.output, limit, remainder if remainder.any() else None
+    )

@@ -1,0 +1,124 @@
+"""How a traced model is quantized: all that is decided before there is data."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...graph import Graph, Node, Tensor
+from ..formats import Formats
+
+LOWEST_SCALE, HIGHEST_SCALE = 1e-18, 2.0**30
+"""A product of two scales is still a normal float32, as the runtimes require of a bias's. Vela
+refuses scales from 2**31."""
+
+
+def made_from(source: Tensor) -> set[str]:
+    """The names of the constants behind one that a rewrite may have derived from them."""
+    return set().union(*map(made_from, source.origin[1])) if source.origin else {source.name}
+
+
+@dataclasses.dataclass(frozen=True)
+class Floor:
+    """A result's scale is at least the product of the scales of `factors`, divided by `limit`."""
+
+    factors: tuple[Tensor, ...]
+    limit: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Range:
+    """The scale and zero point that some tensors share."""
+
+    name: str
+    """Its key in `params["ranges"]`."""
+    dtype: np.dtype
+    members: tuple[Tensor, ...]
+    """Calibration covers the finite values of all of these."""
+    fixed: tuple[float, int] | None = None
+    """The scale and zero point, if an operator or the user dictates them. Then it is not in `params`."""
+    headroom: float = 0.0
+    """How far it must reach below the lowest value, for masked logits to vanish in a softmax."""
+    floors: tuple[Floor, ...] = ()
+    product_of: tuple[Tensor, ...] = ()
+    """The operands of the MUL that makes it, if its scale must give Vela and TFLM the same multiplier."""
+    signed: bool = True
+    """Whether training can make its values negative."""
+    ceiling: float = np.inf
+    """What training cannot make them exceed, as after a ReLU6."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Weights:
+    """Weights with a learned scale for each channel along `axis`, or with one scale if that is None."""
+
+    levels: tuple[int, int]
+    """The lowest and highest integer."""
+    axis: int | None
+    zero_point: int = 0
+    lowest_scale: float = LOWEST_SCALE
+    lowest_multiplier: float = 2.0**-30
+    """The scale widens until the rescaling to each result is this large, since runtimes refuse less."""
+    trained: bool = True
+    """False for weights that a rewrite invented, to interpolate or to average."""
+
+    @property
+    def reach(self) -> int:
+        """The steps from zero to the farther end."""
+        return max(self.levels[1] - self.zero_point, self.zero_point - self.levels[0])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bias:
+    """A bias, whose scale is the product of two others. The weights' scale widens until it fits."""
+
+    input: Tensor
+    weights: Tensor
+    output: Tensor
+    limit: float = 2.0**30
+    """Half of int32 is left for the sum of products."""
+    remainder: np.ndarray | None = None
+    """What float32 lost of a file's large integers."""
+    must_agree: bool = False
+    """The weights' one scale must give Vela and TFLM the same multiplier."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """A quantized constant that is in none of `ranges`, `weights` and `biases` spans its own values."""
+
+    graph: Graph
+    """The frozen graph, but for its scales and integers."""
+    taps: tuple[Tensor, ...]
+    """What `apply` returns: the outputs, or the logits before them."""
+    sources: Mapping[Tensor, Tensor]
+    """For each constant that is computed from the model: the front end's float constant."""
+    ranges: Mapping[Tensor, Range]
+    """For each quantized activation, and each constant that shares a scale with one."""
+    weights: Mapping[Tensor, Weights]
+    biases: Mapping[Tensor, Bias]
+    real_inputs: tuple[Tensor, ...]
+    """The inputs as `apply` takes them."""
+    formats: Formats
+    pinned_outputs: tuple[Tensor, ...] = ()
+    agreeing_matmuls: tuple[Node, ...] = ()
+    """Products of two matrices whose operands' scales must give Vela and TFLM the same multiplier."""
+
+    @functools.cached_property
+    def learned_ranges(self) -> list[Range]:
+        return [range_ for range_ in dict.fromkeys(self.ranges.values()) if range_.fixed is None]
+
+    def learns_scale(self, tensor: Tensor) -> bool:
+        """Eight bits hold every weight well enough, so only narrower ones learn where to clip."""
+        return self.weights[tensor].reach < 127 or self.formats.version == 1
+
+    @functools.cached_property
+    def ranges_by_name(self) -> list[Range]:
+        """The learned ranges, in the order that they have in every vector."""
+        return sorted(self.learned_ranges, key=lambda range_: range_.name)
+
+    @functools.cached_property
+    def range_names(self) -> list[str]:
+        """The keys that calibration gives to `params["ranges"]`."""
+        return [range_.name for range_ in self.learned_ranges] + [tensor.name for tensor in self.weights]

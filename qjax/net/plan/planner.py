@@ -1,0 +1,289 @@
+"""Gives a float graph its integer types, with a conversion wherever two formats meet."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...errors import QjaxError
+from ...graph import Graph, Node, Tensor
+from ...ops.registry import OPERATORS
+from ...ops.signatures import QUANTIZED_TYPES
+from ...targets import Target, fit
+from ...targets.legalize.cpu import fit_board
+from ..formats import Formats, weights_of
+from .boundary import Pin
+from .plan import Bias, Plan, Weights, made_from
+from .sharing import Groups, ScaleRules, with_headroom
+from .types import FLOAT32, INT8, Types, casts_to_float, is_real
+
+
+def plan_float_graph(
+    original: Graph,
+    formats: Formats,
+    target: Target,
+    pinned_inputs: Mapping[int, Pin],
+    pinned_outputs: Mapping[int, Pin],
+    feedback: Sequence[tuple[int, int]],
+    rewrite: bool,
+) -> Plan:
+    legalize = fit_board if formats.version >= 2 else fit
+    graph, rewrites = legalize(original, target, formats.dtype_of) if rewrite else (original, [])
+    planner = _Planner(original, graph, formats, target, rewrite)
+    inputs = [planner.add_input(tensor, pinned_inputs.get(i)) for i, tensor in enumerate(graph.inputs)]
+    for node in graph.nodes:
+        planner.add_node(node)
+    outputs = [planner.output(tensor, pinned_outputs.get(i)) for i, tensor in enumerate(graph.outputs)]
+    for i, o in feedback:
+        outputs[o] = planner.fed_back(outputs[o], inputs[i])
+    typed = graph.replace(
+        inputs=inputs,
+        outputs=outputs,
+        nodes=planner.nodes,
+        target=target,
+        rewrites=(*rewrites, *planner.types.rewrites),
+    )
+    ranges = planner.groups.ranges(typed, {node: planner.rules.floors(node) for node in typed.nodes})
+    masks = [tensor for tensor, source in planner.sources.items() if np.isneginf(source.data).any()]
+    ranges = with_headroom(typed, ranges, masks)
+    pinned = tuple(outputs[position] for position in pinned_outputs)
+    return Plan(
+        typed,
+        typed.outputs,
+        planner.sources,
+        ranges,
+        planner.weights,
+        planner.biases,
+        graph.inputs,
+        formats,
+        pinned,
+        tuple(planner.agreeing_matmuls),
+    )
+
+
+class _Planner:
+    def __init__(
+        self, original: Graph, graph: Graph, formats: Formats, target: Target, rewrite: bool
+    ) -> None:
+        self.graph, self.formats, self.rules = graph, formats, ScaleRules(target)
+        self.types = Types(graph, formats, self.rules, avoids_differences=rewrite)
+        self.from_model = {tensor.name for tensor in original.tensors}
+        self.nodes: list[Node] = []
+        self.groups = Groups()
+        self.sources: dict[Tensor, Tensor] = {}
+        self.weights: dict[Tensor, Weights] = {}
+        self.biases: dict[Tensor, Bias] = {}
+        self.agreeing_matmuls: list[Node] = []
+        self.typed: dict[Tensor, Tensor] = {}
+        self.made: dict[tuple[Any, ...], Tensor] = {}
+        """Conversions and constants, so that each exists once."""
+        self.exclusive: set[Tensor] = set()
+        """Typed activations that only one node reads."""
+        self.names: set[str] = set()
+        self.model_names = {tensor.name for tensor in graph.tensors}
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: np.dtype, **fields: Any) -> Tensor:
+        """A tensor with a name of its own and, if it is quantized, a placeholder scale."""
+        unique, count = name, 1
+        while unique in self.names or (unique != name and unique in self.model_names):
+            count += 1
+            unique = f"{name}_{count}"
+        self.names.add(unique)
+        return Tensor(unique, shape, dtype, None if dtype == FLOAT32 else 1.0, **fields)
+
+    def activation(
+        self, name: str, shape: tuple[int, ...], dtype: np.dtype, fixed: tuple[float, int] | None = None
+    ) -> Tensor:
+        tensor = self.tensor(name, shape, dtype)
+        if dtype != FLOAT32:
+            self.groups.add(tensor, fixed)
+        return tensor
+
+    def define(self, tensor: Tensor, dtype: np.dtype, fixed: tuple[float, int] | None) -> Tensor:
+        """The typed counterpart of one of the model's activations."""
+        typed = self.activation(tensor.name, tensor.shape, dtype, fixed) if is_real(tensor) else tensor
+        self.typed[tensor] = typed
+        boundary = tensor in self.graph.inputs or tensor in self.graph.outputs
+        if len(self.graph.consumers[tensor]) <= 1 and not boundary:
+            self.exclusive.add(typed)
+        return typed
+
+    def add_input(self, tensor: Tensor, pin: Pin | None) -> Tensor:
+        if tensor.dtype.name in QUANTIZED_TYPES and all(map(casts_to_float, self.graph.consumers[tensor])):
+            # Integers that the model casts to float, such as an image's bytes, are quantized as they stand.
+            self.typed[tensor] = self.activation(tensor.name, tensor.shape, tensor.dtype, (1.0, 0))
+            return self.typed[tensor]
+        dtype = self.types.of_input(tensor) if pin is None or pin.dtype is None else pin.dtype
+        self.types.wanted[tensor] = dtype
+        return self.define(tensor, dtype, pin.checked(tensor, dtype) if pin else None)
+
+    def convert(self, tensor: Tensor, dtype: np.dtype, source: str | None) -> Tensor:
+        """A copy of a typed activation, with a range of its own."""
+        if {tensor.dtype.name, dtype.name} == {"uint8", "int16"}:
+            tensor = self.as_type(tensor, INT8, source)  # No runtime converts between these two.
+        copy = self.activation(f"{tensor.name}/to_{dtype}", tensor.shape, dtype)
+        self.nodes.append(
+            Node("DEQUANTIZE" if dtype == FLOAT32 else "QUANTIZE", (tensor,), (copy,), source=source)
+        )
+        return copy
+
+    def as_type(self, tensor: Tensor, dtype: np.dtype, source: str | None) -> Tensor:
+        if tensor.dtype != dtype and (tensor, dtype) not in self.made:
+            self.made[tensor, dtype] = self.convert(tensor, dtype, source)
+        return self.made.get((tensor, dtype), tensor)
+
+    def constant(self, source: Tensor, dtype: np.dtype, **fields: Any) -> Tensor:
+        tensor = self.tensor(source.name, source.shape, dtype, data=np.zeros(source.shape, dtype), **fields)
+        self.sources[tensor] = source
+        return tensor
+
+    def operand(self, node: Node, tensor: Tensor | None, dtype: np.dtype) -> Tensor | None:
+        if tensor is None or not is_real(tensor):
+            return tensor
+        if tensor.data is None:
+            return self.as_type(self.typed[tensor], dtype, node.source)
+        if self.rules.keeps_scale(node) and dtype != FLOAT32:
+            constant = self.constant(tensor, dtype)
+            self.groups.add(constant)
+            return constant
+        if node.op == "PRELU" and dtype == np.int16:
+            dtype = INT8  # Its slopes are weights.
+        if (tensor, dtype) not in self.made:
+            self.made[tensor, dtype] = self.constant(tensor, dtype)
+        return self.made[tensor, dtype]
+
+    def add_node(self, node: Node) -> None:
+        if not any(map(is_real, (*node.inputs, *node.outputs))):
+            self.typed.update((tensor, tensor) for tensor in node.outputs)
+            self.nodes.append(node)
+            return
+        if casts_to_float(node) and self.typed.get(node.inputs[0]) in self.groups.of:
+            self.typed[node.output] = self.typed[node.inputs[0]]
+            return
+        dtype = self.types.of_node(node)
+        quantized = dtype != FLOAT32
+        outputs = [self.define(tensor, dtype, self.rules.fixed_scale(node, dtype)) for tensor in node.outputs]
+        if quantized and weights_of(node):
+            inputs = self.weighted_operands(node, dtype, outputs[0])
+        else:
+            inputs = [self.operand(node, tensor, dtype) for tensor in node.inputs]
+        if quantized and self.rules.keeps_scale(node):
+            inputs = self.sharing_a_scale(node, inputs, outputs)
+        self.nodes.append(dataclasses.replace(node, inputs=tuple(inputs), outputs=tuple(outputs)))
+        if quantized and self.rules.by_vela:
+            self.note_agreement(self.nodes[-1])
+
+    def note_agreement(self, node: Node) -> None:
+        """Vela works out these multipliers in float32. Version 1 chose scales to suit that for MUL only."""
+        recent = self.formats.version >= 2
+        if node.op == "MUL" or (recent and node.op == "PRELU"):
+            self.groups.of[node.output].product_of = node.inputs
+        elif recent and node.op == "BATCH_MATMUL" and node.output.dtype == INT8:
+            self.agreeing_matmuls.append(node)
+
+    def weighted_operands(self, node: Node, dtype: np.dtype, output: Tensor) -> list[Any]:
+        operator = OPERATORS[node.op]
+        assert operator.weights is not None and operator.bias is not None
+        (position, axis), bias_position = operator.weights, operator.bias
+        given: list[Any] = [*node.inputs, *[None] * (bias_position + 1 - len(node.inputs))]
+        inputs: list[Any] = [
+            None if i in (position, bias_position) else self.operand(node, t, dtype)
+            for i, t in enumerate(given)
+        ]
+        weights = inputs[position] = self.weights_for(node, given[position], axis, dtype)
+        # LiteRT's convolutions need a bias.
+        bias = given[bias_position] or Tensor.constant(
+            f"{node.name}/bias", np.zeros(weights.shape[axis], FLOAT32)
+        )
+        if bias.data is None:
+            raise QjaxError(
+                f"{node.place}: the bias is computed from the input; add it after the layer instead"
+            )
+        inputs[bias_position] = self.constant(bias, np.dtype(np.int64 if dtype == np.int16 else np.int32))
+        one_scale = self.weights[weights].axis is None
+        must_agree = self.rules.by_vela and one_scale and (dtype == np.uint8 or node.op == "FULLY_CONNECTED")
+        self.biases[inputs[bias_position]] = Bias(
+            inputs[operator.data], weights, output, must_agree=must_agree
+        )
+        return inputs
+
+    def weights_for(self, node: Node, source: Tensor, axis: int, dtype: np.dtype) -> Tensor:
+        # Weights that a rewrite invented, to interpolate or average, have to stay as they are.
+        trained = bool(made_from(source) & self.from_model)
+        top = self.formats.highest_level(node) if trained else 127
+        legacy = dtype == np.uint8
+        per_channel = not (
+            legacy or source.shape[axis] == 1 or node.op in self.rules.target.scales.per_tensor_weights
+        )
+        key = (source, top, legacy, axis if per_channel else None)
+        if key not in self.made:
+            zero = 128 if legacy else 0
+            self.made[key] = self.constant(source, dtype if legacy else INT8, axis=axis if per_channel else 0)
+            self.weights[self.made[key]] = Weights((zero - top, zero + top), key[3], zero, trained=trained)
+        return self.made[key]
+
+    def can_adopt_a_scale(self, tensor: Tensor) -> bool:
+        """Nothing else reads it, so nothing loses precision if its range changes."""
+        group = self.groups.of[tensor]
+        return group.is_free and all(m in self.exclusive or m.data is not None for m in group.members)
+
+    def sharing_a_scale(self, node: Node, inputs: list[Any], outputs: list[Tensor]) -> list[Any]:
+        """Puts operands and results on one scale. An operand that must keep its own is requantized."""
+        scaled = [tensor for tensor in inputs if tensor in self.groups.of]
+        computed = list(dict.fromkeys(tensor for tensor in scaled if tensor.data is None))
+        groups = {self.groups.of[tensor] for tensor in computed}
+        constants = [self.sources[tensor].data for tensor in scaled if tensor.data is not None]
+        mixed = len(groups) > 1 or not all(_holds(self.groups.of[t].fixed, t, constants) for t in computed)
+        copies = {
+            tensor: self.convert(tensor, tensor.dtype, node.source)
+            for tensor in computed
+            if mixed and not self.can_adopt_a_scale(tensor)
+        }
+        self.exclusive.update(copies.values())
+        inputs = [copies.get(tensor, tensor) for tensor in inputs]
+        self.groups.join(tensor for tensor in (*inputs, *outputs) if tensor in self.groups.of)
+        return inputs
+
+    def output(self, tensor: Tensor, pin: Pin | None) -> Tensor:
+        if tensor.data is not None:
+            raise QjaxError(
+                f"the output {tensor.name} does not depend on the input; leave it out of the model"
+            )
+        typed = self.typed[tensor]
+        dtype = self.types.wanted.get(tensor, typed.dtype) if is_real(tensor) else typed.dtype
+        if pin is None:
+            return self.as_type(typed, dtype, None)
+        dtype = dtype if pin.dtype is None else pin.dtype
+        fixed = pin.checked(tensor, dtype)
+        if dtype == typed.dtype and self.groups.of[typed].fixed == fixed:
+            return typed
+        if not self.graph.consumers[tensor] and tensor not in self.graph.inputs:
+            self.exclusive.add(typed)
+        if dtype != typed.dtype or not self.can_adopt_a_scale(typed):
+            typed = self.convert(typed, dtype, None)
+        self.groups.of[typed].fixed = fixed
+        return typed
+
+    def fed_back(self, result: Tensor, state: Tensor) -> Tensor:
+        """`result`, in the format of the input `state`."""
+        if state.dtype != result.dtype:
+            result = self.convert(result, state.dtype, None)
+        if state.dtype == FLOAT32 or self.groups.of[result] is self.groups.of[state]:
+            return result
+        # A first state can lie outside a fixed range, so a result with one is rescaled to the state's.
+        if not self.groups.of[result].is_free:
+            result = self.convert(result, state.dtype, None)
+        self.groups.join([state, result])
+        return result
+
+
+def _holds(fixed: tuple[float, int] | None, tensor: Tensor, constants: Sequence[Any]) -> bool:
+    """Whether a range can take in the finite values of some constants."""
+    if fixed is None:
+        return True
+    scale, zero_point = fixed
+    low, high = (scale * (end - zero_point) for end in tensor.spec.limits)
+    return all(
+        np.all(np.isinf(values) | (values >= low - scale) & (values <= high + scale)) for values in constants
+    )

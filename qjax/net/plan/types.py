@@ -1,0 +1,94 @@
+"""Which type each operator runs in."""
+
+import dataclasses
+import re
+
+import numpy as np
+
+from ...errors import QjaxError
+from ...graph import Graph, Node, Tensor
+from ...ops.registry import OPERATORS
+from ...ops.signatures import SIGNATURES
+from ...targets import Rewrite
+from ...targets.legalize.cpu import needs_int16
+from ..formats import Formats
+from .sharing import ScaleRules
+
+FLOAT32, INT8, INT16 = np.dtype(np.float32), np.dtype(np.int8), np.dtype(np.int16)
+
+DIFFERS_UNDER_VELA = {("SUM", "uint8"), ("TRANSPOSE", "uint8"), ("RSQRT", "int16"), ("SOFTMAX", "int16")}
+"""Vela places these on the NPU, where they give other integers than in the runtimes."""
+
+
+def is_real(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.dtype.kind == "f"
+
+
+def casts_to_float(node: Node) -> bool:
+    return node.op == "CAST" and is_real(node.output)
+
+
+@dataclasses.dataclass
+class Types:
+    """Follows the nodes of a float graph in order."""
+
+    graph: Graph
+    formats: Formats
+    rules: ScaleRules
+    avoids_differences: bool
+    wanted: dict[Tensor, np.dtype] = dataclasses.field(default_factory=dict)
+    """The type that the user asked of each activation, which its operator may not have."""
+    rewrites: list[Rewrite] = dataclasses.field(default_factory=list)
+
+    def of_input(self, tensor: Tensor) -> np.dtype:
+        """That of the first layer that computes from it."""
+        readers = self.graph.consumers[tensor]
+        while readers and self._follows(readers[0]):
+            readers = self.graph.consumers[readers[0].output]
+        return self.formats.dtype_of(readers[0]) if readers else np.dtype(self.formats.activations.default)
+
+    def of_node(self, node: Node) -> np.dtype:
+        computed = [self.wanted.get(t) for t in node.inputs if is_real(t) and t.data is None]
+        wanted = self.formats.dtype_of(node)
+        # TFLM has no uint8 operators, so a camera's bytes are converted at once.
+        if self._follows(node) and len(computed) == 1 and computed[0] is not None and computed[0] != np.uint8:
+            wanted = computed[0]
+        self.wanted.update(dict.fromkeys(node.outputs, wanted))
+        if node.op == "CAST" or wanted == FLOAT32:
+            return FLOAT32
+        if wanted == INT8 and (reason := self._wrong_in_int8(node)):
+            self.rewrites.append(
+                Rewrite(node.op, "type", f"{reason}; it runs in int16", node.source, node.name)
+            )
+            return INT16
+        avoided = self.avoids_differences and self.rules.by_vela and not self.formats.singles_out(node)
+        if self._has_form(node, wanted) and not (avoided and (node.op, wanted.name) in DIFFERS_UNDER_VELA):
+            return wanted
+        if not self._has_form(node, INT8):
+            raise QjaxError(
+                f"{node.place}: no runtime has an integer form of this operator; replace the layer, or keep "
+                f"it in float on the CPU with activations={{{node.name!r}: 'float32'}}"
+            )
+        message = f"it has no exact {wanted} form, so it runs in int8"
+        self.rewrites.append(Rewrite(node.op, "type", message, node.source, node.name))
+        return INT8
+
+    def _wrong_in_int8(self, node: Node) -> str | None:
+        """Why the board's CPU computes a node correctly only in int16, if so."""
+        may_widen = (
+            self.avoids_differences and self.formats.version >= 2 and not self.formats.singles_out(node)
+        )
+        return (
+            needs_int16(node, self.graph, self.rules.target)
+            if may_widen and self._has_form(node, INT16)
+            else None
+        )
+
+    def _follows(self, node: Node) -> bool:
+        """An operator that only moves values follows its input, unless a pattern names it."""
+        return self.rules.keeps_scale(node) and not self.formats.singles_out(node)
+
+    def _has_form(self, node: Node, dtype: np.dtype) -> bool:
+        if node.op not in SIGNATURES:
+            return node.op in OPERATORS and self.rules.keeps_scale(node)
+        return any(re.split("[,>]", signature)[0] == dtype.name for signature in SIGNATURES[node.op])

@@ -1,0 +1,151 @@
+"""Where quantization adds noise, layer by layer."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from qjax.core.operator import as_tuple
+from qjax.graph import Graph, Tensor
+from qjax.graph.execute import over_batch
+from qjax.net import Net, forward
+from qjax.net.prepare.operands import corrected
+from qjax.training import samples
+
+BINS, MARGIN = 48, 0.25
+"""A histogram reaches this share of the range beyond each end; its outer bins take the rest."""
+
+
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal else -math.inf
+
+
+def _energy(x: np.ndarray) -> float:
+    return float(np.square(x, dtype=np.float64).sum())
+
+
+@dataclasses.dataclass
+class Noise:
+    """Running sums for one layer's first result."""
+
+    low: float
+    high: float
+    """The ends of its range."""
+    weights: float = math.inf
+    """The signal-to-noise ratio of its rounded weights, in dB."""
+    counts: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(BINS, np.int64))
+    sums: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(6))
+
+    @property
+    def edges(self) -> np.ndarray:
+        margin = MARGIN * (self.high - self.low)
+        return np.linspace(self.low - margin, self.high + margin, BINS + 1)
+
+    def add(self, step: float, exact: np.ndarray, local: np.ndarray, model: np.ndarray) -> None:
+        """`local` is the float layer on the quantized inputs, and `model` the float model's value."""
+        finite = np.isfinite(local) & np.isfinite(model)  # Masks saturate on purpose.
+        exact, local, model = exact[finite], local[finite], model[finite]
+        outside = (local < self.low - step / 2) | (local > self.high + step / 2)
+        error, edges = exact - local, self.edges
+        self.sums += [
+            _energy(local),
+            _energy(error),
+            _energy(model),
+            _energy(exact - model),
+            outside.sum(),
+            _energy(error[outside]),
+        ]
+        self.counts += np.histogram(
+            np.clip(local, edges[0], edges[-1]).astype(np.float64), BINS, (edges[0], edges[-1])
+        )[0]
+
+    @property
+    def alone(self) -> float:
+        return decibels(*self.sums[:2])
+
+    @property
+    def accumulated(self) -> float:
+        return decibels(*self.sums[2:4])
+
+    @property
+    def clipped(self) -> float:
+        return self.sums[4] / max(self.counts.sum(), 1)
+
+    @property
+    def mostly_clipping(self) -> bool:
+        return bool(self.sums[5] > self.sums[1] / 2)
+
+
+def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tuple[dict[int, Noise], int]:
+    """The noise of each node with a quantized result, by position, and the count of samples.
+
+    `graph` is `net.freeze(params)`.
+    """
+    net, params = net.for_params(params), net.checked(params)
+    plan, first = net._plan, 0
+    if net._source.state:
+        # The nodes that read the state come before the plan's.
+        first = [node.name for node in graph.nodes].index(plan.graph.nodes[0].name)
+        graph = net._frozen(params)
+    nodes = enumerate(plan.graph.nodes, first)
+    frozen = dict(zip(plan.graph.tensors, graph.tensors, strict=True))
+
+    @jax.jit
+    def float_constants(params: Any) -> list[Any]:
+        # Equalisation rescales the layers between, so the float model needs it too. It needs no other correction.
+        kept = ("gain", "input_gain", "unit")
+        gains = {name: {k: entry[k] for k in kept if k in entry} for name, entry in params["ranges"].items()}
+        values = corrected(plan, gains, net._constants(params))
+        return [values[tensor] for tensor in plan.sources]
+
+    constants = dict(zip(plan.sources, float_constants(params), strict=True))
+    computed = [tensor for node in plan.graph.nodes for tensor in node.outputs]
+    watched = {index: node for index, node in nodes if node.output.scale is not None}
+    every_tensor = graph.replace(outputs=[frozen[tensor] for tensor in computed], signatures=())
+    activations = [*plan.graph.inputs, *computed]
+
+    @jax.jit
+    def in_float(values: Sequence[Any], inputs: Sequence[Any], exact: Sequence[Any]) -> Any:
+        given = dict(zip(constants, values, strict=True))
+
+        def locally(*sample: Any) -> list[Any]:
+            known = forward.float_constants(plan, given) | dict(
+                zip(activations, (x[0] for x in sample), strict=True)
+            )
+            return [forward.float_node(node, known)[node.output] for node in watched.values()]
+
+        stacked = [Tensor(t.name, (1, *t.shape), t.dtype) for t in activations]
+        results = [node.output for node in watched.values()]
+        return over_batch(locally, stacked, exact), forward.run_float(plan, given, inputs, results)
+
+    noise = {}
+    for index, node in watched.items():
+        result = frozen[node.output]
+        noise[index] = Noise(*result.dequantize(np.array(result.spec.limits, result.dtype)).tolist())
+        for tensor in filter(plan.weights.__contains__, node.inputs):
+            real = np.asarray(constants[tensor])
+            noise[index].weights = decibels(
+                _energy(real), _energy(real - frozen[tensor].dequantize(frozen[tensor].data))
+            )
+    total = 0
+    for inputs, count in samples.chunks(net, samples.checked_batches(net, batches, params["model"])):
+        size = samples.size_of(net, inputs)
+        integers = [tensor.quantize(x) for tensor, x in zip(graph.inputs, inputs, strict=True)]
+        values = zip(activations, (*integers, *as_tuple(every_tensor(*integers))), strict=True)
+        exact = {tensor: _per_sample(frozen[tensor].dequantize(x), tensor, size) for tensor, x in values}
+        local, model = in_float(list(constants.values()), inputs, list(exact.values()))
+        for (index, node), *pair in zip(watched.items(), local, model, strict=True):
+            views = (_per_sample(x, node.output, size)[:count] for x in (exact[node.output], *pair))
+            noise[index].add(frozen[node.output].scale, *views)
+        total += count
+    return noise, total
+
+
+def _per_sample(values: Any, tensor: Tensor, size: int) -> np.ndarray:
+    """With an axis of samples before the tensor's own shape."""
+    return np.broadcast_to(np.asarray(values).reshape(-1, *tensor.shape), (size, *tensor.shape))

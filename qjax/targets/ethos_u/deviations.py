@@ -1,0 +1,277 @@
+"""Warnings about arithmetic that the emulator assumes, or that the command stream does otherwise than TFLM.
+
+They follow how Vela 5.2 lowers each operator. `docs/emulator.md` has the causes.
+"""
+
+import math
+
+import numpy as np
+
+from ...graph import Node, Tensor
+from ...ops.layout import nearest_sources
+from ..definition import rule
+from ..report import Finding
+from ..rules import operands as on
+from .rounding_differences import (
+    RARELY,
+    is_scaled,
+    multiplier,
+    negative_slope,
+    sum_rounding,
+    table,
+    uint8_concatenation,
+    weight_scale,
+)
+
+
+@rule(
+    "assumed.built-in",
+    {"LOGISTIC", "TANH", on.LSTM},
+    "int16 tanh and sigmoid, and so LSTM, use functions that are built into the silicon.",
+    "confirm the results on a board, or use int8 activations",
+)
+def built_in(node: Node) -> str | None:
+    if node.op != on.LSTM and node.inputs[0].dtype != np.int16:
+        return None
+    return "it uses the NPU's built-in tanh or sigmoid, which the emulator assumes to equal TFLM's"
+
+
+@rule(
+    "assumed.division",
+    "AVERAGE_POOL_2D RESIZE_BILINEAR",
+    "A padded average pool, and so most bilinear resizing, leaves its division to the silicon.",
+    "confirm the results on a board, or use VALID padding or half-pixel centres",
+)
+def division(node: Node) -> str | None:
+    if node.op == "RESIZE_BILINEAR":
+        before, after = node.inputs[0].shape[1:3], node.output.shape[1:3]
+        exempt = node.attrs.get("half_pixel_centers") or node.attrs.get("align_corners")
+        padded = not exempt and before not in ((1, 1), after)
+    else:
+        padded = on.is_padded(node)
+    return (
+        "the NPU divides a padded average itself; the emulator assumes that it rounds as TFLM does" * padded
+    )
+
+
+@rule(
+    "differs.int16",
+    "SOFTMAX RSQRT PRELU",
+    "Vela approximates int16 softmax, inverse square root and PReLU in ways of its own.",
+    "give this layer int8 activations, or take a final softmax in the application",
+)
+def int16(node: Node) -> str | None:
+    causes = {
+        "SOFTMAX": f"Vela fills its two tables in float64 and TFLM in float32, so {RARELY}",
+        "RSQRT": "Vela interpolates a table of 512 points, which is thousands of steps off for small inputs",
+        "PRELU": "Vela multiplies it by int8 slopes as if they were int16, so its results can be far off",
+    }
+    return causes[node.op] * (node.inputs[0].dtype == np.int16)
+
+
+@rule(
+    "differs.sum-axes", "SUM", "Vela sums over only the first axis of several.", "sum over one axis at a time"
+)
+def sum_axes(node: Node) -> str | None:
+    shape = node.inputs[0].shape
+    first, *others = (axis % len(shape) for axis in on.integers(node.inputs[1]) or [0])
+    dropped = sorted({axis for axis in others if axis != first and shape[axis] > 1})
+    return f"Vela sums over axis {first} and not over {dropped}, so the results are wrong" * bool(dropped)
+
+
+@rule(
+    "differs.dropped-axis",
+    "REDUCE_MAX REDUCE_MIN SUM",
+    "Vela mistakes the result's shape where a reduction drops an axis that follows one of some size.",
+    "keep the reduced axes, and reshape afterwards",
+)
+def dropped_axis(node: Node) -> str | None:
+    x, shape = node.inputs[0], node.output.shape
+    axes = [axis % len(x.shape) for axis in on.integers(node.inputs[1])]
+    if len(shape) == len(x.shape):
+        return None
+    if axes[0 if node.op == "SUM" else -1] == len(x.shape) - 1:
+        reshaped_first = node.op == "SUM" and (len(x.shape) > 3 or x.zero_point)
+        wrong = not reshaped_first and math.prod(shape[-1:]) > 1
+    else:
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        wrong = node.op != "SUM" and (1,) * (len(kept) - len(shape)) + shape != kept
+    return (
+        f"Vela lays {on.by(shape)} over the wrong axes of {on.by(x.shape)}, so the results are wrong" * wrong
+    )
+
+
+@rule(
+    "differs.mirror-axis",
+    "MIRROR_PAD",
+    "Vela mirrors only the height and the width.",
+    "transpose or reshape so that the padded axis is the height or the width",
+)
+def mirror_axis(node: Node) -> str | None:
+    amounts = np.reshape(on.integers(node.inputs[1]), (-1, 2))
+    ignored = [axis for axis, pair in enumerate(amounts) if pair.any() and len(amounts) - axis not in (2, 3)]
+    return f"Vela does not pad axes {ignored}, so the results are wrong" * bool(ignored)
+
+
+@rule(
+    "differs.transpose",
+    "TRANSPOSE",
+    "Vela transposes uint8 as int8, and clamps the result at 0.",
+    "quantize to int8 before the transpose, and back after it",
+)
+def transpose(node: Node) -> str | None:
+    x = node.inputs[0]
+    moved = [axis % len(x.shape) for axis in on.integers(node.inputs[1]) if x.shape[axis] > 1]
+    wrong = x.dtype == np.uint8 and moved != sorted(moved)
+    return "Vela's stream turns every uint8 value from 128 up into 0, so the results are wrong" * wrong
+
+
+@rule(
+    "differs.depth-multiplier",
+    "DEPTHWISE_CONV_2D",
+    "Vela applies a depth multiplier by transposing, and then clamps a uint8 result as if it were int8.",
+    "use int8 activations, or repeat the channels and use a depth multiplier of 1",
+)
+def depth_multiplier(node: Node) -> str | None:
+    x = node.inputs[0]
+    wrong = (
+        x.dtype == np.uint8 and 1 < x.shape[-1] < node.output.shape[-1] and node.attrs["activation"] != "NONE"
+    )
+    return "Vela's stream clamps its uint8 results as int8, so those from 128 up are wrong" * wrong
+
+
+@rule(
+    "differs.bias",
+    "FULLY_CONNECTED",
+    "Vela leaves out the bias of a dense layer whose weights are computed.",
+    "add the bias in an operator of its own",
+)
+def lost_bias(node: Node) -> str | None:
+    bias = on.bias(node)
+    lost = on.weights(node).data is None and bias is not None and (bias.data is None or bias.data.any())
+    return "its weights are computed, and Vela then leaves out the bias" * bool(lost)
+
+
+@rule(
+    "differs.bias-range",
+    on.WEIGHTED,
+    "The NPU's bias has 40 bits with its sign, and Vela accepts one more.",
+    "widen the weights' scale",
+    needs_scales=lambda node: getattr(on.bias(node), "dtype", None) == np.int64,
+)
+def wide_bias(node: Node) -> str | None:
+    bias = on.bias(node)
+    wraps = bias is not None and bias.data is not None and np.any(bias.data.astype(np.int64) + 2**39 >> 40)
+    return "a bias is beyond 2^39, and wraps around on the NPU" * bool(wraps)
+
+
+@rule(
+    "differs.matmul-rank",
+    "BATCH_MATMUL",
+    "Vela multiplies only the matrices along the last two batch axes.",
+    "merge the batch axes with a reshape",
+)
+def matmul_rank(node: Node) -> str | None:
+    shape = node.output.shape
+    return f"Vela computes only the first {on.by(shape[-4:])} of {on.by(shape)}" * (math.prod(shape[:-4]) > 1)
+
+
+def is_misread(tensor: Tensor) -> bool:
+    """Vela takes an open first axis to have size 1, whatever size is stored."""
+    return (tensor.shape_signature or ())[:1] == (-1,) and tensor.shape[:1] != (1,)
+
+
+@rule(
+    "differs.open-axis",
+    None,
+    "Vela takes an open first axis to have size 1, whatever size the file stores.",
+    "compile it with `qjax.export.compile`, which closes the axis first",
+)
+def open_axis(node: Node) -> str | None:
+    for tensor in filter(is_misread, on.tensors(node)):
+        return f"Vela's own command line would compile {tensor.name} with 1 row, and it has {tensor.shape[0]}"
+    return None
+
+
+# The runtimes copy integers through these as they are. Vela converts what is listed.
+_CONVERTED = {
+    "AVERAGE_POOL_2D": ("scale",),
+    **dict.fromkeys(
+        ["CONCATENATION", "PACK", "STRIDED_SLICE", "MIRROR_PAD", "RELU6"], ("scale", "zero_point")
+    ),
+    **dict.fromkeys(["MAX_POOL_2D", "SLICE", "SPLIT", "SPLIT_V", "UNPACK", "TILE"], ("zero_point",)),
+    **dict.fromkeys(["PAD", "PADV2", "TRANSPOSE"], ("zero_point",)),
+}
+
+
+@rule(
+    "differs.format",
+    _CONVERTED.keys(),
+    "Where an operator that only moves or clamps values changes their format, Vela converts them and TFLM does not.",
+    "give the result its input's scale and zero point",
+)
+def changed_format(node: Node) -> str | None:
+    if not is_scaled(node) or (node.op == "RELU6" and node.output.dtype == np.uint8):
+        return None
+    for x in on.feature_inputs(node):
+        for result in node.outputs:
+            if all(getattr(x, part) == getattr(result, part) for part in _CONVERTED[node.op]):
+                continue
+            if node.op != "CONCATENATION" or x.dtype != np.uint8:
+                return f"Vela converts from {on.format_of(x)} to {on.format_of(result)}, and TFLM does not"
+            if found := uint8_concatenation(node, x):
+                return found
+    return None
+
+
+@rule(
+    "differs.nearest",
+    "RESIZE_NEAREST_NEIGHBOR",
+    "Unless corners are aligned, Vela resizes with half-pixel centres, whatever the operator says.",
+    "compile it with `qjax.export.compile`, which gives Vela slices instead",
+)
+def ignored_centres(node: Node) -> str | None:
+    if node.attrs["align_corners"]:
+        return None
+    for old, new in zip(node.inputs[0].shape[1:3], node.output.shape[1:3], strict=True):
+        centred = (2 * np.arange(new) + 1) * old // (2 * new)
+        if not np.array_equal(centred, nearest_sources(old, new, False, node.attrs["half_pixel_centers"])):
+            return f"from {old} to {new}, Vela copies other rows or columns than TFLM"
+    return None
+
+
+def is_rounding(finding: Finding) -> bool:
+    """Whether a warning of this module is about one step at most."""
+    kind = finding.rule.removeprefix("differs.")
+    if kind in ("multiplier", "weight-scale", "table", "negative-slope", "sum-rounding"):
+        return True
+    return (kind, finding.op) in (("int16", "SOFTMAX"), ("format", "CONCATENATION"))
+
+
+DEVIATIONS = (
+    built_in,
+    division,
+    multiplier,
+    weight_scale,
+    table,
+    negative_slope,
+    int16,
+    sum_axes,
+    sum_rounding,
+    dropped_axis,
+    mirror_axis,
+    transpose,
+    depth_multiplier,
+    lost_bias,
+    wide_bias,
+    matmul_rank,
+    open_axis,
+    changed_format,
+)
+"""For the operators that an Ethos-U55 or U65 runs."""
+
+U85_DEVIATIONS = (
+    *(entry for entry in DEVIATIONS if entry not in (built_in, division, wide_bias)),
+    ignored_centres,
+)
+"""Vela lowers most operators alike for an Ethos-U85, so the same forms are kept from it."""

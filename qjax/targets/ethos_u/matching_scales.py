@@ -1,0 +1,61 @@
+"""Scales for which Vela and TFLM arrive at the same multiplier.
+
+Vela combines some scales in float32, and TFLM in float64. About one float32 scale in two hundred gives the same
+Q31 multiplier both ways, so there is nearly always one just above the scale that is wanted.
+
+Like those of `fixedpoint.scales`, these functions take NumPy values, or JAX values with 64-bit types on, and
+give the same bits for both. They have no gradient.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ...fixedpoint.scales import divide, double, namespace, quantize_multiplier, single
+from ...typing import Array
+
+# Steps to the next float32, uneven so that no ratio of scales keeps time with them. The first 4,096 stay within
+# 0.2%. The rest reach a factor of two, for the one product in ten that float32 rounds too far for those.
+_COUNT = np.arange(4096)
+_STEPS = np.concatenate([4 * _COUNT + _COUNT**2 // 3 % 4, 16384 + 2040 * _COUNT + _COUNT**2 % 251]).astype(
+    np.int32
+)
+
+
+def vela_product_ratio(first: Array, second: Array, output: Array) -> Array:
+    """`first * second / output`, as Vela works it out for MUL, RELU, LEAKY_RELU and PRELU."""
+    return single(divide(single(double(first) * double(second)), output))
+
+
+def vela_weighted_ratio(data: Array, weights: Array, output: Array) -> Array:
+    """`data * weights / output`, as Vela works it out for uint8, and for a dense layer with one weight scale."""
+    return divide(single(double(data) * double(weights)), output)
+
+
+def tflm_ratio(first: Array, second: Array, output: Array) -> Array:
+    return divide(double(first) * double(second), output)
+
+
+def agreeing_output_scale(first: Array, second: Array, output: Array) -> Array:
+    """The scale to use in place of `output` for a MUL. For a RELU, `second` is 1."""
+    return _first_agreeing(
+        output, lambda s: (vela_product_ratio(first, second, s), tflm_ratio(first, second, s))
+    )
+
+
+def agreeing_weight_scale(data: Array, weights: Array, output: Array) -> Array:
+    """The scale to use in place of `weights`, for an operator whose weights have one scale."""
+    return _first_agreeing(
+        weights, lambda s: (vela_weighted_ratio(data, s, output), tflm_ratio(data, s, output))
+    )
+
+
+def _first_agreeing(scale: Array, ratios: Callable[[Array], tuple[Array, Array]]) -> Array:
+    xp = namespace(scale)
+    candidates = (xp.asarray(scale, np.float32).reshape(1).view(np.int32) + _STEPS).view(np.float32)
+    (ours, our_shift), (theirs, their_shift) = map(quantize_multiplier, ratios(candidates))
+    agree = (ours == theirs) & (our_shift == their_shift)
+    # JAX lowers argmax after 64-bit types are off again, and then fails on its own int64 index.
+    xp = namespace(agree)
+    first = xp.where(agree, np.arange(len(_STEPS), dtype=np.int32), len(_STEPS)).min() % len(_STEPS)
+    return xp.asarray(candidates)[first].reshape(np.shape(scale))

@@ -1,0 +1,1 @@
+"""Replaces what a target cannot run with an equivalent that it can."""

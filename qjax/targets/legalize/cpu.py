@@ -1,0 +1,73 @@
+"""Gives the operators that run on a board's CPU forms that its kernels compute correctly."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from ...graph import Graph, Node, Tensor
+from ...ops.registry import OPERATORS
+from ..definition import Rule, Target
+from ..report import Rewrite
+from ..rules.applying import breaches, violations_of
+from ..runtimes.tflite import TFLM
+from .dilation import fold_dilations
+from .search import fit, typed
+
+INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
+
+
+def fit_board(
+    graph: Graph, target: Target, dtype_of: Callable[[Node], np.dtype]
+) -> tuple[Graph, list[Rewrite]]:
+    """Like `fit`, and what then stays on the CPU is rewritten to keep `target.cpu_rules`."""
+    graph, folded = fold_dilations(graph)
+    graph, fitted = fit(graph, target, dtype_of)
+    at_fault = {node for node in graph.nodes if _cpu_faults(node, graph, target, dtype_of)}
+    cpu = TFLM.replace(rules=(*_for_planned_scales(target), *TFLM.rules), scales=target.scales)
+    graph, mended = fit(graph, cpu, dtype_of, only=at_fault)
+    return graph, [*folded, *fitted, *mended]
+
+
+def needs_int16(node: Node, graph: Graph, target: Target) -> str | None:
+    """Why a float node that no rewrite has mended must run in int16, if the CPU gets it wrong only in int8."""
+    faults = _cpu_faults(node, graph, target, lambda _: INT8)
+    if not faults or _cpu_faults(node, graph, target, lambda _: INT16):
+        return None
+    return None if violations_of(typed(node, target, INT16), TFLM, scaled=False)[0] else faults[0]
+
+
+def _cpu_faults(node: Node, graph: Graph, target: Target, dtype_of: Callable[[Node], np.dtype]) -> list[str]:
+    real = node.op in OPERATORS and all(tensor.dtype.kind == "f" for tensor in node.outputs)
+    if not real or not any(rule.applies_to(node) for rule in target.cpu_rules):
+        return []
+    integer = typed(node, target, np.dtype(dtype_of(node)))
+    if target.npu:
+        pairs = zip(integer.inputs, node.inputs, strict=True)
+        producers = {new: graph.producers[old] for new, old in pairs if old in graph.producers}
+        if not violations_of(integer, target, scaled=False, producers=producers)[0]:
+            return []
+    return [finding.message for finding in breaches(_for_planned_scales(target), integer)[0]]
+
+
+def _for_planned_scales(target: Target) -> list[Rule]:
+    """The CPU's rules, for nodes whose placeholders have one scale where their weights will have many."""
+
+    def planned(node: Node) -> Node:
+        slot = OPERATORS[node.op].weights
+        if slot is None or node.op in target.scales.per_tensor_weights:
+            return node
+        position, axis = slot
+        weights: Tensor = node.inputs[position]
+        if weights.data is None or weights.dtype != INT8:
+            return node
+        inputs = list(node.inputs)
+        inputs[position] = dataclasses.replace(weights, scale=np.ones(weights.shape[axis]), axis=axis)
+        return dataclasses.replace(node, inputs=tuple(inputs))
+
+    def adapted(rule: Rule) -> Rule:
+        return dataclasses.replace(
+            rule, predicate=lambda node: rule.complaint(planned(node)), needs_producers=False
+        )
+
+    return [adapted(rule) for rule in target.cpu_rules]

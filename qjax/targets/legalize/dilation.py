@@ -1,0 +1,169 @@
+"""Dilation as TensorFlow writes it: a convolution between SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND.
+
+TFLM pads an int8 SPACE_TO_BATCH_ND with the integer 0, where LiteRT and the NPU pad with the zero point. So that
+operator must not pad.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ...graph import Graph, Node, Tensor
+from ..definition import rule
+from ..report import Rewrite
+from ..rules import operands as on
+
+
+@dataclasses.dataclass(frozen=True)
+class Dilated:
+    """The nodes of one dilated convolution."""
+
+    to_batch: Node
+    convolution: Node
+    to_space: Node
+    reshapes: tuple[Node, ...]
+    """Those round the convolution of a sequence, which add and remove an axis of size 1."""
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.to_batch, self.convolution, self.to_space, *self.reshapes]
+
+
+def _through_reshape(node: Node | None, neighbour: Callable[[Node], Node | None]) -> list[Node | None]:
+    """`node`, and the one beyond it if `node` only moves axes of size 1."""
+    if node is None or node.op not in on.RESHAPES:
+        return [node]
+    before, after = ([size for size in t.shape if size != 1] for t in (node.inputs[0], node.output))
+    return [node, neighbour(node) if before == after else None]
+
+
+def find_dilated(graph: Graph) -> Iterator[Dilated]:
+    def previous(node: Node) -> Node | None:
+        x = node.inputs[0]
+        return graph.producers.get(x) if len(graph.consumers[x]) == 1 else None
+
+    def following(node: Node) -> Node | None:
+        readers = graph.consumers[node.output]
+        return readers[0] if len(readers) == 1 else None
+
+    for node in graph.nodes:
+        if node.op in ("CONV_2D", "DEPTHWISE_CONV_2D"):
+            *before, first = _through_reshape(previous(node), previous)
+            *after, last = _through_reshape(following(node), following)
+            if first and last and (first.op, last.op) == ("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"):
+                yield Dilated(first, node, last, tuple(filter(None, before + after)))
+
+
+def fused_by_vela(graph: Graph) -> Iterator[tuple[list[Node], list[Node]]]:
+    """Vela makes one convolution of the group, unless it has a fused activation."""
+    for group in find_dilated(graph):
+        node = group.convolution
+        if node.attrs["activation"] == "NONE":
+            ends = group.to_batch.inputs[0], group.to_space.output
+            x, y = (dataclasses.replace(t, shape=on.as_4d(t.shape)) for t in ends)
+            attrs = {**node.attrs, "dilation": tuple(on.integers(group.to_batch.inputs[1]) * 2)[:2]}
+            yield group.nodes, [Node(node.op, (x, *node.inputs[1:]), (y,), attrs)]
+
+
+def _pads(node: Node) -> bool:
+    return node.op == "SPACE_TO_BATCH_ND" and node.inputs[2].data is not None and node.inputs[2].data.any()
+
+
+@rule(
+    "space-to-batch.padding",
+    "SPACE_TO_BATCH_ND",
+    "In int8, it does not pad, or its zero point is 0.",
+    "quantize the float model with qjax, which writes one dilated convolution; "
+    "or load this file with arithmetic='litert' and compile it for an NPU",
+)
+def padding_value(node: Node) -> str | None:
+    x = node.inputs[0]
+    if x.dtype == np.int8 and x.zero_point and _pads(node):
+        return (
+            f"TFLM pads it with 0, which is wrong, and LiteRT and the NPU with the zero point, {x.zero_point}: "
+            "it should be one dilated convolution"
+        )
+    return None
+
+
+def fold_dilations(graph: Graph) -> tuple[Graph, list[Rewrite]]:
+    """A float graph with one convolution for each group, and with a PAD for any other that pads."""
+    replacements: dict[Node, list[Node]] = {}
+    rewrites = []
+
+    def note(node: Node, message: str) -> None:
+        rewrites.append(Rewrite(node.op, padding_value.id, message, node.source, node.name))
+
+    for group in find_dilated(graph):
+        hidden = {node.output for node in group.nodes if node is not group.to_space}
+        if hidden.isdisjoint(graph.outputs) and (nodes := _as_one_convolution(group)):
+            replacements |= {node: [] for node in group.nodes} | {group.to_space: nodes}
+            note(
+                group.convolution,
+                "with SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND, it became one dilated convolution",
+            )
+    for node in graph.nodes:
+        if node not in replacements and _pads(node):
+            x, block, paddings = node.inputs
+            pad = _pad(node, x, paddings.data)
+            none = Tensor.constant(f"{node.name}/no_padding", np.zeros_like(paddings.data))
+            replacements[node] = [pad, dataclasses.replace(node, inputs=(pad.output, block, none))]
+            note(
+                node, "TFLM would pad it with the wrong value; it became a PAD, then the same without padding"
+            )
+    if not replacements:
+        return graph, []
+    return graph.replace(
+        nodes=[new for node in graph.nodes for new in replacements.get(node, [node])]
+    ), rewrites
+
+
+def _as_one_convolution(group: Dilated) -> list[Node] | None:
+    node, (x, block, paddings), (_, block_back, crops) = (
+        group.convolution,
+        group.to_batch.inputs,
+        group.to_space.inputs,
+    )
+    plain = tuple(node.attrs["stride"]) == on.dilation(node) == (1, 1) and node.attrs["padding"] == "VALID"
+    if not plain or on.all_constant([block, paddings, block_back, crops]):
+        return None
+    dilation, pads = on.integers(block), (paddings.data - crops.data).reshape(-1, 2).tolist()
+    if dilation != on.integers(block_back) or np.min(pads) < 0:
+        return None
+    y, x_shape, y_shape = group.to_space.output, list(x.shape), list(group.to_space.output.shape)
+    if len(dilation) == 1:
+        # A sequence lies along the height or the width. The other side has size 1, and so has the kernel there.
+        side = 0 if node.inputs[0].shape[1] == on.kernel(node)[0] == 1 else 1
+        dilation.insert(side, 1)
+        pads.insert(side, [0, 0])
+        x_shape.insert(side + 1, 1)
+        y_shape.insert(side + 1, 1)
+
+    nodes = []
+    if len(x_shape) != len(x.shape):
+        nodes.append(_reshape(node, x, Tensor(f"{node.name}/image", tuple(x_shape), x.dtype)))
+        x = nodes[-1].output
+    result = y if len(y_shape) == len(y.shape) else Tensor(f"{node.name}/dilated", tuple(y_shape), y.dtype)
+    attrs = {**node.attrs, "dilation": tuple(dilation), "padding": "SAME"}
+    dilated = dataclasses.replace(node, inputs=(x, *node.inputs[1:]), outputs=(result,), attrs=attrs)
+    if [list(pair) for pair in on.padding(dilated)] != pads:
+        if np.any(pads):
+            nodes.append(_pad(node, x, np.array(pads)))
+            x = nodes[-1].output
+        dilated = dataclasses.replace(
+            dilated, inputs=(x, *node.inputs[1:]), attrs={**attrs, "padding": "VALID"}
+        )
+    return [*nodes, dilated] if result is y else [*nodes, dilated, _reshape(node, result, y)]
+
+
+def _reshape(owner: Node, x: Tensor, y: Tensor) -> Node:
+    shape = Tensor.constant(f"{y.name}/shape", y.shape, np.int32)
+    return Node("RESHAPE", (x, shape), (y,), source=owner.source)
+
+
+def _pad(owner: Node, x: Tensor, sides: np.ndarray) -> Node:
+    """`sides` has the padding of each axis between the batch and the channels."""
+    pads = np.pad(sides.reshape(-1, 2), [(1, 1), (0, 0)]).astype(np.int32)
+    y = Tensor(f"{owner.name}/padded", tuple(x.shape + pads.sum(1)), x.dtype)
+    return Node("PAD", (x, Tensor.constant(f"{y.name}/paddings", pads)), (y,), source=owner.source)

@@ -1,0 +1,222 @@
+"""Rewrites what would miss a target into an equivalent that does not."""
+
+import collections
+import dataclasses
+import os
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...graph import Graph, Node, Tensor, fuse_conversions
+from ...graph.builder import swapped
+from ...graph.names import renamed_apart
+from ...ops.registry import OPERATORS
+from .. import catalogue
+from ..definition import Producers, Target
+from ..report import Finding, Rewrite
+from ..rules import operands as on
+from ..rules.applying import breaches, violations_of
+from ..runtimes.tflite import LITERT, TFLM
+from .rewrites import STRATEGIES, Strategy, apply
+
+DEEPEST = 7
+"""How many rewrites may follow one another on the way from an operator to its final form."""
+MOST_ATTEMPTS = 600
+"""For one operator, so that tracing stays quick where nothing helps."""
+
+Solution = tuple[list[Node], list[str]]
+"""Nodes, and the descriptions of the rewrites that gave them."""
+
+
+def fit(
+    graph: Graph,
+    target: Target | str | os.PathLike[str],
+    dtype_of: Callable[[Node], Any],
+    only: Container[Node] | None = None,
+) -> tuple[Graph, list[Rewrite]]:
+    """A float graph with the same meaning that suits `target`, and what was changed.
+
+    `dtype_of` gives the type that a node's activations will have. A node is left as it is unless every one
+    of its replacements runs on the target. With `only`, so are all nodes but those.
+    """
+    chosen = catalogue.target(target)
+    nodes: list[Node] = []
+    rewrites = []
+    for node in graph.nodes:
+        real = node.op in OPERATORS and all(tensor.dtype.kind == "f" for tensor in node.outputs)
+        dtype = np.dtype(dtype_of(node) if real else np.float32)
+        solved = (
+            _improve(node, chosen, dtype, graph.producers)
+            if real and (dtype.kind != "f" or not chosen.npu) and (only is None or node in only)
+            else None
+        )
+        if solved is None:
+            nodes.append(node)
+            continue
+        (replacements, descriptions), cause = solved
+        nodes += replacements
+        message = f"{cause.message}; it became {', with '.join(dict.fromkeys(descriptions))}"
+        rewrites.append(Rewrite(node.op, cause.rule, message, node.source, node.name))
+    if not rewrites:
+        return graph, []
+    original = set(graph.nodes)
+    merged = _merge_reshapes(nodes, graph.outputs, lambda node: node not in original)
+    fitted = graph.replace(nodes=merged)
+    # Ranges are saved under their tensors' names, so a new tensor needs one of its own.
+    renamed = renamed_apart(fitted.tensors, settled=graph.tensors)
+    return fitted.replace(nodes=[swapped(node, renamed) for node in merged]), rewrites
+
+
+def fuse_islands(graph: Graph, target: Target) -> Graph:
+    """An integer graph, with one operator for each float sigmoid or tanh between DEQUANTIZE and QUANTIZE."""
+
+    def gains(node: Node) -> bool:
+        return target.npu and node.op in ("LOGISTIC", "TANH") and not violations_of(node, target)[0]
+
+    fused, old = fuse_conversions(graph, gains), set(graph.nodes)
+    message = "it was float32, between DEQUANTIZE and QUANTIZE; the three became one integer operator"
+    rewrites = [
+        Rewrite(node.op, "type", message, node.source, node.name) for node in fused.nodes if node not in old
+    ]
+    return fused.replace(rewrites=(*graph.rewrites, *rewrites))
+
+
+def _improve(
+    node: Node, target: Target, dtype: np.dtype, producers: Producers
+) -> tuple[Solution, Finding] | None:
+    """First look for a form that the runtime has too. Failing that, for any that the target runs."""
+    # TFLM has no uint8 operators.
+    runtime = (LITERT if dtype == np.uint8 else TFLM) if target.npu else None
+    strict, lenient = (_Search(target, dtype, other, producers) for other in (runtime, None))
+    must_go = lenient.faults(node)
+    for search in (strict, lenient) if must_go else (strict,):
+        faults = must_go or search.faults(node)
+        solution = search.solve(node, DEEPEST, bool(must_go)) if faults else None
+        if solution is None or solution[0] == [node]:
+            continue
+        nodes = _merge_reshapes(solution[0], node.outputs, lambda _: True)
+        outer = {*node.inputs, *node.outputs}
+        if not any(search.faults(new) for new in nodes if not outer & {new.inputs[0], new.output}):
+            return (nodes, solution[1]), faults[0]
+    return None
+
+
+class _Search:
+    """Finds the shortest chain of rewrites after which no node has a fault."""
+
+    def __init__(self, target: Target, dtype: np.dtype, runtime: Target | None, producers: Producers) -> None:
+        self.producers = collections.ChainMap(dict(producers))
+        self.target, self.dtype, self.runtime = target, dtype, runtime
+        self.attempts = 0
+        self.failed: dict[Hashable, int] = {}
+        """For each form of node, the depth to which nothing was found."""
+
+    def faults(self, node: Node) -> list[Finding]:
+        integer = typed(node, self.target, self.dtype)
+        # A typed operand has the producer of the float one.
+        pairs = zip(integer.inputs, node.inputs, strict=True)
+        producers = self.producers.new_child(
+            {new: self.producers[old] for new, old in pairs if old in self.producers}
+        )
+        found = violations_of(integer, self.target, scaled=False, producers=producers)[0]
+        found = found or breaches(self.target.avoid, integer, producers=producers)[0]
+        return found or (violations_of(integer, self.runtime, scaled=False)[0] if self.runtime else [])
+
+    def solve(self, node: Node, depth: int, last_resort: bool) -> Solution | None:
+        # A reshape to a rank that the target lacks may yet cancel against its neighbour.
+        if node.op == "RESHAPE" or not self.faults(node):
+            return [node], []
+        form = _form(node)
+        for limit in range(self.failed.get(form, 0) + 1, depth + 1):
+            for strategy in STRATEGIES:
+                usable = node.op in strategy.ops and (last_resort or not strategy.last_resort)
+                if usable and (solution := self.attempt(strategy, node, limit - 1, last_resort)):
+                    return solution
+            self.failed[form] = limit
+        return None
+
+    def attempt(self, strategy: Strategy, node: Node, depth: int, last_resort: bool) -> Solution | None:
+        replacements = apply(strategy, node) if self.attempts < MOST_ATTEMPTS else None
+        if replacements is None:
+            return None
+        self.attempts += 1
+        self.producers.update((tensor, new) for new in replacements for tensor in new.outputs)
+        nodes, descriptions = [], [strategy.description]
+        for replacement in replacements:
+            solution = self.solve(replacement, depth, last_resort)
+            if solution is None:
+                return None
+            nodes += solution[0]
+            descriptions += solution[1]
+        return nodes, descriptions
+
+
+def _form(node: Node) -> Hashable:
+    """All that a verdict on a node can depend on."""
+
+    def outline(tensor: Tensor | None) -> Hashable:
+        if tensor is None or tensor.data is None:
+            return tensor and tensor.shape
+        return tensor.shape, tensor.dtype.kind == "f" or tensor.data.tobytes()
+
+    return node.op, repr(sorted(node.attrs.items())), *map(outline, (*node.inputs, *node.outputs))
+
+
+def typed(node: Node, target: Target, dtype: np.dtype) -> Node:
+    """A float node with the types that it will have, and placeholders for its scales and constants."""
+    if dtype.kind == "f":
+        return node
+    operator = OPERATORS[node.op]
+    fixed = target.scales.fixed.get(node.op, operator.scale)
+    result_format = fixed.get(dtype.name, (1.0, 0)) if isinstance(fixed, Mapping) else (1.0, 0)
+
+    def operand(tensor: Any, position: int | None) -> Any:
+        if tensor is None or tensor.dtype.kind != "f":
+            return tensor
+        own: Any = dtype
+        if tensor.data is not None and operator.weights and position == operator.weights[0]:
+            own = dtype if dtype == np.uint8 else np.int8
+        elif position is not None and position == operator.bias:
+            own = np.int64 if dtype == np.int16 else np.int32
+        data = None if tensor.data is None else np.broadcast_to(np.zeros((), own), tensor.shape)
+        scale, zero_point = result_format if position is None else (1.0, 0)
+        return Tensor(tensor.name, tensor.shape, own, scale, zero_point, data=data)
+
+    operands = list(node.inputs)
+    if operator.bias is not None and operands[operator.bias :] == [None]:
+        # `trace` gives every layer a bias.
+        operands[-1] = Tensor.constant("bias", np.zeros(node.output.shape[-1], np.float32))
+    inputs = tuple(operand(tensor, position) for position, tensor in enumerate(operands))
+    return dataclasses.replace(
+        node, inputs=inputs, outputs=tuple(operand(tensor, None) for tensor in node.outputs)
+    )
+
+
+def _merge_reshapes(
+    nodes: Sequence[Node], outputs: Iterable[Tensor], is_new: Callable[[Node], bool]
+) -> list[Node]:
+    """Two reshapes in a row become one or none, where a rewrite made either."""
+    needed = set(outputs)
+    sources: dict[Tensor, tuple[Tensor, bool]] = {}
+    aliases: dict[Tensor, Tensor] = {}
+    merged = []
+    for node in nodes:
+        new, node = is_new(node), swapped(node, aliases)
+        if node.op in on.RESHAPES:
+            x, y = node.inputs[0], node.output
+            source, after_new = sources.get(x, (x, False))
+            if source is not x and (new or after_new):
+                if source.shape == y.shape and y not in needed:
+                    aliases[y] = source
+                    continue
+                shape = Tensor.constant(f"{y.name}/shape", y.shape, np.int32)
+                node, new = Node("RESHAPE", (source, shape), (y,), {}, node.name, node.source), True
+            sources[y] = node.inputs[0], new
+        merged.append(node)
+    kept = []
+    for node in reversed(merged):
+        if node.op not in on.RESHAPES or node.output in needed:
+            needed.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]

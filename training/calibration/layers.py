@@ -1,0 +1,90 @@
+"""Convolutions and dense layers, all seen as products of matrices."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from qjax.graph import Node, Tensor
+from qjax.net.plan.plan import Plan
+from qjax.ops.registry import OPERATORS
+from qjax.ops.windows import Window
+
+MOST_ROWS, FEWEST_ROWS, MOST_ELEMENTS = 1 << 14, 1 << 11, 1 << 25
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layer:
+    node: Node
+    input: Tensor
+    weights: Tensor
+    bias: Tensor | None
+    axis: int
+    """The weights' axis of output channels."""
+    shared: bool
+    """Another node reads the same weights."""
+
+    @property
+    def channels(self) -> int:
+        return self.weights.shape[self.axis]
+
+    @property
+    def groups(self) -> int:
+        if self.node.op == "FULLY_CONNECTED":
+            return 1
+        return self.input.shape[-1] // (1 if self.axis else self.weights.shape[-1])
+
+    def matrices(self, weights: np.ndarray) -> np.ndarray:
+        """`weights` as (group, term, output channel)."""
+        return np.moveaxis(weights, self.axis, 0).reshape(self.groups, self.channels // self.groups, -1).mT
+
+    def from_matrices(self, matrices: np.ndarray) -> np.ndarray:
+        others = [size for axis, size in enumerate(self.weights.shape) if axis != self.axis]
+        return np.moveaxis(matrices.mT.reshape(self.channels, *others), 0, self.axis)
+
+    def patches(self, inputs: np.ndarray) -> np.ndarray:
+        """What the weights multiply, as (group, position, term). The shape alone decides the positions."""
+        if self.node.op == "FULLY_CONNECTED":
+            rows = inputs.reshape(-1, self.weights.shape[-1])
+            return rows[_some(len(rows), rows.shape[1])][None]
+        images = inputs.reshape(-1, *self.input.shape[1:])
+        positions, taps = (len(images), *self.node.output.shape[1:3]), math.prod(self.weights.shape[1:3])
+        image, y, x = np.unravel_index(_some(math.prod(positions), taps * images.shape[-1]), positions)
+        (rows, real_rows), (columns, real_columns) = self._under_taps(0, y), self._under_taps(1, x)
+        found = images[image[:, None, None], rows[:, :, None], columns[:, None, :]]
+        found *= (real_rows[:, :, None] & real_columns[:, None, :])[..., None]
+        by_group = found.reshape(len(image), taps, self.groups, -1).transpose(2, 0, 1, 3)
+        return by_group.reshape(self.groups, len(image), -1)
+
+    def _under_taps(self, side: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The input's row or column under each tap, and whether that is an element rather than padding."""
+        attrs, transposed = self.node.attrs, self.node.op == "TRANSPOSE_CONV"
+        _, height, width, _ = (self.node.output if transposed else self.input).shape
+        size, same = (self.weights.shape[1], self.weights.shape[2]), attrs["padding"] == "SAME"
+        window = Window((height, width), size, attrs["stride"], attrs.get("dilation", (1, 1)), same)
+        offsets = np.arange(size[side]) * window.dilation[side] - window.padding[side][0] * same
+        if transposed:
+            index, between = np.divmod(positions[:, None] - offsets, window.stride[side])
+        else:
+            index = positions[:, None] * window.stride[side] + offsets
+            between = np.zeros_like(index)
+        inside = np.clip(index, 0, self.input.shape[1 + side] - 1)
+        return inside, (inside == index) & (between == 0)
+
+
+def _some(count: int, width: int) -> np.ndarray:
+    wanted = int(np.clip(MOST_ELEMENTS // width, FEWEST_ROWS, MOST_ROWS))
+    return np.sort(np.random.default_rng(0).choice(count, min(count, wanted), replace=False))
+
+
+def layers_of(plan: Plan) -> dict[Node, Layer]:
+    """The nodes whose weights are quantized with learned scales."""
+    layers = {}
+    for node in plan.graph.nodes:
+        operator = OPERATORS[node.op]
+        if operator.weights is None or (weights := node.inputs[operator.weights[0]]) not in plan.weights:
+            continue
+        bias = next((tensor for tensor in node.inputs if tensor in plan.biases), None)
+        shared = len(plan.graph.consumers[weights]) > 1
+        layers[node] = Layer(node, node.inputs[operator.data], weights, bias, operator.weights[1], shared)
+    return layers

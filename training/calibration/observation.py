@@ -1,0 +1,186 @@
+"""Runs the float model over calibration data, and chooses each activation's range from what it sees."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from qjax.errors import QjaxError, QjaxWarning
+from qjax.graph import Tensor
+from qjax.net import forward
+from qjax.net.net import Net
+from qjax.net.plan.plan import Plan, Range
+from qjax.net.prepare import ranges
+
+from ..samples import Inputs, size_of, unpadded
+from .histogram import Histogram, Span, choose_span
+from .simulation import activation_grid
+
+FEW_LEVELS = 8
+ROOM = 2 / 255
+"""Two steps of an 8-bit range."""
+POLES: dict[str, Callable[[float], Span]] = {
+    "RSQRT": lambda least: (0.0, least**-0.5),
+    "LOG": lambda least: (math.log(least), math.inf),
+}
+"""Functions without a bound at zero, and what they give for inputs from `least`."""
+
+_OBSERVERS: weakref.WeakKeyDictionary[Plan, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+def _watched(plan: Plan) -> list[Tensor]:
+    return [t for t, range_ in plan.ranges.items() if range_.fixed is None and t.data is None]
+
+
+def _observer(plan: Plan) -> Callable[..., Any]:
+    if plan not in _OBSERVERS:
+        alive = weakref.proxy(plan)  # The cache must not keep its own key alive.
+
+        def observe(constants: list[Any], inputs: Inputs) -> list[Any]:
+            return forward.run_float(
+                alive, dict(zip(alive.sources, constants, strict=True)), inputs, _watched(alive)
+            )
+
+        _OBSERVERS[plan] = jax.jit(observe)
+    return _OBSERVERS[plan]
+
+
+class Observations:
+    """What each range of a net had to hold."""
+
+    def __init__(
+        self, net: Net, constants: Mapping[Tensor, Any], stream: Iterable[tuple[Inputs, int]]
+    ) -> None:
+        self._plan = plan = net._plan
+        self._histograms = {range_: Histogram() for range_ in plan.learned_ranges}
+        self._spans: dict[Tensor, Span] = {}
+        self._inner_spans: dict[Tensor, Span] = {}
+        """What every sample reached: the highest of their minima, and the lowest of their maxima."""
+        self._samples = 0
+        for tensor, values in forward.float_constants(plan, constants).items():
+            if tensor in plan.ranges:
+                self._widen(tensor, np.asarray(values)[np.isfinite(values)])
+        on_device = jax.device_put([constants[tensor] for tensor in plan.sources])
+        for inputs, count in stream:
+            results = dict(zip(_watched(plan), _observer(plan)(on_device, inputs), strict=True))
+            for tensor in filter(results.__contains__, plan.graph.tensors):
+                self._add(tensor, unpadded(results[tensor], count, size_of(net, inputs)), count)
+            self._samples += count
+
+    def _add(self, tensor: Tensor, values: np.ndarray, samples: int) -> None:
+        if not np.isfinite(values).all():
+            if np.isnan(values).any():
+                node = self._plan.graph.producers[tensor]
+                raise QjaxError(
+                    f"{node.place}: the float model gives NaN here on the calibration data; "
+                    "prepare the data as it was in training, and check the weights"
+                )
+            values = values[np.isfinite(values)]  # Masks and padding saturate.
+        elif values.size and values.size % samples == 0:
+            rows, (low, high) = values.reshape(samples, -1), self._inner_spans.get(tensor, (-np.inf, np.inf))
+            self._inner_spans[tensor] = max(low, rows.min(axis=1).max()), min(high, rows.max(axis=1).min())
+        self._widen(tensor, values)
+        self._histograms[self._plan.ranges[tensor]].add(values)
+
+    def _widen(self, tensor: Tensor, values: np.ndarray) -> None:
+        low, high = self._spans.get(tensor, (np.inf, -np.inf))
+        if values.size:
+            self._spans[tensor] = min(low, float(values.min())), max(high, float(values.max()))
+
+    @property
+    def silent(self) -> list[Range]:
+        """The ranges that held nothing but zeros."""
+        return [
+            range_
+            for range_ in self._plan.learned_ranges
+            if not any(any(self._spans.get(member, ())) for member in range_.members)
+        ]
+
+    def entries(self, method: str) -> dict[str, Any]:
+        """The activations' part of `params["ranges"]`."""
+        entries: dict[str, Any] = {}
+        for range_ in self._plan.learned_ranges:
+            self._forget_poles(range_, entries)
+            low, high = self._with_room(range_, *self._span(range_, method))
+            entries[range_.name] = ranges.entry_covering(range_, np.float64(low), np.float64(high))
+            self._warn_of_crushed_branches(range_, float(entries[range_.name]["scale"]))
+        return entries
+
+    def _forget_poles(self, range_: Range, entries: Mapping[str, Any]) -> None:
+        """What comes of an input that rounds to zero saturates on the device, so it must not set the range.
+
+        A token of padding in a LayerNorm would otherwise give 1,000, where all others give about 1.
+        """
+        node = self._plan.graph.producers.get(range_.members[0])
+        source = self._plan.ranges.get(node.inputs[0]) if node and node.op in POLES else None
+        if node and source and (source.fixed or source.name in entries):
+            step = float(activation_grid(source, entries)[0])
+            self._histograms[range_].keep_within(*POLES[node.op](step / 2))
+
+    def _span(self, range_: Range, method: str) -> Span:
+        # The largest scores are the ones that count, so they are never clipped; nor is a constant.
+        graph = self._plan.graph
+        scores = any(
+            member in graph.outputs or any(node.op == "SOFTMAX" for node in graph.consumers[member])
+            for member in range_.members
+        )
+        spans = [choose_span(self._histograms[range_], "minmax" if scores else method, range_.dtype)]
+        spans += [self._spans[m] for m in range_.members if m.data is not None and m in self._spans]
+        return min(low for low, _ in spans), max(high for _, high in spans)
+
+    def _with_room(self, range_: Range, low: float, high: float) -> Span:
+        """Moves an end on which values pile up, since an integer at the end counts as clipped and stops learning.
+
+        A layer with zero weights gives its bias for every sample, and a branch of zeros adds to a ReLU's zeros.
+        """
+        first = range_.members[0]
+        if first not in self._plan.graph.producers or first not in self._inner_spans:
+            return low, high
+        (lowest, highest), (inner_low, inner_high) = self._spans[first], self._inner_spans[first]
+        room, several = ROOM * (high - low), self._samples > 1
+        if range_.signed and lowest < low + room and (lowest == 0 or (several and inner_low == lowest)):
+            low -= room
+        if (
+            high < range_.ceiling
+            and highest > high - room
+            and (highest == 0 or (several and inner_high == highest))
+        ):
+            high += room
+        return low, high
+
+    def _warn_of_crushed_branches(self, range_: Range, scale: float) -> None:
+        graph = self._plan.graph
+        for node in (graph.producers.get(member) for member in range_.members):
+            if node is None or node.op not in ("CONCATENATION", "PACK") or len(node.inputs) < 2:
+                continue
+            crushed = [
+                (branch, high - low)
+                for branch in node.inputs
+                if branch.data is None and branch in self._spans
+                for low, high in [self._spans[branch]]
+                if 0 < high - low < scale * (FEW_LEVELS - 1)
+            ]
+            if crushed:
+                branch, width = min(crushed, key=lambda pair: pair[1])
+                (low, high), (lowest, highest) = self._spans[branch], self._spans[node.output]
+                warnings.warn(
+                    f"{node.place}: branch {node.inputs.index(branch)} ({self._origin(branch)}) spans "
+                    f"{low:.3g} to {high:.3g}, and keeps about {int(width / scale) + 1} level(s) of the "
+                    f"range {lowest:.3g} to {highest:.3g} that the branches share. Return them as two outputs, "
+                    "or bring them to like sizes before joining them",
+                    QjaxWarning,
+                    stacklevel=4,
+                )
+
+    def _origin(self, tensor: Tensor) -> str:
+        """The layer that computed a tensor's values, before they were moved or requantized."""
+        node = self._plan.graph.producers.get(tensor)
+        if node is None:
+            return f"input {tensor.name}"
+        if node.op in ("QUANTIZE", "RESHAPE") and node.inputs[0].data is None:
+            return self._origin(node.inputs[0])
+        return node.place
