@@ -38,13 +38,13 @@ def distillation_loss(
     if temperature is not None:
         if not temperature > 0:
             raise QjaxError(f"`temperature` is {temperature}, and must be positive")
-        producers = (net._plan.graph.producers.get(tap) for tap in net._plan.taps)
+        producers = (net.plan.graph.producers.get(tap) for tap in net.plan.taps)
         if any(node is not None and node.op == "SOFTMAX" for node in producers):
             raise QjaxError(
                 "a temperature needs logits, and the net ends in a softmax: trace with `logits=True`"
             )
     teach = teacher or functools.partial(net.apply_float, net.params)
-    count = len(net._source.in_tree.children())
+    count = len(net.source.in_tree.children())
 
     def loss(params: Any, *batch: Any) -> jax.Array:
         outputs, wanted = net.apply(params, *batch[:count]), jax.lax.stop_gradient(teach(*batch[:count]))

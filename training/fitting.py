@@ -238,7 +238,7 @@ def _trained_nets(loss: Loss, params: Tree, stats: Tree, key: jax.Array | None, 
         with usage.recording() as calls, _TRACE(next(_TRACE_NUMBERS)):
             loss(params, stats, key, jax.device_put(batch))
         for net, given in calls:
-            if is_traced(given) and not is_traced((net._source.stats, net._moving)):
+            if is_traced(given) and not is_traced((net.source.stats, net.averages)):
                 keys = jax.tree.map(lambda _: None, given)  # They hold the recipe, and outlive this trace.
                 nets.setdefault(net.plan, (net, keys))
 

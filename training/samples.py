@@ -30,19 +30,19 @@ def checked_batches(net: Net, batches: Iterable[Any], model: Any = None) -> Iter
     Those of a streaming model end in the state that the batches before left, with `model` as its parameters.
     """
     checked = _checked(net, batches)
-    return _with_state(net, checked, model) if net._source.state else checked
+    return _with_state(net, checked, model) if net.source.state else checked
 
 
 def _with_state(net: Net, frames: Iterable[Inputs], model: Any) -> Iterator[Inputs]:
-    plan, kept = net._plan, len(net._source.state)
+    plan, kept = net.plan, len(net.source.state)
 
     @jax.jit
     def advance(model: Any, inputs: Inputs) -> list[jax.Array]:
-        constants = net._constants({"model": model})
+        constants = net.constants(model)
         return forward.run_float(plan, constants, inputs, plan.graph.outputs[-kept:])
 
-    model = net._source.params if model is None else model
-    state, count = [first[:0] for first in net._source.state], 0
+    model = net.source.params if model is None else model
+    state, count = [first[:0] for first in net.source.state], 0
     for inputs in frames:
         # A batch with more rows than the last starts new streams.
         pairs = zip(state, inputs[-kept:], strict=True)
@@ -58,7 +58,7 @@ def _with_state(net: Net, frames: Iterable[Inputs], model: Any) -> Iterator[Inpu
 
 def _checked(net: Net, batches: Iterable[Any]) -> Iterator[Inputs]:
     if isinstance(batches, np.ndarray | jax.Array):
-        whole = batches.ndim == len(net._plan.graph.inputs[0].shape)
+        whole = batches.ndim == len(net.plan.graph.inputs[0].shape)
         batches = [batches] if whole or not batches.ndim else batches
     try:
         stream = iter(batches)
@@ -81,7 +81,7 @@ def _checked(net: Net, batches: Iterable[Any]) -> Iterator[Inputs]:
 
 
 def _flat(net: Net, batch: Any) -> Inputs:
-    tensors, arguments = net._plan.real_inputs, net._source.in_tree.children()
+    tensors, arguments = net.plan.real_inputs, net.source.in_tree.children()
     alone = [jax.tree.structure(batch)] == arguments or not isinstance(batch, tuple | list)
     given = (batch,) if alone else tuple(batch)
     if len(given) != len(arguments):
@@ -89,9 +89,9 @@ def _flat(net: Net, batch: Any) -> Inputs:
             f"it has {len(given)} arrays, and the model takes {len(arguments)}; "
             "give the inputs alone, without labels"
         )
-    inputs = [np.asarray(x) for x in net._flat_inputs(given)]
+    inputs = [np.asarray(x) for x in net.flat_inputs(given)]
     # A state may start at infinity, as a running maximum does.
-    for tensor, x in zip(tensors, inputs[: net._source.in_tree.num_leaves], strict=False):
+    for tensor, x in zip(tensors, inputs[: net.source.in_tree.num_leaves], strict=False):
         if jnp.issubdtype(x.dtype, jnp.floating) and not np.isfinite(x).all():
             kind, bad = ("NaN", np.isnan(x)) if np.isnan(x).any() else ("infinity", np.isinf(x))
             raise QjaxError(
@@ -102,7 +102,7 @@ def _flat(net: Net, batch: Any) -> Inputs:
 
 
 def _batched(net: Net) -> list[bool]:
-    return [is_batched(tensor) for tensor in net._plan.graph.inputs]
+    return [is_batched(tensor) for tensor in net.plan.graph.inputs]
 
 
 def size_of(net: Net, inputs: Inputs) -> int:
@@ -115,7 +115,7 @@ def _rows(net: Net, inputs: Inputs, rows: slice | np.ndarray) -> Inputs:
 
 def chunks(net: Net, batches: Iterable[Inputs]) -> Iterator[tuple[Inputs, int]]:
     """Copies of the samples in chunks of one size, each with the number that are not padding."""
-    elements = sum(tensor.size for tensor in net._plan.graph.tensors if tensor.data is None)
+    elements = sum(tensor.size for tensor in net.plan.graph.tensors if tensor.data is None)
     size = int(np.clip(CHUNK_ELEMENTS // max(elements, 1), 1, LARGEST_CHUNK)) if any(_batched(net)) else 1
     # An input that a whole batch shares ties its samples together, so such batches are not joined.
     joinable = all(_batched(net))
@@ -140,7 +140,7 @@ class Reservoir:
     """A bounded, even sample of a stream of chunks, for the methods that go layer by layer."""
 
     def __init__(self, net: Net) -> None:
-        widest = max(tensor.size for tensor in net._plan.graph.tensors if tensor.data is None)
+        widest = max(tensor.size for tensor in net.plan.graph.tensors if tensor.data is None)
         self._net, self._capacity = net, min(KEPT_ELEMENTS // max(widest, 1), MOST_KEPT)
         self._generator, self._seen = np.random.default_rng(0), 0
         self.chunks: list[tuple[Inputs, int]] = []
@@ -163,9 +163,9 @@ def unpadded(values: Any, count: int, size: int) -> np.ndarray:
 
 def without_padding(net: Net, inputs: Inputs, count: int) -> tuple[Any, ...]:
     """A chunk as the batch that a user would give."""
-    if net._source.state:
+    if net.source.state:
         raise QjaxError(
             "the frames of a streaming model cannot be sampled apart from their state: choose its formats by "
             "hand, or have it take and return its state, with `feedback`"
         )
-    return net._source.in_tree.unflatten(_rows(net, inputs, slice(count)))
+    return net.source.in_tree.unflatten(_rows(net, inputs, slice(count)))

@@ -87,11 +87,11 @@ def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tupl
     `graph` is `net.freeze(params)`.
     """
     net, params = net.for_params(params), net.checked(params)
-    plan, first = net._plan, 0
-    if net._source.state:
+    plan, first = net.plan, 0
+    if net.source.state:
         # The nodes that read the state come before the plan's.
         first = [node.name for node in graph.nodes].index(plan.graph.nodes[0].name)
-        graph = net._frozen(params)
+        graph = net.freeze_plan(params)
     nodes = enumerate(plan.graph.nodes, first)
     frozen = dict(zip(plan.graph.tensors, graph.tensors, strict=True))
 
@@ -100,7 +100,7 @@ def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tupl
         # Equalisation rescales the layers between, so the float model needs it too. It needs no other correction.
         kept = ("gain", "input_gain", "unit")
         gains = {name: {k: entry[k] for k in kept if k in entry} for name, entry in params["ranges"].items()}
-        values = corrected(plan, gains, net._constants(params))
+        values = corrected(plan, gains, net.constants(params["model"]))
         return [values[tensor] for tensor in plan.sources]
 
     constants = dict(zip(plan.sources, float_constants(params), strict=True))

@@ -180,7 +180,7 @@ def test_random_models_have_the_float_gradients(seed):
 @pytest.mark.parametrize("name", quick_then_slow([*BLOCKS, *JUMPS], ["common subexpression", "layer norm"]))
 def test_a_rule_survives_fusion(name):
     net = assert_float_gradients(*chain((BLOCKS | JUMPS)[name]))
-    assert not net._source.rules.replays_all
+    assert not net.source.rules.replays_all
 
 
 def test_rules_change_no_integer_and_a_stopped_layer_learns_no_range():

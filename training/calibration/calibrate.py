@@ -55,10 +55,12 @@ def calibrate(
     require_net(net, "calibrate")
     if not isinstance(method, str) or method not in METHODS:
         raise QjaxError(f"there is no calibration method {method!r}; the methods are {', '.join(METHODS)}")
-    plan, model = net._plan, net.model_params(net.params if params is None else params)
+    plan, model = net.plan, net.model_params(net.params if params is None else params)
     narrow = [tensor for tensor, weights in plan.weights.items() if weights.reach < FULL_REACH]
     # The 8-bit weights of an integer graph lie on their grid already.
-    settled = {t.name for t in plan.weights if params is None and t.name in net._ranges and t not in narrow}
+    settled = {
+        t.name for t in plan.weights if params is None and t.name in net.given_ranges and t not in narrow
+    }
     coarse = any(t.dtype == np.uint8 and t.name not in settled for t in plan.weights)
     adaptive = narrow if adaround is None else list(plan.weights) if adaround else []
     correct_bias = bool(narrow or coarse) if correct_bias is None else correct_bias
@@ -73,7 +75,7 @@ def calibrate(
         seen = Observations(net, constants, sample.watching(stream) if adaptive or correct_bias else stream)
         for tensor, weights in plan.weights.items():
             if tensor.name in settled and tensor.name not in entries:
-                entries[tensor.name] = jax.device_get(net._ranges[tensor.name])
+                entries[tensor.name] = jax.device_get(net.given_ranges[tensor.name])
                 continue
             values, clip = constants[tensor], method != "minmax" and tensor in narrow
             entry = ranges.weight_entry(
@@ -91,12 +93,12 @@ def model_constants(net: Net, model: Any) -> dict[Tensor, np.ndarray]:
     """The float constants that these parameters give, with BatchNorm folded in."""
 
     def constants(model: Any) -> list[Any]:
-        found = net._constants({"model": model})
-        return [found[tensor] for tensor in net._plan.sources]
+        found = net.constants(model)
+        return [found[tensor] for tensor in net.plan.sources]
 
-    values = dict(zip(net._plan.sources, jax.device_get(jax.jit(constants)(model)), strict=True))
+    values = dict(zip(net.plan.sources, jax.device_get(jax.jit(constants)(model)), strict=True))
     for tensor, value in values.items():
-        multiplies = tensor in net._plan.weights or tensor in net._plan.biases
+        multiplies = tensor in net.plan.weights or tensor in net.plan.biases
         if np.isnan(value).any() or (multiplies and np.isinf(value).any()):
             raise QjaxError(f"the model's constant {tensor.name} is not finite; load parameters that are")
     return values

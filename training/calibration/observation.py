@@ -55,7 +55,7 @@ class Observations:
     def __init__(
         self, net: Net, constants: Mapping[Tensor, Any], stream: Iterable[tuple[Inputs, int]]
     ) -> None:
-        self._plan = plan = net._plan
+        self._plan = plan = net.plan
         self._histograms = {range_: Histogram() for range_ in plan.learned_ranges}
         self._spans: dict[Tensor, Span] = {}
         self._inner_spans: dict[Tensor, Span] = {}

@@ -33,7 +33,7 @@ def reconstructed(
     correct_bias: bool,
 ) -> dict[str, Any]:
     """`entries` with the `adaptive` weights rounded adaptively, and with corrected biases."""
-    plan, entries = net._plan, dict(entries)
+    plan, entries = net.plan, dict(entries)
     layers = layers_of(plan)
     originals = forward.float_constants(plan, constants)
     exact, rounded = _Stream(net, originals, sample, None), _Stream(net, originals, sample, entries)
@@ -110,7 +110,7 @@ class _Stream:
         sample: Sequence[tuple[Inputs, int]],
         entries: Mapping[str, Any] | None,
     ) -> None:
-        self._plan, self._entries, self.constants = net._plan, entries, dict(constants)
+        self._plan, self._entries, self.constants = net.plan, entries, dict(constants)
         self._counts, size = [count for _, count in sample], size_of(net, sample[0][0])
         self._reads = collections.Counter(t for node in self._plan.graph.nodes for t in _computed(node))
         self._values: dict[Tensor, list[np.ndarray]] = {}

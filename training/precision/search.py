@@ -122,12 +122,12 @@ class _Search:
     ) -> None:
         self._given, self._model, self._budget, self._widths, self._types = net, model, budget, widths, types
         by_weights = collections.defaultdict(list)
-        for node in net._source.graph.nodes:
+        for node in net.source.graph.nodes:
             if slot := weights_of(node):
                 by_weights[node.inputs[slot[0]]].append(node.name)
         self._layers = list(by_weights.values())
         self._layer_of = {name: index for index, names in enumerate(self._layers) for name in names}
-        self._names = Patterns("", "", {node.name: node.name for node in net._source.graph.nodes})
+        self._names = Patterns("", "", {node.name: node.name for node in net.source.graph.nodes})
         self._net = functools.cache(self._requantized)
         self._estimate = functools.cache(self._estimated)
         self._base = self._net(self._uniform(8), frozenset())
@@ -164,7 +164,7 @@ class _Search:
         return weights, {"*": "int8"} | {name: "int16" if name in wide else "int8" for name in named}
 
     def _requantized(self, widths: Widths, wide: Wide) -> Net:
-        return self._given._requantized(self._given._source, Formats.parse(*self._choice(widths, wide)))
+        return self._given.in_formats(Formats.parse(*self._choice(widths, wide)))
 
     def _name_of(self, node: Node) -> str | None:
         """The model's layer that a node of a rewritten graph comes from."""
@@ -175,8 +175,8 @@ class _Search:
         net = self._net(widths, wide)
         known, filled = {t.name: values for t, values in self._constants.items()}, {}
         skeleton = {tensor.name: tensor for tensor in net.skeleton.tensors}
-        for tensor, weights in net._plan.weights.items():
-            values = known.get(tensor.name, net._plan.sources[tensor].data)
+        for tensor, weights in net.plan.weights.items():
+            values = known.get(tensor.name, net.plan.sources[tensor].data)
             scale = np.maximum(ranges.least_error_scale(weights, values), np.float32(2.0**-30))
             steps = rounded_weights(weights, values, scale) / along(scale, tensor.axis, values.ndim)
             data = (np.rint(steps) + weights.zero_point).astype(tensor.dtype)
@@ -185,7 +185,7 @@ class _Search:
 
     def _weight_errors(self) -> list[dict[int, float]]:
         errors = [dict.fromkeys(self._widths, 0.0) for _ in self._layers]
-        plan = self._base._plan
+        plan = self._base.plan
         for tensor, layer in {layer.weights: layer for layer in layers_of(plan).values()}.items():
             if (index := self._layer_of.get(self._name_of(layer.node) or "")) is None:
                 continue
@@ -250,9 +250,7 @@ class _Search:
     def _with_int16(self, path: list[Widths], weight_error: float) -> tuple[list[Widths], Wide] | None:
         """The use of int16 that promises the most, if any is worth its cost."""
         entries = jax.device_get(self._calibrated(self._base)["ranges"])
-        errors = {
-            r: self._probe.of_range(r, entries) for r in dict.fromkeys(self._base._plan.ranges.values())
-        }
+        errors = {r: self._probe.of_range(r, entries) for r in dict.fromkeys(self._base.plan.ranges.values())}
         goal, best = WORTHWHILE * (weight_error + sum(errors.values())), None
         off_npu = len(check(self._base.skeleton, self._unlimited).violations)
         for wide, left in self._int16_sets(errors):
@@ -276,7 +274,7 @@ class _Search:
 
     def _int16_sets(self, errors: Mapping[Any, float]) -> Iterator[tuple[Wide, float]]:
         """The layers around the 1, 2, 4... worst ranges, each with the error of the ranges that are left."""
-        graph, worst = self._base._plan.graph, sorted(errors, key=errors.__getitem__, reverse=True)
+        graph, worst = self._base.plan.graph, sorted(errors, key=errors.__getitem__, reverse=True)
         for count in (2**power for power in range((len(worst) - 1).bit_length())):
             members = [member for range_ in worst[:count] for member in range_.members]
             nodes = [node for m in members for node in (graph.producers.get(m), *graph.consumers[m]) if node]
@@ -305,7 +303,7 @@ class _Search:
 
     def _measured_error(self, net: Net, params: Params) -> float:
         def outputs(function: Any) -> list[np.ndarray]:
-            arguments = net._source.in_tree.unflatten
+            arguments = net.source.in_tree.unflatten
             return outputs_on(net, self._sample[:PROBED_CHUNKS], lambda x: function(params, *arguments(x)))
 
         return relative_error(outputs(net.apply), outputs(self._base.apply_float))

@@ -44,7 +44,7 @@ class Sensitivity:
 
     def __init__(self, net: Net, constants: Mapping[Tensor, np.ndarray], sample: Sample) -> None:
         self._net, self._constants, self._sample = net, constants, sample
-        plan = net._plan
+        plan = net.plan
         self._on_device = dict(
             zip(plan.sources, jax.device_put([constants[t] for t in plan.sources]), strict=True)
         )
@@ -68,7 +68,7 @@ class Sensitivity:
         return outputs_on(self._net, self._sample, lambda inputs: self._program(constants, table, inputs))
 
     def _run(self, constants: list[Any], table: jax.Array, inputs: Inputs) -> list[jax.Array]:
-        plan = self._net._plan
+        plan = self._net.plan
 
         def held(tensor: Tensor, x: jax.Array) -> jax.Array:
             if tensor not in plan.ranges:

@@ -71,7 +71,7 @@ def constants_of(net: Net) -> Callable[[Tree], dict[Tensor, np.ndarray]]:
     @jax.jit
     def listed(model: Tree) -> list[jax.Array]:
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            found = net._constants({"model": model})
+            found = net.constants(model)
         return [found[tensor] for tensor in net.plan.sources]
 
     return lambda model: dict(zip(net.plan.sources, jax.device_get(listed(model)), strict=True))
