@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from qjax.definition import Scale
+from qjax.core.operator import Scale
 from qjax.emulator import NotEmulated
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Tensor
