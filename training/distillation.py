@@ -38,7 +38,7 @@ def distillation_loss(
     if temperature is not None:
         if not temperature > 0:
             raise QjaxError(f"`temperature` is {temperature}, and must be positive")
-        producers = (net.plan.graph.producers.get(tap) for tap in net.plan.taps)
+        producers = (net.plan.graph.producers.get(tap) for tap in net.plan.results)
         if any(node is not None and node.op == "SOFTMAX" for node in producers):
             raise QjaxError(
                 "a temperature needs logits, and the net ends in a softmax: trace with `logits=True`"

@@ -166,5 +166,5 @@ def _frozen_ranges(net: Net, mask: Tree, outer: str, patterns: _FrozenPatterns) 
         if frozen or (frozen is None and leading.intersection(node.outputs)):
             leading.update(tensor for tensor in filter(None, node.inputs) if tensor not in held)
     tensors = leading | {tensor for tensor, frozen in held.items() if frozen}
-    names = {range_.name for range_ in plan.learned_ranges if tensors.intersection(range_.members)}
+    names = {range_.name for range_ in plan.learned_ranges if tensors.intersection(range_.tensors)}
     return names | {tensor.name for tensor in plan.weights if tensor in tensors}

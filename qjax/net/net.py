@@ -191,7 +191,7 @@ class Net:
     def _outputs(self, values: Sequence[Array]) -> Any:
         shaped = (
             value if tap is output else value.reshape(-1, *output.shape[1:])
-            for value, tap, output in zip(values, self.plan.taps, self.plan.graph.outputs, strict=True)
+            for value, tap, output in zip(values, self.plan.results, self.plan.graph.outputs, strict=True)
         )
         return self.source.out_tree.unflatten(itertools.islice(shaped, self.source.out_tree.num_leaves))
 
@@ -200,21 +200,21 @@ class Net:
         return [tensor.name for tensor in self.plan.real_inputs[self.source.in_tree.num_leaves :]]
 
     def _watched(self, values: Sequence[Array]) -> list[Array]:
-        return [pressure.watched(self.plan, tap, x) for tap, x in zip(self.plan.taps, values, strict=True)]
+        return [pressure.watched(self.plan, tap, x) for tap, x in zip(self.plan.results, values, strict=True)]
 
     def _quantized_pass(self, params: Params, inputs: Sequence[Array]) -> Any:
         return self._step_pass(params, inputs)[1]
 
     def _step_pass(self, params: Params, inputs: Sequence[Array]) -> tuple[dict[str, Array], Any]:
         rules = forward.bound_rules(self.source, self.plan, params)
-        taps = forward.run_quantized(self.plan, self._operands(params), inputs, self.plan.taps, rules)
+        taps = forward.run_quantized(self.plan, self._operands(params), inputs, self.plan.results, rules)
         taps = self._watched(taps)
         state = zip(self._state_names, taps[self.source.out_tree.num_leaves :], strict=True)
         return dict(state), self._outputs(taps)
 
     def _float_pass(self, params: Params, inputs: Sequence[Array]) -> Any:
         rules = forward.bound_rules(self.source, self.plan, {"model": params["model"]})
-        taps = forward.run_float(self.plan, self.constants(params["model"]), inputs, self.plan.taps, rules)
+        taps = forward.run_float(self.plan, self.constants(params["model"]), inputs, self.plan.results, rules)
         return self._outputs(taps)
 
     def _live_pass(self, params: Params, key: Array, inputs: Sequence[Array], moving_ranges: bool) -> Any:

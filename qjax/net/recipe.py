@@ -102,7 +102,7 @@ def require_entries(plan: Plan, entries: Mapping[str, Entry]) -> None:
                 f"`params` has {np.size(entry['scale'])} scale(s) for {tensor.name}, and this net needs "
                 f"{channels}: {convert}"
             )
-        if plan.formats.version == 1 and weights.reach < 127 and _spans_eight_bits(entry):
+        if plan.formats.version == 1 and weights.max_magnitude < 127 and _spans_eight_bits(entry):
             raise QjaxError(
                 f"`params` was calibrated for int8 weights in {tensor.name}, and not narrower: {convert}"
             )

@@ -20,7 +20,7 @@ FULL_REACH = 127
 def narrow_weights(plan: Plan, nodes: Iterable[Node]) -> list[Tensor]:
     """Those of fewer than 8 bits."""
     weights = (tensor for node in nodes for tensor in node.inputs if tensor in plan.weights)
-    return [tensor for tensor in weights if plan.weights[tensor].reach < FULL_REACH]
+    return [tensor for tensor in weights if plan.weights[tensor].max_magnitude < FULL_REACH]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,7 +75,9 @@ class Steps:
                 self.order.append(norms[term])
             elif term in self._tensors and term not in self.of:
                 self.of[term] = self._step(self._tensors[term], term)
-        self.taps = [self._tap(tap, term) for tap, term in itertools.zip_longest(plan.taps, replay.outputs)]
+        self.taps = [
+            self._tap(tap, term) for tap, term in itertools.zip_longest(plan.results, replay.outputs)
+        ]
 
     @property
     def replays(self) -> bool:

@@ -82,7 +82,7 @@ def trace(
 def _from_integers(graph: Graph, formats: Formats, pins: Pins, logits: bool) -> Net:
     formats.require_matches(graph)
     plan, ranges = from_graph.plan_integer_graph(graph, formats, pins)
-    plan = dataclasses.replace(plan, taps=logits_of(plan.graph)) if logits else plan
+    plan = dataclasses.replace(plan, results=logits_of(plan.graph)) if logits else plan
     source = from_graph.recognised(plan.graph, plan.sources)
     ranges = recipe.completed(plan, ranges, {t: constant.data for t, constant in plan.sources.items()}, {})
     return Net(source, plan, ranges, lambda _, formats: _from_integers(graph, formats, pins, logits))
@@ -109,7 +109,7 @@ def quantized(
     plan = plan_float_graph(graph, formats, target, *pins, state, rewrite)
     if logits:
         count, outputs = source.out_tree.num_leaves, plan.graph.outputs
-        taps = logits_of(plan.graph.replace(outputs=outputs[:count])) + outputs[count:]
-        plan = dataclasses.replace(plan, taps=taps)
+        results = logits_of(plan.graph.replace(outputs=outputs[:count])) + outputs[count:]
+        plan = dataclasses.replace(plan, results=results)
     options = target, pin_inputs, pin_outputs, feedback, logits, rewrite
     return Net(source, plan, _requantized=lambda source, formats: quantized(source, formats, *options))

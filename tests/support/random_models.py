@@ -203,8 +203,8 @@ def with_random_scales(rng, plan):
     @functools.cache
     def format_of(tensor):
         range_ = plan.ranges.get(tensor)
-        if range_ and (range_.fixed or tensor is not range_.members[0]):
-            return range_.fixed or format_of(range_.members[0])
+        if range_ and (range_.fixed or tensor is not range_.tensors[0]):
+            return range_.fixed or format_of(range_.tensors[0])
         peak = rng.uniform(2, 8) if range_ else np.abs(plan.sources[tensor].data).max() + 0.01
         # As from calibration, a scale has twelve bits, and that of a product suits both Vela and TFLM.
         fraction, exponent = np.frexp(peak / np.iinfo(tensor.dtype).max)

@@ -56,7 +56,7 @@ def calibrate(
     if not isinstance(method, str) or method not in METHODS:
         raise QjaxError(f"there is no calibration method {method!r}; the methods are {', '.join(METHODS)}")
     plan, model = net.plan, net.model_params(net.params if params is None else params)
-    narrow = [tensor for tensor, weights in plan.weights.items() if weights.reach < FULL_REACH]
+    narrow = [tensor for tensor, weights in plan.weights.items() if weights.max_magnitude < FULL_REACH]
     # The 8-bit weights of an integer graph lie on their grid already.
     settled = {
         t.name for t in plan.weights if params is None and t.name in net.given_ranges and t not in narrow

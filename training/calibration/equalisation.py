@@ -70,7 +70,9 @@ def _reader(plan: Plan, layer: Layer, layers: Mapping[Node, Layer]) -> Node | No
     while node.attrs.get("activation", "NONE") in ("NONE", "RELU"):
         tensor, range_ = node.output, plan.ranges.get(node.output)
         readers = plan.graph.consumers[tensor]
-        free = range_ is not None and range_.fixed is None and tensor not in (*plan.graph.outputs, *plan.taps)
+        free = (
+            range_ is not None and range_.fixed is None and tensor not in (*plan.graph.outputs, *plan.results)
+        )
         if not free or len(readers) != 1 or tensor.shape[-1:] != (layer.channels,):
             return None
         node = readers[0]

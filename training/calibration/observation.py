@@ -97,7 +97,7 @@ class Observations:
         return [
             range_
             for range_ in self._plan.learned_ranges
-            if not any(any(self._spans.get(member, ())) for member in range_.members)
+            if not any(any(self._spans.get(member, ())) for member in range_.tensors)
         ]
 
     def entries(self, method: str) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class Observations:
 
         A token of padding in a LayerNorm would otherwise give 1,000, where all others give about 1.
         """
-        node = self._plan.graph.producers.get(range_.members[0])
+        node = self._plan.graph.producers.get(range_.tensors[0])
         source = self._plan.ranges.get(node.inputs[0]) if node and node.op in POLES else None
         if node and source and (source.fixed or source.name in entries):
             step = float(activation_grid(source, entries)[0])
@@ -126,10 +126,10 @@ class Observations:
         graph = self._plan.graph
         scores = any(
             member in graph.outputs or any(node.op == "SOFTMAX" for node in graph.consumers[member])
-            for member in range_.members
+            for member in range_.tensors
         )
         spans = [choose_span(self._histograms[range_], "minmax" if scores else method, range_.dtype)]
-        spans += [self._spans[m] for m in range_.members if m.data is not None and m in self._spans]
+        spans += [self._spans[m] for m in range_.tensors if m.data is not None and m in self._spans]
         return min(low for low, _ in spans), max(high for _, high in spans)
 
     def _with_room(self, range_: Range, low: float, high: float) -> Span:
@@ -137,7 +137,7 @@ class Observations:
 
         A layer with zero weights gives its bias for every sample, and a branch of zeros adds to a ReLU's zeros.
         """
-        first = range_.members[0]
+        first = range_.tensors[0]
         if first not in self._plan.graph.producers or first not in self._inner_spans:
             return low, high
         (lowest, highest), (inner_low, inner_high) = self._spans[first], self._inner_spans[first]
@@ -154,7 +154,7 @@ class Observations:
 
     def _warn_of_crushed_branches(self, range_: Range, scale: float) -> None:
         graph = self._plan.graph
-        for node in (graph.producers.get(member) for member in range_.members):
+        for node in (graph.producers.get(member) for member in range_.tensors):
             if node is None or node.op not in ("CONCATENATION", "PACK") or len(node.inputs) < 2:
                 continue
             crushed = [

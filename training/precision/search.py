@@ -276,7 +276,7 @@ class _Search:
         """The layers around the 1, 2, 4... worst ranges, each with the error of the ranges that are left."""
         graph, worst = self._base.plan.graph, sorted(errors, key=errors.__getitem__, reverse=True)
         for count in (2**power for power in range((len(worst) - 1).bit_length())):
-            members = [member for range_ in worst[:count] for member in range_.members]
+            members = [member for range_ in worst[:count] for member in range_.tensors]
             nodes = [node for m in members for node in (graph.producers.get(m), *graph.consumers[m]) if node]
             yield frozenset(filter(None, map(self._name_of, nodes))), sum(errors[r] for r in worst[count:])
         yield frozenset(self._names.patterns), 0.0

@@ -81,6 +81,6 @@ class Sensitivity:
             values |= {t: held(t, x) for t, x in zip(plan.graph.inputs, sample, strict=True)}
             for node in plan.graph.nodes:
                 values |= {t: held(t, x) for t, x in forward.float_node(node, values).items()}
-            return [jnp.asarray(values[tensor]) for tensor in plan.taps]
+            return [jnp.asarray(values[tensor]) for tensor in plan.results]
 
         return over_batch(one_sample, plan.graph.inputs, inputs)

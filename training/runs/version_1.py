@@ -21,7 +21,7 @@ def require_same_widths(net: Net, params: Arrays, place: Path) -> None:
         if peak is None or scale is None:
             continue
         had_eight_bits = np.allclose(peak, EIGHT_BITS * scale, rtol=1e-3, atol=0)
-        if had_eight_bits != (weights.reach >= EIGHT_BITS):
+        if had_eight_bits != (weights.max_magnitude >= EIGHT_BITS):
             raise QjaxError(
                 f"{place} was trained with other formats: {tensor.name} had "
                 f"{'8' if had_eight_bits else 'fewer than 8'} bits there. It is of format version 1, which does "

@@ -21,7 +21,7 @@ from ...typing import Array
 from ..formats import FLOAT, Formats, weights_of
 from ..prepare import ranges
 from .boundary import Pins, parse_pins
-from .plan import Bias, Floor, Plan, Weights
+from .plan import Bias, ScaleBound, Plan, Weights
 from .sharing import Groups, ScaleRules, real_operands
 
 MARGIN = 1.001
@@ -105,7 +105,7 @@ def plan_integer_graph(graph: Graph, formats: Formats, pins: Pins) -> tuple[Plan
     for range_ in shared.values():
         if range_.fixed is None:
             entries[range_.name] = ranges.activation_entry(
-                range_.members[0].scale, range_.members[0].zero_point
+                range_.tensors[0].scale, range_.tensors[0].zero_point
             )
     inputs = tuple(
         t if t.scale is None else Tensor(t.name, t.shape, np.dtype(np.float32)) for t in graph.inputs
@@ -185,7 +185,7 @@ def _converts_fixed(node: Node | None, groups: Groups) -> bool:
     return groups.of[node.inputs[0]].fixed is not None
 
 
-def _admitting(floor: Floor, node: Node) -> Floor:
+def _admitting(floor: ScaleBound, node: Node) -> ScaleBound:
     if node.output.scale is None:
         return floor
     found = math.prod(np.max(tensor.scale) for tensor in floor.factors) / node.output.scale

@@ -20,7 +20,7 @@ def made_from(source: Tensor) -> set[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Floor:
+class ScaleBound:
     """A result's scale is at least the product of the scales of `factors`, divided by `limit`."""
 
     factors: tuple[Tensor, ...]
@@ -34,13 +34,13 @@ class Range:
     name: str
     """Its key in `params["ranges"]`."""
     dtype: np.dtype
-    members: tuple[Tensor, ...]
+    tensors: tuple[Tensor, ...]
     """Calibration covers the finite values of all of these."""
     fixed: tuple[float, int] | None = None
     """The scale and zero point, if an operator or the user dictates them. Then it is not in `params`."""
     headroom: float = 0.0
     """How far it must reach below the lowest value, for masked logits to vanish in a softmax."""
-    floors: tuple[Floor, ...] = ()
+    scale_bounds: tuple[ScaleBound, ...] = ()
     product_of: tuple[Tensor, ...] = ()
     """The operands of the MUL that makes it, if its scale must give Vela and TFLM the same multiplier."""
     signed: bool = True
@@ -64,7 +64,7 @@ class Weights:
     """False for weights that a rewrite invented, to interpolate or to average."""
 
     @property
-    def reach(self) -> int:
+    def max_magnitude(self) -> int:
         """The steps from zero to the farther end."""
         return max(self.levels[1] - self.zero_point, self.zero_point - self.levels[0])
 
@@ -90,7 +90,7 @@ class Plan:
 
     graph: Graph
     """The frozen graph, but for its scales and integers."""
-    taps: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
     """What `apply` returns: the outputs, or the logits before them."""
     sources: Mapping[Tensor, Tensor]
     """For each constant that is computed from the model: the front end's float constant."""
@@ -111,7 +111,7 @@ class Plan:
 
     def learns_scale(self, tensor: Tensor) -> bool:
         """Eight bits hold every weight well enough, so only narrower ones learn where to clip."""
-        return self.weights[tensor].reach < 127 or self.formats.version == 1
+        return self.weights[tensor].max_magnitude < 127 or self.formats.version == 1
 
     @functools.cached_property
     def ranges_by_name(self) -> list[Range]:

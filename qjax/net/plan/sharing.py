@@ -10,7 +10,7 @@ from ...core.operator import ACTIVATIONS, Scale
 from ...graph import Graph, Node, Tensor
 from ...ops.registry import OPERATORS
 from ...targets import Target
-from .plan import Floor, Range
+from .plan import ScaleBound, Range
 
 PRODUCTS = ("BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MUL", "TRANSPOSE_CONV")
 """Operators whose accumulator has the product of their operands' scales."""
@@ -54,7 +54,7 @@ class ScaleRules:
         rules = self.target.scales.fixed.get(node.op, {}), own if isinstance(own, Mapping) else {}
         return next((rule[dtype.name] for rule in rules if dtype.name in rule), None)
 
-    def floors(self, node: Node) -> list[Floor]:
+    def floors(self, node: Node) -> list[ScaleBound]:
         # The target's bound is strict, and scales are rounded to float32.
         limit = min(
             MAGNIFICATION.get(node.op, math.inf), 0.999 * self.target.scales.max_ratio.get(node.op, math.inf)
@@ -63,7 +63,7 @@ class ScaleRules:
         if math.isinf(limit) or not operands:
             return []
         products = [operands[:2]] if node.op in PRODUCTS else [[operand] for operand in operands]
-        return [Floor(tuple(factors), limit) for factors in products]
+        return [ScaleBound(tuple(factors), limit) for factors in products]
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,7 +93,7 @@ class Groups:
             first.fixed, first.product_of = first.fixed or other.fixed, first.product_of or other.product_of
             self.of.update(dict.fromkeys(other.members, first))
 
-    def ranges(self, graph: Graph, floors: Mapping[Node, list[Floor]]) -> dict[Tensor, Range]:
+    def ranges(self, graph: Graph, floors: Mapping[Node, list[ScaleBound]]) -> dict[Tensor, Range]:
         """Each range is named after its first computed member."""
         order = {tensor: (tensor.data is not None, index) for index, tensor in enumerate(graph.tensors)}
         ranges, possible = {}, _possible_values(graph)
@@ -108,7 +108,7 @@ class Groups:
                 members[0].dtype,
                 members,
                 group.fixed,
-                floors=bounds,
+                scale_bounds=bounds,
                 product_of=group.product_of,
                 signed=any(possible[member][0] < 0 for member in members),
                 ceiling=max(max(-possible[member][0], possible[member][1]) for member in members),
@@ -139,8 +139,8 @@ def with_headroom(
     """`masks` are constants of minus infinity. They saturate, so before a softmax the range must go lower."""
     widened = dict(ranges)
     for range_ in dict.fromkeys(ranges[mask] for mask in masks if mask in ranges):
-        softmaxes = [n for member in range_.members for n in graph.consumers[member] if n.op == "SOFTMAX"]
+        softmaxes = [n for member in range_.tensors for n in graph.consumers[member] if n.op == "SOFTMAX"]
         gaps = [math.log(n.output.shape[-1] / MASKED_SHARE) / n.attrs["beta"] for n in softmaxes]
         if gaps:
-            widened.update(dict.fromkeys(range_.members, dataclasses.replace(range_, headroom=max(gaps))))
+            widened.update(dict.fromkeys(range_.tensors, dataclasses.replace(range_, headroom=max(gaps))))
     return widened

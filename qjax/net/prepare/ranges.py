@@ -155,9 +155,9 @@ def activation_formats(plan: Plan, entries: Entry, sizes: Sequence[Array] | None
 
 def _following(plan: Plan, low: Array, high: Array, before: Array, now: Array) -> tuple[Array, Array]:
     """The ends after a change of size. Nothing is known of the sign of what is new, so both make room."""
-    results = {*plan.graph.outputs, *plan.taps}
+    results = {*plan.graph.outputs, *plan.results}
     margins = [
-        MARGIN if results.isdisjoint(range_.members) else OUTPUT_MARGIN for range_ in plan.ranges_by_name
+        MARGIN if results.isdisjoint(range_.tensors) else OUTPUT_MARGIN for range_ in plan.ranges_by_name
     ]
     known, size = before > 0, jnp.maximum(-low, high)
     growth = now / jnp.where(known, before, 1)
@@ -200,7 +200,7 @@ def peak(weights: Weights, values: Array) -> Array:
 def weight_entry(weights: Weights, values: Array, scale: Array | None = None) -> dict[str, Array]:
     """The entry that gives `values` this scale, or the one that clips none of them."""
     largest = peak(weights, values)
-    scale = largest / weights.reach if scale is None else scale
+    scale = largest / weights.max_magnitude if scale is None else scale
     return _entry(scale=scale, peak=largest, stretch=np.zeros(largest.shape))
 
 
@@ -214,7 +214,7 @@ def weight_scale(entry: Entry, largest: Array, learned: Array) -> Array:
 
 def least_error_scale(weights: Weights, values: np.ndarray) -> np.ndarray:
     """The scale, for each channel, that rounds and clips `values` with the least squared error."""
-    widest = peak(weights, values) / weights.reach
+    widest = peak(weights, values) / weights.max_magnitude
     rows = (
         values.reshape(1, -1)
         if weights.axis is None

@@ -38,7 +38,7 @@ class Scales:
         own = [t for t in plan.sources if t.scale is not None and t not in plan.ranges]
         self.constants = [t for t in own if t not in plan.weights and t not in plan.biases]
         self.ranges = plan.learned_ranges if settled is None else []
-        holders = [range_.members for range_ in plan.ranges_by_name] if settled is None else []
+        holders = [range_.tensors for range_ in plan.ranges_by_name] if settled is None else []
         holders += [(tensor,) for tensor in (*self.constants, *plan.weights)]
         self.adjustable = len(holders)
         self.slots = {tensor: slot for slot, members in enumerate(holders) for tensor in members}
@@ -50,8 +50,8 @@ class Scales:
             t: np.arange(end - n, end) for t, n, end in zip(plan.weights, widths, ends, strict=True)
         }
         self.owners = np.repeat([self.slots[tensor] for tensor in plan.weights], widths).astype(np.int32)
-        bounded = [(r, floor) for r in self.ranges for floor in r.floors]
-        self.floor_slots = self._slots([(r.members[0], *f.factors, None)[:3] for r, f in bounded], 3)
+        bounded = [(r, floor) for r in self.ranges for floor in r.scale_bounds]
+        self.floor_slots = self._slots([(r.tensors[0], *f.factors, None)[:3] for r, f in bounded], 3)
         self.floor_gains = np.array([1 / floor.limit for _, floor in bounded])
         self.products = [self._slots(wave, 3) for wave in self._products_in_waves()]
         agreeing = {bias.weights: bias for bias in plan.biases.values() if bias.must_agree}
@@ -96,7 +96,7 @@ class Scales:
         for range_ in self.ranges:
             if range_.product_of:
                 depth[range_] = 1 + max(depth.get(self.plan.ranges.get(t), 0) for t in range_.product_of)
-                waves[depth[range_]].append((range_.members[0], *range_.product_of))
+                waves[depth[range_]].append((range_.tensors[0], *range_.product_of))
         return [waves[level] for level in sorted(waves)]
 
     def arguments(self, entries: Mapping[str, Any], constants: Mapping[Tensor, Array]) -> dict[str, Any]:

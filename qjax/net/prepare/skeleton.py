@@ -22,7 +22,7 @@ def skeleton(plan: Plan) -> Graph:
         values = np.asarray(source.data, np.float32)
         if tensor in plan.weights:
             weights = plan.weights[tensor]
-            scale = np.maximum(ranges.peak(weights, values) / weights.reach, 2.0**-30)
+            scale = np.maximum(ranges.peak(weights, values) / weights.max_magnitude, 2.0**-30)
             data = np.round(values / along(scale, tensor.axis, values.ndim)) + weights.zero_point
             filled[tensor] = dataclasses.replace(
                 tensor, scale=scale, zero_point=weights.zero_point, data=data.astype(tensor.dtype)
