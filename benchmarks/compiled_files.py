@@ -19,6 +19,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from multiprocessing import get_context
 from pathlib import Path
 
 # Each program runs once, so optimising it would cost more than it saves.
@@ -73,13 +74,16 @@ def main() -> None:
     options.log.touch()
     results = [json.loads(line) for line in options.log.read_text().splitlines()]
     seeds = set(range(options.first, options.first + options.count)) - {each["seed"] for each in results}
-    with concurrent.futures.ProcessPoolExecutor(
-        options.processes, max_tasks_per_child=SEEDS_PER_PROCESS
-    ) as pool:
-        for result in pool.map(functools.partial(run, options.calibrate), sorted(seeds)):
-            results.append(result)
-            with options.log.open("a") as log:
-                print(json.dumps(result), file=log)
+    # A pool with `max_tasks_per_child` can hang when its process retires, so each group gets a new pool.
+    remaining, size = sorted(seeds), SEEDS_PER_PROCESS * options.processes
+    for start in range(0, len(remaining), size):
+        with concurrent.futures.ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
+            for result in pool.map(
+                functools.partial(run, options.calibrate), remaining[start : start + size]
+            ):
+                results.append(result)
+                with options.log.open("a") as log:
+                    print(json.dumps(result), file=log)
     for key in ("outcome", "verdict", "runtime"):
         print(f"{key}: {dict(collections.Counter(each[key] for each in results if key in each))}")
     print(f"repaired: {sum(bool(each.get('repairs')) for each in results)}")
