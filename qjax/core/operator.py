@@ -2,6 +2,10 @@
 
 import dataclasses
 import enum
+import functools
+import inspect
+import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -100,12 +104,47 @@ FixedScale = Mapping[str, tuple[float, int]]
 """The scale and zero point that the runtimes require of a result, by type name."""
 
 
+class Family(enum.Enum):
+    """What kind of work an operator does. Each is in exactly one family."""
+
+    ELEMENTWISE = "a function of the elements at one position, other than the five below"
+    CLAMP = "ReLU and its bounded forms"
+    SIGMOID = "the logistic function and tanh"
+    COMPARISON = "a comparison of two arrays"
+    CONVERSION = "to, from or between quantized formats"
+    CAST = "the same numbers in another type"
+    CONVOLUTION = "a convolution: plain, depthwise or transposed"
+    MATMUL = "a product of matrices, with or without weights"
+    RECURRENT = "a layer with weights and a state"
+    POOL = "one result for each window of an image"
+    RESIZE = "an image at another size"
+    REDUCTION = "one result for all elements along some axes"
+    NORMALIZATION = "each row, normalized along the last axis"
+    RESHAPE = "the same elements in the same order"
+    REARRANGE = "the elements in another order, or repeated"
+    PAD = "an array with a border"
+    SLICE = "a regular part of an array"
+    JOIN = "several arrays as one"
+    SPLIT = "one array as several"
+    GATHER = "the elements that indices pick"
+    SEARCH = "the positions of the largest or smallest elements"
+    SHAPE = "a result that depends on its operand's shape alone"
+    BUFFER = "the latest inputs, kept in its result between calls"
+    OTHER = "none of these"
+
+
+_ELEMENTWISE_FUNCTIONS = (Family.ELEMENTWISE, Family.CLAMP, Family.SIGMOID, Family.CONVERSION)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operator:
     """An operator, defined once. Its primitive, gradient and batching rule are derived from this.
 
     Names, operands and layouts are TensorFlow Lite's. Both functions take a `Call` and the operands, and
     return an array or a tuple of them. They leave out the fused activation, which `evaluate` applies.
+
+    Passes ask an operator for its operands' roles and its traits, and hold no lists of names. The defaults
+    suit an elementwise operator.
     """
 
     name: str
@@ -117,14 +156,43 @@ class Operator:
     scale: Scale | FixedScale = Scale.OWN
     attrs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Every attribute, with its default."""
-    static: tuple[int, ...] = ()
-    """Operands that must be constants, such as shapes and axes. Both functions get them as NumPy arrays."""
-    weights: tuple[int, int] | None = None
-    """The operand that holds weights, and its axis of output channels."""
-    bias: int | None = None
-    """The operand whose scale is the product of the input's and the weights'."""
+    family: Family = Family.ELEMENTWISE
+
+    # The roles of the operands, by position.
+
     data: int = 0
-    """The operand that holds the main input."""
+    """The main input."""
+    static: tuple[int, ...] = ()
+    """Those that must be constants, such as shapes and axes. Both functions get them as NumPy arrays."""
+    parameters: tuple[int, ...] = ()
+    """Those that steer the operator but may be computed, such as a slice's start or PReLU's slopes."""
+    weights: tuple[int, int] | None = None
+    """The weights, and their axis of output channels."""
+    bias: int | None = None
+    """The one whose scale is the product of the input's and the weights'."""
+    axes: int | None = None
+    """The one that lists the axes to act on."""
+    result_shape: int | None = None
+    """The one that states the result's shape. If it is computed, TFLM trusts the graph's shape instead."""
+    state: tuple[int, ...] = ()
+    """Variables that it changes in place. Their new values are further results."""
+
+    # Types.
+
+    signatures: tuple[str, ...] = ()
+    """`int8` is the type of all operands and the result; `int16,int8>int16` lists them in turn. Empty for
+    an operator that takes any type."""
+    same_type: tuple[int, ...] = ()
+    """Operands that must have one type. All inputs of a join or an elementwise operator must anyway."""
+    result_kinds: tuple[str | None, ...] = (None,)
+    """NumPy's kinds of type that each result may have, or None for the input's type. The last repeats."""
+    may_widen: bool = False
+    """An integer result may have another integer type than the input."""
+    channel_scales: bool = False
+    """Other tensors than weights and a bias may have a scale for each channel."""
+
+    # How values and gradients behave.
+
     rounds_operand: bool = False
     """`real` costs nothing, so the gradient sees the value before rounding and not only the result."""
     fuses_activation: bool = True
@@ -135,6 +203,80 @@ class Operator:
     """Operands `c` times as large give a result about `c ** degree` times as large. Ranges follow that."""
     bounds: tuple[float, float] = (-np.inf, np.inf)
     """What no result lies outside of, whatever the operands."""
+    pole: Callable[[float], tuple[float, float]] | None = None
+    """For a function without a bound at zero: from the least input to the bounds of the results."""
+    homogeneous: bool = False
+    """Equalization may pass a positive factor on each channel through it, unless it reduces the channels."""
+    max_gain: float = math.inf
+    """The most steps of the result that one step of an input, or of the accumulator, may make. Runtimes
+    refuse or overflow beyond this, and a finer result would gain no precision."""
+    gives_probabilities: bool = False
+    """Its input holds logits."""
+    off_by_zero_point: bool = False
+    """The runtimes' integer form strays from the real meaning unless the zero point is 0."""
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Each element of the result depends on the operands' elements at its position alone."""
+        return self.family in (*_ELEMENTWISE_FUNCTIONS, Family.COMPARISON, Family.CAST)
+
+    @property
+    def is_lookup(self) -> bool:
+        """It is a quantized function of one element, so a table of its results can stand for it."""
+        is_unary = self.family in _ELEMENTWISE_FUNCTIONS and self.operand_counts == (1, 1)
+        return is_unary and self.integer is not None
+
+    @property
+    def keeps_scale(self) -> bool:
+        return self.scale is Scale.SAME
+
+    @property
+    def is_product(self) -> bool:
+        """Its accumulator has the product of two operands' scales."""
+        return self.weights is not None or self.combines == "product"
+
+    @property
+    def sums_products(self) -> bool:
+        return self.family in (Family.CONVOLUTION, Family.MATMUL, Family.RECURRENT)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.weights is not None and self.weights[1] != 0
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.family is Family.CONVOLUTION and self.result_shape is not None
+
+    @functools.cached_property
+    def operand_counts(self) -> tuple[int, float]:
+        """The fewest and the most operands of a node, which are those that `real` takes."""
+        if self.family is Family.BUFFER:
+            return 1, 1  # The buffer, which `real` takes too, is the node's result.
+        _, *arguments = inspect.signature(self.real).parameters.values()
+        named = [argument for argument in arguments if argument.kind <= argument.POSITIONAL_OR_KEYWORD]
+        required = sum(argument.default is argument.empty for argument in named)
+        is_variadic = any(argument.kind == argument.VAR_POSITIONAL for argument in arguments)
+        return max(required, 1), math.inf if is_variadic else len(named)
+
+    def feature_operands(self, count: int) -> list[int]:
+        """Which of `count` operands hold data, as opposed to weights, shapes and parameters."""
+        others = {*self.static, *self.parameters, *self.state, self.bias}
+        if self.weights is not None:
+            others.add(self.weights[0])
+        return [index for index in range(count) if index not in others]
+
+    def same_type_operands(self, count: int) -> list[int]:
+        """Which of `count` operands must have one type."""
+        if not self.same_type and (self.is_elementwise or self.family is Family.JOIN):
+            return self.feature_operands(count)
+        return [index for index in self.same_type if index < count]
+
+    def kinds_of_result(self, index: int) -> str | None:
+        return self.result_kinds[min(index, len(self.result_kinds) - 1)]
+
+    def takes(self, dtype: np.dtype) -> bool:
+        """Whether one of its signatures has a main input of this type."""
+        return any(re.split("[,>]", signature)[0] == dtype.name for signature in self.signatures)
 
     def evaluate(self, call: Call, *operands: Array) -> tuple[Array, ...]:
         """The results as the device computes them. Quantized operands need 64-bit types on."""

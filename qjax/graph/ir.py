@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.operator import Spec
+from ..core.operator import Operator, Spec
 from ..core.primitive import bind
 from ..core.qarray import QArray, along
 from ..errors import QjaxError
-from ..ops.registry import OPERATORS
+from ..ops.registry import OPERATORS, traits_of
 from ..typing import Array
 
 
@@ -148,6 +148,11 @@ class Node:
         object.__setattr__(self, "outputs", tuple(self.outputs))
         if not self.name and self.outputs:
             object.__setattr__(self, "name", self.outputs[0].name)
+
+    @property
+    def operator(self) -> Operator:
+        """Its roles and traits. An operator without a definition gives `UNDEFINED`, which has none."""
+        return traits_of(self.op)
 
     @property
     def output(self) -> Tensor:

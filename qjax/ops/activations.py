@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.operator import Call, Scale
+from ..core.operator import Call, Family, Scale
 from ..fixedpoint.rounding import narrow, rescale, shift_right_half_away, shift_right_half_up, wide
 from ..fixedpoint.scales import divide, double, namespace, quantize_multiplier
 from ..typing import Array
@@ -87,22 +87,43 @@ def _hard_swish(call: Call, x: Array) -> Array:
     return tabulate(entry, x)
 
 
-define_for(ALL_TYPES, "RELU", lambda call, x: jax.nn.relu(x), _relu, bounds=(0, np.inf))
-define_for(ALL_TYPES, "RELU6", functools.partial(_clamp_real, 0.0, 6.0), _relu6, Scale.SAME, bounds=(0, 6))
+define_for(
+    ALL_TYPES,
+    "RELU",
+    lambda call, x: jax.nn.relu(x),
+    _relu,
+    bounds=(0, np.inf),
+    family=Family.CLAMP,
+    homogeneous=True,
+    max_gain=127,
+)
+define_for(
+    ALL_TYPES,
+    "RELU6",
+    functools.partial(_clamp_real, 0.0, 6.0),
+    _relu6,
+    Scale.SAME,
+    bounds=(0, 6),
+    family=Family.CLAMP,
+)
 for _name, _low in (("RELU_N1_TO_1", -1.0), ("RELU_0_TO_1", 0.0)):
     _real, _integer = (functools.partial(function, _low, 1.0) for function in (_clamp_real, _clamp))
-    define_for(ALL_TYPES, _name, _real, _integer, Scale.SAME, bounds=(_low, 1))
+    define_for(ALL_TYPES, _name, _real, _integer, Scale.SAME, bounds=(_low, 1), family=Family.CLAMP)
 define_for(
     ALL_TYPES,
     "LEAKY_RELU",
     lambda call, x: jax.nn.leaky_relu(x, float(call["alpha"])),
     _leaky_relu,
     attrs={"alpha": 0.0},
+    homogeneous=True,
+    max_gain=127,
 )
 define_for(
     "int8 uint8 int16,int8>int16 float32",
     "PRELU",
     broadcasting(lambda call, x, alpha: jnp.where(x >= 0, x, x * alpha)),
     broadcasting(_prelu),
+    parameters=(1,),
+    max_gain=127,
 )
-define_for("int8 uint8 float32", "HARD_SWISH", lambda call, x: jax.nn.hard_swish(x), _hard_swish)
+define_for("int8 uint8 float32", "HARD_SWISH", lambda call, x: jax.nn.hard_swish(x), _hard_swish, max_gain=64)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.operator import Call, Scale, Spec
+from ..core.operator import Call, Family, Scale, Spec
 from ..errors import QjaxError
 from ..fixedpoint.floats import to_24_bits
 from ..fixedpoint.rounding import narrow, wide
@@ -110,4 +110,5 @@ define_for(
     Scale.SAME,
     {"align_corners": False, "half_pixel_centers": False},
     static=(1,),
+    family=Family.RESIZE,
 )

@@ -162,9 +162,24 @@ FUSES = {"activation": "NONE"}
 for _name, _real in (("ADD", jnp.add), ("SUB", jnp.subtract)):
     _integer = broadcasting(functools.partial(_add, _name == "SUB"))
     define_for(
-        NUMBERS, _name, plain(_real), _integer, attrs={**FUSES, "pot_scale_int16": False}, combines="sum"
+        NUMBERS,
+        _name,
+        plain(_real),
+        _integer,
+        attrs={**FUSES, "pot_scale_int16": False},
+        combines="sum",
+        max_gain=127,
     )
-define_for(NUMBERS, "MUL", plain(jnp.multiply), broadcasting(_multiply), attrs=FUSES, combines="product")
+define_for(
+    NUMBERS,
+    "MUL",
+    plain(jnp.multiply),
+    broadcasting(_multiply),
+    attrs=FUSES,
+    combines="product",
+    may_widen=True,
+    max_gain=127,
+)
 define_for(
     "int8 uint8 int16 int32 float32",
     "DIV",
@@ -187,4 +202,4 @@ define_for(NUMBERS, "MINIMUM", plain(jnp.minimum), scale=Scale.SAME)
 define_for("int32 float32", "FLOOR_DIV", plain(jnp.floor_divide))
 define_for("int32 int64 float32", "FLOOR_MOD", plain(jnp.mod))
 define_for("int32 float32", "POW", plain(jnp.power))
-define_for("int8 int32 float32", "ADD_N", _add_all_real, _add_all, combines="sum")
+define_for("int8 int32 float32", "ADD_N", _add_all_real, _add_all, combines="sum", off_by_zero_point=True)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..core.operator import Call, Scale
+from ..core.operator import Call, Family, Scale
 from ..errors import QjaxError
 from ..typing import Array
 from .axes import require_nhwc, size_pairs, sizes
@@ -68,13 +68,14 @@ def _batch_to_space(call: Call, x: Array, block_shape: np.ndarray, crops: np.nda
     return x[:, *(slice(before, size - after) for (before, after), size in zip(cuts, image, strict=True))]
 
 
-define("SPACE_TO_DEPTH", _space_to_depth, scale=Scale.SAME, attrs={"block_size": 2})
-define("DEPTH_TO_SPACE", _depth_to_space, scale=Scale.SAME, attrs={"block_size": 2})
+define("SPACE_TO_DEPTH", _space_to_depth, scale=Scale.SAME, attrs={"block_size": 2}, family=Family.REARRANGE)
+define("DEPTH_TO_SPACE", _depth_to_space, scale=Scale.SAME, attrs={"block_size": 2}, family=Family.REARRANGE)
 define(
     "SPACE_TO_BATCH_ND",
     lambda call, x, block, paddings: _space_to_batch(x, block, paddings, 0),
     _space_to_batch_integer,
     Scale.SAME,
     static=(1, 2),
+    family=Family.REARRANGE,
 )
-define("BATCH_TO_SPACE_ND", _batch_to_space, scale=Scale.SAME, static=(1, 2))
+define("BATCH_TO_SPACE_ND", _batch_to_space, scale=Scale.SAME, static=(1, 2), family=Family.REARRANGE)

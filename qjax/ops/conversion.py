@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.operator import Call
+from ..core.operator import Call, Family
 from ..core.qarray import QArray, along
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale
@@ -55,5 +55,23 @@ def _dequantize(call: Call, x: Array) -> Array:
 
 
 # `levels` narrows the type's range, for weights: (-7, 7) is int4. It never reaches a file.
-define("QUANTIZE", _conversion_real, _quantize, attrs={"levels": None}, rounds_operand=True)
-define("DEQUANTIZE", _conversion_real, _dequantize)
+define(
+    "QUANTIZE",
+    _conversion_real,
+    _quantize,
+    attrs={"levels": None},
+    rounds_operand=True,
+    family=Family.CONVERSION,
+    result_kinds=("iu",),
+    channel_scales=True,
+    homogeneous=True,
+    max_gain=16384,
+)
+define(
+    "DEQUANTIZE",
+    _conversion_real,
+    _dequantize,
+    family=Family.CONVERSION,
+    result_kinds=("f",),
+    channel_scales=True,
+)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Spec
+from ..core.operator import Call, Family, Spec
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, wide
 from ..typing import Array
@@ -138,7 +138,17 @@ def _dense_integer(call: Call, x: Array, weights: Array, bias: Array | None = No
     return requantize(call, total, bias, round_once=call.arithmetic == "litert")
 
 
-define_for(TYPES, "CONV_2D", _conv_real, _conv_integer, attrs=WINDOW_ATTRS, weights=(1, 0), bias=2)
+define_for(
+    TYPES,
+    "CONV_2D",
+    _conv_real,
+    _conv_integer,
+    attrs=WINDOW_ATTRS,
+    weights=(1, 0),
+    bias=2,
+    family=Family.CONVOLUTION,
+    max_gain=127,
+)
 define_for(
     TYPES,
     "DEPTHWISE_CONV_2D",
@@ -147,6 +157,8 @@ define_for(
     attrs=WINDOW_ATTRS,
     weights=(1, 3),
     bias=2,
+    family=Family.CONVOLUTION,
+    max_gain=127,
 )
 define_for(
     TYPES,
@@ -156,4 +168,7 @@ define_for(
     attrs={"activation": "NONE", "keep_num_dims": False, "weights_format": 0},
     weights=(1, 0),
     bias=2,
+    family=Family.MATMUL,
+    may_widen=True,
+    max_gain=127,
 )

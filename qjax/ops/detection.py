@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call
+from ..core.operator import Call, Family
 from ..core.qarray import QArray
 from ..errors import QjaxError
 from ..fixedpoint.scales import fence
@@ -124,4 +124,11 @@ def _detect_quantized(call: Call, *operands: Array) -> tuple[Array, ...]:
     return _detect(call, *(fence(QArray(x, spec.scale, spec.zero_point).to_float()) for x, spec in pairs))
 
 
-define("TFLite_Detection_PostProcess", _detect, _detect_quantized, attrs={"custom_options": b""})
+define(
+    "TFLite_Detection_PostProcess",
+    _detect,
+    _detect_quantized,
+    attrs={"custom_options": b""},
+    family=Family.OTHER,
+    result_kinds=("biuf",),
+)

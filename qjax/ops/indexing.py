@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Scale
+from ..core.operator import Call, Family, Scale
 from ..core.qarray import QArray
 from ..errors import QjaxError
 from ..fixedpoint.scales import namespace
@@ -124,13 +124,39 @@ def _one_hot(call: Call, indices: Array, depth: np.ndarray, on: Array, off: Arra
     return jnp.where(hot, jnp.reshape(on, ()), jnp.reshape(off, ()))
 
 
-define("GATHER", _gather, scale=Scale.SAME, attrs={"axis": 0, "batch_dims": 0})
-define("GATHER_ND", _gather_nd, scale=Scale.SAME)
-define("SCATTER_ND", _scatter_nd, scale=Scale.SAME, static=(2,), data=1)
-define("EMBEDDING_LOOKUP", _look_up, _look_up_integer, Scale.SAME, data=1)
-define("SELECT", _select, scale=Scale.SAME, data=1)
-define("SELECT_V2", _select_v2, scale=Scale.SAME, data=1)
-define("ARG_MAX", functools.partial(_arg_extreme, True), scale=Scale.SAME, static=(1,))
-define("ARG_MIN", functools.partial(_arg_extreme, False), scale=Scale.SAME, static=(1,))
-define("TOPK_V2", _top_k, scale=Scale.SAME, static=(1,))
-define("ONE_HOT", _one_hot, scale=Scale.SAME, attrs={"axis": -1}, static=(1,), data=2)
+define("GATHER", _gather, scale=Scale.SAME, attrs={"axis": 0, "batch_dims": 0}, family=Family.GATHER)
+define("GATHER_ND", _gather_nd, scale=Scale.SAME, family=Family.GATHER)
+define("SCATTER_ND", _scatter_nd, scale=Scale.SAME, static=(2,), data=1, family=Family.OTHER)
+define(
+    "EMBEDDING_LOOKUP",
+    _look_up,
+    _look_up_integer,
+    Scale.SAME,
+    data=1,
+    family=Family.GATHER,
+    parameters=(0,),
+    result_kinds=("biuf",),
+    channel_scales=True,
+)
+define("SELECT", _select, scale=Scale.SAME, data=1, family=Family.OTHER, same_type=(1, 2))
+define("SELECT_V2", _select_v2, scale=Scale.SAME, data=1, same_type=(1, 2))
+define(
+    "ARG_MAX",
+    functools.partial(_arg_extreme, True),
+    scale=Scale.SAME,
+    static=(1,),
+    family=Family.SEARCH,
+    axes=1,
+    result_kinds=("i",),
+)
+define(
+    "ARG_MIN",
+    functools.partial(_arg_extreme, False),
+    scale=Scale.SAME,
+    static=(1,),
+    family=Family.SEARCH,
+    axes=1,
+    result_kinds=("i",),
+)
+define("TOPK_V2", _top_k, scale=Scale.SAME, static=(1,), family=Family.SEARCH, result_kinds=(None, "biuf"))
+define("ONE_HOT", _one_hot, scale=Scale.SAME, attrs={"axis": -1}, static=(1,), data=2, family=Family.OTHER)

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.operator import Call, Scale
+from ..core.operator import Call, Family, Scale
 from ..errors import QjaxError
 from ..fixedpoint.scales import round_half_away
 from ..typing import Array
@@ -84,17 +84,27 @@ def _resize_nearest(call: Call, x: Array, size: np.ndarray) -> Array:
     return x
 
 
-define("RESHAPE", _reshape, scale=Scale.SAME, attrs={"new_shape": None}, static=(1,))
-define("SQUEEZE", _squeeze, scale=Scale.SAME, attrs={"squeeze_dims": None})
-define("EXPAND_DIMS", _expand_dims, scale=Scale.SAME, static=(1,))
-define("TRANSPOSE", _transpose, scale=Scale.SAME, static=(1,))
-define("REVERSE_V2", _reverse, scale=Scale.SAME, static=(1,))
-define("BROADCAST_TO", _broadcast_to, scale=Scale.SAME, static=(1,))
-define("TILE", _tile, scale=Scale.SAME, static=(1,))
+define(
+    "RESHAPE",
+    _reshape,
+    scale=Scale.SAME,
+    attrs={"new_shape": None},
+    static=(1,),
+    family=Family.RESHAPE,
+    result_shape=1,
+    homogeneous=True,
+)
+define("SQUEEZE", _squeeze, scale=Scale.SAME, attrs={"squeeze_dims": None}, family=Family.RESHAPE)
+define("EXPAND_DIMS", _expand_dims, scale=Scale.SAME, static=(1,), family=Family.RESHAPE, axes=1)
+define("TRANSPOSE", _transpose, scale=Scale.SAME, static=(1,), family=Family.REARRANGE)
+define("REVERSE_V2", _reverse, scale=Scale.SAME, static=(1,), family=Family.REARRANGE, axes=1)
+define("BROADCAST_TO", _broadcast_to, scale=Scale.SAME, static=(1,), family=Family.REARRANGE)
+define("TILE", _tile, scale=Scale.SAME, static=(1,), family=Family.REARRANGE)
 define(
     "RESIZE_NEAREST_NEIGHBOR",
     _resize_nearest,
     scale=Scale.SAME,
     attrs={"align_corners": False, "half_pixel_centers": False},
     static=(1,),
+    family=Family.RESIZE,
 )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.operator import Call
+from ..core.operator import Call, Family
 from ..fixedpoint.rounding import rescale
 from ..fixedpoint.scales import double, quantize_multiplier
 from ..typing import Array
@@ -31,7 +31,12 @@ for _name in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQ
     _relation = getattr(jnp, _name.lower())
     _types = [f"{name}>bool" for name in NUMBERS.split()] + ["bool"] * (_name in ("EQUAL", "NOT_EQUAL"))
     define_for(
-        " ".join(_types), _name, plain(_relation), broadcasting(functools.partial(_compare, _relation))
+        " ".join(_types),
+        _name,
+        plain(_relation),
+        broadcasting(functools.partial(_compare, _relation)),
+        family=Family.COMPARISON,
+        result_kinds=("b",),
     )
 
 define_for("bool", "LOGICAL_AND", plain(jnp.logical_and))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import ACTIVATIONS, Call, Spec
+from ..core.operator import ACTIVATIONS, Call, Family, Spec
 from ..errors import QjaxError
 from ..fixedpoint import q15, q31
 from ..fixedpoint.rounding import narrow, rescale, rescale_wide, shift_right_half_away, wide
@@ -253,4 +253,7 @@ define(
         "intermediates": (),
     },
     fuses_activation=False,
+    family=Family.RECURRENT,
+    parameters=(*range(1, 18), *range(20, 24)),
+    state=(18, 19),
 )

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call
+from ..core.operator import Call, Family
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale, rescale_wide, wide
 from ..typing import Array
@@ -61,4 +61,8 @@ define_for(
     _integer,
     attrs={"adj_x": False, "adj_y": False},
     combines="product",
+    family=Family.MATMUL,
+    may_widen=True,
+    channel_scales=True,
+    max_gain=127,
 )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.operator import Call
+from ..core.operator import Call, Family
 from ..fixedpoint import q31
 from ..fixedpoint.rounding import (
     INT32_MAX,
@@ -139,9 +139,17 @@ define_for(
     _softmax,
     PROBABILITY,
     {"beta": 1.0},
+    family=Family.NORMALIZATION,
+    may_widen=True,
+    gives_probabilities=True,
 )
 define_for(
-    "int8 uint8 float32", "LOG_SOFTMAX", lambda call, x: jax.nn.log_softmax(x), _log_softmax, LOG_PROBABILITY
+    "int8 uint8 float32",
+    "LOG_SOFTMAX",
+    lambda call, x: jax.nn.log_softmax(x),
+    _log_softmax,
+    LOG_PROBABILITY,
+    family=Family.NORMALIZATION,
 )
 define_for(
     "int8 uint8 float32",
@@ -149,4 +157,5 @@ define_for(
     _l2_normalise_real,
     _l2_normalise,
     {name: SIGNED_UNIT[name] for name in ("int8", "uint8")},
+    family=Family.NORMALIZATION,
 )

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Scale
+from ..core.operator import Call, Family, Scale
 from ..errors import QjaxError
 from ..typing import Array
 from .axes import size_pairs
@@ -44,6 +44,8 @@ def _mirror_pad(call: Call, x: Array, paddings: np.ndarray) -> Array:
     return jnp.pad(x, widths, MIRROR_MODES[call["mode"]])
 
 
-define("PAD", _pad, _pad_integer, Scale.SAME, static=(1,))
-define("PADV2", _pad, _pad_integer, Scale.SAME, static=(1,))
-define("MIRROR_PAD", _mirror_pad, scale=Scale.SAME, attrs={"mode": "REFLECT"}, static=(1,))
+define("PAD", _pad, _pad_integer, Scale.SAME, static=(1,), family=Family.PAD, homogeneous=True)
+define(
+    "PADV2", _pad, _pad_integer, Scale.SAME, static=(1,), family=Family.PAD, parameters=(2,), same_type=(0, 2)
+)
+define("MIRROR_PAD", _mirror_pad, scale=Scale.SAME, attrs={"mode": "REFLECT"}, static=(1,), family=Family.PAD)

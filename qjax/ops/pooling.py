@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Scale
+from ..core.operator import Call, Family, Scale
 from ..fixedpoint.rounding import divide_half_away, narrow
 from ..typing import Array
 from .signatures import define_for
@@ -59,8 +59,23 @@ def _l2_pool(call: Call, x: Array) -> Array:
     return jnp.sqrt(_average_real(call, jnp.square(x)))
 
 
-define_for("float32", "L2_POOL_2D", _l2_pool, attrs=POOL_ATTRS)
-define_for("int8 uint8 int16 float32", "MAX_POOL_2D", _max_pool, scale=Scale.SAME, attrs=POOL_ATTRS)
+define_for("float32", "L2_POOL_2D", _l2_pool, attrs=POOL_ATTRS, family=Family.POOL)
 define_for(
-    "int8 uint8 int16 float32", "AVERAGE_POOL_2D", _average_real, _average_integer, Scale.SAME, POOL_ATTRS
+    "int8 uint8 int16 float32",
+    "MAX_POOL_2D",
+    _max_pool,
+    scale=Scale.SAME,
+    attrs=POOL_ATTRS,
+    family=Family.POOL,
+    homogeneous=True,
+)
+define_for(
+    "int8 uint8 int16 float32",
+    "AVERAGE_POOL_2D",
+    _average_real,
+    _average_integer,
+    Scale.SAME,
+    POOL_ATTRS,
+    family=Family.POOL,
+    homogeneous=True,
 )

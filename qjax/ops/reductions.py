@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Scale
+from ..core.operator import Call, Family, Scale
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale, wide
 from ..fixedpoint.scales import divide, namespace, quantize_multiplier
@@ -78,14 +79,17 @@ def _define_reduction(
     name: str,
     real: Callable[..., Array],
     integer: Callable[..., Array] | None = None,
-    scale: Scale = Scale.OWN,
+    **traits: Any,
 ) -> None:
-    define_for(types, name, real, integer, scale, {"keep_dims": False}, static=(1,))
+    attrs = {"keep_dims": False}
+    define_for(
+        types, name, real, integer, attrs=attrs, family=Family.REDUCTION, static=(1,), axes=1, **traits
+    )
 
 
-_define_reduction(NUMBERS, "MEAN", _mean_real, _mean_integer)
-_define_reduction(NUMBERS, "SUM", _over_axes(jnp.sum), _rescaled_sum)
-_define_reduction(NUMBERS, "REDUCE_MAX", _over_axes(jnp.max), scale=Scale.SAME)
+_define_reduction(NUMBERS, "MEAN", _mean_real, _mean_integer, homogeneous=True, max_gain=1024)
+_define_reduction(NUMBERS, "SUM", _over_axes(jnp.sum), _rescaled_sum, homogeneous=True, max_gain=127)
+_define_reduction(NUMBERS, "REDUCE_MAX", _over_axes(jnp.max), scale=Scale.SAME, homogeneous=True)
 _define_reduction(NUMBERS, "REDUCE_MIN", _over_axes(jnp.min), scale=Scale.SAME)
 _define_reduction("int32 int64 float32", "REDUCE_PROD", _over_axes(jnp.prod))
 _define_reduction("bool", "REDUCE_ALL", _over_axes(jnp.all))
@@ -97,4 +101,7 @@ define_for(
     _running_sum_integer,
     attrs={"exclusive": False, "reverse": False},
     static=(1,),
+    family=Family.OTHER,
+    axes=1,
+    off_by_zero_point=True,
 )

@@ -1,8 +1,9 @@
 """The table of all operators."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-from ..core.operator import Operator
+from ..core.operator import Call, Family, Operator
 from ..errors import QjaxError
 
 OPERATORS: dict[str, Operator] = {}
@@ -19,3 +20,24 @@ def lookup(name: str) -> Operator:
     if name not in OPERATORS:
         raise QjaxError(f"qjax has no operator {name}; docs/operators.md lists those that it has")
     return OPERATORS[name]
+
+
+def _not_defined(call: Call, *operands: object) -> NoReturn:
+    raise QjaxError("qjax has no definition of this operator; docs/operators.md lists those that it has")
+
+
+UNDEFINED = Operator("UNDEFINED", _not_defined, family=Family.OTHER)
+"""Answers for control flow, custom operators and all others without a definition: it has no trait."""
+
+
+def traits_of(name: str) -> Operator:
+    """The operator, or `UNDEFINED`, so that any node can be asked."""
+    return OPERATORS.get(name, UNDEFINED)
+
+
+def names_in(*families: Family) -> frozenset[str]:
+    return names_where(lambda operator: operator.family in families)
+
+
+def names_where(holds: Callable[[Operator], object]) -> frozenset[str]:
+    return frozenset(name for name, operator in OPERATORS.items() if holds(operator))

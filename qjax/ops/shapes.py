@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.operator import Call, Scale
+from ..core.operator import Call, Family, Scale
 from ..errors import QjaxError
 from ..typing import Array
 from .axes import broadcast_shape, sizes
@@ -44,11 +44,17 @@ def _cast_real(call: Call, x: Array) -> Array:
     return _cast_stored(call, x) if result.scale is None else (x - result.zero_point) * result.scale
 
 
-define("SHAPE", lambda call, x: np.array(x.shape, np.int32), scale=Scale.SAME)
-define("RANK", lambda call, x: np.int32(x.ndim), scale=Scale.SAME)
-define("BROADCAST_ARGS", _broadcast_args, scale=Scale.SAME, static=(0, 1))
-define("FILL", _fill, scale=Scale.SAME, static=(0,), data=1)
-define("RANGE", _range, scale=Scale.SAME, static=(0, 1, 2))
+define(
+    "SHAPE",
+    lambda call, x: np.array(x.shape, np.int32),
+    scale=Scale.SAME,
+    family=Family.SHAPE,
+    result_kinds=("i",),
+)
+define("RANK", lambda call, x: np.int32(x.ndim), scale=Scale.SAME, family=Family.SHAPE, result_kinds=("i",))
+define("BROADCAST_ARGS", _broadcast_args, scale=Scale.SAME, static=(0, 1), family=Family.OTHER)
+define("FILL", _fill, scale=Scale.SAME, static=(0,), data=1, family=Family.OTHER)
+define("RANGE", _range, scale=Scale.SAME, static=(0, 1, 2), family=Family.OTHER)
 # It gives the integer 0, whatever the zero point.
 define("ZEROS_LIKE", lambda call, x: jnp.zeros_like(x), scale=Scale.SAME)
-define("CAST", _cast_real, _cast_stored, Scale.SAME)
+define("CAST", _cast_real, _cast_stored, Scale.SAME, family=Family.CAST, result_kinds=("biuf",))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.operator import Call
+from ..core.operator import Call, Family
 from ..fixedpoint import q31
 from ..fixedpoint.rounding import narrow, rescale, shift_right_half_away, shift_right_half_up
 from ..fixedpoint.scales import divide, double, namespace, quantize_multiplier, single
@@ -111,6 +111,8 @@ define_for(
     PROBABILITY,
     degree=0,
     bounds=(0, 1),
+    family=Family.SIGMOID,
+    gives_probabilities=True,
 )
 define_for(
     "int8 uint8 int16 float32",
@@ -120,4 +122,5 @@ define_for(
     SIGNED_UNIT,
     degree=0,
     bounds=(-1, 1),
+    family=Family.SIGMOID,
 )

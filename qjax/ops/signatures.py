@@ -80,7 +80,9 @@ def define_for(
         return (integer if integer and quantized else real)(call, *operands)
 
     SIGNATURES[name] = tuple(types.split())
-    operator = define(name, checked_real, integer and checked_integer, *args, **kwargs)
+    operator = define(
+        name, checked_real, integer and checked_integer, *args, signatures=SIGNATURES[name], **kwargs
+    )
     return operator
 
 

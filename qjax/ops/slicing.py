@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Scale
+from ..core.operator import Call, Family, Scale
 from ..errors import QjaxError
 from ..typing import Array
 from .axes import integers
@@ -112,6 +112,14 @@ def _update_slice(call: Call, x: Array, update: Array, begin: Array) -> Array:
 
 _MASKS = dict.fromkeys(["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
 
-define("SLICE", _slice, scale=Scale.SAME, static=(2,))
-define("STRIDED_SLICE", _strided_slice, scale=Scale.SAME, attrs={**_MASKS, "offset": False}, static=(3,))
-define("DYNAMIC_UPDATE_SLICE", _update_slice, scale=Scale.SAME)
+define("SLICE", _slice, scale=Scale.SAME, static=(2,), family=Family.SLICE, parameters=(1,))
+define(
+    "STRIDED_SLICE",
+    _strided_slice,
+    scale=Scale.SAME,
+    attrs={**_MASKS, "offset": False},
+    static=(3,),
+    family=Family.SLICE,
+    parameters=(1, 2),
+)
+define("DYNAMIC_UPDATE_SLICE", _update_slice, scale=Scale.SAME, family=Family.OTHER, same_type=(0, 1))

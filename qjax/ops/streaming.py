@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Scale, Spec
+from ..core.operator import Call, Family, Scale, Spec
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale
 from ..fixedpoint.scales import divide, double, quantize_multiplier
@@ -81,5 +81,16 @@ def _circular_buffer(call: Call, x: Array, buffer: Array) -> Array:
     return jnp.concatenate([buffer[:, 1:], x], axis=1)
 
 
-define("SVDF", _svdf_real, _svdf_integer, attrs={"rank": 1, "activation": "NONE"}, fuses_activation=False)
-define("CIRCULAR_BUFFER", _circular_buffer, scale=Scale.SAME, attrs={"custom_options": b""})
+define(
+    "SVDF",
+    _svdf_real,
+    _svdf_integer,
+    attrs={"rank": 1, "activation": "NONE"},
+    fuses_activation=False,
+    family=Family.RECURRENT,
+    parameters=(1, 2, 3),
+    state=(4,),
+)
+define(
+    "CIRCULAR_BUFFER", _circular_buffer, scale=Scale.SAME, attrs={"custom_options": b""}, family=Family.BUFFER
+)

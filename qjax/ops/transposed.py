@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Spec
+from ..core.operator import Call, Family, Spec
 from ..errors import QjaxError
 from ..fixedpoint.scales import namespace
 from ..typing import Array
@@ -110,4 +110,7 @@ define_for(
     weights=(1, 0),
     bias=3,
     data=2,
+    family=Family.CONVOLUTION,
+    result_shape=0,
+    max_gain=127,
 )

@@ -105,11 +105,26 @@ def _plain(function: Callable[[Array], Array]) -> Callable[[Call, Array], Array]
     return lambda call, x: function(x)
 
 
-define_for("int8 int16 int32 float32", "ABS", _plain(jnp.abs), _abs, bounds=(0, np.inf))
+define_for("int8 int16 int32 float32", "ABS", _plain(jnp.abs), _abs, bounds=(0, np.inf), max_gain=127)
 define_for("int8 int16 float32", "EXP", _exp_real, _exp, degree=0, bounds=(0, np.inf))
-define_for("int8 int16 float32", "LOG", _of_positive(jnp.log), _log, degree=0)
+define_for(
+    "int8 int16 float32",
+    "LOG",
+    _of_positive(jnp.log),
+    _log,
+    degree=0,
+    pole=lambda least: (math.log(least), math.inf),
+)
 define_for("int8 int16 float32", "SQRT", _of_positive(jnp.sqrt), _sqrt, degree=0.5, bounds=(0, np.inf))
-define_for("int8 int16 float32", "RSQRT", _of_positive(lax.rsqrt), _rsqrt, degree=-0.5, bounds=(0, np.inf))
+define_for(
+    "int8 int16 float32",
+    "RSQRT",
+    _of_positive(lax.rsqrt),
+    _rsqrt,
+    degree=-0.5,
+    bounds=(0, np.inf),
+    pole=lambda least: (0.0, least**-0.5),
+)
 define_for("int8 float32", "ELU", _plain(jax.nn.elu), _elu)
 define_for(
     "int8 uint8 int16 float32",
