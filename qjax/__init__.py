@@ -12,15 +12,18 @@ from .errors import QjaxError, QjaxWarning
 from .graph import Graph
 from .net import Net, trace
 from .targets import Report, Rule, ScalePolicy, Target, check, target
+from .typing import Params, Stats
 
 __all__ = [
     "Graph",
     "Net",
+    "Params",
     "QjaxError",
     "QjaxWarning",
     "Report",
     "Rule",
     "ScalePolicy",
+    "Stats",
     "Target",
     "check",
     "fixedpoint",

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from qjax.errors import QjaxError, QjaxWarning
-from qjax.net.net import Net, Params
+from qjax.net.net import Net
 from qjax.net.trees import first_shape_difference, shapes_by_path
+from qjax.typing import Params
 
 from .runs import archive, version_1
 from .runs.archive import Archive

@@ -8,14 +8,14 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
 from urllib.parse import quote, unquote
 
 import jax
 import numpy as np
 
 from ..errors import QjaxError
-from ..graph import Tensor
+from ..graph import Graph, Tensor
+from ..typing import Params, PyTree
 from .formats import VERSION, Formats, Patterns
 from .plan.plan import Plan, Range
 from .prepare.growth import Growth
@@ -23,6 +23,7 @@ from .prepare.ranges import Entry
 from .trees import by_path
 
 KEY = "qjax_recipe"
+_CONVERT = "convert it with `params = training.calibrate(net, batches, params=params)`"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Recipe:
         return 1 if self.formats is None else self.formats.version
 
     @classmethod
-    def of(cls, params: Mapping[str, Any]) -> "Recipe":
+    def of(cls, params: Params) -> "Recipe":
         """The recipe of calibrated `params`."""
         entry = params.get("ranges", {}).get(KEY)
         if entry is None:
@@ -56,7 +57,7 @@ def completed(
     plan: Plan,
     entries: Mapping[str, Entry],
     constants: Mapping[Tensor, np.ndarray],
-    statistics: Any,
+    statistics: PyTree,
     silent: Sequence[Range] = (),
 ) -> dict[str, Entry]:
     """`params["ranges"]` from fresh entries: with what growth is measured from, and with the recipe."""
@@ -65,7 +66,7 @@ def completed(
     return {**Growth(plan).references(entries, constants, silent), KEY: _entry(plan.formats, statistics)}
 
 
-def _entry(formats: Formats, statistics: Any) -> dict[str, np.ndarray]:
+def _entry(formats: Formats, statistics: PyTree) -> dict[str, np.ndarray]:
     keys = ["unit", f"version={formats.version}"]
     for patterns in (formats.weights, formats.activations):
         keys.append(f"{patterns.argument}={patterns.default}")
@@ -78,21 +79,41 @@ def _entry(formats: Formats, statistics: Any) -> dict[str, np.ndarray]:
     return record
 
 
+def require_formats(params: Params, formats: Formats, graph: Graph) -> None:
+    """Refuses `params` that were calibrated for other formats of any layer of the float `graph`."""
+    found = Recipe.of(params).formats
+    if found is not None and (difference := found.difference(formats, graph)):
+        raise QjaxError(
+            f"`params` was calibrated for {difference}\n"
+            f"  fix: {_CONVERT}, or trace with {found.weights}, {found.activations}"
+        )
+
+
+def require_statistics(params: Params, statistics: PyTree, its_digest: str | None) -> None:
+    found = Recipe.of(params)
+    if found.version > 1 and found.statistics != its_digest:
+        raise QjaxError(
+            "`params` was calibrated with other BatchNorm statistics than this net's model has, and does not "
+            f"hold them: {_statistics_difference(params, statistics)}\n"
+            "  fix: reopen a saved net with `training.restore(path, net)`, or pass its statistics to "
+            f"`net.with_stats`. To keep this model's, {_CONVERT}"
+        )
+
+
 def require_entries(plan: Plan, entries: Mapping[str, Entry]) -> None:
     """Refuses ranges that were not calibrated for this plan."""
-    convert = "convert it with `params = training.calibrate(net, batches, params=params)`"
     if plan.range_names and not entries:
         raise QjaxError(
             "`params` has no ranges: calibrate first, with `params = qjax.training.calibrate(net, batches)`, "
             "or reopen a saved net with `training.restore`"
         )
     if KEY not in entries and any("bound" in entry or "norm" in entry for entry in entries.values()):
-        raise QjaxError(f"`params['ranges']` has lost its entry {KEY!r}: restore it whole, or {convert}")
+        raise QjaxError(f"`params['ranges']` has lost its entry {KEY!r}: restore it whole, or {_CONVERT}")
     for name in plan.range_names:
         if name not in entries:
             raise QjaxError(
                 f"`params` has no range for {name}, so it is from a net with another target, other pins or other "
-                f"formats: {convert}"
+                f"formats: {_CONVERT}"
             )
     for tensor, weights in plan.weights.items():
         entry = entries[tensor.name]
@@ -100,11 +121,11 @@ def require_entries(plan: Plan, entries: Mapping[str, Entry]) -> None:
         if np.size(entry["scale"]) != channels:
             raise QjaxError(
                 f"`params` has {np.size(entry['scale'])} scale(s) for {tensor.name}, and this net needs "
-                f"{channels}: {convert}"
+                f"{channels}: {_CONVERT}"
             )
         if plan.formats.version == 1 and weights.max_magnitude < 127 and _spans_eight_bits(entry):
             raise QjaxError(
-                f"`params` was calibrated for int8 weights in {tensor.name}, and not narrower: {convert}"
+                f"`params` was calibrated for int8 weights in {tensor.name}, and not narrower: {_CONVERT}"
             )
 
 
@@ -147,21 +168,21 @@ def _read_patterns(argument: str, facts: Mapping[str, str]) -> Patterns:
     return Patterns(argument, facts[argument], {unquote(pattern): name for _, pattern, name in in_order})
 
 
-def _in_order(statistics: Any) -> dict[str, np.ndarray]:
+def _in_order(statistics: PyTree) -> dict[str, np.ndarray]:
     leaves = {"/".join(path): leaf for path, leaf in by_path(statistics).items()}
     return {path: np.asarray(leaves[path], "<f4") for path in sorted(leaves)}
 
 
-def digest(statistics: Any) -> str | None:
+def digest(statistics: PyTree) -> str | None:
     arrays = [values.tobytes() for values in _in_order(statistics).values()]
     return hashlib.sha256(b"".join(arrays)).hexdigest()[:12] if arrays else None
 
 
-def _sizes(statistics: Any) -> np.ndarray:
+def _sizes(statistics: PyTree) -> np.ndarray:
     return np.array([np.abs(values).mean() for values in _in_order(statistics).values()], np.float32)
 
 
-def statistics_difference(params: Mapping[str, Any], statistics: Any) -> str:
+def _statistics_difference(params: Params, statistics: PyTree) -> str:
     """Where `statistics` differ from those of the recipe, as far as its leaves show."""
     record, paths, ours = params["ranges"][KEY], list(_in_order(statistics)), _sizes(statistics)
     theirs = next((leaf for key, leaf in record.items() if key.startswith("statistics=")), None)

@@ -1,8 +1,8 @@
 """From a user's model to a `Net`."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import os
+from collections.abc import Callable, Mapping
 
 from .. import frontend, targets
 from ..errors import QjaxError
@@ -10,6 +10,7 @@ from ..frontend.recognised import Recognised
 from ..frontend.training_mode.reading import Behaviour
 from ..graph import Graph
 from ..targets.legalize.search import fuse_islands
+from ..typing import PyTree
 from . import recipe
 from .batch_norms import with_batch_norms
 from .formats import Choice, Formats
@@ -18,13 +19,14 @@ from .nnx_optimizer import refuse_nnx_optimizer
 from .plan import from_graph
 from .plan.boundary import Pins, logits_of, parse_feedback, parse_pins
 from .plan.planner import plan_float_graph
+from .program import Program
 
 
 def trace(
-    model: Any,
-    *inputs: Any,
-    params: Any = None,
-    target: Any = "ethos-u55-128",
+    model: Callable[..., PyTree] | Graph,
+    *inputs: PyTree,
+    params: PyTree = None,
+    target: targets.Target | str | os.PathLike[str] = "ethos-u55-128",
     weights: Choice = "int8",
     activations: Choice = "int8",
     pin_inputs: Pins = None,
@@ -42,7 +44,8 @@ def trace(
 
     Args:
         model: An NNX module, a function `f(*inputs)`, a function `f(params, *inputs)`, or a `Graph`.
-        inputs: Examples, of which only shapes and types count. Axis 0 is the batch. None for a `Graph`.
+        inputs: Examples, or `jax.ShapeDtypeStruct`s. Axis 0 is the batch. Their values count only if the model
+            is NaN on random inputs. None for a `Graph`.
         params: The first argument of `model`, if it takes its parameters.
         target: A target, or its name.
         weights: "int2" to "int8"; or a mapping from patterns on the parameter path to those, in which
@@ -50,7 +53,7 @@ def trace(
         activations: "int8", "int16" or "uint8", or such a mapping.
         pin_inputs: `(scale, zero_point)` or `(scale, zero_point, dtype)` for the first input, or a mapping
             from positions or names to those.
-        pin_outputs: The same for outputs.
+        pin_outputs: The same for outputs. Those of an integer graph can widen in training unless pinned.
         feedback: From an input to the output that is fed back to it; the two then share a format. Left
             out, only the state of a GRU, an LSTM or a buffer is found.
         batch_norms: What BatchNorms do in `train_apply`, by pattern: "frozen" keeps their running
@@ -76,7 +79,7 @@ def trace(
     else:
         graph = from_graph.trainable(model)
         source = from_graph.recognised(graph, from_graph.float_parameters(graph))
-    return quantized(source, formats, target, pin_inputs, pin_outputs, feedback, logits, rewrite)
+    return _from_floats(source, formats, target, pin_inputs, pin_outputs, feedback, logits, rewrite)
 
 
 def _from_integers(graph: Graph, formats: Formats, pins: Pins, logits: bool) -> Net:
@@ -85,20 +88,20 @@ def _from_integers(graph: Graph, formats: Formats, pins: Pins, logits: bool) -> 
     plan = dataclasses.replace(plan, results=logits_of(plan.graph)) if logits else plan
     source = from_graph.recognised(plan.graph, plan.sources)
     ranges = recipe.completed(plan, ranges, {t: constant.data for t, constant in plan.sources.items()}, {})
-    return Net(source, plan, ranges, lambda _, formats: _from_integers(graph, formats, pins, logits))
+    return Net(Program(source, plan), lambda formats: _from_integers(graph, formats, pins, logits), ranges)
 
 
-def quantized(
-    source: Recognised,
+def _from_floats(
+    traced: Recognised,
     formats: Formats,
-    target: Any,
+    target: targets.Target,
     pin_inputs: Pins,
     pin_outputs: Pins,
     feedback: Mapping[int | str, int | str] | None,
     logits: bool,
     rewrite: bool,
 ) -> Net:
-    source = source.as_version_1() if formats.version == 1 else source
+    source = traced.as_version_1() if formats.version == 1 else traced
     graph = source.graph
     formats.require_matches(graph)
     pins = (
@@ -112,4 +115,4 @@ def quantized(
         results = logits_of(plan.graph.replace(outputs=outputs[:count])) + outputs[count:]
         plan = dataclasses.replace(plan, results=results)
     options = target, pin_inputs, pin_outputs, feedback, logits, rewrite
-    return Net(source, plan, _requantized=lambda source, formats: quantized(source, formats, *options))
+    return Net(Program(source, plan), lambda formats: _from_floats(traced, formats, *options))

@@ -1,35 +1,45 @@
 """Comparing pytrees of arrays."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 
+from ..typing import Array, PyTree
 
-def by_path(tree: Any) -> dict[tuple[str, ...], Any]:
+Tree = TypeVar("Tree")
+
+
+def by_path(tree: PyTree) -> dict[tuple[str, ...], Array]:
     """The leaves under their keys as text, which is all that a checkpoint keeps of a list, a dict or a class."""
     leaves = jax.tree.leaves_with_path(tree)
     return {tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf for path, leaf in leaves}
 
 
-def shaped_like(template: Any, tree: Any) -> Any:
+def shaped_like(template: PyTree, tree: Tree) -> Tree:
     """`tree` in the containers of `template`, if it has the same paths; else as it is."""
-    structure = jax.tree.structure(template)
-    if jax.tree.structure(tree) == structure:
+    if _same_structure(tree, template):
         return tree
     given, paths = by_path(tree), by_path(template)
-    return structure.unflatten(given[path] for path in paths) if given.keys() == paths.keys() else tree
+    if given.keys() != paths.keys():
+        return tree
+    return jax.tree.unflatten(jax.tree.structure(template), [given[path] for path in paths])
 
 
-def shapes_by_path(tree: Any) -> dict[str, tuple[int, ...]]:
+def _same_structure(first: PyTree, second: PyTree) -> bool:
+    """The usual case, which needs no path to be spelled out."""
+    return len({jax.tree.structure(first), jax.tree.structure(second)}) == 1
+
+
+def shapes_by_path(tree: PyTree) -> dict[str, tuple[int, ...]]:
     return {jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def first_difference(given: Any, expected: Any) -> str | None:
+def first_difference(given: PyTree, expected: PyTree) -> str | None:
     """The first path at which two pytrees differ in presence or shape, and how."""
-    (ours, our_structure), (theirs, their_structure) = jax.tree.flatten(given), jax.tree.flatten(expected)
-    if our_structure == their_structure and list(map(np.shape, ours)) == list(map(np.shape, theirs)):
+    our_shapes, their_shapes = (list(map(np.shape, jax.tree.leaves(tree))) for tree in (given, expected))
+    if our_shapes == their_shapes and _same_structure(given, expected):
         return None
     return first_shape_difference(shapes_by_path(given), shapes_by_path(expected))
 

@@ -3,23 +3,25 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Any
 
-_USED: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("nets", default=None)
+from ..typing import Params
+
+Calls = list[tuple[object, Params]]
+_CALLS: contextvars.ContextVar[Calls | None] = contextvars.ContextVar("calls", default=None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Any]]:
-    """Lists each net whose `apply` or `train_apply` is called inside it, with the `params` of that call."""
-    nets: list[Any] = []
-    token = _USED.set(nets)
+def recording() -> Iterator[Calls]:
+    """Lists each net that is run inside it, with the `params` of that call."""
+    calls: Calls = []
+    token = _CALLS.set(calls)
     try:
-        yield nets
+        yield calls
     finally:
-        _USED.reset(token)
+        _CALLS.reset(token)
 
 
-def record(net: object, params: object) -> None:
-    nets = _USED.get()
-    if nets is not None:
-        nets.append((net, params))
+def record(net: object, params: Params) -> None:
+    calls = _CALLS.get()
+    if calls is not None:
+        calls.append((net, params))

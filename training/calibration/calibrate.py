@@ -10,9 +10,10 @@ import numpy as np
 from qjax.errors import QjaxError
 from qjax.graph import Tensor
 from qjax.net import recipe
-from qjax.net.net import Net, Params
+from qjax.net.net import Net
 from qjax.net.prepare import ranges
 from qjax.net.steps import FULL_REACH
+from qjax.typing import Params
 
 from ..samples import Reservoir, checked_batches, chunks, require_net
 from .equalisation import equalised

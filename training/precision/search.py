@@ -19,9 +19,10 @@ from qjax.core.qarray import along
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node
 from qjax.net.formats import Formats, Patterns, weights_of
-from qjax.net.net import Net, Params
+from qjax.net.net import Net
 from qjax.net.prepare import ranges
-from qjax.targets import check
+from qjax.targets import Target, check
+from qjax.typing import Params
 
 from ..calibration.calibrate import calibrate, model_constants
 from ..calibration.layers import layers_of
@@ -181,7 +182,7 @@ class _Search:
             steps = rounded_weights(weights, values, scale) / along(scale, tensor.axis, values.ndim)
             data = (np.rint(steps) + weights.zero_point).astype(tensor.dtype)
             filled[skeleton[tensor.name]] = dataclasses.replace(skeleton[tensor.name], data=data)
-        return _vela(net.skeleton.with_tensors(filled), net.target)
+        return _vela(net.skeleton.with_tensors(filled), net.target, verify=False)
 
     def _weight_errors(self) -> list[dict[int, float]]:
         errors = [dict.fromkeys(self._widths, 0.0) for _ in self._layers]
@@ -313,7 +314,7 @@ def _changed(widths: Widths, index: int, bits: int) -> Widths:
     return (*widths[:index], bits, *widths[index + 1 :])
 
 
-def _vela(graph: Graph, target: Any) -> "Estimate":
+def _vela(graph: Graph, target: Target, verify: bool = True) -> "Estimate":
     from qjax.export import estimate  # Calibration and training need neither Vela nor LiteRT.
 
-    return estimate(graph, target)
+    return estimate(graph, target, verify=verify)

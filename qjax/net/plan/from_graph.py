@@ -21,7 +21,7 @@ from ...typing import Array
 from ..formats import FLOAT, Formats, weights_of
 from ..prepare import ranges
 from .boundary import Pins, parse_pins
-from .plan import Bias, ScaleBound, Plan, Weights
+from .plan import Bias, Plan, ScaleBound, Weights
 from .sharing import Groups, ScaleRules, real_operands
 
 MARGIN = 1.001

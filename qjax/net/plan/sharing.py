@@ -10,7 +10,7 @@ from ...core.operator import ACTIVATIONS, Scale
 from ...graph import Graph, Node, Tensor
 from ...ops.registry import OPERATORS
 from ...targets import Target
-from .plan import ScaleBound, Range
+from .plan import Range, ScaleBound
 
 PRODUCTS = ("BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MUL", "TRANSPOSE_CONV")
 """Operators whose accumulator has the product of their operands' scales."""

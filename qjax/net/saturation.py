@@ -3,6 +3,7 @@
 import functools
 import warnings
 import weakref
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..errors import QjaxWarning
 from ..graph import Tensor
+from ..typing import Array
 from .plan.plan import Plan
 
 WORTH_TELLING = 0.05
@@ -18,8 +20,12 @@ WORTH_TELLING = 0.05
 _TOLD: weakref.WeakSet[Tensor] = weakref.WeakSet()
 
 
-def watched(plan: Plan, tensor: Tensor, values: jax.Array) -> jax.Array:
-    """`values`, the real numbers of a tensor. If it is pinned, differentiating them looks for saturation."""
+def watched(plan: Plan, results: Sequence[Array]) -> list[Array]:
+    """`results`, the values of `plan.results`. Differentiating a pinned one looks for saturation."""
+    return [_watched(plan, tensor, values) for tensor, values in zip(plan.results, results, strict=True)]
+
+
+def _watched(plan: Plan, tensor: Tensor, values: Array) -> Array:
     range_ = plan.ranges.get(tensor)
     if tensor not in plan.pinned_outputs or range_ is None or range_.fixed is None:
         return values
@@ -27,7 +33,7 @@ def watched(plan: Plan, tensor: Tensor, values: jax.Array) -> jax.Array:
     low, high = (scale * (end - zero_point) for end in tensor.spec.limits)
 
     @jax.custom_jvp
-    def unchanged(values: jax.Array) -> jax.Array:
+    def unchanged(values: Array) -> Array:
         return values
 
     @unchanged.defjvp

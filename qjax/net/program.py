@@ -1,0 +1,94 @@
+"""The computations behind a net's methods, and their compiled forms."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+import jax
+
+from ..frontend.recognised import Recognised
+from ..graph import Tensor
+from ..typing import Array, Params, PyTree, Stats
+from . import forward, live, saturation
+from .plan.plan import Plan
+from .prepare import operands
+from .prepare.moving import Moving
+
+Result = TypeVar("Result")
+State = dict[str, Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A model with its statistics, and its plan. The methods take checked parameters and flat inputs."""
+
+    source: Recognised
+    plan: Plan
+    averages: Moving | None = None
+    """The moving ranges, if the net came from `with_stats`."""
+    compiled: dict[Hashable, Callable[..., object]] = dataclasses.field(default_factory=dict)
+    """Statistics are arguments of these, so programs that differ only in those share them."""
+
+    def run(self, method: Callable[..., Result], *arguments: object, **static: Hashable) -> Result:
+        """One of the methods below under `jit`, and under JAX's usual promotion rules whatever the caller's are."""
+        key = (method, *static.items())
+        if key not in self.compiled:
+            # The compiled function outlives this call, so it must not hold statistics that may be traced.
+            source, plan = dataclasses.replace(self.source, stats=None), self.plan
+
+            @functools.partial(jax.jit, inline=True)
+            def function(stats: PyTree, averages: Moving | None, *arguments: object) -> Result:
+                program = Program(dataclasses.replace(source, stats=stats), plan, averages)
+                with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                    return method(program, *arguments, **static)
+
+            self.compiled[key] = function
+        compiled: Callable = self.compiled[key]
+        return compiled(self.source.stats, self.averages, *arguments)
+
+    @property
+    def state_names(self) -> list[str]:
+        """The state of a streaming model comes after the model's own inputs, and after its outputs."""
+        return [tensor.name for tensor in self.plan.real_inputs[self.source.in_tree.num_leaves :]]
+
+    def constants(self, model: PyTree) -> dict[Tensor, Array]:
+        """The float value of each constant that comes from the model's parameters."""
+        return operands.real_constants(self.plan, self.source.constants(model, self.source.stats))
+
+    def step(self, params: Params, inputs: Sequence[Array]) -> tuple[State, PyTree]:
+        rules = forward.bound_rules(self.source, self.plan, params)
+        results = forward.run_quantized(self.plan, self._prepared(params), inputs, self.plan.results, rules)
+        results = saturation.watched(self.plan, results)
+        state = zip(self.state_names, results[self.source.out_tree.num_leaves :], strict=True)
+        return dict(state), self._outputs(results)
+
+    def apply(self, params: Params, inputs: Sequence[Array]) -> PyTree:
+        return self.step(params, inputs)[1]
+
+    def apply_float(self, params: Params, inputs: Sequence[Array]) -> PyTree:
+        rules = forward.bound_rules(self.source, self.plan, {"model": params["model"]})
+        constants = self.constants(params["model"])
+        return self._outputs(forward.run_float(self.plan, constants, inputs, self.plan.results, rules))
+
+    def train_apply(
+        self, params: Params, key: jax.Array, inputs: Sequence[Array], moving_ranges: bool
+    ) -> tuple[PyTree, Stats]:
+        stats = {"model": self.source.stats, "ranges": self.averages}
+        results, stats = live.run_live(self.source, self.plan, params, stats, key, inputs, moving_ranges)
+        return self._outputs(saturation.watched(self.plan, results)), stats
+
+    def frozen_values(self, params: Params) -> list:
+        return operands.frozen_values(self.plan, self._prepared(params))
+
+    def _prepared(self, params: Params) -> operands.Operands:
+        return operands.prepare(self.plan, params["ranges"], self.constants(params["model"]), self.averages)
+
+    def _outputs(self, values: Sequence[Array]) -> PyTree:
+        """In the model's own structure. Logits take the shape of the output that they stand before."""
+        shaped = (
+            value if result is output else value.reshape(-1, *output.shape[1:])
+            for value, result, output in zip(values, self.plan.results, self.plan.graph.outputs, strict=True)
+        )
+        return self.source.out_tree.unflatten(itertools.islice(shaped, self.source.out_tree.num_leaves))
