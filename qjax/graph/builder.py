@@ -77,6 +77,20 @@ class Builder:
         name = f"{self.layer}/{suffix.lower()}" if self.layer else suffix.lower()
         return self._names.unique(name) if self._names else name
 
+    def add(
+        self,
+        op: str,
+        inputs: Operands,
+        outputs: Iterable[Tensor],
+        attrs: Mapping[str, object] | None = None,
+        *,
+        name: str = "",
+        source: str | None = None,
+    ) -> Node:
+        """Add a node that writes tensors which exist already. `name` and `source` are as in `Node`."""
+        self.nodes.append(Node(op, tuple(inputs), tuple(outputs), attrs or {}, name, source or self.source))
+        return self.nodes[-1]
+
     def several(
         self,
         op: str,
@@ -95,7 +109,7 @@ class Builder:
             with blaming(draft):
                 shapes = result_shapes(draft, "tflm", stated=False)
         outputs = [dataclasses.replace(blank, name=self.name(op), shape=tuple(shape)) for shape in shapes]
-        self.nodes.append(Node(op, operands, tuple(outputs), attrs, source=self.source))
+        self.add(op, operands, outputs, attrs)
         return outputs
 
     def op(
