@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qjax.errors import QjaxError
-from qjax.targets.definition import COMMAND_STREAM
+from qjax.targets.toolchain import COMMAND_STREAM
 
 from . import c_source, outputs
 from .arguments import Model, TargetLike, as_graph, choose_target

@@ -10,8 +10,8 @@ import numpy as np
 from qjax import targets
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph import Graph, Tensor, execute
-from qjax.targets.definition import BY_OPERATOR, COMMAND_STREAM
 from qjax.targets.ethos_u.compiled import ETHOS_U
+from qjax.targets.toolchain import BY_OPERATOR, COMMAND_STREAM
 from qjax.text import printable
 
 from .arguments import Model, TargetLike, as_graph, choose_target

@@ -8,10 +8,11 @@ from types import ModuleType
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import fixedpoint, ops
+from .checking import check
 from .errors import QjaxError, QjaxWarning
 from .graph import Graph
 from .net import Net, trace
-from .targets import Report, Rule, ScalePolicy, Target, check, target
+from .targets import Report, Rule, ScalePolicy, Target, target
 from .typing import Params, Stats
 
 __all__ = [

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qjax.targets.definition import names
+from qjax.targets.rules.rule import names
 from qjax.targets.runtimes.cmsis_nn import runs_reversed
 
 from ..tflite.types import DTYPES

@@ -12,8 +12,8 @@ from qjax.graph import Graph, Tensor
 from qjax.graph.builder import Builder
 from qjax.graph.verify import verify_runnable
 from qjax.targets import Target, partition
-from qjax.targets.definition import COMMAND_STREAM
 from qjax.targets.ethos_u.deviations import is_misread, is_rounding
+from qjax.targets.toolchain import COMMAND_STREAM
 
 from .. import tflite
 from . import budgets

@@ -14,11 +14,11 @@ from qjax.fixedpoint.scales import quantize_multiplier
 from qjax.graph import Node, Tensor
 from qjax.graph.builder import replaced
 from qjax.ops.layout import nearest_sources
-from qjax.targets.definition import names
 from qjax.targets.ethos_u import matching_scales, rounding_differences
 from qjax.targets.legalize.rewrites import Rewriter, Strategy, convolutions, movement, reductions
 from qjax.targets.legalize.rewrites.builder import Result
 from qjax.targets.rules import operands as on
+from qjax.targets.rules.rule import names
 
 from .copies import relabelled, rescaled, unit_weights
 

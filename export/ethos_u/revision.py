@@ -8,11 +8,13 @@ from typing import Any
 from qjax.graph import Graph, Node
 from qjax.graph.state import callees
 from qjax.targets import Finding, Target
-from qjax.targets.definition import COMMAND_STREAM, Rule
 from qjax.targets.ethos_u import deviations
-from qjax.targets.legalize import dilation
+from qjax.targets.ethos_u.vela import fused_dilations
 from qjax.targets.legalize.rewrites import apply
 from qjax.targets.rules.applying import breaches, violations_of
+from qjax.targets.rules.rule import Rule
+from qjax.targets.runtimes.tflite import padding_value
+from qjax.targets.toolchain import COMMAND_STREAM
 
 from .forms import FORMS
 from .reference import computed_tensors
@@ -94,8 +96,8 @@ def with_exact_forms(graph: Graph, target: Target, options: Mapping[str, Any]) -
             remaining[node] = min(left, key=deviations.is_rounding)
     if graph.arithmetic == "tflm":
         # Here the NPU is right and TFLM is not, so giving the graph's integers would be no repair.
-        for node in (node for group, _ in dilation.fused_by_vela(graph) for node in group):
-            if findings := breaches([dilation.padding_value], node)[0]:
+        for node in (node for group, _ in fused_dilations(graph) for node in group):
+            if findings := breaches([padding_value], node)[0]:
                 remaining[node] = findings[0]
     return Revision(graph, options, replacements, tuple(repairs), remaining)
 

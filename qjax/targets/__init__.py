@@ -1,10 +1,12 @@
 """What an NPU or a runtime supports, as data, and the check of a model against it."""
 
 from .catalogue import TARGETS, target
-from .checking import check, partition
-from .definition import Rule, ScalePolicy, Target, rule
-from .legalize.search import fit
+from .checking import check_graph, partition
+from .definition import Target
 from .report import Finding, Part, Report, Rewrite
+from .rules.rule import Rule, rule
+from .scale_policy import ScalePolicy
+from .toolchain import Toolchain
 
 __all__ = [
     "TARGETS",
@@ -15,8 +17,8 @@ __all__ = [
     "Rule",
     "ScalePolicy",
     "Target",
-    "check",
-    "fit",
+    "Toolchain",
+    "check_graph",
     "partition",
     "rule",
     "target",

@@ -1,14 +1,10 @@
 """Holds a model to a board's budgets."""
 
 import dataclasses
-import pkgutil
 from collections.abc import Sequence
 from typing import Protocol
 
-from ..errors import QjaxError
-from ..graph import Graph
 from .board import Board
-from .definition import Target
 from .footprint import DRAM, FLASH, SRAM, Footprint
 from .report import Finding
 
@@ -28,24 +24,13 @@ class Layer(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """What a target's estimator gives."""
+    """The memory that a model takes, and the layers that take the most."""
 
     footprint: Footprint
     peak: Sequence[Layer] = ()
     """The layers that run while the most SRAM is in use."""
     largest: Sequence[Layer] = ()
     """The layers with weights, from the largest down."""
-
-
-def usage_of(graph: Graph, target: Target) -> Usage:
-    """Asks the target's estimator."""
-    try:
-        estimate = pkgutil.resolve_name(target.estimator or "")
-    except (ImportError, AttributeError, ValueError) as error:
-        raise QjaxError(
-            f"the estimator of {target}, {target.estimator}, cannot be loaded: {error}"
-        ) from error
-    return estimate(graph, target)
 
 
 def over_budget(usage: Usage, board: Board) -> list[Finding]:

@@ -55,8 +55,8 @@ def target(
         "config": config,
     }
     board = {field: value for field, value in fields.items() if value is not None}
-    if board and found.estimator is None:
-        able = ", ".join(entry.name for entry in TARGETS.values() if entry.estimator)
+    if board and found.accelerator is None:
+        able = ", ".join(entry.name for entry in TARGETS.values() if entry.accelerator)
         raise QjaxError(
             f"nothing estimates memory for {found}, so it takes no {next(iter(board))}; these do: {able}"
         )

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph import Node, Tensor
-from .definition import Rule, ScalePolicy, Target, names, rule
+from .definition import Target
 from .rules import general
 from .rules import operands as on
 from .rules.operands import CLAMPS, CONVOLUTIONS, POOLS, RESHAPES, RESIZES, WEIGHTED, at_most, by
+from .rules.rule import Rule, names, rule
+from .scale_policy import ScalePolicy
+from .toolchain import Toolchain
 
 OPERATORS_2020 = (
     WEIGHTED
@@ -362,7 +365,7 @@ def _target(
         operators,
         (*rules[:1], *_COMMON, overall_scale(ratio), general.one_weight_scale(per_tensor), *rules[1:]),
         scales=ScalePolicy(per_tensor, _FIXED, _RESCALE_ELSEWHERE, limits),
-        fusions=[general.float_islands],
+        toolchain=Toolchain(fusions=(general.float_islands,)),
     )
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from ..graph import Node
 from ..text import printable
-from .definition import BY_OPERATOR, COMMAND_STREAM, Target
+from .definition import Target
 from .footprint import Footprint
+from .toolchain import BY_OPERATOR, COMMAND_STREAM
 
 _PARTS_SHOWN = 10
 _EMULATIONS = {
@@ -85,8 +86,7 @@ class Report:
     @property
     def fatal(self) -> list[Finding]:
         """The violations at which the target's compiler stops, so that no part of the model is compiled."""
-        rules = {rule.id for rule in self.target.rules if rule.fatal}
-        return [finding for finding in self.violations if finding.rule in rules]
+        return [finding for finding in self.violations if finding.rule in self.target.fatal_rules]
 
     @property
     def ok(self) -> bool:
@@ -98,7 +98,7 @@ class Report:
 
     @property
     def placement(self) -> list[str]:
-        """For each of `graph.nodes`, "npu" or "cpu"."""
+        """For each of `graph.nodes`, "npu" or "cpu". It is "cpu" for all if nothing compiles."""
         devices = {index: part.device for part in self.partition for index in part.indices}
         return [devices[index] for index in sorted(devices)]
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from .catalogue import TARGETS
-from .definition import Rule, Target
-from .legalize.dilation import padding_value
-from .runtimes.tflite import TFLM
+from .definition import Target
+from .rules.rule import Rule
+from .runtimes.tflite import TFLM, padding_value
 
 INTRODUCTION = """# Support tables
 
@@ -25,7 +25,7 @@ def _rule_table(rules: Sequence[Rule], target: Target) -> Iterator[str]:
     for rule in rules:
         ops = ["all"] if rule.ops is None else sorted(set(rule.ops) & set(target.operators))
         if ops:
-            waits = " Pending until there are scales." * (rule.needs_scales is True)
+            waits = " Pending until there are scales." if rule.needs_scales is True else ""
             yield _row([f"`{rule.id}`", ", ".join(ops), rule.sentence + waits, rule.fix])
 
 
@@ -40,7 +40,7 @@ def _section(family: Sequence[Target]) -> Iterator[str]:
 
 
 def _title(family: Sequence[Target]) -> str:
-    stems = (target.name.rpartition("-")[0] if family[1:] else target.name for target in family)
+    stems = (target.name.rpartition("-")[0] if len(family) > 1 else target.name for target in family)
     return " and ".join(dict.fromkeys(stems))
 
 
@@ -50,7 +50,7 @@ def markdown(targets: Iterable[Target] = TARGETS.values()) -> str:
     for target in targets:
         families.setdefault(tuple(rule.sentence for rule in target.rules), []).append(target)
     sections = ["\n".join(_section(family)) for family in families.values()]
-    cpu_table = "\n".join(_rule_table([*TFLM.cpu_rules, padding_value], TFLM))
+    cpu_table = "\n".join(_rule_table([*TFLM.toolchain.cpu_rules, padding_value], TFLM))
     return "\n\n".join([INTRODUCTION, *sections, CPU_INTRODUCTION, cpu_table])
 
 

@@ -17,6 +17,7 @@ from qjax.export import tflite
 from qjax.export.tflite.options import OPERATOR_NAMES
 from qjax.graph import Graph, Node, Tensor
 from qjax.targets import TARGETS, tables
+from qjax.targets.legalize.search import fit
 from support.random_operators import random_operator
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -200,13 +201,13 @@ def test_rewrites_serve_a_users_target(own_target):
     graph = Graph(
         [x], [y], [Node("CONV_2D", [x, weights, None], [y], {"stride": (4, 4), "padding": "VALID"})]
     )
-    fitted, (rewrite,) = qjax.targets.fit(graph, own_target, lambda node: "int8")
+    fitted, (rewrite,) = fit(graph, qjax.target(own_target), lambda node: "int8")
     assert [(node.op, node.attrs["stride"]) for node in fitted.nodes] == [
         ("CONV_2D", (2, 2)),
         ("MAX_POOL_2D", (2, 2)),
     ]
     assert rewrite.rule == "conv.stride"
-    assert qjax.targets.fit(graph, own_target, lambda node: "float32") == (graph, [])
+    assert fit(graph, qjax.target(own_target), lambda node: "float32") == (graph, [])
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 import qjax
 from qjax import export
 from qjax.graph import Graph, Node, Tensor
-from qjax.targets import fit
 from qjax.targets.legalize.rewrites import STRATEGIES, apply
+from qjax.targets.legalize.search import fit
 from support.graphs import indices, random_inputs
 from support.oracles import litert, tflm
 from support.placement import left_on_cpu
@@ -143,7 +143,7 @@ def test_chains_of_rewrites_keep_the_meaning(target, count, rng):
     rewritten = 0
     for graph in (*RARE, *float_operators(ops, rng, count)):
         dtype = rng.choice(["int8", "int8", "int16", "uint8"])
-        fitted, rewrites = fit(graph, target, lambda node, dtype=dtype: dtype)
+        fitted, rewrites = fit(graph, qjax.target(target), lambda node, dtype=dtype: dtype)
         if rewrites:
             assert fitted.outputs == graph.outputs
             assert len({tensor.name for tensor in fitted.producers}) == len(fitted.producers)
@@ -163,7 +163,7 @@ def test_vela_takes_what_was_rewritten_and_computes_what_tflm_does(target, activ
     ops = {op for strategy in STRATEGIES for op in strategy.ops} - {"LOG", "RSQRT", "SELECT"}
     kinds, faults = set(), []
     for graph in (*RARE, *float_operators(ops, rng, 400)):
-        _, rewrites = fit(graph, target, lambda node: activations)
+        _, rewrites = fit(graph, qjax.target(target), lambda node: activations)
         kind = rewrites and (rewrites[0].op, rewrites[0].message.partition("it became")[2])
         if not rewrites or kind in kinds or any(x.shape[:1] != (1,) for x in graph.inputs):
             continue

@@ -21,7 +21,7 @@ from qjax.graph import Graph, Node
 from qjax.net.formats import Formats, Patterns, weights_of
 from qjax.net.net import Net
 from qjax.net.prepare import ranges
-from qjax.targets import Target, check
+from qjax.targets import Target, check_graph
 from qjax.typing import Params
 
 from ..calibration.calibrate import calibrate, model_constants
@@ -253,7 +253,7 @@ class _Search:
         entries = jax.device_get(self._calibrated(self._base)["ranges"])
         errors = {r: self._probe.of_range(r, entries) for r in dict.fromkeys(self._base.plan.ranges.values())}
         goal, best = WORTHWHILE * (weight_error + sum(errors.values())), None
-        off_npu = len(check(self._base.skeleton, self._unlimited).violations)
+        off_npu = len(check_graph(self._base.skeleton, self._unlimited).violations)
         for wide, left in self._int16_sets(errors):
             if weight_error + left >= goal or not self._stays_on_npu(path[0], wide, off_npu):
                 continue
@@ -269,7 +269,7 @@ class _Search:
 
     def _stays_on_npu(self, widths: Widths, wide: Wide, off_npu: int) -> bool:
         try:
-            return len(check(self._net(widths, wide).skeleton, self._unlimited).violations) <= off_npu
+            return len(check_graph(self._net(widths, wide).skeleton, self._unlimited).violations) <= off_npu
         except QjaxError:  # An operator has no int16 form.
             return False
 

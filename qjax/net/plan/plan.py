@@ -7,11 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...graph import Graph, Node, Tensor
+from ...targets.toolchain import ScaleMatching
 from ..formats import Formats
 
 LOWEST_SCALE, HIGHEST_SCALE = 1e-18, 2.0**30
-"""A product of two scales is still a normal float32, as the runtimes require of a bias's. Vela
-refuses scales from 2**31."""
+"""A product of two scales is still a normal float32, as the runtimes require of a bias's. Compilers
+refuse scales from 2**31."""
 
 
 def made_from(source: Tensor) -> set[str]:
@@ -42,7 +43,7 @@ class Range:
     """How far it must reach below the lowest value, for masked logits to vanish in a softmax."""
     scale_bounds: tuple[ScaleBound, ...] = ()
     product_of: tuple[Tensor, ...] = ()
-    """The operands of the MUL that makes it, if its scale must give Vela and TFLM the same multiplier."""
+    """The operands of the MUL that makes it, if its scale must suit `Plan.matching`."""
     signed: bool = True
     """Whether training can make its values negative."""
     ceiling: float = np.inf
@@ -81,7 +82,7 @@ class Bias:
     remainder: np.ndarray | None = None
     """What float32 lost of a file's large integers."""
     must_agree: bool = False
-    """The weights' one scale must give Vela and TFLM the same multiplier."""
+    """The weights' one scale must suit `Plan.matching`."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -103,7 +104,12 @@ class Plan:
     formats: Formats
     pinned_outputs: tuple[Tensor, ...] = ()
     agreeing_matmuls: tuple[Node, ...] = ()
-    """Products of two matrices whose operands' scales must give Vela and TFLM the same multiplier."""
+    """Products of two matrices whose operands' scales must suit `Plan.matching`."""
+
+    @property
+    def matching(self) -> ScaleMatching | None:
+        """How scales are moved so that the target's compiler and the runtime find the same multipliers."""
+        return self.graph.target.toolchain.matching
 
     @functools.cached_property
     def learned_ranges(self) -> list[Range]:

@@ -10,8 +10,9 @@ from ...errors import QjaxError
 from ...graph import Graph, Node, Tensor
 from ...ops.registry import OPERATORS
 from ...ops.signatures import QUANTIZED_TYPES
-from ...targets import Target, fit
+from ...targets import Target
 from ...targets.legalize.cpu import fit_board
+from ...targets.legalize.search import fit
 from ..formats import Formats, weights_of
 from .boundary import Pin
 from .plan import Bias, Plan, Weights, made_from
@@ -67,7 +68,7 @@ class _Planner:
         self, original: Graph, graph: Graph, formats: Formats, target: Target, rewrite: bool
     ) -> None:
         self.graph, self.formats, self.rules = graph, formats, ScaleRules(target)
-        self.types = Types(graph, formats, self.rules, avoids_differences=rewrite)
+        self.types = Types(graph, formats, self.rules, rewrite)
         self.from_model = {tensor.name for tensor in original.tensors}
         self.nodes: list[Node] = []
         self.groups = Groups()
@@ -171,16 +172,22 @@ class _Planner:
         if quantized and self.rules.keeps_scale(node):
             inputs = self.sharing_a_scale(node, inputs, outputs)
         self.nodes.append(dataclasses.replace(node, inputs=tuple(inputs), outputs=tuple(outputs)))
-        if quantized and self.rules.by_vela:
-            self.note_agreement(self.nodes[-1])
+        if quantized:
+            self.note_matching(self.nodes[-1])
 
-    def note_agreement(self, node: Node) -> None:
-        """Vela works out these multipliers in float32. Version 1 chose scales to suit that for MUL only."""
-        recent = self.formats.version >= 2
-        if node.op == "MUL" or (recent and node.op == "PRELU"):
+    def note_matching(self, node: Node) -> None:
+        """Notes which scale must move for the target's compiler to find the runtime's multiplier."""
+        matching = self.rules.target.toolchain.matching
+        moved = None if matching is None else matching.scale_to_move(node, self.formats.version)
+        if moved == "result":
             self.groups.of[node.output].product_of = node.inputs
-        elif recent and node.op == "BATCH_MATMUL" and node.output.dtype == INT8:
+        elif moved == "operand":
             self.agreeing_matmuls.append(node)
+        elif moved == "weights":
+            for tensor in node.inputs:
+                bias = self.biases.get(tensor)
+                if bias is not None and self.weights[bias.weights].axis is None:
+                    self.biases[tensor] = dataclasses.replace(bias, must_agree=True)
 
     def weighted_operands(self, node: Node, dtype: np.dtype, output: Tensor) -> list[Any]:
         operator = OPERATORS[node.op]
@@ -201,11 +208,7 @@ class _Planner:
                 f"{node.place}: the bias is computed from the input; add it after the layer instead"
             )
         inputs[bias_position] = self.constant(bias, np.dtype(np.int64 if dtype == np.int16 else np.int32))
-        one_scale = self.weights[weights].axis is None
-        must_agree = self.rules.by_vela and one_scale and (dtype == np.uint8 or node.op == "FULLY_CONNECTED")
-        self.biases[inputs[bias_position]] = Bias(
-            inputs[operator.data], weights, output, must_agree=must_agree
-        )
+        self.biases[inputs[bias_position]] = Bias(inputs[operator.data], weights, output)
         return inputs
 
     def weights_for(self, node: Node, source: Tensor, axis: int, dtype: np.dtype) -> Tensor:

@@ -38,13 +38,9 @@ class ScaleRules:
 
     target: Target
 
-    @property
-    def by_vela(self) -> bool:
-        """Vela combines some scales in float32 and TFLM in float64, so scales are chosen to suit both."""
-        return self.target.accelerator is not None
-
     def keeps_scale(self, node: Node) -> bool:
-        if node.op in self.target.scales.shared or (self.by_vela and node.op in ("RELU", "LEAKY_RELU")):
+        matching = self.target.toolchain.matching
+        if node.op in self.target.scales.shared or (matching is not None and node.op in matching.shared):
             return True
         return node.op in OPERATORS and OPERATORS[node.op].scale is Scale.SAME
 

@@ -16,9 +16,6 @@ from .sharing import ScaleRules
 
 FLOAT32, INT8, INT16 = np.dtype(np.float32), np.dtype(np.int8), np.dtype(np.int16)
 
-DIFFERS_UNDER_VELA = {("SUM", "uint8"), ("TRANSPOSE", "uint8"), ("RSQRT", "int16"), ("SOFTMAX", "int16")}
-"""Vela places these on the NPU, where they give other integers than in the runtimes."""
-
 
 def is_real(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.dtype.kind == "f"
@@ -35,7 +32,8 @@ class Types:
     graph: Graph
     formats: Formats
     rules: ScaleRules
-    avoids_differences: bool
+    rewrite: bool
+    """Whether a node may leave a type in which the target would compute it wrongly."""
     wanted: dict[Tensor, np.dtype] = dataclasses.field(default_factory=dict)
     """The type that the user asked of each activation, which its operator may not have."""
     rewrites: list[Rewrite] = dataclasses.field(default_factory=list)
@@ -61,8 +59,8 @@ class Types:
                 Rewrite(node.op, "type", f"{reason}; it runs in int16", node.source, node.name)
             )
             return INT16
-        avoided = self.avoids_differences and self.rules.by_vela and not self.formats.singles_out(node)
-        if self._has_form(node, wanted) and not (avoided and (node.op, wanted.name) in DIFFERS_UNDER_VELA):
+        inexact = (node.op, wanted.name) in self.rules.target.toolchain.inexact_types
+        if self._has_form(node, wanted) and not (inexact and self._may_change_type(node)):
             return wanted
         if not self._has_form(node, INT8):
             raise QjaxError(
@@ -75,14 +73,12 @@ class Types:
 
     def _wrong_in_int8(self, node: Node) -> str | None:
         """Why the board's CPU computes a node correctly only in int16, if so."""
-        may_widen = (
-            self.avoids_differences and self.formats.version >= 2 and not self.formats.singles_out(node)
-        )
-        return (
-            needs_int16(node, self.graph, self.rules.target)
-            if may_widen and self._has_form(node, INT16)
-            else None
-        )
+        if self.formats.version >= 2 and self._may_change_type(node) and self._has_form(node, INT16):
+            return needs_int16(node, self.graph, self.rules.target)
+        return None
+
+    def _may_change_type(self, node: Node) -> bool:
+        return self.rewrite and not self.formats.singles_out(node)
 
     def _follows(self, node: Node) -> bool:
         """An operator that only moves values follows its input, unless a pattern names it."""

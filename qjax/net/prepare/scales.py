@@ -16,7 +16,6 @@ from jax import lax
 from ...core.operator import Spec
 from ...fixedpoint.scales import fence, single
 from ...graph import Tensor
-from ...targets.ethos_u.matching_scales import agreeing_output_scale, agreeing_weight_scale
 from ...typing import Array
 from ..plan.plan import HIGHEST_SCALE, Plan
 from . import ranges
@@ -185,10 +184,12 @@ class Scales:
         short = np.isin(np.arange(len(scales)), factors[factors < self.adjustable])
         scales = jnp.where(short, _in_twelve_bits(scales), scales) if short.any() else scales
         scales = self._above_floors(scales)
+        if (matching := self.plan.matching) is None:
+            return scales, channels
         for wave in self.products:
-            scales = _agreeing(lambda s, a, b: agreeing_output_scale(a, b, s), scales, wave)
+            scales = _agreeing(lambda s, a, b: matching.output_scale(a, b, s), scales, wave)
         if self.layers.size:
-            scales = _agreeing(lambda s, x, y: agreeing_weight_scale(x, s, y), scales, self.layers)
+            scales = _agreeing(lambda s, x, y: matching.weight_scale(x, s, y), scales, self.layers)
             channels = jnp.where(np.isin(self.owners, self.layers[0]), scales[self.owners], channels)
         return scales, channels
 

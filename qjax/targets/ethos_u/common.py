@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from ...graph import Node
-from ..definition import Rule, names, rule
 from ..rules import general
 from ..rules import operands as on
 from ..rules.general import QUANTIZE_IT, types_rule
 from ..rules.operands import LSTM, PADS, WEIGHTED, at_most, by
+from ..rules.rule import Rule, names, rule
 from . import vela_failures
 from .deviations import DEVIATIONS
 
@@ -21,7 +21,6 @@ OPERATORS = names(
     SPLIT_V SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM TANH TILE TRANSPOSE TRANSPOSE_CONV
     UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK ethos-u"""
 )
-ESTIMATOR = "qjax.export.usage:memory_usage"
 
 _NEED_NO_SCALE = PADS | {
     *("ARG_MAX", "QUANTIZE", "TRANSPOSE", "GATHER", "SELECT", "SELECT_V2", "SCATTER_ND", "EXPAND_DIMS"),

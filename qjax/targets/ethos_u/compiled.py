@@ -40,9 +40,8 @@ def violations_in_compiled(node: Node, index: int, graph: Graph, target: Target)
             return []
         message = f"it was compiled for {found}, and must be compiled for {target}"
         return [finding(node, index, "compiled", message, "compile the original model for this target")]
-    fatal = {rule.id for rule in target.rules if rule.fatal}
     found_now = violations_of(node, target, index, producers=graph.producers)[0]
-    if reasons := [reason for reason in found_now if reason.rule not in fatal]:
+    if reasons := [reason for reason in found_now if reason.rule not in target.fatal_rules]:
         return reasons
     message = "the Vela that compiled this file left it on the CPU"
     fix = "check the original model, and compile it again with `qjax convert --target`"

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...graph import Node, Tensor
 from ...ops.layout import nearest_sources
-from ..definition import rule
 from ..report import Finding
 from ..rules import operands as on
+from ..rules.rule import rule
 from .rounding_differences import (
     RARELY,
     is_scaled,
@@ -185,7 +185,7 @@ def is_misread(tensor: Tensor) -> bool:
     "differs.open-axis",
     None,
     "Vela takes an open first axis to have size 1, whatever size the file stores.",
-    "compile it with `qjax.export.compile`, which closes the axis first",
+    "give the file a fixed first axis",
 )
 def open_axis(node: Node) -> str | None:
     for tensor in filter(is_misread, on.tensors(node)):
@@ -228,7 +228,7 @@ def changed_format(node: Node) -> str | None:
     "differs.nearest",
     "RESIZE_NEAREST_NEIGHBOR",
     "Unless corners are aligned, Vela resizes with half-pixel centres, whatever the operator says.",
-    "compile it with `qjax.export.compile`, which gives Vela slices instead",
+    "resize with half-pixel centres",
 )
 def ignored_centres(node: Node) -> str | None:
     if node.attrs["align_corners"]:

@@ -12,7 +12,10 @@ from collections.abc import Callable
 import numpy as np
 
 from ...fixedpoint.scales import divide, double, namespace, quantize_multiplier, single
+from ...graph import Node
 from ...typing import Array
+from ..rules.operands import WEIGHTED
+from ..toolchain import MovedScale, ScaleMatching
 
 # Steps to the next float32, uneven so that no ratio of scales keeps time with them. The first 4,096 stay within
 # 0.2%. The rest reach a factor of two, for the one product in ten that float32 rounds too far for those.
@@ -59,3 +62,18 @@ def _first_agreeing(scale: Array, ratios: Callable[[Array], tuple[Array, Array]]
     xp = namespace(agree)
     first = xp.where(agree, np.arange(len(_STEPS), dtype=np.int32), len(_STEPS)).min() % len(_STEPS)
     return xp.asarray(candidates)[first].reshape(np.shape(scale))
+
+
+def _scale_to_move(node: Node, version: int) -> MovedScale | None:
+    """Version 1 of `params` matched neither PRELU nor a product of two matrices."""
+    dtype = node.outputs[0].dtype
+    if node.op == "FULLY_CONNECTED" or (node.op in WEIGHTED and dtype == np.uint8):
+        return "weights"
+    if node.op == "MUL" or (node.op == "PRELU" and version >= 2):
+        return "result"
+    if node.op == "BATCH_MATMUL" and dtype == np.int8 and version >= 2:
+        return "operand"
+    return None
+
+
+MATCHING = ScaleMatching(("RELU", "LEAKY_RELU"), _scale_to_move, agreeing_output_scale, agreeing_weight_scale)

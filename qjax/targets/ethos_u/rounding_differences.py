@@ -14,8 +14,8 @@ from ...errors import QjaxError
 from ...fixedpoint.scales import quantize_multiplier, round_half_away, single
 from ...graph import Node, Tensor
 from ...ops.registry import OPERATORS
-from ..definition import rule
 from ..rules import operands as on
+from ..rules.rule import rule
 from .matching_scales import tflm_ratio, vela_product_ratio, vela_weighted_ratio
 
 RARELY = "a few results can differ from TFLM's by 1"

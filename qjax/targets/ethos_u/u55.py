@@ -4,13 +4,13 @@ import itertools
 import math
 
 from ...graph import Node
-from ..definition import COMMAND_STREAM, ScalePolicy, Target, rule
-from ..legalize import dilation
+from ..definition import Target
 from ..rules import general
 from ..rules import operands as on
 from ..rules.operands import LSTM, RESHAPES, RESIZES, at_most, by
-from ..runtimes import cmsis_nn
-from . import common, vela_failures
+from ..rules.rule import rule
+from ..toolchain import COMMAND_STREAM
+from . import common, vela, vela_failures
 from .deviations import DEVIATIONS
 
 _TAKE_INT32 = RESHAPES | {
@@ -184,14 +184,9 @@ TARGETS = tuple(
         f"ethos-{model}",
         common.OPERATORS,
         RULES,
-        warnings=DEVIATIONS,
+        warnings=vela.as_warnings(DEVIATIONS),
         avoid=common.INEXACT,
-        scales=ScalePolicy(shared="RELU LEAKY_RELU"),
-        fusions=[dilation.fused_by_vela],
-        emulation=COMMAND_STREAM,
-        accelerator=f"ethos-{model}",
-        estimator=common.ESTIMATOR,
-        cpu_rules=cmsis_nn.RULES,
+        toolchain=vela.toolchain(f"ethos-{model}", COMMAND_STREAM),
     )
     for model in ("u55-32", "u55-64", "u55-128", "u55-256", "u65-256", "u65-512")
 )

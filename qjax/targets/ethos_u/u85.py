@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from ...graph import Graph, Node
-from ..definition import Target, rule
-from ..legalize import dilation
+from ..definition import Target
 from ..rules import general
 from ..rules import operands as on
 from ..rules.operands import LSTM, RESIZES, at_most, by
-from ..runtimes import cmsis_nn
-from . import common, deviations, vela_failures
+from ..rules.rule import rule
+from ..toolchain import BY_OPERATOR
+from . import common, deviations, vela, vela_failures
 
 OPERATORS = (
     common.OPERATORS
@@ -103,12 +103,9 @@ TARGETS = tuple(
         f"ethos-u85-{macs}",
         OPERATORS,
         RULES,
-        warnings=[deviations.ignored_centres],
+        warnings=vela.as_warnings(deviations.U85_DEVIATIONS),
         avoid=common.INEXACT,
-        fusions=[dilation.fused_by_vela, variables],
-        accelerator=f"ethos-u85-{macs}",
-        estimator=common.ESTIMATOR,
-        cpu_rules=cmsis_nn.RULES,
+        toolchain=vela.toolchain(f"ethos-u85-{macs}", BY_OPERATOR, variables),
     )
     for macs in (128, 256, 512, 1024, 2048)
 )

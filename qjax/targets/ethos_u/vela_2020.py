@@ -3,11 +3,14 @@
 import numpy as np
 
 from ...graph import Node
-from ..definition import Rule, ScalePolicy, Target, names, rule
+from ..definition import Target
 from ..rules import general
 from ..rules import operands as on
 from ..rules.operands import BINARY, CONVOLUTIONS, POOLS, at_most, by
+from ..rules.rule import Rule, names, rule
 from ..runtimes import cmsis_nn
+from ..scale_policy import ScalePolicy
+from ..toolchain import Toolchain
 from . import common
 
 OPERATORS = names(
@@ -175,6 +178,6 @@ TARGETS = (
         OPERATORS,
         RULES,
         scales=ScalePolicy(per_tensor_weights="FULLY_CONNECTED"),
-        cpu_rules=cmsis_nn.RULES,
+        toolchain=Toolchain(cpu_rules=cmsis_nn.RULES),
     ),
 )

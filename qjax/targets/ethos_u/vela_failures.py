@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from ...graph import Node
-from ..definition import Predicate, Producers, Rule
 from ..rules import operands as on
 from ..rules.operands import CLAMPS, POOLS, RESHAPES, RESIZES, WEIGHTED, at_most, by
+from ..rules.rule import Predicate, Producers, Rule
 
 _WAY_OUT = " (Vela fails on a model that has this)"
 

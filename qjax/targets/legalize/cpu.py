@@ -7,9 +7,10 @@ import numpy as np
 
 from ...graph import Graph, Node, Tensor
 from ...ops.registry import OPERATORS
-from ..definition import Rule, Target
+from ..definition import Target
 from ..report import Rewrite
 from ..rules.applying import breaches, violations_of
+from ..rules.rule import Rule
 from ..runtimes.tflite import TFLM
 from .dilation import fold_dilations
 from .search import fit, typed
@@ -20,7 +21,7 @@ INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
 def fit_board(
     graph: Graph, target: Target, dtype_of: Callable[[Node], np.dtype]
 ) -> tuple[Graph, list[Rewrite]]:
-    """Like `fit`, and what then stays on the CPU is rewritten to keep `target.cpu_rules`."""
+    """Like `fit`, and what then stays on the CPU is rewritten to keep the rules of its kernels."""
     graph, folded = fold_dilations(graph)
     graph, fitted = fit(graph, target, dtype_of)
     at_fault = {node for node in graph.nodes if _cpu_faults(node, graph, target, dtype_of)}
@@ -39,7 +40,7 @@ def needs_int16(node: Node, graph: Graph, target: Target) -> str | None:
 
 def _cpu_faults(node: Node, graph: Graph, target: Target, dtype_of: Callable[[Node], np.dtype]) -> list[str]:
     real = node.op in OPERATORS and all(tensor.dtype.kind == "f" for tensor in node.outputs)
-    if not real or not any(rule.applies_to(node) for rule in target.cpu_rules):
+    if not real or not any(rule.applies_to(node) for rule in target.toolchain.cpu_rules):
         return []
     integer = typed(node, target, np.dtype(dtype_of(node)))
     if target.npu:
@@ -70,4 +71,4 @@ def _for_planned_scales(target: Target) -> list[Rule]:
             rule, predicate=lambda node: rule.complaint(planned(node)), needs_producers=False
         )
 
-    return [adapted(rule) for rule in target.cpu_rules]
+    return [adapted(rule) for rule in target.toolchain.cpu_rules]

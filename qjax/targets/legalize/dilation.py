@@ -1,8 +1,4 @@
-"""Dilation as TensorFlow writes it: a convolution between SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND.
-
-TFLM pads an int8 SPACE_TO_BATCH_ND with the integer 0, where LiteRT and the NPU pad with the zero point. So that
-operator must not pad.
-"""
+"""Dilation as TensorFlow writes it: a convolution between SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -10,9 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ...graph import Graph, Node, Tensor
-from ..definition import rule
 from ..report import Rewrite
 from ..rules import operands as on
+from ..runtimes.tflite import padding_value, pads_batches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,38 +51,6 @@ def find_dilated(graph: Graph) -> Iterator[Dilated]:
                 yield Dilated(first, node, last, tuple(filter(None, before + after)))
 
 
-def fused_by_vela(graph: Graph) -> Iterator[tuple[list[Node], list[Node]]]:
-    """Vela makes one convolution of the group, unless it has a fused activation."""
-    for group in find_dilated(graph):
-        node = group.convolution
-        if node.attrs["activation"] == "NONE":
-            ends = group.to_batch.inputs[0], group.to_space.output
-            x, y = (dataclasses.replace(t, shape=on.as_4d(t.shape)) for t in ends)
-            attrs = {**node.attrs, "dilation": tuple(on.integers(group.to_batch.inputs[1]) * 2)[:2]}
-            yield group.nodes, [Node(node.op, (x, *node.inputs[1:]), (y,), attrs)]
-
-
-def _pads(node: Node) -> bool:
-    return node.op == "SPACE_TO_BATCH_ND" and node.inputs[2].data is not None and node.inputs[2].data.any()
-
-
-@rule(
-    "space-to-batch.padding",
-    "SPACE_TO_BATCH_ND",
-    "In int8, it does not pad, or its zero point is 0.",
-    "quantize the float model with qjax, which writes one dilated convolution; "
-    "or load this file with arithmetic='litert' and compile it for an NPU",
-)
-def padding_value(node: Node) -> str | None:
-    x = node.inputs[0]
-    if x.dtype == np.int8 and x.zero_point and _pads(node):
-        return (
-            f"TFLM pads it with 0, which is wrong, and LiteRT and the NPU with the zero point, {x.zero_point}: "
-            "it should be one dilated convolution"
-        )
-    return None
-
-
 def fold_dilations(graph: Graph) -> tuple[Graph, list[Rewrite]]:
     """A float graph with one convolution for each group, and with a PAD for any other that pads."""
     replacements: dict[Node, list[Node]] = {}
@@ -104,7 +68,7 @@ def fold_dilations(graph: Graph) -> tuple[Graph, list[Rewrite]]:
                 "with SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND, it became one dilated convolution",
             )
     for node in graph.nodes:
-        if node not in replacements and _pads(node):
+        if node not in replacements and pads_batches(node):
             x, block, paddings = node.inputs
             pad = _pad(node, x, paddings.data)
             none = Tensor.constant(f"{node.name}/no_padding", np.zeros_like(paddings.data))

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import os
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +11,11 @@ from ...graph import Graph, Node, Tensor, fuse_conversions
 from ...graph.builder import swapped
 from ...graph.names import renamed_apart
 from ...ops.registry import OPERATORS
-from .. import catalogue
-from ..definition import Producers, Target
+from ..definition import Target
 from ..report import Finding, Rewrite
 from ..rules import operands as on
 from ..rules.applying import breaches, violations_of
+from ..rules.rule import Producers
 from ..runtimes.tflite import LITERT, TFLM
 from .rewrites import STRATEGIES, Strategy, apply
 
@@ -31,7 +30,7 @@ Solution = tuple[list[Node], list[str]]
 
 def fit(
     graph: Graph,
-    target: Target | str | os.PathLike[str],
+    target: Target,
     dtype_of: Callable[[Node], Any],
     only: Container[Node] | None = None,
 ) -> tuple[Graph, list[Rewrite]]:
@@ -40,15 +39,14 @@ def fit(
     `dtype_of` gives the type that a node's activations will have. A node is left as it is unless every one
     of its replacements runs on the target. With `only`, so are all nodes but those.
     """
-    chosen = catalogue.target(target)
     nodes: list[Node] = []
     rewrites = []
     for node in graph.nodes:
         real = node.op in OPERATORS and all(tensor.dtype.kind == "f" for tensor in node.outputs)
         dtype = np.dtype(dtype_of(node) if real else np.float32)
         solved = (
-            _improve(node, chosen, dtype, graph.producers)
-            if real and (dtype.kind != "f" or not chosen.npu) and (only is None or node in only)
+            _improve(node, target, dtype, graph.producers)
+            if real and (dtype.kind != "f" or not target.npu) and (only is None or node in only)
             else None
         )
         if solved is None:

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from ...errors import QjaxError
 from ...graph import Graph, Node
 from ...ops.registry import OPERATORS
-from ..definition import Producers, Rule, Target
+from ..definition import Target
 from ..report import Finding
+from .rule import Producers, Rule
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What a predicate raises when operands or attributes are missing or make no sense."""
@@ -18,6 +19,11 @@ _ALTERNATIVES = {
     "DIV": "multiply by a reciprocal, or by the square of an inverse square root",
     "LOG_SOFTMAX": "end the model at the logits, and take the log-softmax in the loss",
     "ARG_MIN": "take the arg max of the negated values",
+    **dict.fromkeys(
+        ["CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"],
+        "none is needed if the CPU may keep the model's state, which it only copies; otherwise make the state "
+        "an input and an output of the model, and name the pair in `qjax.trace(..., feedback=)`",
+    ),
 }
 
 

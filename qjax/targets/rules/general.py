@@ -7,9 +7,9 @@ import numpy as np
 
 from ...core.operator import ACTIVATIONS
 from ...graph import Graph, Node
-from ..definition import Rule, names, rule
 from . import operands as on
 from .operands import WEIGHTED, by
+from .rule import Rule, names, rule
 
 QUANTIZE_IT = "quantize the model, inputs and outputs included, with `qjax.trace`"
 _KEEP_TYPE = on.POOLS | names("ABS ELU EXP GATHER GELU HARD_SWISH LEAKY_RELU LOG MAXIMUM MINIMUM RSQRT")

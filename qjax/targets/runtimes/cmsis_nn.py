@@ -4,9 +4,9 @@ import numpy as np
 
 from ...core.operator import ACTIVATIONS
 from ...graph import Node
-from ..definition import rule
 from ..rules import operands as on
 from ..rules.operands import by
+from ..rules.rule import rule
 
 RETRACE = "quantize the float model with `qjax.trace`, which writes another form"
 REVERSED_ABOVE = 16

@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from ...graph import Node, Tensor
-from ..definition import Rule, Target, names, rule
+from ..definition import Target
 from ..report import Finding
 from ..rules import general
 from ..rules import operands as on
 from ..rules.applying import finding, violations_of
+from ..rules.rule import Rule, names, rule
+from ..toolchain import Toolchain
 from . import cmsis_nn
 
 # From the types of the data that a runtime takes to its operators. "" is for those with no such limit.
@@ -93,7 +97,7 @@ def no_hybrids(node: Node) -> str | None:
 def _runtime(name: str, table: Mapping[str, str], *rules: Rule) -> Target:
     typed = [_type_rule(types, ops) for types, ops in table.items() if types]
     every = (*typed, *rules, general.consistent, general.activation_rule("TANH", "SIGN_BIT"))
-    return Target(name, " ".join(table.values()), every, npu=False, emulation=None)
+    return Target(name, " ".join(table.values()), every, toolchain=Toolchain(emulation=None), npu=False)
 
 
 def _result_rule(ops: str, results: Mapping[str, str], sentence: str) -> Rule:
@@ -101,7 +105,7 @@ def _result_rule(ops: str, results: Mapping[str, str], sentence: str) -> Rule:
 
     def predicate(node: Node) -> str | None:
         types = results.get(_data(node).dtype.name)
-        return types and on.type_among(node.outputs, types)
+        return None if types is None else on.type_among(node.outputs, types)
 
     return Rule(f"result.{ops.split()[0].lower()}", ops, sentence, predicate, "give the result another type")
 
@@ -114,6 +118,28 @@ def few_inputs(node: Node) -> str | None:
 @rule("conv.bias", "CONV_2D", "It has a bias.", "give it a bias of zeros")
 def has_bias(node: Node) -> str | None:
     return "the bias is left out, and must be given" if node.inputs[2:] == (None,) else None
+
+
+def pads_batches(node: Node) -> bool:
+    """Whether a node is a SPACE_TO_BATCH_ND that pads."""
+    return node.op == "SPACE_TO_BATCH_ND" and node.inputs[2].data is not None and node.inputs[2].data.any()
+
+
+@rule(
+    "space-to-batch.padding",
+    "SPACE_TO_BATCH_ND",
+    "In int8, it does not pad, or its zero point is 0.",
+    "quantize the float model with qjax, which writes one dilated convolution; "
+    "or load this file with arithmetic='litert' and compile it for an NPU",
+)
+def padding_value(node: Node) -> str | None:
+    x = node.inputs[0]
+    if x.dtype == np.int8 and x.zero_point and pads_batches(node):
+        return (
+            f"TFLM pads it with 0, which is wrong, and LiteRT and the NPU with the zero point, {x.zero_point}: "
+            "it should be one dilated convolution"
+        )
+    return None
 
 
 TFLM = _runtime(

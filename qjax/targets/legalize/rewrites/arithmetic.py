@@ -8,8 +8,8 @@ import numpy as np
 from ....core.operator import ACTIVATIONS
 from ....fixedpoint.scales import namespace
 from ....graph import Node
-from ...definition import names
 from ...rules import operands as on
+from ...rules.rule import names
 from .builder import Result, Rewriter, smallest_factor, strategy
 from .movement import tiled
 

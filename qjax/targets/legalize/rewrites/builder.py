@@ -9,8 +9,8 @@ import numpy as np
 
 from ....graph import Node, Tensor
 from ....graph.builder import Builder, Operands, Pads, Shape, around, replaced, swapped
-from ...definition import names
 from ...rules import operands as on
+from ...rules.rule import names
 
 Result = Tensor | Sequence[Tensor] | None
 
