@@ -9,6 +9,7 @@ import numpy as np
 
 from ..typing import Array
 from .operator import Call, Operator, Scale, Spec, as_tuple
+from .primitive import sparse_jvp
 from .qarray import QArray, along
 
 
@@ -27,15 +28,11 @@ def straight_through(
     results, so the surrogate's forward pass is not needed.
     """
     points = [None if operand is None else operand.to_float() for operand in operands]
-    moving = [index for index, tangent in enumerate(operand_tangents) if tangent is not None]
 
-    def surrogate(*values: Array) -> tuple[Array, ...]:
-        replaced = dict(zip(moving, values, strict=True))
-        return as_tuple(operator.real(call, *(replaced.get(i, point) for i, point in enumerate(points))))
+    def surrogate(*reals: Array) -> tuple[Array, ...]:
+        return as_tuple(operator.real(call, *reals))
 
-    values, tangents = jax.jvp(
-        surrogate, [jnp.asarray(points[i]) for i in moving], [operand_tangents[i] for i in moving]
-    )
+    values, tangents = sparse_jvp(surrogate, points, operand_tangents)
     return [
         clip_tangent(operator, operator.as_clamped(call), *parts)
         for parts in zip(call.outputs, results, values, tangents, range_tangents, strict=True)

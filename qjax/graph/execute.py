@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.binding import bind
 from ..core.operator import Spec
-from ..core.primitive import bind
 from ..core.qarray import QArray
 from ..errors import QjaxError
 from ..ops.registry import lookup

@@ -5,8 +5,8 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
+from ..core.binding import bind
 from ..core.operator import Call, Spec
-from ..core.primitive import bind
 from ..core.qarray import QArray
 from ..errors import QjaxError
 from ..ops.registry import lookup

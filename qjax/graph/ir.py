@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..core.binding import bind
 from ..core.operator import Operator, Spec
-from ..core.primitive import bind
 from ..core.qarray import QArray, along
 from ..errors import QjaxError
 from ..ops.registry import OPERATORS, traits_of

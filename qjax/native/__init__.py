@@ -1,9 +1,11 @@
 """Optional CPU kernels behind XLA's FFI: a second lowering of the same primitives. See docs/speed.md."""
 
-from ..core.primitive import CPU_FORMS, DEFERRED, Derivative, OperatorKernel
+from ..core.derivative import HAS_CPU_BACKWARD, Derivative
+from ..core.kernel import OperatorKernel
+from ..core.primitive import CPU_FORMS
 from .calls import operator_form
 from .gradients import OPERATORS, gradient_form
 
 CPU_FORMS[OperatorKernel] = operator_form
 CPU_FORMS[Derivative] = gradient_form
-DEFERRED.update(OPERATORS)
+HAS_CPU_BACKWARD.append(lambda operator: operator.name in OPERATORS)

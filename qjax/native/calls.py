@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.primitive import Levels, OperatorKernel
+from ..core.kernel import OperatorKernel
+from ..core.primitive import Levels
 from ..fixedpoint.scales import namespace
 from ..typing import Array
 from . import library, operators
@@ -68,8 +69,7 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> Callable[..., Seque
 
 def maps_only_data(kernel: OperatorKernel, level: Sequence[bool]) -> bool:
     """Whether a `vmap` runs over samples, with one set of weights and scales for all of them."""
-    remaining = iter(level)
-    operands, ranges = kernel.structure.unflatten(c is None and next(remaining) for c in kernel.constants)
+    operands, ranges = kernel.arrange(level)
     count = operators.data_operands(kernel.operator)
     shared = (operands[count:], ranges, [(x.scale, x.zero_point) for x in operands[:count]])
     return all(x.values for x in operands[:count]) and not any(jax.tree.leaves(shared))

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..core.primitive import Derivative
+from ..core.derivative import Derivative
 from ..typing import Array
 
 BACKWARD_CHUNK_ELEMENTS = 2**16

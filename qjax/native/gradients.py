@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.derivative import Derivative
 from ..core.gradient import clip_tangent, straight_through
 from ..core.operator import Call, Operator
-from ..core.primitive import Derivative, Levels
+from ..core.primitive import Levels
 from ..core.qarray import QArray
 from ..typing import Array
 from . import library, operators

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.binding import bind
 from ..core.operator import Operator, Scale, Spec
-from ..core.primitive import bind, reproducible
 from ..core.qarray import QArray
+from ..core.reproducible import reproducible
 from ..errors import QjaxError
 from ..typing import Array
 from .registry import lookup

@@ -44,7 +44,9 @@ def _mirror_pad(call: Call, x: Array, paddings: np.ndarray) -> Array:
     return jnp.pad(x, widths, MIRROR_MODES[call["mode"]])
 
 
-define("PAD", _pad, _pad_integer, Scale.SAME, static=(1,), family=Family.PAD, homogeneous=True)
+define(
+    "PAD", _pad, _pad_integer, Scale.SAME, static=(1,), family=Family.PAD, parameters=(2,), homogeneous=True
+)
 define(
     "PADV2", _pad, _pad_integer, Scale.SAME, static=(1,), family=Family.PAD, parameters=(2,), same_type=(0, 2)
 )

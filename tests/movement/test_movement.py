@@ -7,8 +7,8 @@ import pytest
 from movement_cases import FLOAT, INDEX, OPERATORS, draw, side_by_side
 
 from qjax import QjaxError
+from qjax.core.binding import bind
 from qjax.core.operator import Call, Spec
-from qjax.core.primitive import bind
 from qjax.core.qarray import QArray
 from qjax.export import tflite
 from qjax.graph import Graph, Node, Tensor

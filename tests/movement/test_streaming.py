@@ -9,8 +9,8 @@ from flatbuffers import flexbuffers
 from movement_cases import FLAG, FLOAT, INDEX, side_by_side
 
 from qjax import QjaxError
+from qjax.core.binding import bind
 from qjax.core.operator import Call
-from qjax.core.primitive import bind
 from qjax.export import tflite
 from qjax.graph import Graph, Node, Tensor, execute
 from qjax.graph.state import cleared, with_updates

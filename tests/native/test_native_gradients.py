@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from native_cases import WITH_GRADIENTS, backend, function
 
-from qjax.core.primitive import bind
+from qjax.core.binding import bind
 from qjax.core.qarray import QArray
 from qjax.graph import Tensor
 from qjax.native.operators import TABLES

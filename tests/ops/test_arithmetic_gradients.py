@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from qjax.core.binding import bind
 from qjax.core.operator import Call, Scale, Spec
-from qjax.core.primitive import bind
 from qjax.graph import Node, Tensor
 from qjax.ops.registry import OPERATORS
 from support.arithmetic import Draw

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from qjax.core.operator import Call
-from qjax.core.primitive import reproducible
+from qjax.core.reproducible import reproducible
 from qjax.graph import Tensor
 from qjax.ops.libm import libm
 from support import oracles

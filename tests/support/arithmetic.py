@@ -6,7 +6,7 @@ import math
 import jax
 import numpy as np
 
-from qjax.core.primitive import bind
+from qjax.core.binding import bind
 from qjax.core.qarray import QArray
 from qjax.graph import Graph, Node, Tensor
 from qjax.ops.registry import OPERATORS

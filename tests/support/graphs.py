@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
-from qjax.core.primitive import bind
+from qjax.core.binding import bind
 from qjax.graph import Graph, Node, Tensor
 from qjax.ops.registry import lookup
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ...core.primitive import reproducible
+from ...core.reproducible import reproducible
 from ...typing import Array
 from ..jaxpr.evaluation import MOVEMENTS
 from ..jaxpr.terms import Term, evaluate, ordered

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.binding import bind
 from ...core.operator import Spec
-from ...core.primitive import bind, reproducible
 from ...core.qarray import QArray
+from ...core.reproducible import reproducible
 from ...graph import Graph, Tensor
 from ...ops.functions import quantize_bias
 from ...ops.registry import OPERATORS
