@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +10,17 @@ import optax
 from qjax.errors import QjaxError
 from qjax.net.net import Net
 from qjax.net.trees import first_difference
+from qjax.typing import Params, PyTree
 
 from .samples import require_net
 
 
 def distillation_loss(
     net: Net,
-    teacher: Callable[..., Any] | None = None,
+    teacher: Callable[..., PyTree] | None = None,
     *,
     temperature: float | None = None,
-    task: Callable[..., Any] | None = None,
+    task: Callable[..., jax.Array] | None = None,
 ) -> Callable[..., jax.Array]:
     """A loss for `fit` that needs no labels.
 
@@ -29,6 +29,7 @@ def distillation_loss(
     ```
 
     Args:
+        net: The student.
         teacher: A function of the model's inputs. By default it is the float model as it was traced.
         temperature: Compare the outputs as logits, by the divergence of their softmax at this temperature.
             Without one they are compared by squared error, relative to the teacher's mean square.
@@ -38,7 +39,7 @@ def distillation_loss(
     if temperature is not None:
         if not temperature > 0:
             raise QjaxError(f"`temperature` is {temperature}, and must be positive")
-        producers = (net.plan.graph.producers.get(tap) for tap in net.plan.results)
+        producers = (net.plan.graph.producers.get(result) for result in net.plan.results)
         if any(node is not None and node.op == "SOFTMAX" for node in producers):
             raise QjaxError(
                 "a temperature needs logits, and the net ends in a softmax: trace with `logits=True`"
@@ -46,7 +47,7 @@ def distillation_loss(
     teach = teacher or functools.partial(net.apply_float, net.params)
     count = len(net.source.in_tree.children())
 
-    def loss(params: Any, *batch: Any) -> jax.Array:
+    def loss(params: Params, *batch: PyTree) -> jax.Array:
         outputs, wanted = net.apply(params, *batch[:count]), jax.lax.stop_gradient(teach(*batch[:count]))
         if difference := first_difference(wanted, outputs):
             raise QjaxError(f"the teacher's outputs are not like the net's: output{difference}")

@@ -5,8 +5,8 @@ import dataclasses
 import itertools
 import numbers
 import os
-from collections.abc import Callable, Iterable
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, TypeVar
 
 import jax
 import optax
@@ -16,6 +16,7 @@ from qjax.net import usage
 from qjax.net.net import Net
 from qjax.net.plan.plan import Plan
 from qjax.text import printable
+from qjax.typing import Params, PyTree
 
 from .freezing import Frozen, training_mask
 from .runs.batches import Batches, call_with_batch, ran_out
@@ -26,22 +27,26 @@ from .runs.loop import Loop, TrainingStopped, say
 from .runs.optimizer import Optimizer
 from .runs.parallel import Devices, Placement, on_first_host
 from .runs.step import Loss, State, Step
-from .runs.trees import Tree
+
+Trained = TypeVar("Trained")
+"""A net's `params`, or any pytree that holds them."""
+Carried = TypeVar("Carried")
+Metrics = Mapping[str, object]
 
 _TRACE, _TRACE_NUMBERS = jax.make_user_context(), itertools.count()
 """Under a new number JAX traces afresh, also what `jit`, `scan` or `checkpoint` has seen before."""
 
 
 def fit(
-    params: Tree,
-    loss: Callable[..., Tree],
-    data: Iterable[Tree],
+    params: Trained,
+    loss: Callable[..., jax.Array | tuple[jax.Array, Metrics]],
+    data: Iterable[PyTree],
     optimizer: optax.GradientTransformation,
     steps: int | None = None,
     *,
     ranges: Literal["learned", "frozen"] = "learned",
     frozen: Frozen = (),
-    evaluate: Callable[[Tree], object] | None = None,
+    evaluate: Callable[[Trained], object] | None = None,
     best: str | None = None,
     history: History | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -49,7 +54,7 @@ def fit(
     every: int = 500,
     devices: Devices = None,
     progress: bool = True,
-) -> Tree:
+) -> Trained:
     """Minimise `loss(params, *batch)`, and return the new `params`.
 
     ```python
@@ -84,7 +89,7 @@ def fit(
     """
     _require_callable("loss", loss, "loss(params, *batch)")
 
-    def full_loss(params: Tree, stats: Tree, key: jax.Array | None, batch: Tree) -> Tree:
+    def full_loss(params: PyTree, stats: PyTree, key: jax.Array | None, batch: PyTree) -> tuple:
         result = call_with_batch(loss, (params,), batch)
         value, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         return value, stats, metrics
@@ -95,17 +100,17 @@ def fit(
 
 
 def fit_with_stats(
-    params: Tree,
-    stats: Tree,
-    loss: Callable[..., Tree],
-    data: Iterable[Tree],
+    params: Trained,
+    stats: Carried,
+    loss: Callable[..., tuple[jax.Array, Carried] | tuple[jax.Array, Carried, Metrics]],
+    data: Iterable[PyTree],
     optimizer: optax.GradientTransformation,
     steps: int | None = None,
     *,
     key: jax.Array | None = None,
     ranges: Literal["learned", "frozen"] = "learned",
     frozen: Frozen = (),
-    evaluate: Callable[[Tree, Tree], object] | None = None,
+    evaluate: Callable[[Trained, Carried], object] | None = None,
     best: str | None = None,
     history: History | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -113,7 +118,7 @@ def fit_with_stats(
     every: int = 500,
     devices: Devices = None,
     progress: bool = True,
-) -> tuple[Tree, Tree]:
+) -> tuple[Trained, Carried]:
     """`fit` for live BatchNorm, dropout and moving ranges. It returns `(params, stats)`.
 
     ```python
@@ -133,7 +138,7 @@ def fit_with_stats(
     """
     _require_callable("loss", loss, "loss(params, stats, key, *batch)")
 
-    def full_loss(params: Tree, stats: Tree, key: jax.Array | None, batch: Tree) -> Tree:
+    def full_loss(params: PyTree, stats: PyTree, key: jax.Array | None, batch: PyTree) -> tuple:
         result = call_with_batch(loss, (params, stats, key), batch)
         if not isinstance(result, tuple) or len(result) not in (2, 3):
             raise QjaxError("`loss` must return `(loss, stats)`, with the stats from `net.train_apply`")
@@ -172,16 +177,16 @@ class _Options:
 
 
 def _fit(
-    params: Tree,
-    stats: Tree,
+    params: Trained,
+    stats: Carried,
     loss: Loss,
-    data: Iterable[Tree],
+    data: Iterable[PyTree],
     given_optimizer: optax.GradientTransformation,
     key: jax.Array | None,
-    evaluate: Callable[[Tree, Tree], object] | None,
+    evaluate: Callable[[Trained, Carried], object] | None,
     history: History | None,
     options: _Options,
-) -> tuple[Tree, Tree]:
+) -> tuple[Trained, Carried]:
     optimizer, placement = Optimizer(given_optimizer), Placement(options.devices)
     folder = None if options.checkpoint is None else Folder(local_path(options.checkpoint))
     history = _emptied(history)
@@ -226,18 +231,21 @@ def _fit(
         return loop.run(batches.stream)
 
 
-def _trained_nets(loss: Loss, params: Tree, stats: Tree, key: jax.Array | None, batch: Tree) -> list[Net]:
+def _trained_nets(
+    loss: Loss, params: PyTree, stats: PyTree, key: jax.Array | None, batch: PyTree
+) -> list[Net]:
     """The nets that the loss runs on `params`. A teacher, which has parameters of its own, is not one."""
 
-    def is_traced(tree: Tree) -> bool:
+    def is_traced(tree: PyTree) -> bool:
         return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
-    nets: dict[Plan, tuple[Net, Tree]] = {}
+    nets: dict[Plan, tuple[Net, Params]] = {}
 
-    def run(params: Tree) -> None:
+    def run(params: PyTree) -> None:
         with usage.recording() as calls, _TRACE(next(_TRACE_NUMBERS)):
             loss(params, stats, key, jax.device_put(batch))
         for net, given in calls:
+            assert isinstance(net, Net)
             if is_traced(given) and not is_traced((net.source.stats, net.averages)):
                 keys = jax.tree.map(lambda _: None, given)  # They hold the recipe, and outlive this trace.
                 nets.setdefault(net.plan, (net, keys))

@@ -14,6 +14,7 @@ from qjax.net.formats import Patterns
 from qjax.net.net import Net
 from qjax.net.prepare import ranges as range_entries
 from qjax.net.trees import first_difference
+from qjax.typing import Params, PyTree
 
 from .runs.description import constants_of
 from .runs.trees import Tree, is_params, made_up_like
@@ -47,7 +48,7 @@ def training_mask(params: Tree, ranges: str, frozen: Frozen, nets: Sequence[Net]
         raise QjaxError(f"`ranges` is {ranges!r}, and must be 'learned' or 'frozen'")
     patterns = _FrozenPatterns(frozen)
 
-    def plain_mask(node: Tree, learns: bool) -> Tree:
+    def plain_mask(node: PyTree, learns: bool) -> PyTree:
         if range_entries.is_entry(node):
             learns = learns and ranges == "learned"
             return jax.tree.map_with_path(
@@ -62,7 +63,7 @@ def training_mask(params: Tree, ranges: str, frozen: Frozen, nets: Sequence[Net]
             is_leaf=range_entries.is_entry,
         )
 
-    def mask(path: KeyPath, node: Tree) -> Tree:
+    def mask(path: KeyPath, node: PyTree) -> PyTree:
         if not frozen or not is_params(node):
             return by_name(node, path)
         net = next((net for net in nets if not first_difference(node["model"], net.params["model"])), None)
@@ -119,7 +120,9 @@ def _name(path: KeyPath) -> str:
     return keystr(path, simple=True, separator="/").removeprefix("params/")
 
 
-def _frozen_in(params: Tree, outer: str, net: Net | None, patterns: _FrozenPatterns) -> tuple[Tree, set[str]]:
+def _frozen_in(
+    params: Params, outer: str, net: Net | None, patterns: _FrozenPatterns
+) -> tuple[PyTree, set[str]]:
     """The mask of one net's model, and the names of its ranges that are frozen."""
     # The parameters of a loaded file are named after tensors, and its layers have other names.
     layers = collections.defaultdict(list)
@@ -127,7 +130,7 @@ def _frozen_in(params: Tree, outer: str, net: Net | None, patterns: _FrozenPatte
         for tensor in filter(None, node.inputs):
             layers[tensor.name].append(node.name)
 
-    def trains(path: KeyPath, _: Tree) -> bool:
+    def trains(path: KeyPath, _: PyTree) -> bool:
         return not patterns.freeze([_name(path), *layers[_name(path)]], outer)
 
     model = jax.tree.map_with_path(trains, params["model"])
@@ -136,7 +139,7 @@ def _frozen_in(params: Tree, outer: str, net: Net | None, patterns: _FrozenPatte
     return model, _frozen_ranges(net, model, outer, patterns)
 
 
-def _frozen_ranges(net: Net, mask: Tree, outer: str, patterns: _FrozenPatterns) -> set[str]:
+def _frozen_ranges(net: Net, mask: PyTree, outer: str, patterns: _FrozenPatterns) -> set[str]:
     """The ranges of frozen layers, and of the steps without parameters that follow them or lead to them."""
     plan, constants, model = net.plan, constants_of(net), made_up_like(net.params["model"])
 

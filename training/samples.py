@@ -1,8 +1,7 @@
 """Calibration data: checked, and cut into chunks of one size so that each program compiles once."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from qjax.errors import QjaxError
 from qjax.graph.execute import is_batched
 from qjax.net import forward
 from qjax.net.net import Net
+from qjax.typing import Array, PyTree
 
 Inputs = list[np.ndarray]
 
@@ -19,12 +19,12 @@ CHUNK_ELEMENTS, LARGEST_CHUNK = 1 << 24, 32
 KEPT_ELEMENTS, MOST_KEPT = 1 << 25, 1024
 
 
-def require_net(net: Any, function: str) -> None:
+def require_net(net: object, function: str) -> None:
     if not isinstance(net, Net):
         raise QjaxError(f"`{function}` takes the net that `qjax.trace` returns, and got {type(net).__name__}")
 
 
-def checked_batches(net: Net, batches: Iterable[Any], model: Any = None) -> Iterator[Inputs]:
+def checked_batches(net: Net, batches: Iterable[PyTree], model: PyTree = None) -> Iterator[Inputs]:
     """The flat inputs of each batch that has samples. There is at least one.
 
     Those of a streaming model end in the state that the batches before left, with `model` as its parameters.
@@ -33,11 +33,11 @@ def checked_batches(net: Net, batches: Iterable[Any], model: Any = None) -> Iter
     return _with_state(net, checked, model) if net.source.state else checked
 
 
-def _with_state(net: Net, frames: Iterable[Inputs], model: Any) -> Iterator[Inputs]:
+def _with_state(net: Net, frames: Iterable[Inputs], model: PyTree) -> Iterator[Inputs]:
     plan, kept = net.plan, len(net.source.state)
 
     @jax.jit
-    def advance(model: Any, inputs: Inputs) -> list[jax.Array]:
+    def advance(model: PyTree, inputs: Inputs) -> Sequence[Array]:
         constants = net.constants(model)
         return forward.run_float(plan, constants, inputs, plan.graph.outputs[-kept:])
 
@@ -56,7 +56,7 @@ def _with_state(net: Net, frames: Iterable[Inputs], model: Any) -> Iterator[Inpu
         )
 
 
-def _checked(net: Net, batches: Iterable[Any]) -> Iterator[Inputs]:
+def _checked(net: Net, batches: Iterable[PyTree]) -> Iterator[Inputs]:
     if isinstance(batches, np.ndarray | jax.Array):
         whole = batches.ndim == len(net.plan.graph.inputs[0].shape)
         batches = [batches] if whole or not batches.ndim else batches
@@ -80,10 +80,10 @@ def _checked(net: Net, batches: Iterable[Any]) -> Iterator[Inputs]:
         )
 
 
-def _flat(net: Net, batch: Any) -> Inputs:
+def _flat(net: Net, batch: PyTree) -> Inputs:
     tensors, arguments = net.plan.real_inputs, net.source.in_tree.children()
-    alone = [jax.tree.structure(batch)] == arguments or not isinstance(batch, tuple | list)
-    given = (batch,) if alone else tuple(batch)
+    is_one_argument = [jax.tree.structure(batch)] == arguments
+    given = tuple(batch) if isinstance(batch, tuple | list) and not is_one_argument else (batch,)
     if len(given) != len(arguments):
         raise QjaxError(
             f"it has {len(given)} arrays, and the model takes {len(arguments)}; "
@@ -155,13 +155,13 @@ class Reservoir:
             yield chunk
 
 
-def unpadded(values: Any, count: int, size: int) -> np.ndarray:
+def unpadded(values: Array, count: int, size: int) -> np.ndarray:
     """The part of a chunk's result that comes from its first `count` samples."""
     values = np.asarray(values)
     return values if count == size else values[: len(values) // size * count]
 
 
-def without_padding(net: Net, inputs: Inputs, count: int) -> tuple[Any, ...]:
+def without_padding(net: Net, inputs: Inputs, count: int) -> tuple[PyTree, ...]:
     """A chunk as the batch that a user would give."""
     if net.source.state:
         raise QjaxError(

@@ -11,13 +11,13 @@ import numpy as np
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.net.net import Net
 from qjax.net.trees import first_shape_difference, shapes_by_path
-from qjax.typing import Params
+from qjax.typing import Params, Stats
 
 from .runs import archive, version_1
 from .runs.archive import Archive
 from .runs.description import Description
 from .runs.folder import STEP, Folder, local_path
-from .runs.trees import Arrays, Tree, below, filled, shapes, stored_ranges, to_arrays, with_stored_ranges
+from .runs.trees import Arrays, below, filled, shapes, stored_ranges, to_arrays, with_stored_ranges
 from .samples import require_net
 
 FILE = "qjax_net.npz"
@@ -156,7 +156,7 @@ def _position_among_saved(net: Net, saved: Archive, place: Path) -> int | None:
     return differences.index(None)
 
 
-def _statistics(net: Net, saved: Archive, position: int | None) -> Tree:
+def _statistics(net: Net, saved: Archive, position: int | None) -> Stats | None:
     """Those that `fit_with_stats` trained, or else those that the net had."""
     trained = saved.parts.get("stats", {})
     candidates = [below(trained, prefix) for prefix in _prefixes(trained)]

@@ -3,9 +3,11 @@
 import dataclasses
 import numbers
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from qjax.errors import QjaxError
+from qjax.targets import Target
+from qjax.targets.board import parse_size
 
 if TYPE_CHECKING:
     from qjax.export import Estimate
@@ -20,12 +22,14 @@ class Budget:
     limits: Mapping[str, int]
 
     @classmethod
-    def parse(cls, target: Any, **given: Any) -> "Budget":
+    def parse(cls, target: Target, **given: float | str | None) -> "Budget":
         """What is not given is the target's."""
         limits = {}
         for name, limit in given.items():
             if (limit := getattr(target, name, None) if limit is None else limit) is None:
                 continue
+            if isinstance(limit, str) and name != "cycles":
+                limit = parse_size(name, limit)
             if (
                 isinstance(limit, bool)
                 or not isinstance(limit, numbers.Real)
@@ -42,8 +46,9 @@ class Budget:
     def exceeded(self, estimate: "Estimate") -> list[str]:
         return [name for name, limit in self.limits.items() if getattr(estimate, FIGURES[name]) > limit]
 
-    def describe(self, estimate: "Estimate", names: Any = None) -> str:
+    def describe(self, estimate: "Estimate") -> str:
+        """The limits that it exceeds."""
         return "; ".join(
             f"{getattr(estimate, FIGURES[name]):,} {UNITS[name]}, against a budget of {self.limits[name]:,}"
-            for name in names or self.limits
+            for name in self.exceeded(estimate)
         )

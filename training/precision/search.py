@@ -9,8 +9,8 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -20,9 +20,10 @@ from qjax.errors import QjaxError
 from qjax.graph import Graph, Node
 from qjax.net.formats import Formats, Patterns, weights_of
 from qjax.net.net import Net
+from qjax.net.plan.plan import Range
 from qjax.net.prepare import ranges
 from qjax.targets import Target, check_graph
-from qjax.typing import Params
+from qjax.typing import Params, PyTree
 
 from ..calibration.calibrate import calibrate, model_constants
 from ..calibration.layers import layers_of
@@ -47,10 +48,15 @@ REFILLS = 3
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Precision:
-    """What `search_precision` chose. `weights` and `activations` are arguments for `qjax.trace`."""
+    """What `search_precision` chose. `weights` and `activations` are arguments for `qjax.trace`.
+
+    ```python
+    net = qjax.trace(model, x, weights=best.weights, activations=best.activations)
+    ```
+    """
 
     net: Net
-    params: dict[str, Any]
+    params: Params
     """Calibrated for `net`."""
     weights: dict[str, str]
     activations: dict[str, str]
@@ -70,10 +76,10 @@ class Precision:
 
 def search_precision(
     net: Net,
-    batches: Iterable[Any],
+    batches: Iterable[PyTree],
     *,
-    flash: int | None = None,
-    sram: int | None = None,
+    flash: int | str | None = None,
+    sram: int | str | None = None,
     cycles: int | None = None,
     weights: Sequence[str] = ("int2", "int3", "int4", "int6", "int8"),
     activations: Sequence[str] = ("int8", "int16"),
@@ -87,8 +93,11 @@ def search_precision(
     ```
 
     Args:
+        net: Its own formats play no part.
         batches: Unlabelled inputs, as for `calibrate`.
-        flash: The most bytes for the compiled file. By default the target's budget, as is `sram`.
+        flash: The most bytes for the compiled file. It may be a size such as "256K", and by default is the
+            target's budget.
+        sram: The same for SRAM.
         cycles: The most cycles for one inference, by Vela's estimate.
         weights: The widths to choose from.
         activations: The types to choose from. An integer graph keeps its own.
@@ -115,8 +124,8 @@ class _Search:
     def __init__(
         self,
         net: Net,
-        model: Any,
-        batches: Iterable[Any],
+        model: PyTree,
+        batches: Iterable[PyTree],
         budget: Budget,
         widths: list[int],
         types: list[int],
@@ -142,15 +151,15 @@ class _Search:
         plainest = frozenset(self._names.patterns if self._types == [16] else ())
         narrowest = self._uniform(self._widths[-1])
         if self._budget.exceeded(self._estimate(narrowest, plainest)):
-            return self._confirmed([narrowest], plainest)  # It says by how much the budget is missed.
+            return self._required([narrowest], plainest)  # It says by how much the budget is missed.
         self._probe = Sensitivity(self._base, self._constants, self._sample[:PROBED_CHUNKS])
         self._errors = self._weight_errors()
         path = self._path(plainest)
         plain = self._fitting(path, plainest)
-        found = self._confirmed(plain, plainest)
+        found = self._required(plain, plainest)
         if len(self._types) > 1 and (wider := self._with_int16(path, self._error_of(plain[0]))):
-            other = self._confirmed(*wider, required=False)
-            return other if other and other.error < WORTHWHILE * found.error else found
+            other = self._confirmed(*wider)
+            return other if isinstance(other, Precision) and other.error < WORTHWHILE * found.error else found
         return found
 
     def _uniform(self, bits: int) -> Widths:
@@ -264,7 +273,7 @@ class _Search:
         return best
 
     @property
-    def _unlimited(self) -> Any:
+    def _unlimited(self) -> Target:
         return self._given.target.replace(sram=None, flash=None)
 
     def _stays_on_npu(self, widths: Widths, wide: Wide, off_npu: int) -> bool:
@@ -273,7 +282,7 @@ class _Search:
         except QjaxError:  # An operator has no int16 form.
             return False
 
-    def _int16_sets(self, errors: Mapping[Any, float]) -> Iterator[tuple[Wide, float]]:
+    def _int16_sets(self, errors: Mapping[Range, float]) -> Iterator[tuple[Wide, float]]:
         """The layers around the 1, 2, 4... worst ranges, each with the error of the ranges that are left."""
         graph, worst = self._base.plan.graph, sorted(errors, key=errors.__getitem__, reverse=True)
         for count in (2**power for power in range((len(worst) - 1).bit_length())):
@@ -282,28 +291,35 @@ class _Search:
             yield frozenset(filter(None, map(self._name_of, nodes))), sum(errors[r] for r in worst[count:])
         yield frozenset(self._names.patterns), 0.0
 
-    def _calibrated(self, net: Net) -> dict[str, Any]:
+    def _calibrated(self, net: Net) -> Params:
         return calibrate(net, self._batches, params={"model": self._model})
 
-    def _confirmed(self, candidates: list[Widths], wide: Wide, required: bool = True) -> Any:
-        """The first of the candidates whose calibrated integers fit. Each failure doubles the stride."""
+    def _confirmed(self, candidates: list[Widths], wide: Wide) -> "Precision | Estimate":
+        """The first candidate whose calibrated integers fit, or else the last one's estimate.
+
+        Each failure doubles the stride.
+        """
         for position in sorted({min(2**n - 1, len(candidates) - 1) for n in range(len(candidates) + 1)}):
             net = self._net(candidates[position], wide)
             params = self._calibrated(net)
             estimate = _vela(net.freeze(params), net.target)
-            if not (missed := self._budget.exceeded(estimate)):
+            if not self._budget.exceeded(estimate):
                 choice = self._choice(candidates[position], wide)
                 return Precision(net, params, *choice, estimate, self._measured_error(net, params))
-        if required:
-            raise QjaxError(
-                f"the budget cannot be met: with int{self._widths[-1]} weights and int{self._types[-1]} "
-                f"activations throughout, Vela estimates {self._budget.describe(estimate, missed)}. "
-                "Raise the budget, or make the model smaller"
-            )
-        return None
+        return estimate
+
+    def _required(self, candidates: list[Widths], wide: Wide) -> Precision:
+        found = self._confirmed(candidates, wide)
+        if isinstance(found, Precision):
+            return found
+        raise QjaxError(
+            f"the budget cannot be met: with int{self._widths[-1]} weights and int{self._types[-1]} "
+            f"activations throughout, Vela estimates {self._budget.describe(found)}. "
+            "Raise the budget, or make the model smaller"
+        )
 
     def _measured_error(self, net: Net, params: Params) -> float:
-        def outputs(function: Any) -> list[np.ndarray]:
+        def outputs(function: Callable[..., PyTree]) -> list[np.ndarray]:
             arguments = net.source.in_tree.unflatten
             return outputs_on(net, self._sample[:PROBED_CHUNKS], lambda x: function(params, *arguments(x)))
 

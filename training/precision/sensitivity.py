@@ -1,7 +1,6 @@
 """How much of a model's output error each layer's rounding causes, by itself."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +8,12 @@ import numpy as np
 
 from qjax.graph import Tensor
 from qjax.graph.execute import over_batch
+from qjax.graph.interpret import float_step, interpret
 from qjax.net import forward
 from qjax.net.net import Net
 from qjax.net.plan.plan import Range, Weights
 from qjax.net.prepare import ranges
+from qjax.typing import Array, PyTree
 
 from ..calibration.simulation import activation_grid, rounded_weights
 from ..samples import Inputs, size_of, unpadded
@@ -30,7 +31,7 @@ def relative_error(outputs: Sequence[np.ndarray], reference: Sequence[np.ndarray
     return float(np.mean(shares))
 
 
-def outputs_on(net: Net, sample: Sample, function: Any) -> list[np.ndarray]:
+def outputs_on(net: Net, sample: Sample, function: Callable[[Inputs], PyTree]) -> list[np.ndarray]:
     """The leaves of `function(inputs)` for all of a sample."""
     parts = [
         [unpadded(leaf, count, size_of(net, inputs)) for leaf in jax.tree.leaves(function(inputs))]
@@ -57,20 +58,22 @@ class Sensitivity:
         rounded = rounded_weights(weights, values, ranges.least_error_scale(weights, values))
         return relative_error(self._outputs({tensor: jnp.asarray(rounded)}, {}), self._reference)
 
-    def of_range(self, range_: Range, entries: Mapping[str, Any]) -> float:
+    def of_range(self, range_: Range, entries: Mapping[str, ranges.Entry]) -> float:
         return relative_error(self._outputs({}, {range_: activation_grid(range_, entries)}), self._reference)
 
-    def _outputs(self, replaced: Mapping[Tensor, Any], grids: Mapping[Range, np.ndarray]) -> list[np.ndarray]:
+    def _outputs(
+        self, replaced: Mapping[Tensor, Array], grids: Mapping[Range, np.ndarray]
+    ) -> list[np.ndarray]:
         table = np.zeros((len(self._rows), 3), np.float32)
         for range_, grid in grids.items():
             table[self._rows[range_]] = grid
         constants = list({**self._on_device, **replaced}.values())
         return outputs_on(self._net, self._sample, lambda inputs: self._program(constants, table, inputs))
 
-    def _run(self, constants: list[Any], table: jax.Array, inputs: Inputs) -> list[jax.Array]:
+    def _run(self, constants: list[Array], table: jax.Array, inputs: Inputs) -> list[jax.Array]:
         plan = self._net.plan
 
-        def held(tensor: Tensor, x: jax.Array) -> jax.Array:
+        def held(tensor: Tensor, x: Array) -> Array:
             if tensor not in plan.ranges:
                 return x
             scale, low, high = table[self._rows[plan.ranges[tensor]]]
@@ -79,8 +82,7 @@ class Sensitivity:
         def one_sample(*sample: jax.Array) -> list[jax.Array]:
             values = forward.float_constants(plan, dict(zip(plan.sources, constants, strict=True)))
             values |= {t: held(t, x) for t, x in zip(plan.graph.inputs, sample, strict=True)}
-            for node in plan.graph.nodes:
-                values |= {t: held(t, x) for t, x in forward.float_node(node, values).items()}
+            interpret(plan.graph.nodes, values, float_step, then=held)
             return [jnp.asarray(values[tensor]) for tensor in plan.results]
 
         return over_batch(one_sample, plan.graph.inputs, inputs)

@@ -5,14 +5,15 @@ import inspect
 import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import jax
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.typing import PyTree
 
-from .trees import Tree
+Result = TypeVar("Result")
 
 
 @jax.tree_util.register_static
@@ -39,12 +40,12 @@ class _LeftOut:
 
 @dataclasses.dataclass(frozen=True)
 class Batches:
-    first: Tree
-    stream: Iterator[Tree]
+    first: PyTree
+    stream: Iterator[PyTree]
     """All of them, the first included."""
 
     @classmethod
-    def read(cls, data: Iterable[Tree], steps: int | None) -> "Batches | None":
+    def read(cls, data: Iterable[PyTree], steps: int | None) -> "Batches | None":
         """None if there are none."""
         if isinstance(data, list | tuple) and len(data) < (steps or 0):
             raise QjaxError(ran_out(len(data), steps))
@@ -67,8 +68,8 @@ def ran_out(count: int, steps: int | None) -> str:
     )
 
 
-def _numeric(batch: Tree) -> Tree:
-    def leaf(value: object) -> Tree:
+def _numeric(batch: PyTree) -> PyTree:
+    def leaf(value: object) -> PyTree:
         if isinstance(value, jax.Array | numbers.Number):
             return value
         if isinstance(value, Mapping):  # A kind that JAX does not know, as tokenizers return.
@@ -80,9 +81,9 @@ def _numeric(batch: Tree) -> Tree:
     return jax.tree.map(leaf, batch)
 
 
-def call_with_batch(loss: Callable[..., Tree], leading: tuple[Tree, ...], batch: Tree) -> Tree:
+def call_with_batch(loss: Callable[..., Result], leading: tuple[PyTree, ...], batch: PyTree) -> Result:
     """Call `loss` in the way that its signature takes: with the batch whole, or with its parts."""
-    ways: list[tuple[tuple[Tree, ...], Mapping[str, Tree]]] = [((batch,), {})]
+    ways: list[tuple[tuple[PyTree, ...], Mapping[str, PyTree]]] = [((batch,), {})]
     if isinstance(batch, tuple | list):
         ways.insert(0, (tuple(batch), {}))
     elif isinstance(batch, Mapping):

@@ -9,6 +9,7 @@ import numpy as np
 from qjax.errors import QjaxError
 from qjax.net.net import Net
 from qjax.net.trees import first_shape_difference
+from qjax.typing import PyTree
 
 from . import version_1
 from .archive import Archive
@@ -17,7 +18,7 @@ from .folder import Folder
 from .history import Columns, History
 from .identity import Identity
 from .step import State, Step
-from .trees import Tree, filled, leaves_by_path, shapes, to_arrays, with_stored_ranges
+from .trees import filled, leaves_by_path, shapes, to_arrays, with_stored_ranges
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -29,8 +30,8 @@ class Best:
     by: str
     step: int
     score: float
-    params: Tree
-    stats: Tree
+    params: PyTree
+    stats: PyTree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,9 @@ from qjax.graph import Node, Tensor
 from qjax.net.net import Net
 from qjax.net.plan.plan import Plan
 from qjax.ops.registry import OPERATORS
+from qjax.typing import Array, PyTree
 
-from .trees import Tree, made_up, made_up_like
+from .trees import made_up, made_up_like
 
 TOLERANCE = 1e-5
 """Constants are computed in float, whose last bits depend on the machine."""
@@ -65,11 +66,11 @@ class Description:
                 yield f"{name} comes from values that are not among the parameters, and those differ"
 
 
-def constants_of(net: Net) -> Callable[[Tree], dict[Tensor, np.ndarray]]:
+def constants_of(net: Net) -> Callable[[PyTree], dict[Tensor, np.ndarray]]:
     """From the model's parameters to the float constants that they give. It is compiled once."""
 
     @jax.jit
-    def listed(model: Tree) -> list[jax.Array]:
+    def listed(model: PyTree) -> list[Array]:
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             found = net.constants(model)
         return [found[tensor] for tensor in net.plan.sources]

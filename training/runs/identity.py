@@ -10,10 +10,11 @@ import numpy as np
 
 from qjax.net.net import Net
 from qjax.net.prepare import ranges
+from qjax.typing import PyTree
 
 from .description import Description
 from .step import State, Step
-from .trees import Arrays, Tree, leaves_by_path, to_arrays
+from .trees import Arrays, leaves_by_path, to_arrays
 
 TOLERANCE = 1e-4
 
@@ -25,7 +26,7 @@ class Identity:
     key: list[int] | None
     trained: list[str]
     nets: list[Description]
-    responses: list[Any]
+    responses: list[list[list[float]]]
     """See `Optimizer.responses`."""
     steps: int | None
 
@@ -76,8 +77,8 @@ class Identity:
         return here.shape == there.shape and np.allclose(here, there, TOLERANCE, 0, equal_nan=True)
 
 
-def digests(trees: Mapping[str, Tree]) -> dict[str, str]:
-    def without_ranges(tree: Tree) -> Tree:
+def digests(trees: Mapping[str, PyTree]) -> dict[str, str]:
+    def without_ranges(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: None if ranges.is_entry(x) else x, tree, is_leaf=ranges.is_entry)
 
     return {

@@ -4,25 +4,34 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
 from qjax.errors import QjaxError
+from qjax.typing import PyTree
 
 from .batches import ran_out
 from .checkpoints import Best, Checkpoints, Progress
 from .history import History, add_row, cut_after, described, numbers_in, score
 from .parallel import Placement, on_first_host
 from .step import Step, has_nan
-from .trees import Tree
 
 
 class TrainingStopped(QjaxError):
-    """Training could not go on. `params` and `stats` are those after `step` steps, the last good ones."""
+    """Training could not go on. `params` and `stats` are those after `step` steps, the last good ones.
 
-    def __init__(self, message: str, step: int = 0, params: Tree = None, stats: Tree = None) -> None:
+    ```python
+    try:
+        params = training.fit(params, loss, data, optimizer)
+    except training.TrainingStopped as stopped:
+        params = stopped.params
+    ```
+    """
+
+    def __init__(self, message: str, step: int = 0, params: Any = None, stats: Any = None) -> None:
         super().__init__(message)
         self.step, self.params, self.stats = step, params, stats
 
@@ -39,7 +48,7 @@ class Loop:
     history: History
     placement: Placement
     checkpoints: Checkpoints | None
-    evaluate: Callable[[Tree, Tree], object] | None
+    evaluate: Callable[..., object] | None
     best_by: str | None
     steps: int | None
     every: int
@@ -48,7 +57,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._saved = self.progress.done
 
-    def run(self, batches: Iterator[Tree]) -> tuple[Tree, Tree]:
+    def run(self, batches: Iterator[PyTree]) -> tuple:
         """Train, and give the best or else the last `(params, stats)`."""
         try:
             self._train(batches)
@@ -66,7 +75,7 @@ class Loop:
         best = self.progress.best
         return self._current() if best is None else (best.params, best.stats)
 
-    def _train(self, batches: Iterator[Tree]) -> None:
+    def _train(self, batches: Iterator[PyTree]) -> None:
         start = self.progress.done
         if (skipped := sum(1 for _ in itertools.islice(batches, start))) < start:
             raise self._stopped(
@@ -112,7 +121,7 @@ class Loop:
             ) from None
         self._saved = done
 
-    def _evaluate(self, evaluate: Callable[[Tree, Tree], object]) -> None:
+    def _evaluate(self, evaluate: Callable[..., object]) -> None:
         done, best = self.progress.done, self.progress.best
         params, stats = self._current()
         result = evaluate(params, stats)
@@ -148,7 +157,7 @@ class Loop:
             return f"Step {done} could not be saved: {str(error) or 'that was interrupted too'}. "
         return f"Step {done} is saved in {self.checkpoints.folder.path}. "
 
-    def _current(self) -> tuple[Tree, Tree]:
+    def _current(self) -> tuple[PyTree, PyTree]:
         state = self.placement.local(self.progress.state)
         return self.step.result(state), state.stats
 
@@ -161,7 +170,7 @@ def say(text: str) -> None:
         tqdm.write(text)
 
 
-def _diagnosis(step: int, value: float, batch: Tree) -> str:
+def _diagnosis(step: int, value: float, batch: PyTree) -> str:
     if has_nan(batch):
         fault, way_out = "its batch contains NaN, which is not finite", "remove or repair those samples"
     else:

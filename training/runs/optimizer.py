@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,11 @@ import optax
 from jax import lax
 
 from qjax.errors import QjaxError
+from qjax.typing import PyTree
 
-from .trees import Tree, made_up_like
+from .trees import made_up_like
+
+Kind = TypeVar("Kind")
 
 SCHEDULE_STEPS = (0, 1, 30, 1000, 30_000)
 GRADIENT_SIZES = (0, 1e-7, 1e-3, 1, -0.1, 1e3, -10, 1e-2) * 2
@@ -21,7 +24,7 @@ GRADIENT_SIZES = (0, 1e-7, 1e-3, 1, -0.1, 1e3, -10, 1e-2) * 2
 
 class _Lookahead(NamedTuple):
     state: optax.LookaheadState
-    slow: Tree
+    slow: PyTree
 
 
 class Optimizer:
@@ -32,7 +35,7 @@ class Optimizer:
             )
         self._given = given
 
-    def init(self, params: Tree) -> optax.OptState:
+    def init(self, params: PyTree) -> optax.OptState:
         if isinstance(params, optax.LookaheadParams):
             raise QjaxError(
                 "`fit` keeps the slow weights of `optax.lookahead` itself: give it plain `params`"
@@ -41,8 +44,13 @@ class Optimizer:
         return _Lookahead(state, params) if isinstance(state, optax.LookaheadState) else state
 
     def update(
-        self, gradients: Tree, state: Tree, params: Tree, value: jax.Array, loss: Callable[[Tree], jax.Array]
-    ) -> tuple[Tree, optax.OptState]:
+        self,
+        gradients: PyTree,
+        state: PyTree,
+        params: PyTree,
+        value: jax.Array,
+        loss: Callable[[PyTree], jax.Array],
+    ) -> tuple[PyTree, optax.OptState]:
         """The updates and the next state. `loss` is that of this batch, as a function of the parameters."""
         extras = {"value": value, "grad": gradients, "value_fn": loss}
         # A line search refuses arguments that it does not know, so these go only where they are needed.
@@ -60,15 +68,15 @@ class Optimizer:
         updates, inner = self._given.update(gradients, state.state, both, **extras)
         return updates.fast, _Lookahead(inner, optax.apply_updates(state.slow, updates.slow))
 
-    def responses(self, params: Tree, mask: Tree) -> np.ndarray:
+    def responses(self, params: PyTree, mask: PyTree) -> np.ndarray:
         """The size of each trained leaf's updates for made-up gradients, at each of `SCHEDULE_STEPS`.
 
         Optax keeps hyperparameters inside closures, so what an optimizer does is all that can be compared.
         """
 
-        def respond(params: Tree, schedule_step: jax.Array) -> jax.Array:
-            def update(state: Tree, size: jax.Array) -> tuple[Tree, jax.Array]:
-                def loss(moved: Tree) -> jax.Array:
+        def respond(params: PyTree, schedule_step: jax.Array) -> jax.Array:
+            def update(state: PyTree, size: jax.Array) -> tuple[PyTree, jax.Array]:
+                def loss(moved: PyTree) -> jax.Array:
                     gap = optax.tree.add(optax.tree.sub(moved, params), gradients)
                     return jnp.asarray(optax.tree.norm(gap, squared=True) / 2, np.float32)
 
@@ -82,7 +90,7 @@ class Optimizer:
             return lax.scan(update, self.init(params), jnp.asarray(GRADIENT_SIZES, np.float32))[1]
 
         @jax.jit
-        def at_each_step(params: Tree) -> jax.Array:
+        def at_each_step(params: PyTree) -> jax.Array:
             return lax.map(lambda step: respond(params, step), jnp.asarray(SCHEDULE_STEPS))
 
         with jax.numpy_dtype_promotion("standard"):
@@ -101,7 +109,7 @@ def _with_counts(state: optax.OptState, count: jax.Array) -> optax.OptState:
     return jax.tree.map_with_path(leaf_at, state)
 
 
-def _states(state: optax.OptState, kind: type) -> list[Tree]:
+def _states(state: optax.OptState, kind: type[Kind]) -> list[Kind]:
     """The states of one kind, however deep in chains and wrappers they lie."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
@@ -113,13 +121,13 @@ def survives_bad_gradients(state: optax.OptState) -> bool:
     return skips or any(_states(state, kind) for kind in (optax.ApplyIfFiniteState, optax.ZeroNansState))
 
 
-def evaluation_point(state: optax.OptState, params: Tree) -> Tree:
+def evaluation_point(state: optax.OptState, params: PyTree) -> PyTree:
     """The parameters to use. Schedule-free and lookahead optimizers take their gradients at other ones."""
     if isinstance(state, _Lookahead):
         return state.slow
     for found in _states(state, optax.contrib.ScheduleFreeState):
 
-        def averaged(leaf: jax.Array, z: Tree, found: Tree = found) -> jax.Array:
+        def averaged(leaf: jax.Array, z: PyTree, found: optax.contrib.ScheduleFreeState = found) -> jax.Array:
             if isinstance(z, optax.MaskedNode):  # Another optimizer of a partition trains this leaf.
                 return leaf
             return optax.contrib.schedule_free_eval_params(found._replace(z=z), leaf)

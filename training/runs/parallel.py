@@ -8,6 +8,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from qjax.errors import QjaxError
+from qjax.typing import Array, PyTree
 
 from .trees import Tree
 
@@ -39,19 +40,19 @@ class Placement:
             return jax.device_put(tree)
         return jax.tree.map(lambda leaf: self._placed(leaf, PartitionSpec()), tree)
 
-    def _placed(self, leaf: Tree, spec: PartitionSpec) -> jax.Array:
+    def _placed(self, leaf: Array, spec: PartitionSpec) -> jax.Array:
         assert self._mesh is not None
         sharding = NamedSharding(self._mesh, spec)
         if sharding.is_fully_addressable or not getattr(leaf, "is_fully_addressable", True):
             return jax.device_put(leaf, sharding)
         return jax.make_array_from_process_local_data(sharding, np.asarray(leaf))
 
-    def split(self, batch: Tree, step: int) -> Tree:
+    def split(self, batch: PyTree, step: int) -> PyTree:
         if self._mesh is None:
             return batch
         count = len(self._mesh.local_devices)
 
-        def split(leaf: Tree) -> jax.Array:
+        def split(leaf: Array) -> jax.Array:
             if np.ndim(leaf) and len(leaf) % count:
                 raise QjaxError(
                     f"the batch of step {step} has {len(leaf)} samples, which {count} devices cannot share "

@@ -10,18 +10,19 @@ import numpy as np
 import optax
 
 from qjax.errors import QjaxError
+from qjax.typing import PyTree
 
 from .history import by_name
 from .optimizer import Optimizer, evaluation_point, survives_bad_gradients
-from .trees import Tree, filled, is_float, leaves_by_path
+from .trees import filled, is_float, leaves_by_path
 
-Loss = Callable[[Tree, Tree, jax.Array | None, Tree], tuple[jax.Array, Tree, Mapping[str, jax.Array]]]
+Loss = Callable[[PyTree, PyTree, jax.Array | None, PyTree], tuple[jax.Array, PyTree, Mapping[str, jax.Array]]]
 """From `(params, stats, key, batch)` to `(loss, stats, metrics)`."""
 
 
 class State(NamedTuple):
-    params: Tree
-    stats: Tree
+    params: PyTree
+    stats: PyTree
     optimizer: optax.OptState
 
 
@@ -29,20 +30,20 @@ class State(NamedTuple):
 class Step:
     loss: Loss
     optimizer: Optimizer
-    mask: Tree
+    mask: PyTree
     """True for each leaf that trains."""
     key: jax.Array | None
-    stored: Tree = None
+    stored: PyTree = None
     """A checkpoint's parameters, if their ranges have other leaves than this run's. The loss and the user get
     that structure, which decides the integers. The optimizer keeps this run's, for which its masks were made."""
 
     def __call__(
-        self, state: State, number: jax.Array, batch: Tree
+        self, state: State, number: jax.Array, batch: PyTree
     ) -> tuple[State, dict[str, jax.Array], jax.Array]:
         """The next state, the loss and its metrics, and whether training can go on."""
         key = None if self.key is None else jax.random.fold_in(self.key, number)
 
-        def loss(params: Tree) -> tuple[jax.Array, Tree]:
+        def loss(params: PyTree) -> tuple[jax.Array, PyTree]:
             params = self._where_trained(params, state.params)
             value, stats, metrics = self.loss(self.as_stored(params), state.stats, key, batch)
             return _one_number(value), (stats, _named_numbers(metrics))
@@ -63,24 +64,24 @@ class Step:
         params = self._where_trained(optax.apply_updates(state.params, updates), state.params)
         return State(params, stats, optimizer_state), {**metrics, "loss": value}, sound & _all_finite(params)
 
-    def result(self, state: State) -> Tree:
+    def result(self, state: State) -> PyTree:
         """The parameters that the user gets."""
         point = evaluation_point(state.optimizer, state.params)
         return self.as_stored(self._where_trained(point, state.params))
 
-    def as_stored(self, params: Tree) -> Tree:
+    def as_stored(self, params: PyTree) -> PyTree:
         return params if self.stored is None else filled(self.stored, leaves_by_path(params))
 
-    def _where_trained(self, new: Tree, old: Tree) -> Tree:
+    def _where_trained(self, new: PyTree, old: PyTree) -> PyTree:
         return jax.tree.map(lambda trains, new, old: new if trains else old, self.mask, new, old)
 
 
-def has_nan(batch: Tree) -> jax.Array:
+def has_nan(batch: PyTree) -> jax.Array:
     found = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(batch) if is_float(leaf)]
     return jnp.asarray(found, bool).any()
 
 
-def _all_finite(tree: Tree) -> jax.Array:
+def _all_finite(tree: PyTree) -> jax.Array:
     leaves = [jnp.ravel(leaf).astype(np.float32) for leaf in jax.tree.leaves(tree) if is_float(leaf)]
     return jnp.isfinite(jnp.concatenate([np.zeros(0, np.float32), *leaves])).all()
 
@@ -92,7 +93,7 @@ def _one_number(value: jax.Array) -> jax.Array:
     return value
 
 
-def _named_numbers(metrics: object) -> dict[str, Tree]:
+def _named_numbers(metrics: object) -> dict[str, PyTree]:
     if not isinstance(metrics, Mapping):
         raise QjaxError(
             "`loss` must give one number and, if wanted, a dict of metrics: `return loss, {'accuracy': ...}`"

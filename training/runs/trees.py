@@ -3,24 +3,26 @@
 import ast
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-Tree = Any
+from qjax.typing import Array, Params, PyTree
+
+Tree = TypeVar("Tree")
 Arrays = Mapping[str, np.ndarray]
 """By paths such as `['model']['head']['kernel']`."""
 
 
-def is_params(node: object) -> bool:
+def is_params(node: object) -> TypeGuard[Params]:
     """Whether a node is a net's `params` or `stats`. What `fit` trains may hold several of them, or none."""
     return isinstance(node, dict) and "model" in node and isinstance(node.get("ranges"), dict)
 
 
-def leaves_by_path(tree: Tree) -> dict[str, jax.Array]:
+def leaves_by_path(tree: PyTree) -> dict[str, jax.Array]:
     return {keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
@@ -32,21 +34,25 @@ def _is_key(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def to_arrays(tree: Tree) -> dict[str, np.ndarray]:
+def to_arrays(tree: PyTree) -> dict[str, np.ndarray]:
     return {
         path: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
         for path, leaf in leaves_by_path(tree).items()
     }
 
 
-def filled(template: Tree, arrays: Mapping[str, Any], prefix: str = "") -> Tree:
+def filled(template: Tree, arrays: Mapping[str, Array], prefix: str = "") -> Tree:
     """`template`, with each leaf replaced by the array at its path if there is one."""
 
-    def leaf_at(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+    def leaf_at(path: jax.tree_util.KeyPath, leaf: jax.Array) -> Array:
         found = arrays.get(prefix + keystr(path))
         if found is None:
             return leaf
-        return jax.random.wrap_key_data(found, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else found
+        return (
+            jax.random.wrap_key_data(jnp.asarray(found), impl=jax.random.key_impl(leaf))
+            if _is_key(leaf)
+            else found
+        )
 
     return jax.tree.map_with_path(leaf_at, template)
 
@@ -54,7 +60,7 @@ def filled(template: Tree, arrays: Mapping[str, Any], prefix: str = "") -> Tree:
 def with_stored_ranges(template: Tree, arrays: Arrays) -> Tree:
     """Like `filled`, but each net's ranges are exactly the stored ones, whichever the template has."""
 
-    def node_at(path: jax.tree_util.KeyPath, node: Tree) -> Tree:
+    def node_at(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
         place = keystr(path)
         node = filled(node, arrays, place)
         return {**node, "ranges": stored_ranges(arrays, place)} if is_params(node) else node
@@ -70,9 +76,9 @@ def shapes(arrays: Arrays) -> dict[str, tuple[int, ...]]:
     return {path: array.shape for path, array in arrays.items()}
 
 
-def stored_ranges(arrays: Arrays, prefix: str) -> dict[str, Tree]:
+def stored_ranges(arrays: Arrays, prefix: str) -> dict[str, PyTree]:
     """The ranges below `prefix`. They are plain dicts, so their paths are all that it takes to rebuild them."""
-    root: dict[str, Tree] = {}
+    root: dict = {}
     for path, array in below(arrays, f"{prefix}['ranges']").items():
         *parents, name = _keys(ast.parse(f"root{path}", mode="eval").body)
         node = root
