@@ -78,7 +78,7 @@ def litert(model: bytes, x: np.ndarray, **options: object) -> Callable[[], np.nd
 
 def against_xnnpack(zoo: Path) -> None:
     counts = sorted({1, CORES, *(2**power for power in range(CORES.bit_length()))})
-    for batch, target in ((64, 1.1), (1, 0.7)):
+    for batch in (64, 1):
         heading(
             f"Inference at batch {batch}",
             "Model",
@@ -96,7 +96,7 @@ def against_xnnpack(zoo: Path) -> None:
             best = min(peers, key=lambda count: float(np.median(seconds[count])))
             ratios.append(seconds[best] / seconds["qjax"])
             row(name, milliseconds(seconds["qjax"]), milliseconds(seconds[best]), best, spread(ratios[-1]))
-        row(f"Geometric mean (target {target})", "", "", "", spread(geometric_mean(ratios)))
+        row("Geometric mean", "", "", "", spread(geometric_mean(ratios)))
 
 
 def against_reference(zoo: Path) -> None:
@@ -117,12 +117,11 @@ def against_reference(zoo: Path) -> None:
             for contender, values in ratios.items():
                 values.append(seconds["reference"] / seconds[contender])
             row(name, milliseconds(seconds["reference"]), *(spread(values[-1]) for values in ratios.values()))
-        title = "Geometric mean" + " (target 10)" * (batch == 64)
-        row(title, "", *(spread(geometric_mean(values)) for values in ratios.values()))
+        row("Geometric mean", "", *(spread(geometric_mean(values)) for values in ratios.values()))
 
 
 def loading(zoo: Path) -> None:
-    heading("MobileNetV2: load, compile and run once (target 15 s)", "Lowering", "Seconds")
+    heading("MobileNetV2: load, compile and run once", "Lowering", "Seconds")
     for backend in (None, "xla"):
         start = time.perf_counter()
         graph = export.load(path_of(zoo, "MobileNetV2"))

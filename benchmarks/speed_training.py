@@ -20,7 +20,6 @@ MODELS = {
     "CNN with max pooling": PooledCNN,
     "MobileNetV3 blocks": Bottlenecks,
 }
-TARGETS = {"DS-CNN": 0.5, "ResNet-8": 1.1}
 
 
 class Compiled:
@@ -74,7 +73,7 @@ def prepared(name: str) -> tuple[Any, Any, Any, Compiled]:
 
 
 def against_float() -> None:
-    times = ("qjax, ms", "Float, ms", "Qwix, ms", "Time over float's", "Target", "Time over Qwix's")
+    times = ("qjax, ms", "Float, ms", "Qwix, ms", "Time over float's", "Time over Qwix's")
     heading("A training step at batch 64", "Model", *times, "qjax, MB", "Float, MB", "Qwix, MB")
     for name in MODELS:
         model, _, _, ours = prepared(name)
@@ -83,12 +82,12 @@ def against_float() -> None:
         seconds = in_turns(steps, 5)
         over_float, over_qwix = (spread(seconds["qjax"] / seconds[peer]) for peer in ("float", "qwix"))
         memory = (f"{compiled.memory / 1e6:.0f}" for compiled in steps.values())
-        row(name, *map(milliseconds, seconds.values()), over_float, TARGETS.get(name, ""), over_qwix, *memory)
+        row(name, *map(milliseconds, seconds.values()), over_float, over_qwix, *memory)
 
 
 def scaling() -> None:
-    heading("Batch 640 over batch 64 (target 11)", "Model", "Work", "Time", "Memory")
-    for name in TARGETS:
+    heading("Batch 640 over batch 64", "Model", "Work", "Time", "Memory")
+    for name in ("DS-CNN", "ResNet-8"):
         model, net, params, small_step = prepared(name)
         x, y = data(model, 640)
         graph = net.freeze(params)

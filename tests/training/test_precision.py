@@ -44,7 +44,7 @@ def test_a_budget_that_cannot_be_met_gives_both_numbers():
     [
         ({}, "no budget"),
         ({"sram": -5}, "`sram` is -5"),
-        ({"flash": "1MB"}, "number of bytes"),
+        ({"flash": "plenty"}, "number of bytes"),
         ({"flash": 10, "weights": ["int9"]}, "int2, int3"),
         ({"flash": 10, "activations": []}, "int8, int16"),
     ],
