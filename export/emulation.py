@@ -9,7 +9,7 @@ import numpy as np
 
 from qjax import targets
 from qjax.errors import QjaxError, QjaxWarning
-from qjax.graph import Graph, Tensor, execute
+from qjax.graph import Graph, Tensor, batches
 from qjax.targets.ethos_u.compiled import ETHOS_U
 from qjax.targets.toolchain import BY_OPERATOR, COMMAND_STREAM
 from qjax.text import printable
@@ -91,9 +91,9 @@ class Emulator:
         """The state after one frame, and the outputs. A state of one row serves a batch of any size."""
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state, inputs))):
             raise QjaxError("the emulator runs in NumPy: call it outside `jit`, `vmap` and `scan`")
-        arrays = [np.asarray(x) for x in execute.accept_inputs(self.inputs, inputs)]
-        state = execute.accept_state(self._schedule.graph, state, arrays)
-        batched = [execute.is_batched(tensor) for tensor in self.inputs]
+        arrays = [np.asarray(x) for x in batches.accept_inputs(self.inputs, inputs)]
+        state = batches.accept_state(self._schedule.graph, self._schedule.graph.memory, state, arrays)
+        batched = [batches.is_batched(tensor) for tensor in self.inputs]
         samples = next((len(x) for x, mapped in zip(arrays, batched, strict=True) if mapped), 1)
         arrays = [x[:, None] if mapped else x[None] for x, mapped in zip(arrays, batched, strict=True)]
         state, outputs = self._run(state, arrays, samples)

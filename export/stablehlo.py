@@ -9,7 +9,7 @@ from jax.extend import mlir
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph
-from qjax.graph.execute import is_batched
+from qjax.graph.batches import is_batched
 
 from .lowering import refuse, unrunnable
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.graph.execute import is_batched
+from qjax.graph.batches import is_batched
 from qjax.net import forward
 from qjax.net.net import Net
 from qjax.typing import Array, PyTree

@@ -16,7 +16,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph import Graph, Tensor
-from qjax.graph.execute import accept_inputs, is_batched
+from qjax.graph.batches import accept_inputs, is_batched
 
 from .. import tflite
 from ..atomic import write_atomically

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from qjax.graph import Graph, Node
-from qjax.graph.state import STRUCTURAL, callees
+from qjax.graph.control import STRUCTURAL, callees
 from qjax.targets.budgets import Footprint
 from qjax.text import printable
 

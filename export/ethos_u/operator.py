@@ -10,7 +10,7 @@ from qjax import emulator
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Tensor
 from qjax.graph.abstract import result_shapes
-from qjax.graph.passes.folding import with_constants
+from qjax.graph.folding import with_constants
 from qjax.ops.registry import OPERATORS
 from qjax.targets.ethos_u.compiled import ETHOS_U
 from qjax.targets.rules.applying import MALFORMED

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qjax.graph import Graph, Node
-from qjax.graph.state import callees
+from qjax.graph.control import callees
 from qjax.targets import Finding, Target
 from qjax.targets.ethos_u import deviations
 from qjax.targets.ethos_u.vela import fused_dilations

@@ -12,7 +12,9 @@ import numpy as np
 from qjax.emulator import NotEmulated, Observer
 from qjax.graph import Graph, Node, Tensor, execute
 from qjax.graph.blame import blaming
-from qjax.graph.state import arguments, callees, stalls, with_updates
+from qjax.graph.control import arguments, callees
+from qjax.graph.interpret import frozen_step
+from qjax.graph.state import stalls, with_updates
 from qjax.graph.verify import verify_runnable
 from qjax.ops.streaming import frames_per_run
 from qjax.targets.ethos_u.compiled import ETHOS_U
@@ -147,8 +149,8 @@ class Schedule:
         wanted = [t for t in made if t in graph.outputs or not members.issuperset(graph.consumers[t])]
 
         def sample(state: execute.State, values: list[jax.Array]) -> tuple[execute.State, list[jax.Array]]:
-            state, results = execute.run_nodes(
-                graph, nodes, dict(zip(given, values, strict=True)), wanted, state
+            state, results = execute.Executor(graph, graph.memory).run_nodes(
+                nodes, dict(zip(given, values, strict=True)), wanted, state
             )
             # The native kernels give flat results, and XLA would compile a copy to reshape each.
             return state, [jax.numpy.ravel(result) for result in results]
@@ -167,10 +169,8 @@ class Schedule:
 
         @jax.jit
         @jax.vmap
-        def shift(*operands: jax.Array) -> jax.Array:
-            values = dict(zip(defined.inputs, operands, strict=True))
-            execute.evaluate([defined], values, self.graph.arithmetic)
-            return values[node.output]
+        def shift(*operands: jax.Array) -> jax.Array | np.ndarray:
+            return frozen_step(self.graph.arithmetic)(defined, operands)[0]
 
         def run(frame: Frame) -> None:
             frame[node.output] = np.asarray(shift(*(frame[tensor] for tensor in defined.inputs)))

@@ -10,7 +10,7 @@ import numpy as np
 from qjax.core.operator import Call
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Tensor
-from qjax.graph.passes.folding import with_constants
+from qjax.graph.folding import with_constants
 from qjax.graph.state import handle_of, stalls, with_updates
 from qjax.graph.verify import verify_runnable
 from qjax.ops.registry import lookup

@@ -10,7 +10,7 @@ from onnx import helper
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Tensor
-from qjax.graph.execute import is_batched
+from qjax.graph.batches import is_batched
 
 from ..lowering import Operand, lower
 from ..lowering.ports import port_names

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from qjax.graph import Graph, Node, Tensor
-from qjax.graph.execute import is_batched
+from qjax.graph.batches import is_batched
 from qjax.ops.registry import OPERATORS
 
 _ELEMENTWISE = {

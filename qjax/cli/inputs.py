@@ -10,7 +10,7 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.graph import Tensor
-from qjax.graph.execute import is_batched
+from qjax.graph.batches import is_batched
 
 from .images import read_images
 

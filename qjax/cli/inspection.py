@@ -8,7 +8,7 @@ import numpy as np
 
 from qjax.export.ethos_u.footprint import footprint_of_compiled_graph
 from qjax.graph import Graph, Tensor
-from qjax.graph.state import STRUCTURAL
+from qjax.graph.control import STRUCTURAL
 from qjax.ops.registry import OPERATORS
 from qjax.targets.board import Board
 from qjax.targets.ethos_u.compiled import ETHOS_U, compiled_for

@@ -12,7 +12,7 @@ from qjax.core.operator import as_tuple
 from qjax.errors import QjaxError
 from qjax.export.atomic import write_atomically
 from qjax.graph import Graph, Tensor
-from qjax.graph.execute import accept_inputs, is_batched
+from qjax.graph.batches import accept_inputs, is_batched
 from qjax.graph.names import unique_names
 from qjax.text import printable
 

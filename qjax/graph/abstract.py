@@ -2,52 +2,53 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
-from ..core.operator import Call, as_tuple
+from ..core.operator import Family, as_tuple
+from ..core.promotion import standard_promotion
 from ..errors import QjaxError
-from ..ops.registry import OPERATORS
+from ..typing import Array
 from .ir import Node, Tensor
 
-# These build tables as long as the image that this operand asks for, even when only traced.
-_IMAGE_SIZE_OPERAND = {"RESIZE_BILINEAR": 1, "RESIZE_NEAREST_NEIGHBOR": 1, "TRANSPOSE_CONV": 0}
 _LONGEST_SIDE, _LARGEST_IMAGE = 2**20, 2**28
 
 
 def _refuse_absurd_image(node: Node) -> None:
-    index = _IMAGE_SIZE_OPERAND.get(node.op)
-    if index is not None and node.inputs[index].data is not None:
-        sides = [abs(int(side)) for side in node.inputs[index].data.flat[:4]]
+    """These operators build tables as long as the image that they are asked for, even when only traced."""
+    operator = node.operator
+    if operator.family is Family.RESIZE or operator.is_transposed:
+        size = node.inputs[operator.static[0]].data
+        sides = [] if size is None else [abs(int(side)) for side in size.flat[:4]]
         if max(sides, default=0) > _LONGEST_SIDE or math.prod(sides) > _LARGEST_IMAGE:
             raise QjaxError(f"it asks for an image of {sides}, which is beyond qjax's limits")
 
 
 def result_shapes(node: Node, arithmetic: str, *, stated: bool = True) -> list[tuple[int, ...]]:
     """The shapes that a node's operator gives. Without `stated`, it is not told those of the graph."""
-    operator = OPERATORS[node.op]
     _refuse_absurd_image(node)
-    outputs = tuple(t.spec if stated else dataclasses.replace(t.spec, shape=None) for t in node.outputs)
-    call = Call(node.attrs, tuple(t and t.spec for t in node.inputs), outputs, arithmetic)
-    # The real-valued meaning has the same shapes as the integer function, and is far quicker to trace.
-    constants = {
-        index: tensor and tensor.data
-        for index, tensor in enumerate(node.inputs)
-        if tensor is None or (tensor.data is not None and (index in operator.static or _is_index(tensor)))
-    }
-    computed = {
-        index: jax.ShapeDtypeStruct(tensor.shape, _traced_type(tensor))
-        for index, tensor in enumerate(node.inputs)
-        if index not in constants
-    }
+    operator, call = node.operator, node.call(arithmetic)
+    if not stated:
+        call = dataclasses.replace(
+            call, outputs=tuple(dataclasses.replace(s, shape=None) for s in call.outputs)
+        )
+    constants: dict[int, np.ndarray | None] = {}
+    computed: dict[int, jax.ShapeDtypeStruct] = {}
+    for index, tensor in enumerate(node.inputs):
+        if tensor is None:
+            constants[index] = None
+        elif tensor.data is not None and (index in operator.static or _is_index(tensor)):
+            constants[index] = tensor.data
+        else:
+            computed[index] = jax.ShapeDtypeStruct(tensor.shape, _traced_type(tensor))
 
-    def results(arrays: dict[int, Any]) -> Any:
+    def results(arrays: dict[int, jax.Array]) -> tuple[Array, ...]:
+        # The real-valued meaning has the same shapes as the integer function, and is far quicker to trace.
         operands = {**constants, **arrays}
         return as_tuple(operator.real(call, *(operands[index] for index in sorted(operands))))
 
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with standard_promotion():
         return [result.shape for result in jax.eval_shape(results, computed)]
 
 
@@ -55,9 +56,9 @@ def _is_index(tensor: Tensor) -> bool:
     return tensor.scale is None and tensor.dtype.kind == "i"
 
 
-def _traced_type(tensor: Tensor) -> Any:
+def _traced_type(tensor: Tensor) -> np.dtype:
     is_real = tensor.scale is not None or tensor.dtype.kind == "f"
-    return np.float32 if is_real else jax.dtypes.canonicalize_dtype(tensor.dtype)
+    return np.dtype(np.float32 if is_real else jax.dtypes.canonicalize_dtype(tensor.dtype))
 
 
 def verify_result_shapes(node: Node, arithmetic: str) -> None:

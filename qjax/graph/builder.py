@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ..core.operator import Scale
 from ..ops.registry import lookup
 from .abstract import result_shapes
 from .blame import blaming
@@ -88,7 +87,7 @@ class Builder:
         source: str | None = None,
     ) -> Node:
         """Add a node that writes tensors which exist already. `name` and `source` are as in `Node`."""
-        self.nodes.append(Node(op, tuple(inputs), tuple(outputs), attrs or {}, name, source or self.source))
+        self.nodes.append(Node(op, inputs, outputs, attrs, name, source or self.source))
         return self.nodes[-1]
 
     def several(
@@ -136,7 +135,7 @@ class Builder:
         operator = lookup(op)
         data = operands[operator.data]
         assert data is not None
-        return data if operator.scale is Scale.SAME else self.like or data
+        return data if operator.keeps_scale else self.like or data
 
     def integers(self, values: ArrayLike) -> Tensor:
         """A constant of shapes, axes or indices."""

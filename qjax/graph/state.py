@@ -1,27 +1,21 @@
 """What a streaming model remembers between calls, and how its subgraphs reach it."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
+from ..core.operator import Family
 from ..errors import QjaxError
-from ..ops.streaming import UPDATED_OPERANDS, frames_per_run
+from ..ops.streaming import frames_per_run
 from .blame import blaming
+from .control import Control, arguments, callees, control_of
+from .dataflow import Dataflow
+from .folding import with_constants
 from .ir import Node, Tensor
 
-if TYPE_CHECKING:
-    from .graph import Graph
-
-SUBGRAPH_ATTRS = {
-    "CALL_ONCE": ("init_subgraph_index",),
-    "IF": ("then_subgraph_index", "else_subgraph_index"),
-    "STABLEHLO_COMPOSITE": ("decomposition_subgraph_index",),
-    "WHILE": ("cond_subgraph_index", "body_subgraph_index"),
-}
-STRUCTURAL = frozenset({"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", *SUBGRAPH_ATTRS})
-"""Operators that compute nothing, and so have no definition: the graph carries them out itself."""
+V = TypeVar("V")
 
 DEEPEST_CALL = 16
 MOST_NODES_CALLED = 200_000
@@ -42,37 +36,31 @@ def handle_of(node: Node) -> Handle:
     return Handle(*(part.decode(errors="replace") if isinstance(part, bytes) else part for part in parts))
 
 
-def callees(model: "Graph", node: Node) -> list["Graph"]:
-    """The subgraphs that a node runs."""
-    indices = [node.attrs.get(name) for name in SUBGRAPH_ATTRS.get(node.op, ())]
-    if not all(index in range(1, len(model.subgraphs) + 1) for index in indices):
-        raise QjaxError(f"it calls subgraphs {indices}, and the model has {len(model.subgraphs)} to call")
-    return [model.subgraphs[index - 1] for index in indices if index]
-
-
-def arguments(node: Node) -> tuple[Tensor, ...]:
-    """The operands that a node passes to its subgraphs."""
-    return node.inputs[1:] if node.op == "IF" else node.inputs
-
-
 def with_updates(node: Node) -> Node:
     """The node as its operator is defined: variables that it changes in place are further results."""
-    if node.op == "CIRCULAR_BUFFER":
+    positions = node.operator.state
+    if node.operator.family is Family.BUFFER:
         return dataclasses.replace(node, inputs=node.inputs + node.outputs)
-    if node.op not in UPDATED_OPERANDS:
+    if not positions:
         return node
-    updated = [node.inputs[i] if i < len(node.inputs) else None for i in UPDATED_OPERANDS[node.op]]
-    if not all(tensor and tensor.variable for tensor in updated):
-        raise QjaxError(f"{node.place}: operands {UPDATED_OPERANDS[node.op]} must be variable tensors")
+    updated = [node.inputs[i] if i < len(node.inputs) else None for i in positions]
+    if not all(tensor is not None and tensor.variable for tensor in updated):
+        raise QjaxError(f"{node.place}: operands {positions} must be variable tensors")
     formats = tuple((tensor.scale, tensor.zero_point) for tensor in node.intermediates)
     attrs = {**node.attrs, "intermediates": formats} if formats else node.attrs
     return dataclasses.replace(node, outputs=(*node.outputs, *filter(None, updated)), attrs=attrs)
 
 
+def as_executed(graph: Dataflow, nodes: Iterable[Node]) -> list[Node]:
+    """The nodes as they are defined, with constants in place of their shape arithmetic."""
+    folded = graph.folded
+    return [with_updates(with_constants(n, folded)) for n in nodes if folded.keys().isdisjoint(n.outputs)]
+
+
 def stalls(node: Node) -> bool:
     """On some frames the device stops at this node, and leaves the rest of the model as it was."""
     with blaming(node):
-        return node.op == "CIRCULAR_BUFFER" and frames_per_run(node.attrs, node.output.shape) > 1
+        return node.operator.family is Family.BUFFER and frames_per_run(node.attrs, node.output.shape) > 1
 
 
 def cleared(tensor: Tensor) -> np.ndarray:
@@ -88,7 +76,7 @@ class Memory:
     output that is held while the model stalls.
     """
 
-    def __init__(self, model: "Graph") -> None:
+    def __init__(self, model: Dataflow) -> None:
         self.keys: dict[Hashable, str] = {}
         self.tensors: dict[str, Tensor] = {}
         """For each entry, a tensor with its type and its shape for one sample."""
@@ -100,6 +88,25 @@ class Memory:
         for position, tensor in enumerate(model.outputs if counters else ()):
             self._add(position, tensor)
 
+    def access(
+        self,
+        node: Node,
+        operands: Sequence[V | Handle | None],
+        state: dict[str, V],
+        shaped: Callable[[V, Tensor], V],
+    ) -> list[V | Handle]:
+        """The results of a node that names, reads or assigns a variable of `state`. `shaped` reshapes a value."""
+        if control_of(node) is Control.VAR_HANDLE:
+            return [handle_of(node)]
+        key = self.keys[operands[0]]
+        if control_of(node) is Control.READ_VARIABLE:
+            return [shaped(state[key], node.output)]
+        value = operands[1]
+        if value is None or isinstance(value, Handle):
+            raise QjaxError("operand 1 is a variable's handle, and must be an array")
+        state[key] = shaped(value, self.tensors[key])
+        return []
+
     def _add(self, owner: Hashable, tensor: Tensor, name: str = "") -> None:
         if owner not in self.keys:
             key = name or tensor.name
@@ -110,7 +117,7 @@ class Memory:
         if (first.size, first.dtype) != (tensor.size, tensor.dtype):
             raise QjaxError(f"variable {self.keys[owner]} holds both {first} and {tensor}")
 
-    def _visit(self, graph: "Graph", passed: Mapping[Tensor, Handle], depth: int) -> None:
+    def _visit(self, graph: Dataflow, passed: Mapping[Tensor, Handle], depth: int) -> None:
         self._nodes_called += len(graph.nodes) + 1
         if depth > DEEPEST_CALL or self._nodes_called > MOST_NODES_CALLED:
             raise QjaxError(
@@ -120,25 +127,27 @@ class Memory:
         handles = dict(passed)
         for tensor in graph.variables:
             self._add(tensor, tensor)
-        for node in filter(lambda node: node.op in STRUCTURAL or stalls(node), graph.nodes):
+        for node in filter(lambda node: control_of(node) or stalls(node), graph.nodes):
             with blaming(node):
                 self._visit_node(node, handles, depth)
 
     def _visit_node(self, node: Node, handles: dict[Tensor, Handle], depth: int) -> None:
-        if node.op == "CIRCULAR_BUFFER" and depth:
+        control = control_of(node)
+        if depth and stalls(node):
             raise QjaxError("it skips frames, which qjax can do only in the main graph")
-        if node.op == "VAR_HANDLE":
+        if control is Control.VAR_HANDLE:
             handles[node.output] = handle_of(node)
-        if node.op in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
+        elif control is not None and control.accesses_variable:
             if node.inputs[0] not in handles:
                 raise QjaxError("operand 0 must come from a VAR_HANDLE")
             handle = handles[node.inputs[0]]
-            self._add(handle, node.output if node.op == "READ_VARIABLE" else node.inputs[1], handle.name)
+            self._add(
+                handle, node.output if control is Control.READ_VARIABLE else node.inputs[1], handle.name
+            )
         for callee in callees(self._model, node):
             pairs = zip(callee.inputs, arguments(node), strict=True)
-            self._visit(
-                callee, {inner: handles[outer] for inner, outer in pairs if outer in handles}, depth + 1
-            )
-        if node.op == "WHILE":
+            passed = {inner: handles[outer] for inner, outer in pairs if outer in handles}
+            self._visit(callee, passed, depth + 1)
+        if control is Control.WHILE:
             pairs = zip(node.outputs, node.inputs, strict=True)
             handles.update({after: handles[before] for after, before in pairs if before in handles})

@@ -1,52 +1,23 @@
 """Checks that a graph is well formed, and that qjax can compute it. A device's limits are another matter."""
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.operator import Operator, Scale
+from ..core.operator import Family, Operator
 from ..errors import QjaxError
 from ..ops.registry import OPERATORS, lookup
 from .abstract import verify_result_shapes
 from .blame import blaming
+from .control import Control, arguments, callees, control_of
+from .dataflow import Dataflow
+from .folding import with_constants
 from .ir import Node, Tensor
-from .passes.folding import with_constants
-from .state import STRUCTURAL, arguments, callees, with_updates
-
-if TYPE_CHECKING:
-    from .graph import Graph
-
-_COMPARISONS = {"EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"}
-_INDEX_RESULT = {"ARG_MAX", "ARG_MIN", "SHAPE", "RANK"}
-_CHANGES_TYPE = {
-    *("QUANTIZE", "DEQUANTIZE", "CAST", "BITCAST", "EMBEDDING_LOOKUP", "TFLite_Detection_PostProcess"),
-    *_COMPARISONS,
-    *_INDEX_RESULT,
-}
-_MAY_WIDEN = {"SOFTMAX", "FULLY_CONNECTED", "BATCH_MATMUL", "MUL"}
-# The operands that must have one type.
-_ALIKE: dict[str, Any] = {
-    **dict.fromkeys(["ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE"], slice(None)),
-    **dict.fromkeys(["FLOOR_DIV", "FLOOR_MOD", "POW", "ADD_N", "CONCATENATION", "PACK"], slice(None)),
-    **dict.fromkeys(_COMPARISONS, slice(None)),
-    **dict.fromkeys(["SELECT", "SELECT_V2"], slice(1, None)),
-    "PADV2": slice(None, None, 2),
-    "DYNAMIC_UPDATE_SLICE": slice(2),
-}
-_MULTIPLIES = {"BATCH_MATMUL", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM"}
-_TAKES_CHANNEL_SCALES = {"QUANTIZE", "DEQUANTIZE", "EMBEDDING_LOOKUP", "BATCH_MATMUL"}
-_STRUCTURAL_COUNTS = {
-    "VAR_HANDLE": (0, 1),
-    "READ_VARIABLE": (1, 1),
-    "ASSIGN_VARIABLE": (2, 0),
-    "CALL_ONCE": (0, 0),
-}
+from .state import with_updates
 
 
-def verify(model: "Graph") -> None:
+def verify(model: Dataflow) -> None:
     """Raise a `QjaxError` that names the first malformed node. Operators that qjax lacks are let through."""
     for graph in (model, *model.subgraphs):
         verify_order(graph)
@@ -58,10 +29,9 @@ def verify(model: "Graph") -> None:
                 _verify_node(model, node)
         for node in filter(_is_defined, graph.nodes):
             _verify_shapes(with_updates(with_constants(node, graph.folded)), graph.arithmetic)
-    _ = model.memory
 
 
-def verify_order(graph: "Graph") -> None:
+def verify_order(graph: Dataflow) -> None:
     """Every tensor is written once, before it is read. So there is no cycle."""
     defined = {t for t in graph.tensors if t.data is not None or t.variable}
     defined.update(t for t in graph.tensors if t.encoding is not None and t not in graph.producers)
@@ -82,7 +52,7 @@ def verify_order(graph: "Graph") -> None:
             raise QjaxError(f"nothing writes the output {tensor.name}")
 
 
-def verify_runnable(model: "Graph", nodes: Sequence[Node]) -> None:
+def verify_runnable(model: Dataflow, nodes: Sequence[Node]) -> None:
     """Raise a `QjaxError` for the first of `nodes` that qjax cannot compute exactly, or that calls one."""
     for node in nodes:
         with blaming(node):
@@ -93,9 +63,9 @@ def verify_runnable(model: "Graph", nodes: Sequence[Node]) -> None:
                     f"qjax has no operator {node.op}, nor any other of TFLM's signal library:"
                     " compute the audio features first, and give them to the network that follows"
                 )
-            if node.op not in STRUCTURAL:
+            if not control_of(node):
                 _refuse_unsupported(node, lookup(node.op))
-            for tensor in filter(None, (*node.inputs, *node.outputs)):
+            for tensor in node.tensors:
                 if tensor.encoding is not None:
                     raise QjaxError(
                         f"{tensor.name} is {tensor.encoding.kind}, which qjax cannot compute with:"
@@ -107,19 +77,15 @@ def verify_runnable(model: "Graph", nodes: Sequence[Node]) -> None:
 
 def _is_defined(node: Node) -> bool:
     """qjax's definition of the operator covers this use of it."""
-    encoded = any(tensor and tensor.encoding for tensor in (*node.inputs, *node.outputs))
+    encoded = any(tensor.encoding for tensor in node.tensors)
     return node.op in OPERATORS and not encoded and not _is_hybrid(node)
 
 
 def _is_hybrid(node: Node) -> bool:
-    operator = OPERATORS[node.op]
+    operator = node.operator
     data = node.inputs[operator.data] if operator.data < len(node.inputs) else None
-    has_bytes = any(t and t.dtype.itemsize == 1 and t.scale is not None for t in node.inputs)
-    return _multiplies(operator) and has_bytes and data is not None and data.dtype.kind == "f"
-
-
-def _multiplies(operator: Operator) -> bool:
-    return operator.weights is not None or operator.name in _MULTIPLIES
+    has_bytes = any(t.dtype.itemsize == 1 and t.scale is not None for t in node.inputs if t)
+    return operator.sums_products and has_bytes and data is not None and data.dtype.kind == "f"
 
 
 def _refuse_unsupported(node: Node, operator: Operator) -> None:
@@ -130,9 +96,9 @@ def _refuse_unsupported(node: Node, operator: Operator) -> None:
         )
     if node.attrs.get("quant_spec"):
         raise QjaxError("it has a quantization scheme of its own (quant_spec), which qjax does not run")
-    if node.op in _TAKES_CHANNEL_SCALES:
+    if operator.channel_scales:
         return
-    allowed = {operator.bias, operator.weights and operator.weights[0]}
+    allowed = {operator.bias, None if operator.weights is None else operator.weights[0]}
     for index, tensor in enumerate((*node.inputs, *node.outputs)):
         if tensor and np.ndim(tensor.scale) and (index not in allowed or index >= len(node.inputs)):
             raise QjaxError(f"{tensor.name} has a scale for each channel, and must have one for all")
@@ -165,55 +131,52 @@ def _verify_tensor(tensor: Tensor) -> None:
         )
 
 
-def _verify_node(model: "Graph", node: Node) -> None:
-    for tensor in filter(None, (*node.inputs, *node.outputs)):
+def _verify_node(model: Dataflow, node: Node) -> None:
+    for tensor in node.tensors:
         _verify_tensor(tensor)
-    if node.op in STRUCTURAL:
-        _verify_structural(model, node)
+    if control := control_of(node):
+        _verify_control(model, node, control)
     elif _is_defined(node):
-        _verify_counts(node, OPERATORS[node.op])
-        _verify_types(node, OPERATORS[node.op])
+        _verify_counts(node, node.operator)
+        _verify_types(node, node.operator)
 
 
 def _layout(tensors: Sequence[Tensor]) -> list[str]:
     return [f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors]
 
 
-def _verify_structural(model: "Graph", node: Node) -> None:
-    counts = len(node.inputs), len(node.outputs)
-    if None in node.inputs or counts != _STRUCTURAL_COUNTS.get(node.op, counts):
-        raise QjaxError(
-            f"it cannot have {len(list(filter(None, node.inputs)))} operand(s) and {counts[1]} result(s)"
-        )
-    for position, callee in enumerate(callees(model, node)):
-        is_condition = node.op == "WHILE" and position == 0
-        sides = [(arguments(node), callee.inputs)]
-        if node.op == "WHILE":
-            sides.append((node.inputs, node.outputs))
-        if node.op != "CALL_ONCE" and not is_condition:
-            sides.append((node.outputs, callee.outputs))
-        for outer, inner in sides:
-            if [(t.dtype, t.size) for t in outer] != [(t.dtype, t.size) for t in inner]:
-                raise QjaxError(f"{_layout(outer)} and {_layout(inner)} must agree: shapes are static")
-        flags = callee.outputs if is_condition else node.inputs[:1]
-        if (is_condition or node.op == "IF") and [(t.dtype, t.size) for t in flags] != [(bool, 1)]:
-            raise QjaxError(f"the condition is {_layout(flags)}, and must be one bool")
+def _verify_control(model: Dataflow, node: Node, control: Control) -> None:
+    if None in node.inputs or control.counts not in (None, (len(node.inputs), len(node.outputs))):
+        present = len(node.inputs) - node.inputs.count(None)
+        raise QjaxError(f"it cannot have {present} operand(s) and {len(node.outputs)} result(s)")
+    called = callees(model, node)
+    for callee in called:
+        _verify_same_layout(arguments(node), callee.inputs)
+    if control is Control.WHILE:
+        condition = called.pop(0)
+        _verify_same_layout(node.inputs, node.outputs)
+        _verify_condition(condition.outputs)
+    if control is not Control.CALL_ONCE:
+        for callee in called:
+            _verify_same_layout(node.outputs, callee.outputs)
+    if control is Control.IF:
+        _verify_condition(node.inputs[:1])
 
 
-@functools.cache
-def _operand_counts(function: Callable[..., Any]) -> tuple[int, float]:
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.kind <= p.VAR_POSITIONAL][
-        1:
-    ]
-    variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
-    least = sum(p.default is p.empty for p in parameters) - variadic
-    return max(least, 1), np.inf if variadic else len(parameters)
+def _verify_same_layout(outer: Sequence[Tensor], inner: Sequence[Tensor]) -> None:
+    if [(t.dtype, t.size) for t in outer] != [(t.dtype, t.size) for t in inner]:
+        raise QjaxError(f"{_layout(outer)} and {_layout(inner)} must agree: shapes are static")
+
+
+def _verify_condition(flags: Sequence[Tensor]) -> None:
+    if [(t.dtype, t.size) for t in flags] != [(bool, 1)]:
+        raise QjaxError(f"the condition is {_layout(flags)}, and must be one bool")
 
 
 def _verify_counts(node: Node, operator: Operator) -> None:
-    least, most = (1, 1) if node.op == "CIRCULAR_BUFFER" else _operand_counts(operator.real)
+    least, most = operator.operand_counts
     if not least <= len(node.inputs) <= most:
-        wanted = least if least == most else f"at least {least}" if np.isinf(most) else f"{least} to {most}"
+        wanted = least if least == most else f"at least {least}" if math.isinf(most) else f"{least} to {most}"
         raise QjaxError(f"it has {len(node.inputs)} operand(s), and must have {wanted}")
     if not node.outputs:
         raise QjaxError("it has no result")
@@ -223,22 +186,23 @@ def _verify_counts(node: Node, operator: Operator) -> None:
 
 def _verify_types(node: Node, operator: Operator) -> None:
     data, result = node.inputs[operator.data], node.output
-    alike = [tensor for tensor in node.inputs[_ALIKE.get(node.op, slice(0))] if tensor]
+    alike = [node.inputs[i] for i in operator.same_type_operands(len(node.inputs)) if node.inputs[i]]
     if len({tensor.dtype for tensor in alike}) > 1:
         raise QjaxError(f"the operands {_layout(alike)} must have one type")
-    widens = node.op in _MAY_WIDEN and data.dtype.kind in "iu" and result.dtype.kind in "iu"
-    if node.op not in _CHANGES_TYPE and not widens:
-        for tensor in node.outputs[: 1 if node.op == "TOPK_V2" else None]:
-            if tensor.dtype != data.dtype:
-                raise QjaxError(f"it takes {data.dtype}, and cannot give {tensor.dtype}")
-    kinds = "b" if node.op in _COMPARISONS else "i" if node.op in _INDEX_RESULT else "biuf"
-    if result.dtype.kind not in {"QUANTIZE": "iu", "DEQUANTIZE": "f"}.get(node.op, kinds):
-        raise QjaxError(f"it cannot give {result.dtype}")
-    must_scale = [result] if node.op == "QUANTIZE" else [data] if node.op == "DEQUANTIZE" else []
-    if operator.scale is not Scale.SAME and data.dtype.kind in "iu" and node.op not in _COMPARISONS:
+    widens = operator.may_widen and data.dtype.kind in "iu" and result.dtype.kind in "iu"
+    for index, tensor in enumerate(node.outputs):
+        kinds = operator.kinds_of_result(index)
+        if kinds is None and tensor.dtype != data.dtype and not widens:
+            raise QjaxError(f"it takes {data.dtype}, and cannot give {tensor.dtype}")
+        if tensor.dtype.kind not in (kinds or "biuf"):
+            raise QjaxError(f"it cannot give {tensor.dtype}")
+    must_scale = []
+    if operator.family is Family.CONVERSION:
+        must_scale = [result if operator.rounds_operand else data]
+    if not operator.keeps_scale and data.dtype.kind in "iu" and operator.family is not Family.COMPARISON:
         # Either all the narrow integers stand for real numbers, or none does.
-        narrow = [t for t in (*node.inputs, *node.outputs) if t and t.dtype.itemsize < 4]
-        if _multiplies(operator) or any(tensor.scale is not None for tensor in narrow):
+        narrow = [tensor for tensor in node.tensors if tensor.dtype.itemsize < 4]
+        if operator.sums_products or any(tensor.scale is not None for tensor in narrow):
             must_scale += narrow
     for tensor in must_scale:
         if tensor.scale is None and tensor.dtype.kind in "iu":
@@ -270,8 +234,8 @@ def _verify_weights(node: Node, operator: Operator, index: int, axis: int) -> No
 
 
 def _verify_shapes(node: Node, arithmetic: str) -> None:
-    operands = dict(enumerate(node.inputs))
-    if any(operands.get(index) and operands[index].data is None for index in OPERATORS[node.op].static):
+    static = [tensor for index, tensor in enumerate(node.inputs) if tensor and index in node.operator.static]
+    if any(tensor.data is None for tensor in static):
         return  # Its shapes depend on data. The runtimes allow that, and running it here is an error.
     with blaming(node):
         verify_result_shapes(node, arithmetic)

@@ -13,9 +13,10 @@ from ..frontend.gradients.gradient_pass import BoundRules, Pass, float_pass
 from ..frontend.gradients.gradient_pass import real_value as real_value
 from ..frontend.recognised import Recognised
 from ..graph import Node, Tensor
-from ..graph.execute import apply_node, over_batch
+from ..graph.batches import over_batch
 from ..graph.floats import float_node as float_node
 from ..graph.floats import float_spec
+from ..graph.interpret import quantized_step
 from ..typing import Array
 from .plan.plan import Plan
 from .prepare import ranges
@@ -56,8 +57,7 @@ def quantized_node(
 ) -> dict[Tensor, QArray]:
     """A node's results for one sample, from the device's arithmetic."""
     inputs = [tensor and values[tensor] for tensor in node.inputs]
-    outputs = [specs[tensor] for tensor in node.outputs]
-    results = apply_node(node, inputs, outputs, arithmetic=plan.graph.arithmetic, differentiable=True)
+    results = quantized_step(specs, plan.graph.arithmetic)(node, inputs)
     return dict(zip(node.outputs, results, strict=True))
 
 

@@ -18,7 +18,7 @@ from ..frontend.gradients.rules import Routes
 from ..frontend.recognised import Recognised
 from ..frontend.training_mode.replay import BATCH, Norm, Replay, Replaying
 from ..graph import Node, Tensor
-from ..graph.execute import is_batched
+from ..graph.batches import is_batched
 from ..ops.registry import OPERATORS
 from . import forward
 from .plan.plan import Plan, Range, made_from

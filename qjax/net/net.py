@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import QjaxError
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Tensor
-from ..graph.execute import accept_inputs
+from ..graph.batches import accept_inputs
 from ..graph.passes.variables import with_variables
 from ..targets import Rewrite, Target
 from ..typing import Array, Params, PyTree, Stats

@@ -10,7 +10,7 @@ import numpy as np
 
 from qjax.core.operator import as_tuple
 from qjax.graph import Graph, Tensor
-from qjax.graph.execute import over_batch
+from qjax.graph.batches import over_batch
 from qjax.net import Net, forward
 from qjax.net.prepare.operands import corrected
 from qjax.training import samples

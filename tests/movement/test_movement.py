@@ -12,7 +12,7 @@ from qjax.core.operator import Call, Spec
 from qjax.core.qarray import QArray
 from qjax.export import tflite
 from qjax.graph import Graph, Node, Tensor
-from qjax.graph.passes.folding import fold_shapes
+from qjax.graph.passes.shapes import fold_shapes
 from qjax.ops.registry import lookup
 from support.graphs import indices, random_inputs, random_values, single_operator
 from support.oracles import RuntimeRefused, assert_equal, litert, tflm

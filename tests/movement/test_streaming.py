@@ -12,7 +12,8 @@ from qjax import QjaxError
 from qjax.core.binding import bind
 from qjax.core.operator import Call
 from qjax.export import tflite
-from qjax.graph import Graph, Node, Tensor, execute
+from qjax.graph import Graph, Node, Tensor
+from qjax.graph.execute import Executor
 from qjax.graph.state import cleared, with_updates
 from qjax.ops.registry import lookup
 from support.graphs import indices, random_format, random_inputs, random_values
@@ -258,14 +259,9 @@ def test_a_model_without_state_steps_too():
 
 def test_a_model_runs_in_parts():
     graph = delay_line()
-    state, (y,) = execute.run_nodes(
-        graph,
-        graph.nodes[:4],
-        {graph.inputs[0]: np.int8([[1]])},
-        graph.outputs,
-        execute.initial_sample_state(graph),
-    )
-    state, _ = execute.run_nodes(graph, graph.nodes[4:], {graph.outputs[0]: y}, [], state)
+    executor, given = Executor(graph, graph.memory), {graph.inputs[0]: np.int8([[1]])}
+    state, (y,) = executor.run_nodes(graph.nodes[:4], given, graph.outputs, executor.initial_sample_state())
+    state, _ = executor.run_nodes(graph.nodes[4:], {graph.outputs[0]: y}, [], state)
     assert state["line"].tolist() == [[-7, 9, 1]]
 
 

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from native_cases import FAMILIES, WITH_GRADIENTS, backend, network, run_on
 
-from qjax.graph import Graph, execute
-from qjax.graph.passes import fusion
+from qjax.graph import Graph, fusion
 from qjax.native import library, operators
 from qjax.native.steps import Kind, Link, outline
 from qjax.ops.registry import OPERATORS
@@ -41,9 +40,7 @@ def message(backward, samples, arrays, results):
 def forward_case(rng, graph, batch):
     inputs = random_inputs(rng, graph, batch)
     with backend("xla"):
-        links, stored = fusion.Run(
-            graph.nodes, graph.inputs, graph.outputs, graph.arithmetic, execute.evaluate
-        ).links()
+        links, stored = fusion.Run(graph.nodes, graph.inputs, graph.outputs, graph.arithmetic).links()
     arrays = [outline(links, [stored[tensor] for tensor in (*graph.inputs, *graph.outputs)])]
     arrays += [array for link in links for array in (link.step.numbers(), link.step.weights)]
     return message(0, batch, [*arrays, *inputs], jax.tree.leaves(run_on("xla", graph, *inputs)))
@@ -52,7 +49,7 @@ def forward_case(rng, graph, batch):
 def backward_cases(rng, kernels, graph, batch=5):
     """This processor's results, which test_native_gradients.py holds to XLA's."""
     (node,) = graph.nodes
-    step = operators.geometry(OPERATORS[node.op], fusion.call_of(node, "tflm"))
+    step = operators.geometry(OPERATORS[node.op], node.call("tflm"))
     if step is None:
         return
     shapes = {Kind.MULTIPLY: ((2,), (batch, step.second_size)), Kind.TABLE: ((256,), (256,))}

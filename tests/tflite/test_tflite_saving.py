@@ -13,7 +13,7 @@ from qjax.export import tflite
 from qjax.export.tflite.options import OPERATOR_NAMES
 from qjax.export.tflite.versions import VERSIONS, version
 from qjax.graph import Graph, Node, Signature, Tensor
-from qjax.graph.state import STRUCTURAL
+from qjax.graph.control import STRUCTURAL
 from qjax.ops.registry import OPERATORS
 from support.graphs import indices, random_inputs, single_operator
 from support.oracles import assert_equal, litert, tflm

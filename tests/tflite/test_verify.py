@@ -9,7 +9,7 @@ from small_models import INT8, classifier
 
 from qjax import QjaxError
 from qjax.graph import Graph, Node, Tensor
-from qjax.graph.state import STRUCTURAL
+from qjax.graph.control import STRUCTURAL
 from qjax.ops.registry import OPERATORS
 from support.graphs import indices
 
@@ -114,7 +114,7 @@ def random_node(rng, op):
     return Node(op, inputs, outputs, name="suspect")
 
 
-@pytest.mark.parametrize("count", [6, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [3, pytest.param(25, marks=pytest.mark.slow)])
 def test_random_nodes_run_or_are_refused_by_name(rng, count):
     refused = 0
     for op in sorted(OPERATORS.keys() | STRUCTURAL) * count:

@@ -9,7 +9,7 @@ import numpy as np
 
 from qjax.core.qarray import along
 from qjax.graph import Node, Tensor
-from qjax.graph.execute import is_batched
+from qjax.graph.batches import is_batched
 from qjax.net import forward
 from qjax.net.net import Net
 from qjax.net.plan.plan import Plan

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.graph import Tensor
-from qjax.graph.execute import over_batch
+from qjax.graph.batches import over_batch
 from qjax.graph.interpret import float_step, interpret
 from qjax.net import forward
 from qjax.net.net import Net

@@ -6,12 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from ...core.operator import Scale
-from ...ops.registry import OPERATORS
-from ...ops.signatures import QUANTIZED_TYPES, SIGNATURES
+from ...ops.signatures import QUANTIZED_TYPES
 from ..graph import Graph
 from ..ir import Node, Tensor
-
-_OFF_BY_THE_ZERO_POINT = ("ADD_N", "CUMSUM")
 
 
 def fuse_conversions(graph: Graph, only: Callable[[Node], bool] = lambda node: True) -> Graph:
@@ -20,6 +17,14 @@ def fuse_conversions(graph: Graph, only: Callable[[Node], bool] = lambda node: T
     An NPU can run that form. It rounds as the integer kernel does, so a result may move by a step, which
     is why loading a file does not do this. An operator is left alone if another reads its float result,
     or if it has no integer form for the types and scales around it, or if `only` refuses that form.
+
+    ```python
+    graph = qjax.graph.fuse_conversions(qjax.export.load("model.tflite"))
+    ```
+
+    Args:
+        graph: A quantized graph.
+        only: Is shown each integer form, and says whether to take it.
     """
     fused = {}
     for node in graph.nodes:
@@ -37,10 +42,10 @@ def _integer_form(graph: Graph, quantize: Node) -> Node | None:
     node = graph.producers.get(real)
     if node is None or real in graph.outputs or graph.consumers[real] != [quantize]:
         return None
-    if result.dtype.name not in QUANTIZED_TYPES or result.dtype.name not in SIGNATURES.get(node.op, ()):
+    operator = node.operator
+    if result.dtype.name not in QUANTIZED_TYPES or result.dtype.name not in operator.signatures:
         return None
-    operator = OPERATORS[node.op]
-    if operator.weights is not None or node.op in _OFF_BY_THE_ZERO_POINT:
+    if operator.weights is not None or operator.off_by_zero_point:
         return None
     data = {i: graph.producers.get(t) for i, t in enumerate(node.inputs) if i not in operator.static}
     sources = {i: source.inputs[0] for i, source in data.items() if source and source.op == "DEQUANTIZE"}

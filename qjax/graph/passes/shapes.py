@@ -1,32 +1,32 @@
-"""Fills in the shapes that a file leaves for the runtime to work out."""
+"""Passes on shapes: filling in those that a file leaves open, and folding the arithmetic on them."""
 
 import dataclasses
-from typing import TYPE_CHECKING
 
+from ...core.operator import Family
 from ...errors import QjaxError
 from ...ops.registry import OPERATORS
 from ..abstract import result_shapes
 from ..blame import blaming
+from ..folding import can_fold, fold, with_constants
+from ..graph import Graph
 from ..ir import Node, Tensor
-from .folding import can_fold, fold, with_constants
 
-if TYPE_CHECKING:
-    from ..graph import Graph
+
+def fold_shapes(graph: Graph) -> Graph:
+    """The same function, with constants in place of its shape arithmetic."""
+    folded = graph.folded
+    nodes = [with_constants(node, folded) for node in graph.nodes if folded.keys().isdisjoint(node.outputs)]
+    return graph.replace(nodes=nodes, outputs=[folded.get(tensor, tensor) for tensor in graph.outputs])
 
 
 def _has_open_result(node: Node) -> bool:
     """Converters store an unknown size as 1 with -1 in the signature, and an unknown rank as no axes."""
     # A convolution passes axis 0 on, and is slow to trace.
-    first = int(node.op in ("CONV_2D", "DEPTHWISE_CONV_2D"))
+    first = 1 if node.operator.family is Family.CONVOLUTION and not node.operator.is_transposed else 0
     return any(not tensor.shape or -1 in (tensor.shape_signature or ())[first:] for tensor in node.outputs)
 
 
-def _shapes(node: Node, arithmetic: str) -> list[tuple[int, ...]]:
-    with blaming(node):
-        return result_shapes(node, arithmetic, stated=False)
-
-
-def with_inferred_shapes(graph: "Graph") -> "Graph":
+def with_inferred_shapes(graph: Graph) -> Graph:
     """The graph, with the shapes that follow from its inputs' wherever it leaves them open."""
     if not any(map(_has_open_result, graph.nodes)):
         return graph
@@ -37,7 +37,8 @@ def with_inferred_shapes(graph: "Graph") -> "Graph":
         node = dataclasses.replace(node, inputs=tuple(folded.get(t, changed.get(t, t)) for t in node.inputs))
         try:
             if stale:
-                shapes = _shapes(with_constants(node, {}), graph.arithmetic)
+                with blaming(node):
+                    shapes = result_shapes(with_constants(node, {}), graph.arithmetic, stated=False)
                 pairs = zip(node.outputs, shapes, strict=False)
                 changed.update({t: dataclasses.replace(t, shape=s) for t, s in pairs if s != t.shape})
             settled = dataclasses.replace(node, outputs=tuple(changed.get(t, t) for t in node.outputs))

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..builder import Builder
 from ..graph import Graph
-from ..ir import Node, Tensor
+from ..ir import Tensor
 
 
 def with_variables(graph: Graph, initial: Sequence[np.ndarray]) -> Graph:
@@ -17,22 +18,22 @@ def with_variables(graph: Graph, initial: Sequence[np.ndarray]) -> Graph:
     count = len(initial)
     if not count:
         return graph
-    setup: list[Node] = []
-    reads, writes = [Node("CALL_ONCE", (), (), {"init_subgraph_index": 1}, name="initial_state")], []
+    setup, before, after = Builder(), Builder(), Builder()
+    before.add("CALL_ONCE", (), (), {"init_subgraph_index": 1}, name="initial_state")
     for old, new, values in zip(graph.inputs[-count:], graph.outputs[-count:], initial, strict=True):
         first = dataclasses.replace(old, name=f"{old.name}/initial", data=old.quantize(values))
-        inner, outer = _handle(old.name), _handle(old.name)
-        setup += [inner, Node("ASSIGN_VARIABLE", (inner.output, first), (), name=first.name)]
-        reads += [outer, Node("READ_VARIABLE", (outer.output,), (old,))]
-        writes.append(Node("ASSIGN_VARIABLE", (outer.output, new), (), name=f"{old.name}/write"))
+        setup.add("ASSIGN_VARIABLE", (_handle(setup, old.name), first), (), name=first.name)
+        handle = _handle(before, old.name)
+        before.add("READ_VARIABLE", (handle,), (old,))
+        after.add("ASSIGN_VARIABLE", (handle, new), (), name=f"{old.name}/write")
     return graph.replace(
         inputs=graph.inputs[:-count],
         outputs=graph.outputs[:-count],
-        nodes=(*reads, *graph.nodes, *writes),
-        subgraphs=[Graph((), (), tuple(setup), name="initial_state")],
+        nodes=(*before.nodes, *graph.nodes, *after.nodes),
+        subgraphs=[Graph((), (), setup.nodes, name="initial_state")],
     )
 
 
-def _handle(name: str) -> Node:
-    handle = Tensor(f"{name}/handle", (), np.dtype(np.int32), file_type="RESOURCE")
-    return Node("VAR_HANDLE", (), (handle,), {"container": "", "shared_name": name})
+def _handle(builder: Builder, name: str) -> Tensor:
+    handle = Tensor(f"{name}/handle", (), np.int32, file_type="RESOURCE")
+    return builder.add("VAR_HANDLE", (), (handle,), {"container": "", "shared_name": name}).output

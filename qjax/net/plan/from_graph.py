@@ -14,7 +14,7 @@ from ...fixedpoint.scales import quantize_real
 from ...frontend.recognised import Recognised
 from ...graph import Graph, Node, Tensor
 from ...graph.names import unique_names
-from ...graph.passes.folding import fold_shapes
+from ...graph.passes.shapes import fold_shapes
 from ...graph.verify import verify_runnable
 from ...ops.registry import OPERATORS
 from ...typing import Array

@@ -7,18 +7,14 @@ from collections.abc import Callable, Collection, Sequence
 
 import jax
 
-from ...core.operator import Call
-from ...core.primitive import CPU_FORMS, Levels, make_primitive
-from ...native import calls, chunks, library, operators, runs
-from ...native.steps import Link, pack
-from ...ops.registry import OPERATORS
-from ...typing import Array
-from ..ir import Node, Tensor
-
-Evaluate = Callable[[Sequence[Node], dict[Tensor, Array], str], None]
-"""Applies nodes one by one, and adds their results to the values."""
-
-RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+from ..core.operator import Family
+from ..core.primitive import CPU_FORMS, Levels, make_primitive
+from ..native import calls, chunks, library, operators, runs
+from ..native.steps import Link, pack
+from ..ops.registry import OPERATORS
+from ..typing import Array
+from .interpret import frozen_step, interpret
+from .ir import Node, Tensor
 
 _run_p = make_primitive("run")
 
@@ -28,11 +24,10 @@ def evaluate_fused(
     values: dict[Tensor, Array],
     wanted: Collection[Tensor],
     arithmetic: str,
-    evaluate: Evaluate,
 ) -> None:
-    """As `evaluate`, except that only the `wanted` results are sure to be added."""
+    """Interpret the nodes, and add at least the `wanted` results to `values`."""
     if jax.default_backend() != "cpu":
-        return evaluate(nodes, values, arithmetic)
+        return interpret(nodes, values, frozen_step(arithmetic))
     last_use = {tensor: index for index, node in enumerate(nodes) for tensor in node.inputs}
     end = 0
     for fusible, group in itertools.groupby(nodes, lambda node: _is_fusible(node, arithmetic)):
@@ -40,15 +35,12 @@ def evaluate_fused(
         end += len(members)
         made = [node.output for node in members] if fusible else []
         outputs = tuple(tensor for tensor in made if tensor in wanted or last_use.get(tensor, -1) >= end)
-        if (
-            len(members) == 1
-            or not outputs
-            or not any(operators.has_kernel(OPERATORS[n.op]) for n in members)
-        ):
-            evaluate(members, values, arithmetic)
+        has_kernel = any(operators.has_kernel(node.operator) for node in members)
+        if len(members) == 1 or not outputs or not has_kernel:
+            interpret(members, values, frozen_step(arithmetic))
             continue
         inputs = tuple(dict.fromkeys(t for node in members for t in _data(node) if t not in made))
-        run = Run(members, inputs, outputs, arithmetic, evaluate)
+        run = Run(members, inputs, outputs, arithmetic)
         results = _run_p.bind(*(values[tensor] for tensor in inputs), kernel=run, levels=())
         values.update(zip(outputs, results, strict=True))
 
@@ -57,24 +49,18 @@ def _data(node: Node) -> list[Tensor]:
     return [tensor for tensor in node.inputs if tensor is not None and tensor.data is None]
 
 
-def call_of(node: Node, arithmetic: str) -> Call:
-    return Call(
-        node.attrs, tuple(t and t.spec for t in node.inputs), tuple(t.spec for t in node.outputs), arithmetic
-    )
-
-
 def _is_fusible(node: Node, arithmetic: str) -> bool:
     if node.op not in OPERATORS or len(node.outputs) != 1 or any(t.variable for t in _data(node)):
         return False
-    if node.op in RESHAPES:
-        return _data(node) == list(node.inputs[:1]) and all(
-            t.dtype == node.output.dtype and t.dtype.itemsize == 1 for t in _data(node)
-        )
+    if node.operator.family is Family.RESHAPE:
+        x = node.inputs[0]
+        return _data(node) == [x] and x.dtype == node.output.dtype and x.dtype.itemsize == 1
     return _plan(node, arithmetic) is not None
 
 
 def _plan(node: Node, arithmetic: str) -> Callable[[], runs.Steps] | None:
-    return runs.plan(OPERATORS[node.op], call_of(node, arithmetic), [t and t.data for t in node.inputs])
+    constants = [None if tensor is None else tensor.data for tensor in node.inputs]
+    return runs.plan(node.operator, node.call(arithmetic), constants)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,17 +71,14 @@ class Run:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     arithmetic: str
-    evaluate: Evaluate
 
     def __repr__(self) -> str:
         return " ".join(f"qjax_{node.op.lower()}" for node in self.nodes)
 
     def compute(self, *operands: Array) -> list[Array]:
-        values = {
-            t: t.data for node in self.nodes for t in node.inputs if t is not None and t.data is not None
-        }
+        values: dict[Tensor, Array] = {t: t.data for n in self.nodes for t in n.tensors if t.data is not None}
         values.update(zip(self.inputs, operands, strict=True))
-        self.evaluate(self.nodes, values, self.arithmetic)
+        interpret(self.nodes, values, frozen_step(self.arithmetic))
         return [values[tensor] for tensor in self.outputs]
 
     def tangent(
@@ -108,7 +91,7 @@ class Run:
         stored = {tensor: tensor for tensor in self.inputs}
         links = []
         for node in self.nodes:
-            if node.op in RESHAPES:
+            if node.operator.family is Family.RESHAPE:
                 stored[node.output] = stored[node.inputs[0]]
                 continue
             stored[node.output] = node.output
