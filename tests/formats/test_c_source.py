@@ -13,7 +13,7 @@ from qjax.export import tflite
 from qjax.export.c_source.operators import REGISTRATIONS
 from qjax.graph import Graph, Node, Tensor
 from qjax.ops.registry import OPERATORS
-from support import board, oracles
+from support import board, needs, oracles
 from support.arithmetic import Draw, side_by_side
 from support.graphs import random_inputs
 from support.references import USES, in_tflm
@@ -49,7 +49,9 @@ def printed(
     resolver = " ".join(f"int {method}() {{ return kTfLiteOk; }}" for method in methods)
     (folder / "main.cc").write_text(PROGRAM % (resolver, statements))
     flags = ["-std=c++11", "-Wall", "-Wextra", "-Werror", "-pedantic", "-trigraphs"]
-    subprocess.run(["g++", *flags, "main.cc", "model.cc", "-o", "main"], cwd=folder, check=True)
+    subprocess.run(
+        [needs.program("g++"), *flags, "main.cc", "model.cc", "-o", "main"], cwd=folder, check=True
+    )
     return subprocess.run([folder / "main"], capture_output=True, check=True).stdout
 
 
@@ -58,6 +60,7 @@ def macro(header, name):
 
 
 def allocates(*files_and_sizes):
+    needs.tflm()
     command = [sys.executable, "-P", "-c", IN_ARENA, *map(str, files_and_sizes)]
     return subprocess.run(command, capture_output=True, text=True)
 
@@ -124,7 +127,9 @@ def test_a_header_of_another_model_does_not_compile(classifier, streaming, tmp_p
     header = (tmp_path / "model.h").read_bytes()
     export.save(classifier, tmp_path / "model.cc")
     (tmp_path / "model.h").write_bytes(header)
-    done = subprocess.run(["g++", "-fsyntax-only", tmp_path / "model.cc"], capture_output=True, text=True)
+    done = subprocess.run(
+        [needs.program("g++"), "-fsyntax-only", tmp_path / "model.cc"], capture_output=True, text=True
+    )
     assert done.returncode and "written for another model" in done.stderr
 
 
@@ -189,7 +194,7 @@ def test_bad_arguments_write_nothing(classifier, tmp_path, file, options, messag
 
 def test_any_file_name_gives_identifiers(classifier, tmp_path):
     export.save(classifier, tmp_path / "3 caf\u00e9s.v2.cc")
-    subprocess.run(["g++", "-fsyntax-only", tmp_path / "3 caf\u00e9s.v2.cc"], check=True)
+    subprocess.run([needs.program("g++"), "-fsyntax-only", tmp_path / "3 caf\u00e9s.v2.cc"], check=True)
     assert "model_3_caf_s_v2_data" in (tmp_path / "3 caf\u00e9s.v2.h").read_text()
 
 
@@ -218,7 +223,7 @@ def test_the_arena_has_room_for_heliums_sums_of_weights(tmp_path):
 
 
 def complaints(folder, *flags):
-    command = ["g++", "-std=c++11", "-fsyntax-only", *flags, "model.cc"]
+    command = [needs.program("g++"), "-std=c++11", "-fsyntax-only", *flags, "model.cc"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr
 
 
