@@ -1,8 +1,9 @@
-"""Writing a file so that a failure leaves the old one whole."""
+"""Writing files so that a failure leaves the old ones whole."""
 
 import os
 import secrets
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from qjax.errors import QjaxError
@@ -10,20 +11,29 @@ from qjax.errors import QjaxError
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Put `data` at `path` in one step. A link is followed, and an old file's permissions are kept."""
-    destination = Path(os.path.realpath(path))
-    if destination.exists() and not destination.is_file():
-        raise QjaxError(f"cannot write {path}: it is not a regular file")
-    temporary = destination.with_name(f".qjax-{secrets.token_hex(8)}.tmp")
+    write_together({Path(path): data})
+
+
+def write_together(files: Mapping[Path, bytes]) -> None:
+    """As `write_atomically`, but no file is replaced until all are on the disk."""
+    staged: dict[Path, Path] = {}
     try:
-        with temporary.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if destination.exists():
-            shutil.copymode(destination, temporary)
-        temporary.replace(destination)
+        for path, data in files.items():
+            destination = Path(os.path.realpath(path))
+            if destination.exists() and not destination.is_file():
+                raise QjaxError(f"cannot write {path}: it is not a regular file")
+            temporary = destination.with_name(f".qjax-{secrets.token_hex(8)}.tmp")
+            with temporary.open("xb") as file:
+                staged[path] = temporary
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if destination.exists():
+                shutil.copymode(destination, temporary)
+        for path, temporary in staged.items():
+            temporary.replace(os.path.realpath(path))
     except OSError as error:
         raise QjaxError(f"cannot write {path}: {error.strerror}") from None
     finally:
-        if temporary.exists():
-            temporary.unlink()
+        for temporary in staged.values():
+            temporary.unlink(missing_ok=True)

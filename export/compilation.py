@@ -2,11 +2,13 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from qjax.errors import QjaxError
 from qjax.targets.toolchain import COMMAND_STREAM
+from qjax.typing import Array
 
 from . import c_source, outputs
 from .arguments import Model, TargetLike, as_graph, choose_target
@@ -14,12 +16,19 @@ from .atomic import write_atomically
 from .emulation import Emulator
 from .ethos_u import CompiledFile, budgets, build
 from .ethos_u.verdict import UNVERIFIED
-
-_C_OPTIONS = ("name", "section", "test_inputs")
+from .options import SourceOptions, VelaOptions
 
 
 def compile(
-    graph: Model, path: str | os.PathLike[str], target: TargetLike = None, verify: bool = True, **options: Any
+    graph: Model,
+    path: str | os.PathLike[str],
+    target: TargetLike = None,
+    verify: bool = True,
+    *,
+    name: str | None = None,
+    section: str | None = None,
+    test_inputs: Array | Sequence[Array] | None = None,
+    **options: Unpack[VelaOptions],
 ) -> CompiledFile:
     """Write the file that a board loads, once the emulated NPU has run it against the graph.
 
@@ -36,9 +45,15 @@ def compile(
         path: A `.tflite` or a `.cc` file.
         target: A target or its name. By default the one that the graph was traced for.
         verify: If False, write what Vela makes of the graph as it is, right or wrong.
-        options: Vela's are `memory_mode`, `system_config`, `optimise` ("Performance" or "Size"),
-            `arena_cache_size`, `config` (an `.ini` file), `flags` (more of its command line) and `time_limit`
-            in seconds. A `.cc` file also takes `name`, `section` and `test_inputs`, as in `save`.
+        name, section, test_inputs: For a `.cc` file, as in `save`.
+        memory_mode, system_config, config: As in `qjax.target`. They take precedence over the target's.
+        optimise: Vela's goal, "Performance" or "Size".
+        arena_cache_size: The SRAM that Vela may plan with. By default it follows from the target's `sram`.
+        flags: More of Vela's command line.
+        time_limit: Seconds for one run of Vela.
+
+    Returns:
+        The file's bytes, its verdict and repairs, and the memory that it needs.
     """
     source, graph = graph, as_graph(graph, "compile")
     chosen = choose_target(graph, target)
@@ -46,7 +61,8 @@ def compile(
     suffix = Path(path).suffix.lower()
     if suffix not in (".tflite", ".cc"):
         raise QjaxError(f"cannot write {path}: the suffix of a compiled model must be .tflite or .cc")
-    c_options = {name: options.pop(name) for name in _C_OPTIONS if name in options and suffix == ".cc"}
+    if suffix != ".cc" and any(option is not None for option in (name, section, test_inputs)):
+        raise QjaxError(f"name, section and test_inputs are for a .cc file, and {path} is none")
     compiled = build(graph, chosen, options, verify=verify)
     if compiled.verdict.faults:
         raise QjaxError(f"nothing is written, since the file for {chosen} {compiled.verdict}")
@@ -54,9 +70,9 @@ def compile(
     if suffix == ".cc":
         # A board's self-test must expect what the NPU gives, also where that is a step from the graph.
         runs = compiled.verdict.status != UNVERIFIED if verify else chosen.emulation == COMMAND_STREAM
-        needed = c_options.get("test_inputs") is not None
-        runner = Emulator(graph, chosen, compiled) if runs and needed else None
-        c_source.save(graph, compiled.model, path, runner=runner, **c_options)
+        runner = Emulator(graph, chosen, compiled) if runs and test_inputs is not None else None
+        contents = SourceOptions(name=name, section=section, test_inputs=test_inputs)
+        c_source.save(graph, compiled.model, path, contents, runner)
     else:
         write_atomically(path, compiled.model)
     print(compiled, file=sys.stderr)

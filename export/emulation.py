@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from qjax.graph import Graph, Tensor, batches
 from qjax.targets.ethos_u.compiled import ETHOS_U
 from qjax.targets.toolchain import BY_OPERATOR, COMMAND_STREAM
 from qjax.text import printable
+from qjax.typing import Array, PyTree
 
 from .arguments import Model, TargetLike, as_graph, choose_target
 from .ethos_u import CompiledFile, Difference, Verdict, build, is_compiled
@@ -22,6 +23,7 @@ from .ethos_u.reference import computed_tensors
 from .ethos_u.schedule import Schedule, State
 from .ethos_u.verdict import UNVERIFIED
 from .ethos_u.verification import difference
+from .options import VelaOptions
 
 _MEMORY_AT_ONCE = 1 << 27
 """Bytes. A larger batch runs in groups."""
@@ -71,7 +73,7 @@ class Emulator:
         self.comparable = bool(compiled and self._schedule.npu_operators)
 
     def __repr__(self) -> str:
-        how = {COMMAND_STREAM: "Vela's command stream is executed"}.get(self.kind, "emulated by operator")
+        how = "Vela's command stream is executed" if self.kind == COMMAND_STREAM else "emulated by operator"
         lines = [f"{self.target}: {how}"]
         if self.cpu_operators:
             lines.append(f"on the CPU: {printable(', '.join(dict.fromkeys(self.cpu_operators)))}")
@@ -79,16 +81,31 @@ class Emulator:
         lines += (self._compiled.findings if self._compiled else str(self.verdict)).splitlines()
         return "\n  ".join(lines)
 
-    def __call__(self, *inputs: Any) -> Any:
-        """One array for one output, else a tuple. A streaming model starts from its initial state."""
+    def __call__(self, *inputs: Array) -> Any:
+        """One array for one output, else a tuple. A streaming model starts from its initial state.
+
+        Args:
+            inputs: One for each of `self.inputs`, in its type, with the batch on axis 0.
+        """
         return self.step(self.init_state(), *inputs)[1]
 
     def init_state(self, batch_size: int = 1) -> State:
         """What a streaming model remembers before its first frame, with one row for each stream."""
         return self._schedule.initial_state(batch_size)
 
-    def step(self, state: Mapping[str, Any], *inputs: Any) -> tuple[State, Any]:
-        """The state after one frame, and the outputs. A state of one row serves a batch of any size."""
+    def step(self, state: Mapping[str, Array], *inputs: Array) -> tuple[State, Any]:
+        """The state after one frame, and the outputs.
+
+        ```python
+        state = npu.init_state()
+        for frame in frames:
+            state, yq = npu.step(state, frame)
+        ```
+
+        Args:
+            state: From `init_state` or the last step. A state of one row serves a batch of any size.
+            inputs: One frame of each stream.
+        """
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state, inputs))):
             raise QjaxError("the emulator runs in NumPy: call it outside `jit`, `vmap` and `scan`")
         arrays = [np.asarray(x) for x in batches.accept_inputs(self.inputs, inputs)]
@@ -101,8 +118,8 @@ class Emulator:
         return state, outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _run(
-        self, state: Mapping[str, Any], inputs: Sequence[np.ndarray], samples: int
-    ) -> tuple[State, list[Any]]:
+        self, state: Mapping[str, Array], inputs: Sequence[np.ndarray], samples: int
+    ) -> tuple[State, list[np.ndarray]]:
         graph = self._schedule.graph
         state, inputs = jax.tree.map(lambda x: np.broadcast_to(x, (samples, *x.shape[1:])), (state, inputs))
         if not samples:
@@ -118,11 +135,14 @@ class Emulator:
             )
         return jax.tree.map(lambda *groups: np.concatenate(groups), *results)
 
-    def compare(self, *inputs: Any) -> Difference | None:
+    def compare(self, *inputs: Array) -> Difference | None:
         """None if the outputs are the graph's, and otherwise the first tensor that differs.
 
         To find that, the model is compiled once more with all its tensors as outputs. It raises a `QjaxError`
         unless the emulator is `comparable`.
+
+        Args:
+            inputs: As for a call.
         """
         graph, compiled = self._graph, self._compiled
         if compiled is None or not self.comparable:
@@ -140,7 +160,9 @@ class Emulator:
         return _first_difference(exposed, emulator(*inputs), exposed(*inputs)) or at_outputs
 
 
-def emulate(path_or_graph: Model, target: TargetLike = None, verify: bool = True, **options: Any) -> Emulator:
+def emulate(
+    path_or_graph: Model, target: TargetLike = None, verify: bool = True, **options: Unpack[VelaOptions]
+) -> Emulator:
     """The model on an emulated NPU, to be called like a graph.
 
     ```python
@@ -191,6 +213,6 @@ def _joined(samples: np.ndarray) -> np.ndarray:
     return samples.reshape(shape[0] * shape[1], *shape[2:]) if samples.ndim > 1 else samples
 
 
-def _first_difference(graph: Graph, emulated: Any, expected: Any) -> Difference | None:
-    pairs = zip(graph.outputs, *map(jax.tree.leaves, (emulated, expected)), strict=True)
-    return next(filter(None, (difference(graph, *pair) for pair in pairs)), None)
+def _first_difference(graph: Graph, emulated: PyTree, expected: PyTree) -> Difference | None:
+    outputs = zip(graph.outputs, jax.tree.leaves(emulated), jax.tree.leaves(expected), strict=True)
+    return next(filter(None, (difference(graph, *output) for output in outputs)), None)

@@ -12,10 +12,17 @@ __all__ = ["load", "read_model_bytes"]
 
 
 def load(path: str | os.PathLike[str], arithmetic: str = "tflm") -> Graph:
-    """The graph in a `.tflite` file. It may have any suffix, be gzipped, or be written as a C array.
+    """The graph in a `.tflite` file.
 
-    It computes TensorFlow Lite Micro's integers, or with `arithmetic="litert"` those of LiteRT's
-    reference kernels.
+    ```python
+    graph = export.load("model.tflite")
+    yq = graph(graph.inputs[0].quantize(x))
+    ```
+
+    Args:
+        path: A flatbuffer or a C array of one, with any suffix. It may be gzipped.
+        arithmetic: Whose integers the graph computes: "tflm" for TensorFlow Lite Micro's, or "litert" for
+            those of LiteRT's reference kernels.
     """
     if arithmetic not in ("tflm", "litert"):
         raise QjaxError(f"arithmetic is {arithmetic!r}, and must be 'tflm' or 'litert'")

@@ -3,42 +3,29 @@
 import importlib.util
 import os
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph
 from qjax.targets.ethos_u.compiled import compiled_for
 
 from . import c_source, stablehlo, tflite, tosa
+from .arguments import Model, as_graph
 from .atomic import write_atomically
 from .emulation import emulate
+from .options import SaveOptions, SourceOptions
+from .outputs import protect
 
 OPTIONS = {
     ".tflite": (),
     ".tosa": ("integer_io",),
     ".onnx": ("qdq",),
     ".stablehlo": ("platforms",),
-    ".cc": ("name", "section", "test_inputs"),
+    ".cc": tuple(SourceOptions.__annotations__),
 }
 
 
-def _write_onnx(graph: Graph, **options: Any) -> bytes:
-    if importlib.util.find_spec("onnx") is None:
-        raise QjaxError("writing a .onnx file needs the package onnx: run `python -m pip install onnx`")
-    from . import onnx
-
-    return onnx.write(graph, **options)
-
-
-_WRITERS: dict[str, Any] = {
-    ".tflite": tflite.publish,
-    ".tosa": tosa.write,
-    ".onnx": _write_onnx,
-    ".stablehlo": stablehlo.write,
-}
-
-
-def save(graph: Graph, path: str | os.PathLike[str], **options: Any) -> None:
+def save(graph: Model, path: str | os.PathLike[str], **options: Unpack[SaveOptions]) -> None:
     """Write `graph` to `path`. The suffix picks the format, and a failure leaves an old file whole.
 
     ```python
@@ -46,17 +33,18 @@ def save(graph: Graph, path: str | os.PathLike[str], **options: Any) -> None:
     export.save(graph, "model.cc", test_inputs=xq[:4])   # and model.h, model_self_test.cc
     ```
 
-    - `.tflite`
-    - `.tosa`: `integer_io=True` leaves out the conversions of float inputs and outputs.
-    - `.onnx`: exact, in integer operators. `qdq=True` writes the inexact form that vendors' tools expect.
-    - `.stablehlo`: a `jax.export` artifact for `platforms`.
-    - `.cc`: `name` starts the identifiers, `section` is the array's linker section, and `test_inputs`
-      are stored with their outputs, for the self-test to run on a board.
+    Args:
+        graph: From `net.freeze` or `load`, or the path of a model.
+        path: A `.tflite`, `.tosa`, `.onnx`, `.stablehlo` or `.cc` file.
+        integer_io: For `.tosa`: leave out the conversions of float inputs and outputs.
+        qdq: For `.onnx`: write the inexact form that vendors' tools expect, and not exact integer operators.
+        platforms: For `.stablehlo`, which is a `jax.export` artifact: where it may run.
+        name: For `.cc`: how the identifiers start. By default as the file's name.
+        section: For `.cc`: the array's linker section.
+        test_inputs: For `.cc`: a batch, or one for each input. They are stored with their outputs, for a
+            self-test to run on the board.
     """
-    if not isinstance(graph, Graph):
-        raise QjaxError(
-            f"save takes a Graph, and got {type(graph).__name__}: call `net.freeze(params)` first"
-        )
+    source, graph = graph, as_graph(graph, "save")
     if not isinstance(path, str | os.PathLike):
         raise QjaxError(f"save takes a path, and got {type(path).__name__}")
     suffix = Path(path).suffix.lower()
@@ -66,10 +54,28 @@ def save(graph: Graph, path: str | os.PathLike[str], **options: Any) -> None:
         if option not in OPTIONS[suffix]:
             known = ", ".join(OPTIONS[suffix]) or "none"
             raise QjaxError(f"a {suffix} file has no option {option!r}; it has {known}")
+    protect(path, [source])
     graph.verify()
-    if suffix == ".cc":
-        # Only the emulator can give the test vectors of a file that is compiled already.
-        runner = emulate(graph) if compiled_for(graph) and options.get("test_inputs") is not None else None
-        c_source.save(graph, tflite.write(graph), path, runner=runner, **options)
-    else:
-        write_atomically(path, _WRITERS[suffix](graph, **options))
+    match suffix:
+        case ".tflite":
+            write_atomically(path, tflite.publish(graph))
+        case ".tosa":
+            write_atomically(path, tosa.write(graph, integer_io=options.get("integer_io", False)))
+        case ".onnx":
+            write_atomically(path, _as_onnx(graph, qdq=options.get("qdq", False)))
+        case ".stablehlo":
+            write_atomically(path, stablehlo.write(graph, options.get("platforms", stablehlo.PLATFORMS)))
+        case ".cc":
+            # Only the emulator can give the test vectors of a file that is compiled already.
+            needs_emulator = compiled_for(graph) and options.get("test_inputs") is not None
+            c_source.save(
+                graph, tflite.write(graph), path, options, emulate(graph) if needs_emulator else None
+            )
+
+
+def _as_onnx(graph: Graph, qdq: bool) -> bytes:
+    if importlib.util.find_spec("onnx") is None:
+        raise QjaxError("writing a .onnx file needs the package onnx: run `python -m pip install onnx`")
+    from . import onnx
+
+    return onnx.write(graph, qdq=qdq)

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.extend import mlir
 
 from qjax.errors import QjaxError
-from qjax.graph import Graph
+from qjax.graph import Graph, Tensor
 from qjax.graph.batches import is_batched
 
 from .lowering import refuse, unrunnable
@@ -27,17 +26,18 @@ def write(graph: Graph, platforms: str | Sequence[str] = PLATFORMS) -> bytes:
     (batch,) = jax.export.symbolic_shape("batch")
     rows = batch if any(map(is_batched, graph.inputs)) else 1
 
-    def array(shape: tuple[Any, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
+    def described(tensor: Tensor, shape: Sequence[object]) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(tensor.dtype))
 
-    arguments: list[Any] = [
-        array((batch, *t.shape[1:]) if is_batched(t) else t.shape, t.dtype) for t in graph.inputs
-    ]
-    state = {key: array((rows, *t.shape), t.dtype) for key, t in graph.memory.tensors.items()}
+    inputs = [described(t, (batch, *t.shape[1:]) if is_batched(t) else t.shape) for t in graph.inputs]
+    state = {key: described(t, (rows, *t.shape)) for key, t in graph.memory.tensors.items()}
 
-    def model(*arguments: Any) -> Any:
-        return graph.step(*arguments) if state else graph(*arguments)
+    def model(*arguments: jax.Array) -> object:
+        return graph(*arguments)
 
-    exported = jax.export.export(jax.jit(model), platforms=platforms)(*[state] * bool(state), *arguments)
+    if state:
+        exported = jax.export.export(jax.jit(graph.step), platforms=platforms)(state, *inputs)
+    else:
+        exported = jax.export.export(jax.jit(model), platforms=platforms)(*inputs)
     portable = mlir.serialize_portable_artifact(exported.mlir_module(), STABLEHLO_VERSION)
     return bytes(dataclasses.replace(exported, mlir_module_serialized=portable).serialize())

@@ -6,9 +6,9 @@ pointers, so that the same size works on a PC, and a 32-bit board has some to sp
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from ..tflite.types import MEMORY_PLAN
 from . import kernel_memory
@@ -32,7 +32,7 @@ class _Buffer:
     """Where a compiler put it, or -1."""
 
 
-def _steps(model: Any, graph: Any) -> Iterator[Step]:
+def _steps(model: schema.ModelT, graph: schema.SubGraphT) -> Iterator[Step]:
     for operator in graph.operators or ():
         inputs, outputs = (
             [graph.tensors[index] if index >= 0 else None for index in ints(side)]
@@ -41,7 +41,9 @@ def _steps(model: Any, graph: Any) -> Iterator[Step]:
         yield Step(operator_name(model, operator), inputs, outputs, operator.builtinOptions)
 
 
-def _buffers(model: Any, graph: Any, offsets: Sequence[int], kernels: Kernels) -> list[_Buffer]:
+def _buffers(
+    model: schema.ModelT, graph: schema.SubGraphT, offsets: Sequence[int], kernels: Kernels
+) -> list[_Buffer]:
     """The tensors that live in the arena and the kernels' scratch, in the order that TFLM lists them."""
     operators = graph.operators or ()
     first = dict.fromkeys(ints(graph.inputs), 0)
@@ -76,14 +78,14 @@ def _planned_size(buffers: Sequence[_Buffer]) -> int:
     return max((buffer.offset + buffer.size for buffer in placed), default=0)
 
 
-def _compilers_offsets(model: Any) -> list[int]:
+def _compilers_offsets(model: schema.ModelT) -> list[int]:
     for entry in model.metadata or ():
         if entry.name == MEMORY_PLAN.encode():
             return np.frombuffer(bytes(model.buffers[entry.buffer].data), np.int32)[3:].tolist()
     return []
 
 
-def _need(model: Any, kernels: Kernels) -> int:
+def _need(model: schema.ModelT, kernels: Kernels) -> int:
     offsets, planned, planning = _compilers_offsets(model), 0, 0
     kept = _INTERPRETER + _PER_VARIABLE * variable_count(model)
     for graph in model.subgraphs:
@@ -101,12 +103,12 @@ def _need(model: Any, kernels: Kernels) -> int:
     return max(planned, int(planning)) + kept
 
 
-def arena_size(model: Any) -> int:
+def arena_size(model: schema.ModelT) -> int:
     """Bytes that are enough for an unpacked flatbuffer with any of the kernels, in whole cache lines."""
     return aligned(max(_need(model, kernels) for kernels in Kernels), CACHE_LINE)
 
 
-def fast_scratch_size(model: Any) -> int:
+def fast_scratch_size(model: schema.ModelT) -> int:
     """Bytes of fast memory that the NPU's driver must be given, apart from the arena."""
     sizes = [0]
     for graph in model.subgraphs:

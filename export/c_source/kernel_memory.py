@@ -4,9 +4,9 @@ import dataclasses
 import enum
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from qjax.targets.rules.rule import names
 from qjax.targets.runtimes.cmsis_nn import runs_reversed
@@ -39,9 +39,10 @@ class Step:
     """An operator of an unpacked flatbuffer, with its tensors."""
 
     op: str
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
-    options: Any
+    inputs: Sequence[schema.TensorT]
+    outputs: Sequence[schema.TensorT]
+    options: schema.Conv2DOptionsT | schema.DepthwiseConv2DOptionsT | schema.TransposeConvOptionsT
+    """Only those of convolutions are read."""
 
     @property
     def dtype(self) -> str:
@@ -61,15 +62,15 @@ def aligned(size: int, unit: int = ALIGNMENT) -> int:
     return -(-size // unit) * unit
 
 
-def ints(vector: Any) -> list[int]:
+def ints(vector: Sequence[int] | None) -> list[int]:
     return [] if vector is None else [int(value) for value in vector]
 
 
-def _count(tensor: Any) -> int:
+def _count(tensor: schema.TensorT) -> int:
     return math.prod(ints(tensor.shape))
 
 
-def tensor_bytes(tensor: Any) -> int:
+def tensor_bytes(tensor: schema.TensorT) -> int:
     return aligned(_count(tensor) * (DTYPES.get(tensor.type, np.dtype(np.int32)).itemsize or 4))
 
 
@@ -93,7 +94,7 @@ def scratch(step: Step, kernels: Kernels) -> list[int]:
         return [4 * _count(inputs[1]), 16 * boxes, *[4 * (boxes + detections)] * 9]
     if op in ("ethos-u", "ADD_N"):
         return [8 * (len(inputs) + len(outputs))] * 2
-    if op in _CHANNEL_WISE and str(DTYPES.get(inputs[1].type)) == "int4":
+    if op in _CHANNEL_WISE and inputs[1].type == schema.TensorType.INT4:
         return [_count(inputs[1])]
     return []
 
@@ -163,7 +164,7 @@ def _depthwise(step: Step, helium: bool) -> list[int]:
         return [8 * channels * window + 8 if helium else 2 * channels * window] if window < 512 else []
     if helium:
         return [4 * _HELIUM_CHANNEL_BLOCK * window]
-    packed = str(DTYPES.get(step.inputs[1].type)) == "int4"
+    packed = step.inputs[1].type == schema.TensorType.INT4
     return [] if (height, width) == (3, 3) and not packed else [2 * channels * window]
 
 

@@ -1,8 +1,8 @@
 """The methods of TFLM's `MicroMutableOpResolver` that register a model's operators."""
 
-from typing import Any
+from ai_edge_litert import schema_py_generated as schema
 
-from ..tflite.options import OPERATOR_NAMES
+from ..tflite import options
 
 _REGULAR = """
     ABS ADD ADD_N ARG_MAX ARG_MIN ASSIGN_VARIABLE AVERAGE_POOL_2D BATCH_TO_SPACE_ND BROADCAST_ARGS
@@ -34,19 +34,19 @@ REGISTRATIONS = {
 }
 
 
-def operator_name(model: Any, operator: Any) -> str:
+def operator_name(model: schema.ModelT, operator: schema.OperatorT) -> str:
     """The name of an operator in an unpacked flatbuffer."""
     code = model.operatorCodes[operator.opcodeIndex]
-    name = OPERATOR_NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
+    name = options.operator_name(max(code.builtinCode, code.deprecatedBuiltinCode))
     return code.customCode.decode(errors="replace") if name == "CUSTOM" else name
 
 
-def operator_names(model: Any) -> list[str]:
+def operator_names(model: schema.ModelT) -> list[str]:
     """The distinct operators of all subgraphs, sorted."""
     return sorted({operator_name(model, op) for graph in model.subgraphs for op in graph.operators or ()})
 
 
-def variable_count(model: Any) -> int:
+def variable_count(model: schema.ModelT) -> int:
     """How many resource variables the interpreter must be given room for."""
     handles = (
         operator.builtinOptions

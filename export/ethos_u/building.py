@@ -1,8 +1,6 @@
 """From a graph to its compiled file: run Vela, run what it made, and repair that if it is wrong."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +14,7 @@ from qjax.targets.ethos_u.deviations import is_misread, is_rounding
 from qjax.targets.toolchain import COMMAND_STREAM
 
 from .. import tflite
+from ..options import VelaOptions
 from . import budgets
 from .compiled import CompiledFile
 from .operator import is_compiled
@@ -30,7 +29,7 @@ _ALL_ON_CPU = "no operator runs on the NPU, so qjax would be compared with itsel
 _WAY_OUT = 'build the layer from other operators, or leave it to the CPU with flags=["--ignore-ops={op}"]'
 
 
-def run_vela(graph: Graph, target: Target, options: Mapping[str, Any], steps: bool = False) -> Binary:
+def run_vela(graph: Graph, target: Target, options: VelaOptions, steps: bool = False) -> Binary:
     """Compile the graph as it is."""
     graphs = (graph, *graph.subgraphs)
     # Vela would keep a source's memory plan beside its own, though it is for other tensors.
@@ -44,17 +43,19 @@ def run_vela(graph: Graph, target: Target, options: Mapping[str, Any], steps: bo
     }
     main, *others = (each.with_tensors(plain) for each in graphs)
     source = tflite.write(main.replace(subgraphs=others))
-    return Binary(graph, budgets.compile_within(source, target, steps=steps, **options))
+    return Binary(graph, budgets.compile_within(source, target, options, steps))
 
 
 def build(
-    graph: Graph, target: Target, options: Mapping[str, Any], *, verify: bool = True, steps: bool = False
+    graph: Graph, target: Target, options: VelaOptions, *, verify: bool = True, steps: bool = False
 ) -> CompiledFile:
     """Compile a graph, run the result against it, and repair what Vela got wrong.
 
     A file that nothing repairs is returned all the same, with `verdict.faults`.
 
     Args:
+        graph: What is compiled.
+        target: The NPU and its board.
         options: Vela's.
         verify: If False, the file is what Vela makes of the graph as it is.
         steps: Also get Vela's estimates for each operation.
@@ -75,7 +76,7 @@ def build(
         verdict = Verdict(UNVERIFIED, "verify=False, so the file was neither run nor repaired")
         return CompiledFile(target, Revision(graph, options), plain, verdict)
 
-    def compile(revised: Graph, chosen: Mapping[str, Any]) -> Binary:
+    def compile(revised: Graph, chosen: VelaOptions) -> Binary:
         is_plain = revised is graph and chosen == options
         return plain if plain and is_plain else run_vela(revised, target, chosen, steps)
 

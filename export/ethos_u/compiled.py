@@ -1,7 +1,6 @@
 """The compiled file: a graph, the very bytes that Vela made of it, and whether the two agree."""
 
 import dataclasses
-from typing import Any
 
 from qjax.graph import Graph
 from qjax.targets import Target
@@ -45,7 +44,7 @@ class CompiledFile:
     def footprint(self) -> Footprint:
         return self.binary.compiled.footprint
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """The verdict and the repairs, in types that JSON has."""
         return {
             "verdict": dataclasses.asdict(self.verdict),

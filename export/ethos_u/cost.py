@@ -2,17 +2,22 @@
 
 import dataclasses
 from collections import defaultdict
-from typing import Any
+from typing import Unpack
 
 from qjax.graph import Graph, Node
 from qjax.graph.control import STRUCTURAL, callees
+from qjax.net import Net
 from qjax.targets.budgets import Footprint
 from qjax.text import printable
+from qjax.typing import Params
 
-from ..arguments import TargetLike, as_graph, choose_target
-from . import CompiledFile, Verdict, build, vela
-from .building import run_vela
+from ..arguments import Model, TargetLike, as_graph, choose_target, frozen
+from ..options import VelaOptions
+from . import vela
+from .building import build, run_vela
+from .compiled import CompiledFile
 from .revision import Revision
+from .verdict import Verdict
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Estimate:
         most = max((layer.sram for layer in self.layers), default=0)
         return tuple(layer for layer in self.layers if most and layer.sram == most)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Everything, in types that JSON has."""
         fields = {name: value for name, value in vars(self).items() if name != "compiled"}
         return {
@@ -110,7 +115,12 @@ class Estimate:
 
 
 def estimate(
-    model: Any, target: TargetLike = None, *, params: Any = None, verify: bool = True, **options: Any
+    model: Net | Model,
+    target: TargetLike = None,
+    *,
+    params: Params | None = None,
+    verify: bool = True,
+    **options: Unpack[VelaOptions],
 ) -> Estimate:
     """Vela's estimates of cycles, SRAM and flash, for each layer and in total.
 
@@ -119,17 +129,17 @@ def estimate(
     print(cost.cycles, cost.sram, [layer.name for layer in cost.peak])
     ```
 
-    `model` is a graph, a file's path or a traced net. A net is frozen with `params`; without them its weights
-    are taken as they stand, with placeholders for the scales. `verify` and `options` are those of `compile`,
-    and the estimates are for the file that it would write.
+    The estimates are for the file that `compile` would write.
+
+    Args:
+        model: A net, a graph, or the path of a model.
+        target: A target or its name. By default the one that the model was traced for.
+        params: What a net is frozen with. Without them its weights are taken as they stand, with placeholders
+            for the scales.
+        verify: As in `compile`. False is quicker, and leaves out what repairs would cost.
+        options: Vela's, as in `compile`.
     """
-    if hasattr(model, "freeze"):
-        target = model.target if target is None else target
-        if params is None and not model.calibrated:
-            model = model.skeleton
-        else:
-            model = model.freeze(model.params if params is None else params)
-    graph = as_graph(model, "estimate")
+    graph = frozen(model, params) if isinstance(model, Net) else as_graph(model, "estimate")
     chosen = choose_target(graph, target)
     compiled = build(graph, chosen, options, verify=verify, steps=not graph.subgraphs)
     revision, binary = compiled.revision, compiled.binary

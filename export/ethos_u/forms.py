@@ -1,6 +1,6 @@
 """Forms with the very integers of an operator that Vela is known to compile otherwise.
 
-Each answers warnings of `qjax.targets.deviations`. Unlike the rewrites of `trace`, they work on integer graphs.
+Each answers warnings of `qjax.targets.ethos_u.deviations`.
 """
 
 import collections
@@ -148,15 +148,15 @@ def bias_as_columns(b: Rewriter, node: Node) -> Result:
     low, high = (limit - x.zero_point for limit in x.spec.limits)
     large = max(low, high, key=abs)
     small = np.sign(large)
-    reach = min(abs(limit - weights.zero_point) for limit in weights.spec.limits)
+    largest_weight = min(abs(limit - weights.zero_point) for limit in weights.spec.limits)
     needed = np.abs(bias.data.astype(np.int64)).max() // abs(large) + 1
-    if needed > reach * _MOST_BIAS_COLUMNS:
+    if needed > largest_weight * _MOST_BIAS_COLUMNS:
         return None
     quotient, remainder = np.divmod(bias.data.ravel().astype(np.int64), large)
     columns, factors = [], []
     for total, factor in ((quotient, large), (remainder * small, small)):
         while total.any():
-            columns.append(total.clip(-reach, reach))
+            columns.append(total.clip(-largest_weight, largest_weight))
             factors.append(factor)
             total = total - columns[-1]
     rows = b.reshape(x, (x.size // weights.shape[1], weights.shape[1]))
@@ -281,7 +281,7 @@ def agreeing_matmul(b: Rewriter, node: Node) -> Result:
     ratio = matching_scales.tflm_ratio(scale, other, y.scale)
     # Two float32 scales can give any Q31 multiplier. About one pair in a hundred gives this one.
     scales = _floats_from(scale, 997 * np.arange(4096))
-    results = (matching_scales.vela_weighted_ratio(scales, other, 1.0) / ratio).astype(np.float32)
+    results = (matching_scales.vela_weighted_ratio(scales, other, np.ones(())) / ratio).astype(np.float32)
     multipliers, _ = quantize_multiplier(matching_scales.vela_weighted_ratio(scales, other, results))
     matches = np.flatnonzero(multipliers == quantize_multiplier(ratio)[0])
     if not matches.size or node.attrs.get("activation", "NONE") not in ("NONE", "RELU"):

@@ -22,7 +22,7 @@ def draw(rng: np.random.Generator, graph: Graph, tensor: Tensor, count: int) -> 
     if tensor.dtype.kind == "f":
         for node in graph.consumers[tensor]:
             if node.op == "QUANTIZE":
-                return node.output.dequantize(draw(rng, graph, node.output, count)).astype(tensor.dtype)
+                return np.asarray(node.output.dequantize(draw(rng, graph, node.output, count)), tensor.dtype)
         return np.stack([4 * _signal(rng, tensor.shape) for _ in range(count)]).astype(tensor.dtype)
     if tensor.scale is None and tensor.dtype.itemsize >= 4:
         return rng.integers(0, _LARGEST_INDEX, shape, tensor.dtype, endpoint=True)
@@ -50,8 +50,8 @@ def unclipped_share(tensor: Tensor, values: np.ndarray) -> np.ndarray:
     """For each sample, the share of a quantized tensor that is neither zero nor at an end of its range."""
     low, high = tensor.spec.limits
     rows = values.reshape(len(values), -1)
-    telling = (rows > low) & (rows < high) & (rows != np.ravel(tensor.zero_point)[0].item())
-    return np.count_nonzero(telling, axis=1) / max(tensor.size, 1)
+    unclipped = (rows > low) & (rows < high) & (rows != np.ravel(tensor.zero_point)[0].item())
+    return np.count_nonzero(unclipped, axis=1) / max(tensor.size, 1)
 
 
 def choose(shares: np.ndarray, count: int) -> list[int]:

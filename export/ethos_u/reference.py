@@ -44,7 +44,7 @@ class Reference:
         self._length = FRAMES if graph.memory.tensors else 1
         elements = self._length * sum(tensor.size for tensor in self._layers)
         self.samples = int(np.clip(_ELEMENTS // max(elements, 1), _FEWEST_SAMPLES, _MOST_SAMPLES))
-        self.frames = list(self._run(self._schedule, self._telling_inputs()))
+        self.frames = list(self._run(self._schedule, self._chosen_inputs()))
 
     @property
     def idle(self) -> list[Tensor]:
@@ -59,7 +59,7 @@ class Reference:
             state = frame.state
             yield {tensor: frame[tensor] for tensor in (*graph.inputs, *graph.outputs)}
 
-    def _telling_inputs(self) -> list[Values]:
+    def _chosen_inputs(self) -> list[Values]:
         graph, rng = self.graph, np.random.default_rng(0)
         count = _CANDIDATES * self.samples
         drawn = [{t: probes.draw(rng, graph, t, count) for t in graph.inputs} for _ in range(self._length)]

@@ -7,18 +7,16 @@ a copy between the layer and a neighbour, or change an option, and keep the firs
 import bisect
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from qjax.core.operator import Scale
 from qjax.emulator import NotEmulated
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Tensor
 from qjax.graph.builder import Builder, swapped
-from qjax.ops.registry import OPERATORS
 from qjax.targets import Target, partition
 from qjax.targets.ethos_u.deviations import is_rounding
 
+from ..options import VelaOptions
 from .copies import can_be_copied, convolved_copy, pooled_copy
 from .reference import Reference
 from .revision import Revision
@@ -26,7 +24,7 @@ from .vela import VelaTimeout
 from .verdict import Difference, Fault
 from .verification import Binary, Verifier
 
-Compile = Callable[[Graph, Mapping[str, Any]], Binary]
+Compile = Callable[[Graph, VelaOptions], Binary]
 Copy = Callable[[Builder, Tensor], Tensor]
 
 _LEGACY_CORE = "--debug-force-legacy-core"
@@ -75,10 +73,10 @@ class Repairer:
 
     def repair(self, revision: Revision) -> tuple[Revision, Trial, Fault | None]:
         """The revision with every repair that was found, its trial, and the fault that is left if any is."""
-        trial, sound = self.attempt(revision), 0
+        trial, right = self.attempt(revision), 0
         while trial.problem:
-            trials = {sound: Trial(), len(self.nodes): trial}
-            count = self._first_wrong(revision, trials, sound)
+            trials = {right: Trial(), len(self.nodes): trial}
+            count = self._first_wrong(revision, trials, right)
             fault = self._fault(self.nodes[count - 1], trials[count], trials[count - 1])
             on_cpu = self._cpu_count(trials[count], revision.graph(count))
             for change, changed in _changes(revision, count, self._suspects(count, trials[count])):
@@ -89,17 +87,17 @@ class Repairer:
             else:
                 return revision, trial, fault
             trial = outcome if count == len(self.nodes) else self.attempt(revision)
-            sound = count
+            right = count
         return revision, trial, None
 
-    def _first_wrong(self, revision: Revision, trials: dict[int, Trial], sound: int) -> int:
-        """A count of nodes that is wrong, where one fewer is right. `sound` nodes are known to be right."""
+    def _first_wrong(self, revision: Revision, trials: dict[int, Trial], right: int) -> int:
+        """A count of nodes that is wrong, where one fewer is right. The first `right` nodes are known to be right."""
 
         def is_wrong(count: int) -> bool:
             trials[count] = self.attempt(revision, count)
             return trials[count].problem is not None
 
-        return bisect.bisect_left(range(len(self.nodes)), True, lo=sound + 1, key=is_wrong)
+        return bisect.bisect_left(range(len(self.nodes)), True, lo=right + 1, key=is_wrong)
 
     def _suspects(self, count: int, trial: Trial) -> list[Node]:
         """The node that brings the fault about, and the one whose result is wrong if that is another."""
@@ -129,7 +127,7 @@ def _quantizes_floats(node: Node, graph: Graph) -> bool:
 
 def _moves_values(node: Node) -> bool:
     """Or chooses among them, as a maximum does."""
-    return node.op in OPERATORS and OPERATORS[node.op].scale is Scale.SAME
+    return node.operator.keeps_scale
 
 
 def _changes(revision: Revision, count: int, suspects: Sequence[Node]) -> Iterator[tuple[str, Revision]]:
@@ -166,7 +164,7 @@ def _changes(revision: Revision, count: int, suspects: Sequence[Node]) -> Iterat
         )
     flags = list(options.get("flags") or ())
     if _LEGACY_CORE not in flags:
-        legacy = {**options, "flags": [*flags, _LEGACY_CORE]}
+        legacy: VelaOptions = {**options, "flags": [*flags, _LEGACY_CORE]}
         yield f"Vela was given {_LEGACY_CORE}", dataclasses.replace(revision, options=legacy)
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from qjax.graph import Graph, Node
 from qjax.graph.control import callees
@@ -16,6 +15,7 @@ from qjax.targets.rules.rule import Rule
 from qjax.targets.runtimes.tflite import padding_value
 from qjax.targets.toolchain import COMMAND_STREAM
 
+from ..options import VelaOptions
 from .forms import FORMS
 from .reference import computed_tensors
 from .verdict import Fault
@@ -30,7 +30,7 @@ class Revision:
     """What Vela is given in the place of `original`. Every tensor of that keeps its values."""
 
     original: Graph
-    options: Mapping[str, Any]
+    options: VelaOptions
     replacements: Mapping[Node, Sequence[Node]] = dataclasses.field(default_factory=dict)
     repairs: tuple[Fault, ...] = ()
     remaining: Mapping[Node, Finding] = dataclasses.field(default_factory=dict)
@@ -72,7 +72,7 @@ class Revision:
         )
 
 
-def with_exact_forms(graph: Graph, target: Target, options: Mapping[str, Any]) -> Revision:
+def with_exact_forms(graph: Graph, target: Target, options: VelaOptions) -> Revision:
     """The graph without the forms that `check` warns of, as far as they can be avoided.
 
     The warnings cover every input, where running the file would miss a rounding that few inputs show.
@@ -115,10 +115,10 @@ def _reformed(
         nodes, descriptions, left = [], [form.strategy.description], []
         for new in emitted:
             found = [] if form.for_vela_only else breaches(rules, new)[0]
-            inner = _reformed(new, found, rules, target, depth - 1)
-            nodes += inner[0]
-            descriptions += inner[1]
-            left += inner[2]
+            inner_nodes, inner_descriptions, inner_left = _reformed(new, found, rules, target, depth - 1)
+            nodes += inner_nodes
+            descriptions += inner_descriptions
+            left += inner_left
         if any(violations_of(new, target)[0] for new in nodes):
             continue
         if not left:

@@ -17,6 +17,7 @@ from pathlib import Path
 from qjax.errors import QjaxError
 from qjax.targets.board import Board, Size, parse_size
 from qjax.targets.footprint import Footprint
+from qjax.text import printable
 
 from ..tflite import boolean_ports
 from . import vela_config
@@ -100,8 +101,8 @@ def compile_bytes(
     optimise: str | None = None,
     arena_cache_size: Size | None = None,
     config: str | os.PathLike[str] | None = None,
-    flags: Sequence[str] = (),
-    time_limit: float = TIME_LIMIT,
+    flags: Sequence[str] | None = None,
+    time_limit: float | None = None,
     steps: bool = True,
 ) -> Compiled:
     """Compiles a `.tflite` or `.tosa` flatbuffer. Options left at `None` keep Vela's defaults.
@@ -115,6 +116,8 @@ def compile_bytes(
     suffix = {b"TFL3": ".tflite", b"TOSA": ".tosa"}.get(bytes(model[4:8]))
     if suffix is None:
         raise QjaxError("Vela takes a .tflite or .tosa flatbuffer, and these bytes are neither")
+    flags = () if flags is None else flags
+    time_limit = TIME_LIMIT if time_limit is None else time_limit
     _require_valid(optimise, flags, time_limit)
     named, flags = _board_among(flags)
     board = Board(
@@ -130,7 +133,7 @@ def compile_bytes(
         "config": "./board.ini",
         "memory-mode": configuration.mode.name,
         "system-config": configuration.system.name,
-        "optimise": optimise and optimise.capitalize(),
+        "optimise": None if optimise is None else optimise.capitalize(),
         "arena-cache-size": arena_cache_size,
     }
     arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
@@ -145,7 +148,7 @@ def compile_bytes(
             log = _run(arguments, folder, accelerator, time_limit)
             result = folder / "model_vela.tflite"
             if not result.exists():
-                raise VelaError(f"Vela wrote no .tflite file for {accelerator}:{_last_words(log)}")
+                raise VelaError(f"Vela wrote no .tflite file for {accelerator}:{_end_of(log)}")
             compiled = boolean_ports.restore(result.read_bytes(), hidden)
             return Compiled(compiled, _read_summary(folder), _read_steps(folder), log, configuration)
     except OSError as error:
@@ -188,19 +191,18 @@ def _run(arguments: list[str], folder: Path, accelerator: str, time_limit: float
     log = done.stdout.decode(errors="replace")
     if done.returncode < 0:
         cause = signal.strsignal(-done.returncode) or f"signal {-done.returncode}"
-        raise VelaError(f"Vela crashed ({cause}) while compiling for {accelerator}:{_last_words(log)}")
+        raise VelaError(f"Vela crashed ({cause}) while compiling for {accelerator}:{_end_of(log)}")
     if done.returncode:
-        raise VelaError(f"Vela could not compile the model for {accelerator}:{_last_words(log)}")
+        raise VelaError(f"Vela could not compile the model for {accelerator}:{_end_of(log)}")
     return log
 
 
-def _last_words(log: str) -> str:
+def _end_of(log: str) -> str:
     """The end of Vela's output, without its traceback and its notes about defaults."""
     log = re.sub(r"^Traceback \(most recent call last\):\n(?: .*\n)*", "", log, flags=re.M)
     log = re.sub(r"^usage: .*\n(?: .*\n)*", "", log, flags=re.M)
     lines = [line for line in log.splitlines() if line.strip() and "Using a default of" not in line]
-    printable = ("".join(c if c.isprintable() else "?" for c in line[:400]) for line in lines[-12:])
-    return "".join(f"\n  {line}" for line in printable) or " it gave no reason"
+    return "".join(f"\n  {printable(line[:400])}" for line in lines[-12:]) or " it gave no reason"
 
 
 def _read_summary(folder: Path) -> Summary:

@@ -8,7 +8,6 @@ import configparser
 import dataclasses
 import difflib
 import importlib.util
-import json
 import math
 import re
 import warnings
@@ -130,15 +129,15 @@ class _IniFile:
             raise QjaxError(f"cannot read {label}: {error.strerror}") from None
         if len(data) > LARGEST_FILE:
             raise QjaxError(f"{label} has over {LARGEST_FILE:,} bytes, so it is no configuration for Vela")
-        text = data.decode(json.detect_encoding(data), errors="replace")
+        text = data.decode("utf-8-sig", errors="replace")
         # No setting holds a comment mark or runs over two lines, so both can go before parsing.
-        lines = [re.split(r"[#;]|//", line)[0].strip() for line in re.split(r"\r\n?|\n", text)]
+        lines = [re.split(r"[#;]|//", line)[0].strip() for line in text.splitlines()]
         parser = configparser.ConfigParser(interpolation=None)
         try:
             parser.read_file(lines, label)
         except configparser.Error as error:
             raise QjaxError(
-                f"{label} is not a valid .ini file: {' '.join(str(error).split())[:300]}"
+                f"{label} is not a valid .ini file in UTF-8: {' '.join(str(error).split())[:300]}"
             ) from None
         self.sections = {name.strip(): dict(parser[name]) for name in parser.sections()}
         if not self.names(_SYSTEM) and not self.names(_MODE):

@@ -5,32 +5,16 @@ from collections.abc import Collection
 
 import numpy as np
 
+from qjax.core.operator import Family
 from qjax.graph import Graph, Node, Tensor
 from qjax.graph.batches import is_batched
 from qjax.ops.registry import OPERATORS
 
-_ELEMENTWISE = {
-    *("ABS", "ADD", "ADD_N", "CAST", "CEIL", "COS", "DEQUANTIZE", "DIV", "ELU", "EQUAL", "EXP", "FLOOR"),
-    *("FLOOR_DIV", "FLOOR_MOD", "GELU", "GREATER", "GREATER_EQUAL", "HARD_SWISH", "LEAKY_RELU", "LESS"),
-    *("LESS_EQUAL", "LOG", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "LOGISTIC", "MAXIMUM", "MINIMUM"),
-    *("MUL", "NEG", "NOT_EQUAL", "POW", "PRELU", "QUANTIZE", "RELU", "RELU6", "RELU_0_TO_1"),
-    *("RELU_N1_TO_1", "ROUND", "RSQRT", "SELECT_V2", "SIGN", "SIN", "SQRT", "SQUARE"),
-    *("SQUARED_DIFFERENCE", "SUB", "TANH", "ZEROS_LIKE"),
-}
 # These work on the later axes of their first operand.
 _PER_ROW = {
     *("AVERAGE_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D", "DEPTH_TO_SPACE", "FULLY_CONNECTED"),
     *("L2_NORMALIZATION", "L2_POOL_2D", "LOG_SOFTMAX", "MAX_POOL_2D", "RESIZE_BILINEAR"),
     *("RESIZE_NEAREST_NEIGHBOR", "SOFTMAX", "SPACE_TO_DEPTH"),
-}
-# The operand that lists the axes that the operator acts on.
-_AXES_OPERAND = {
-    **dict.fromkeys(
-        ["MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_PROD"], 1
-    ),
-    **dict.fromkeys(["ARG_MAX", "ARG_MIN", "CUMSUM", "EXPAND_DIMS", "REVERSE_V2"], 1),
-    "SPLIT": 0,
-    "SPLIT_V": 2,
 }
 
 
@@ -46,22 +30,22 @@ def _broadcasts(node: Node, batched: Collection[Tensor]) -> bool:
 
 def _keeps_samples_apart(node: Node, batched: Collection[Tensor]) -> bool:
     """More samples along axis 0 of its `batched` operands give more along axis 0 of its results."""
-    op, attrs = node.op, node.attrs
+    op, operator, attrs = node.op, node.operator, node.attrs
     if op not in OPERATORS or not all(tensor.shape for tensor in node.outputs):
         return False
-    data = node.inputs[OPERATORS[op].data]
+    data = node.inputs[operator.data]
     rank = max(len(data.shape), len(node.output.shape)) if op in ("PACK", "EXPAND_DIMS") else len(data.shape)
-    if op in _ELEMENTWISE or op == "BATCH_MATMUL":
+    if operator.is_elementwise or op == "BATCH_MATMUL":
         return _broadcasts(node, batched) and (op != "BATCH_MATMUL" or len(node.output.shape) > 2)
-    if op in ("CONCATENATION", "PACK"):
+    if operator.family is Family.JOIN:
         return all(tensor in batched for tensor in node.inputs) and attrs["axis"] % rank > 0
     if op == "GATHER" and data not in batched:
         return attrs["axis"] % rank == 0
     if any(t is not None and t is not data and t.data is None for t in node.inputs) or data not in batched:
         return False
     constant = np.ravel(node.inputs[1].data) if node.inputs[1:] and node.inputs[1] else np.zeros(0)
-    if op in _AXES_OPERAND:
-        return bool(np.all(node.inputs[_AXES_OPERAND[op]].data % rank))
+    if operator.axes is not None:
+        return bool(np.all(node.inputs[operator.axes].data % rank))
     match op:
         case "RESHAPE" | "SQUEEZE":
             return data.size > 0

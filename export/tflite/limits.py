@@ -3,6 +3,7 @@
 from qjax.errors import QjaxError
 
 FILE_BYTES = 2**30
+UNZIPPED_BYTES = 2**28
 TENSOR_ELEMENTS = 2**28
 RANK = 16
 OPERATORS = 50_000

@@ -74,7 +74,8 @@ def operator_code(op: str) -> int:
     return getattr(schema.BuiltinOperator, op)
 
 
-def _table(op: str) -> tuple[str, int, Any] | None:
+def _table(op: str) -> tuple[str, int, type[Any]] | None:
+    """The union that holds the operator's options, their code in it, and their generated class."""
     return _TABLES.get(_TABLE_NAMES.get(op, op).replace("_", "").lower())
 
 
@@ -83,7 +84,7 @@ def _attribute_name(field: str) -> str:
     return _SHORT_NAMES.get(field) or re.sub("(?<=[a-z0-9])([A-Z])", r"_\1", field).lower()
 
 
-def _stored_fields(op: str, operator: Any) -> dict[str, Any]:
+def _stored_fields(op: str, operator: schema.Operator) -> dict[str, object]:
     table = _table(op)
     if table is None:
         has_options = operator.BuiltinOptionsType() or operator.BuiltinOptions2Type()
@@ -97,10 +98,10 @@ def _stored_fields(op: str, operator: Any) -> dict[str, Any]:
     return {field: False if value is True else value for field, value in vars(options_type()).items()}
 
 
-def read_attrs(op: str, operator: Any, budget: Budget) -> dict[str, Any]:
+def read_attrs(op: str, operator: schema.Operator, budget: Budget) -> dict[str, object]:
     """The attributes of a builtin operator, from its table in the file."""
     fields = _stored_fields(op, operator)
-    attrs: dict[str, Any] = {
+    attrs: dict[str, object] = {
         name: tuple(fields.pop(field) for field in pair)
         for name, pair in _PAIRS.items()
         if all(field in fields for field in pair)
@@ -115,7 +116,7 @@ def read_attrs(op: str, operator: Any, budget: Budget) -> dict[str, Any]:
     return attrs
 
 
-def _implied(node: Node) -> dict[str, Any]:
+def _implied(node: Node) -> dict[str, int]:
     """Options that the runtimes or Vela read, and that follow from the operands and results."""
     operands = {index: tensor for index, tensor in enumerate(node.inputs) if tensor}
     implied = {"values_count": len(node.inputs), "num": len(node.outputs), "num_splits": len(node.outputs)}
@@ -134,7 +135,7 @@ def _implied(node: Node) -> dict[str, Any]:
 
 def written_attrs(node: Node) -> dict[str, Any]:
     """A node's attributes, with those that a file must spell out."""
-    attrs = {"pot_scale_int16": False, **_implied(node)}
+    attrs: dict[str, Any] = {"pot_scale_int16": False, **_implied(node)}
     attrs |= {name: value for name, value in node.attrs.items() if value is not None}
     if node.op == "RESHAPE" and node.outputs and not any(node.inputs[1:]):
         attrs.setdefault("new_shape", node.output.shape)
@@ -143,7 +144,7 @@ def written_attrs(node: Node) -> dict[str, Any]:
     return attrs
 
 
-def write_attrs(node: Node, operator: Any) -> None:
+def write_attrs(node: Node, operator: schema.OperatorT) -> None:
     """Give an `OperatorT` the options table of a builtin operator. Vela needs even the empty ones."""
     if node.attrs.get(_UNREADABLE):
         raise QjaxError(

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -19,6 +19,10 @@ from .attachments import read_attachments
 from .options import names_of, operator_name, read_attrs
 from .types import DTYPES, IDENTIFIER, MEMORY_PLAN, PACKED, unpack
 
+T = TypeVar("T")
+_Quantization = tuple[np.ndarray | None, np.ndarray | int | None, int]
+"""The scales, the zero points and their axis."""
+
 _TYPE_NAMES = names_of(schema.TensorType)
 
 
@@ -33,7 +37,7 @@ def read(data: bytes, arithmetic: str = "tflm") -> Graph:
         raise QjaxError("the model is cut short or damaged: part of it lies outside the file") from error
 
 
-def _pick(items: Sequence[Any], index: int, what: str) -> Any:
+def _pick(items: Sequence[T], index: int, what: str) -> T:
     if not 0 <= index < len(items):
         raise QjaxError(f"the model is damaged: it refers to {what} {index}, and has {len(items)}")
     return items[index]
@@ -62,14 +66,15 @@ class _Reader:
         self.offsets = iter(np.frombuffer(plan, np.int32)[3 : 3 + limits.TENSORS].tolist())
         self.decoded: dict[tuple[int, int], np.ndarray] = {}
 
-    def tables(self, parent: Any, field: str, limit: int = limits.TENSORS) -> list[Any]:
+    def tables(self, parent: object, field: str, limit: int = limits.TENSORS) -> list[Any]:
+        """The entries of a vector of tables, whose type depends on `field`."""
         count = getattr(parent, f"{field}Length")()
         if 4 * count > len(self.data):
             raise IndexError(field)
         self.budget.count(field.lower(), count, limit)
         return [getattr(parent, field)(index) for index in range(count)]
 
-    def vector(self, parent: Any, field: str) -> np.ndarray:
+    def vector(self, parent: object, field: str) -> np.ndarray:
         if getattr(parent, f"{field}IsNone")():
             return np.zeros(0, np.uint8)
         vector = getattr(parent, f"{field}AsNumpy")()
@@ -88,16 +93,16 @@ class _Reader:
         """Large models keep their bytes after the flatbuffer."""
         return np.frombuffer(self.data, np.uint8, size, offset)
 
-    def buffer(self, table: Any) -> np.ndarray:
+    def buffer(self, table: schema.Buffer) -> np.ndarray:
         if table.Offset() > 1:
             return self.beyond(table.Offset(), table.Size())
         return np.zeros(0, np.uint8) if table.DataIsNone() else table.DataAsNumpy()
 
-    def code(self, table: Any) -> tuple[str, bool, int]:
+    def code(self, table: schema.OperatorCode) -> tuple[str, bool, int]:
         op = operator_name(max(table.BuiltinCode(), table.DeprecatedBuiltinCode()))
         return self.text(table.CustomCode()) if op == "CUSTOM" else op, op == "CUSTOM", table.Version()
 
-    def values(self, table: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    def values(self, table: schema.Tensor, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         stored, file_type, size = self.buffers[table.Buffer()], _TYPE_NAMES[table.Type()], math.prod(shape)
         bits = PACKED[file_type][1] if file_type in PACKED else 8 * dtype.itemsize
         if stored.size != -(-size * bits // 8):
@@ -116,7 +121,7 @@ class _Reader:
                 )
         return self.decoded[key][:size].reshape(shape)
 
-    def quantization(self, table: Any, name: str, rank: int) -> tuple[Any, Any, int]:
+    def quantization(self, table: schema.QuantizationParameters, name: str, rank: int) -> _Quantization:
         scale, zero_point = self.vector(table, "Scale"), self.vector(table, "ZeroPoint")
         # Converters write the scale 0 for integers that are not quantized.
         if scale.size <= 1 and not scale.any():
@@ -126,7 +131,7 @@ class _Reader:
         # Some give a bias the channel axis of its weights.
         return scale, zero_point if zero_point.size else 0, table.QuantizedDimension() if rank > 1 else 0
 
-    def encoding(self, table: Any, file_type: str) -> Encoding | None:
+    def encoding(self, table: schema.Tensor, file_type: str) -> Encoding | None:
         sparsity, quantization = table.Sparsity(), table.Quantization()
         if sparsity:
             kind = "sparse"
@@ -140,7 +145,7 @@ class _Reader:
         limits.require(table.VariantTensorsLength(), limits.RANK, "the types in a variant")
         return Encoding(kind, (schema.TensorT.InitFromObj(table), self.copied(self.buffers[table.Buffer()])))
 
-    def tensor(self, table: Any, is_computed: bool) -> Tensor:
+    def tensor(self, table: schema.Tensor, is_computed: bool) -> Tensor:
         name, stored = self.text(table.Name()), _pick(self.buffers, table.Buffer(), "buffer")
         limits.require(max(table.ShapeLength(), table.ShapeSignatureLength()), limits.RANK, f"axes of {name}")
         shape, signature = (tuple(self.vector(table, part).tolist()) for part in ("Shape", "ShapeSignature"))
@@ -158,7 +163,8 @@ class _Reader:
             )
         file_type = _TYPE_NAMES[table.Type()]
         dtype = PACKED[file_type][0] if file_type in PACKED else DTYPES.get(table.Type(), np.dtype(np.int32))
-        encoding, data, quantization = self.encoding(table, file_type), None, (None, None, 0)
+        encoding, data = self.encoding(table, file_type), None
+        quantization: _Quantization = (None, None, 0)
         if not (is_computed or table.IsVariable() or encoding) and (stored.size or 0 in shape):
             data = self.values(table, name, shape, dtype)
         if dtype.kind in "iu" and not encoding and table.Quantization():
@@ -177,11 +183,11 @@ class _Reader:
             encoding=encoding,
         )
 
-    def indices(self, parent: Any, field: str) -> list[int]:
+    def indices(self, parent: object, field: str) -> list[int]:
         limits.require(getattr(parent, f"{field}Length")(), limits.TENSORS, f"the count of {field.lower()}")
         return self.vector(parent, field).tolist()
 
-    def node(self, table: Any, tensors: list[Tensor]) -> Node:
+    def node(self, table: schema.Operator, tensors: list[Tensor]) -> Node:
         op, is_custom, version = _pick(self.codes, table.OpcodeIndex(), "operator code")
         if not is_custom:
             attrs = read_attrs(op, table, self.budget)
@@ -194,10 +200,10 @@ class _Reader:
         outputs, intermediates = (self.chosen(tensors, table, side) for side in ("Outputs", "Intermediates"))
         return Node(op, tuple(inputs), outputs, attrs, intermediates=intermediates, version=version)
 
-    def chosen(self, tensors: list[Tensor], parent: Any, field: str) -> tuple[Tensor, ...]:
+    def chosen(self, tensors: list[Tensor], parent: object, field: str) -> tuple[Tensor, ...]:
         return tuple(_pick(tensors, index, "tensor") for index in self.indices(parent, field))
 
-    def signature(self, table: Any, subgraph: Any) -> Signature:
+    def signature(self, table: schema.SignatureDef, subgraph: schema.SubGraph) -> Signature:
         def positions(side: str) -> dict[str, int]:
             places = {index: place for place, index in enumerate(self.indices(subgraph, side))}
             entries = [entry for entry in self.tables(table, side) if entry.TensorIndex() in places]
@@ -205,7 +211,7 @@ class _Reader:
 
         return Signature(self.text(table.SignatureKey()), positions("Inputs"), positions("Outputs"))
 
-    def subgraph(self, table: Any, signatures: list[Any]) -> Graph:
+    def subgraph(self, table: schema.SubGraph, signatures: list[schema.SignatureDef]) -> Graph:
         operators = self.tables(table, "Operators", limits.OPERATORS)
         computed = {index for operator in operators for index in self.indices(operator, "Outputs")}
         computed.update(self.indices(table, "Inputs"))
@@ -228,7 +234,7 @@ class _Reader:
         tables = self.tables(self.model, "Subgraphs", limits.SUBGRAPHS)
         if not tables:
             raise QjaxError("the model is empty: it has no subgraph")
-        signatures: list[list[Any]] = [[] for _ in tables]
+        signatures: list[list[schema.SignatureDef]] = [[] for _ in tables]
         for signature in self.tables(self.model, "SignatureDefs", limits.SUBGRAPHS):
             _pick(signatures, signature.SubgraphIndex(), "subgraph").append(signature)
         main, *others = map(self.subgraph, tables, signatures)

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from qjax.graph import Node, Tensor
-from qjax.ops.registry import OPERATORS
 
 from .options import written_attrs
 
@@ -159,7 +158,7 @@ def _features(node: Node, data: Tensor) -> set[str]:
 
 def version(node: Node) -> int:
     """What the node needs, and no less than the file that it came from asked for."""
-    position = OPERATORS[node.op].data if node.op in OPERATORS else 0
+    position = node.operator.data
     data = node.inputs[position] if position < len(node.inputs) else None
     if not VERSIONS.get(node.op) or data is None or not node.outputs:
         return node.version

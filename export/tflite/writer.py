@@ -4,7 +4,6 @@ import copy
 import itertools
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import flatbuffers
 import numpy as np
@@ -61,7 +60,7 @@ class _Writer:
     def buffer(self, data: bytes) -> int:
         return self.buffers.setdefault(data, len(self.buffers))
 
-    def tensor(self, tensor: Tensor, name: str) -> Any:
+    def tensor(self, tensor: Tensor, name: str) -> schema.TensorT:
         if tensor.encoding is not None:
             stored = copy.copy(tensor.encoding.stored[0])
             stored.name, stored.buffer = name, self.buffer(tensor.encoding.stored[1])
@@ -69,11 +68,8 @@ class _Writer:
                 raise QjaxError(f"{tensor.name} keeps its scales in other tensors, which qjax cannot write")
             return stored
         stored = schema.TensorT()
-        stored.name, stored.shape, stored.buffer = (
-            name,
-            list(tensor.shape),
-            self.buffer(_stored_bytes(tensor)),
-        )
+        stored.name, stored.shape = name, list(tensor.shape)
+        stored.buffer = self.buffer(_stored_bytes(tensor))
         stored.type = vars(schema.TensorType).get(tensor.file_type or "", TYPE_CODES.get(tensor.dtype))
         if stored.type is None:
             raise QjaxError(f"{tensor.name} has the type {tensor.dtype}, which a .tflite file cannot hold")
@@ -93,11 +89,10 @@ class _Writer:
             stored.quantization.quantizedDimension = tensor.axis
         return stored
 
-    def operator(self, node: Node, indices: Mapping[Tensor | None, int]) -> Any:
+    def operator(self, node: Node, indices: Mapping[Tensor | None, int]) -> schema.OperatorT:
         operator = schema.OperatorT()
-        operator.inputs, operator.outputs = (
-            [indices[t] for t in side] for side in (node.inputs, node.outputs)
-        )
+        operator.inputs = [indices[tensor] for tensor in node.inputs]
+        operator.outputs = [indices[tensor] for tensor in node.outputs]
         operator.intermediates = [indices[tensor] for tensor in node.intermediates] or None
         with blaming(node):
             if "custom_options" in node.attrs:
@@ -109,7 +104,9 @@ class _Writer:
         operator.opcodeIndex = self.codes.setdefault(code, len(self.codes))
         return operator
 
-    def subgraph(self, graph: Graph, names: Mapping[Tensor, str]) -> tuple[Any, list[Any]]:
+    def subgraph(
+        self, graph: Graph, names: Mapping[Tensor, str]
+    ) -> tuple[schema.SubGraphT, list[schema.SignatureDefT]]:
         """The table, and its signatures."""
         tensors = _stored_tensors(graph)
         indices: dict[Tensor | None, int] = {tensor: index for index, tensor in enumerate(tensors)}
@@ -132,7 +129,7 @@ class _Writer:
             metadata[MEMORY_PLAN] = np.array(header + offsets, np.int32).tobytes()
         return metadata
 
-    def model(self) -> Any:
+    def model(self) -> schema.ModelT:
         # Inputs and outputs have first claim to a name.
         ordered = (t for g in self.graphs for t in (*g.inputs, *g.outputs, *_stored_tensors(g)))
         names = unique_names(dict.fromkeys(ordered))
@@ -147,8 +144,8 @@ class _Writer:
         return model
 
 
-def _signature(signature: Signature, subgraph: Any, index: int) -> Any:
-    def entries(positions: Mapping[str, int], tensors: Sequence[int]) -> list[Any]:
+def _signature(signature: Signature, subgraph: schema.SubGraphT, index: int) -> schema.SignatureDefT:
+    def entries(positions: Mapping[str, int], tensors: Sequence[int]) -> list[schema.TensorMapT]:
         if not all(position in range(len(tensors)) for position in positions.values()):
             raise QjaxError(f"signature {signature.key} names an input or output that the graph lacks")
         return [schema.TensorMapT(name, tensors[position]) for name, position in positions.items()]
@@ -160,7 +157,7 @@ def _signature(signature: Signature, subgraph: Any, index: int) -> Any:
     return definition
 
 
-def _operator_code(builtin: int, custom: str | None, op_version: int) -> Any:
+def _operator_code(builtin: int, custom: str | None, op_version: int) -> schema.OperatorCodeT:
     code = schema.OperatorCodeT()
     code.builtinCode, code.customCode, code.version = builtin, custom, op_version
     code.deprecatedBuiltinCode = min(builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)

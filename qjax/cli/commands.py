@@ -1,21 +1,21 @@
 """The commands. Each returns nothing if all is well, and exits with 1 if something misses the NPU or differs."""
 
 import dataclasses
+import functools
 import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
 
 import qjax
-from qjax import page
+from qjax import export
 from qjax.errors import QjaxError
-from qjax.export import compilation, emulation, loading, saving
-from qjax.export.ethos_u import cost
 from qjax.export.ethos_u.verdict import EQUAL
+from qjax.export.options import SaveOptions
 from qjax.export.outputs import protect
 from qjax.graph import Graph
 from qjax.targets.board import Board
@@ -58,23 +58,23 @@ def tell(message: object) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def _show(as_json: bool, data: Any, text: object) -> None:
+def _json(data: object) -> str:
     # JSON has no infinity, and a file can have an infinite scale.
-    print(json.dumps(json.loads(json.dumps(data), parse_constant=str)) if as_json else text)
+    return json.dumps(json.loads(json.dumps(data), parse_constant=str))
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+def _show(as_json: bool, data: object, text: object) -> None:
+    print(_json(data) if as_json else text)
 
 
-def _target(name: str | None, graph: Graph, **board: Any) -> qjax.Target:
+def _target_name(name: str | None, graph: Graph) -> str:
     """The target that is named, or else the one that a compiled file is for."""
     name = name or next((npu for npu in compiled_for(graph) if npu in qjax.targets.TARGETS), None)
     if name is None:
         raise QjaxError(
             f"this file does not say which NPU it is for: pass --target, one of {', '.join(qjax.targets.TARGETS)}"
         )
-    return qjax.target(name, **board)
+    return name
 
 
 def _wrote(path: Path) -> str:
@@ -89,7 +89,9 @@ def _data(
     return read_inputs(paths or [], graph.inputs, pixel_range, tell)
 
 
-def _deliver(graph: Graph, outputs: list[np.ndarray], path: Path | None, as_json: bool, **more: Any) -> None:
+def _deliver(
+    graph: Graph, outputs: list[np.ndarray], path: Path | None, as_json: bool, **more: object
+) -> None:
     arrays = running.named(graph, outputs)
     listed = [{"name": name, "dtype": y.dtype.name, "shape": list(y.shape)} for name, y in arrays.items()]
     if path:
@@ -102,8 +104,8 @@ def _deliver(graph: Graph, outputs: list[np.ndarray], path: Path | None, as_json
 @app.command()
 def inspect(file: File, as_json: Json = False) -> None:
     """List a model's inputs, outputs and operators."""
-    description = inspection.describe(loading.load(file))
-    _show(as_json, description, inspection.as_text(description))
+    graph = export.load(file)
+    print(_json(inspection.as_json(graph)) if as_json else inspection.as_text(graph))
 
 
 @app.command()
@@ -118,11 +120,9 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Say what would miss the NPU, why, and how to fix it."""
-    graph = loading.load(file)
-    board = _given(
-        sram=sram, flash=flash, memory_mode=memory_mode, system_config=system_config, config=config
-    )
-    verdict = qjax.check(graph, _target(target, graph, **board))
+    graph = export.load(file)
+    chosen = qjax.target(_target_name(target, graph), sram, flash, memory_mode, system_config, config)
+    verdict = qjax.check(graph, chosen)
     _show(as_json, verdict.to_dict(), verdict)
     raise typer.Exit(0 if verdict.ok else 1)
 
@@ -138,7 +138,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a model with the device's integers."""
-    graph = loading.load(file, arithmetic)
+    graph = export.load(file, arithmetic)
     if output:
         protect(output, [file, *(inputs or ())])
         running.require_array_suffix(output, graph)
@@ -165,15 +165,12 @@ def emulate(
     as_json: Json = False,
 ) -> None:
     """Run a model, or a file that Vela compiled, on the emulated NPU."""
-    graph = loading.load(file)
+    graph = export.load(file)
     if output:
         protect(output, [file, target, config, *(inputs or ())])
         running.require_array_suffix(output, graph)
-    board = _given(
-        sram=sram, flash=flash, memory_mode=memory_mode, system_config=system_config, config=config
-    )
-    chosen = _target(target, graph, **board)
-    npu = emulation.emulate(graph, chosen, **_given(optimise=optimise))
+    chosen = qjax.target(_target_name(target, graph), sram, flash, memory_mode, system_config, config)
+    npu = export.emulate(graph, chosen, optimise=optimise)
     if compare and compiled_for(graph):
         raise QjaxError("a compiled file holds no graph to compare with: use the model it was compiled from")
     if compare and not inputs:
@@ -187,14 +184,14 @@ def emulate(
         difference = next(filter(None, (npu.compare(*batch) for batch in running.batches(graph, data))), None)
     checked = qjax.check(graph, chosen) if chosen.board.has_budget else None
     too_large = [f for f in checked.violations if f.rule.startswith("budget.")] if checked else []
-    details: dict[str, Any] = {
+    details: dict[str, object] = {
         "emulation": npu.kind,
         "assumptions": list(npu.assumptions),
         "verdict": dataclasses.asdict(npu.verdict),
         "compared": compare and npu.comparable,
     }
     if compare and npu.comparable:
-        details["difference"] = difference and dataclasses.asdict(difference)
+        details["difference"] = None if difference is None else dataclasses.asdict(difference)
     if not as_json:
         print(npu)
     _deliver(graph, outputs, output, as_json, **details)
@@ -221,6 +218,12 @@ def convert(
     calibrate: Annotated[list[Path] | None, typer.Option(help="Quantize a float model on this data.")] = None,
     weights: Annotated[str | None, typer.Option(help="With --calibrate: int2 to int8.")] = None,
     activations: Annotated[str | None, typer.Option(help="With --calibrate: int8, int16 or uint8.")] = None,
+    feedback: Annotated[
+        str | None,
+        typer.Option(
+            help="With --calibrate: which output is each input's next value, as in 1:1,2:2, or none."
+        ),
+    ] = None,
     qdq: Annotated[bool, typer.Option("--qdq", help="For .onnx: the QDQ form, which is not exact.")] = False,
     inputs: Annotated[list[Path] | None, typer.Option("--input", "-i", help="For .cc: test vectors.")] = None,
     arithmetic: Arithmetic = "tflm",
@@ -237,33 +240,36 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Write a model in another format, compile it for an NPU, or quantize it."""
-    graph = loading.load(file, arithmetic)
-    board = _given(
-        sram=sram, flash=flash, memory_mode=memory_mode, system_config=system_config, config=config
-    )
-    if (board or optimise or not verify) and not target:
+    graph = export.load(file, arithmetic)
+    board = (sram, flash, memory_mode, system_config, config)
+    if (any(board) or optimise or not verify) and not target:
         raise QjaxError("a board's memory and Vela's options are for a compiled file, and need --target")
-    chosen = qjax.target(target, **board) if target else None
+    chosen = qjax.target(target, *board) if target else None
     # A target without a compiler, such as tflm, still decides how a float model is quantized.
     compiles = chosen is not None and (chosen.accelerator is not None or not calibrate)
     output = output or destination or _default_output(file, bool(calibrate), compiles)
     protect(output, [file, target, config, *(calibrate or ()), *(inputs or ())])
     if calibrate:
         data = _data(_as_float_model(graph), calibrate, pixel_range)
-        graph = _quantized(graph, data, _given(target=chosen, weights=weights, activations=activations))
-    elif weights or activations:
-        raise QjaxError("--weights and --activations need data: pass --calibrate data.npy")
-    options = _given(
-        qdq=qdq or None,
-        test_inputs=tuple(_data(graph, inputs, pixel_range)) if inputs else None,
-        optimise=optimise,
-    )
-    result: dict[str, Any] = {"output": str(output), "check": None}
-    if compiles:
-        compiled = compilation.compile(graph, output, chosen, verify, **options)
-        result |= {**compiled.to_dict(), "footprint": compiled.footprint.to_dict()}
+        graph = _quantized(graph, data, chosen, weights, activations, _feedback_pairs(feedback))
+    elif weights or activations or feedback:
+        raise QjaxError("--weights, --activations and --feedback need data: pass --calibrate data.npy")
+    options = SaveOptions()
+    if inputs:
+        options["test_inputs"] = _data(graph, inputs, pixel_range)
+    if qdq:
+        options["qdq"] = True
+    result: dict[str, object] = {"output": str(output), "check": None}
+    if not compiles:
+        if optimise:
+            raise QjaxError(f"--optimise is for Vela, which does not compile for {chosen}")
+        export.save(graph, output, **options)
+    elif qdq:
+        raise QjaxError("--qdq is for a .onnx file, and a compiled model is none: leave out --target")
     else:
-        saving.save(graph, output, **options)
+        test_inputs = options.get("test_inputs")
+        compiled = export.compile(graph, output, chosen, verify, optimise=optimise, test_inputs=test_inputs)
+        result |= {**compiled.to_dict(), "footprint": compiled.footprint.to_dict()}
     if chosen is None:
         _show(as_json, result, _wrote(output))
         return
@@ -282,7 +288,8 @@ def convert(
 def _default_output(file: Path, quantized: bool, compiled: bool) -> Path:
     if not quantized and not compiled:
         raise QjaxError("say what to write: pass --output, whose suffix picks the format")
-    output = file.with_name(file.stem + "_quantized" * quantized + "_vela" * compiled + ".tflite")
+    stem = f"{file.stem}_quantized" if quantized else file.stem
+    output = file.with_name(f"{stem}_vela.tflite" if compiled else f"{stem}.tflite")
     if output.exists():
         raise QjaxError(f"{output} exists already: pass --output to replace it, or to write elsewhere")
     return output
@@ -294,10 +301,30 @@ def _as_float_model(graph: Graph) -> Graph:
     return graph
 
 
-def _quantized(graph: Graph, data: Sequence[np.ndarray], options: dict[str, Any]) -> Graph:
+def _feedback_pairs(text: str | None) -> dict[int | str, int | str] | None:
+    if text is None:
+        return None
+    pairs = [] if text == "none" else [pair.split(":") for pair in text.split(",")]
+    try:
+        return {int(state): int(result) for state, result in pairs}
+    except ValueError:
+        raise QjaxError(
+            f"--feedback is {text!r}, and must be INPUT:OUTPUT positions such as 1:1,2:2, or none"
+        ) from None
+
+
+def _quantized(
+    graph: Graph,
+    data: Sequence[np.ndarray],
+    target: qjax.Target | None,
+    weights: str | None,
+    activations: str | None,
+    feedback: dict[int | str, int | str] | None,
+) -> Graph:
     from qjax import training  # It loads Optax, which the other commands need not wait for.
 
-    net = qjax.trace(graph, **options)
+    trace = qjax.trace if target is None else functools.partial(qjax.trace, target=target)
+    net = trace(graph, weights=weights or "int8", activations=activations or "int8", feedback=feedback)
     return net.freeze(training.calibrate(net, list(running.batches(graph, data))))
 
 
@@ -319,17 +346,8 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Give Vela's estimates of cycles and memory for each layer, or write a page that adds accuracy."""
-    graph = loading.load(file)
-    board = _target(
-        target,
-        graph,
-        sram=sram,
-        flash=flash,
-        memory_mode=memory_mode,
-        system_config=system_config,
-        config=config,
-    )
-    options = _given(optimise=optimise)
+    graph = export.load(file)
+    chosen = qjax.target(_target_name(target, graph), sram, flash, memory_mode, system_config, config)
     if output:
         protect(output, [file, target, config, *(inputs or ())])
         batches = None
@@ -338,11 +356,11 @@ def report(
             batches = (
                 tuple(t.dequantize(x) for t, x in zip(graph.inputs, batch, strict=True)) for batch in data
             )
-        page.report(file, output, batches=batches, target=board, **options)
+        export.report(file, output, batches=batches, target=chosen, optimise=optimise)
         _show(as_json, {"output": str(output)}, _wrote(output))
     elif inputs:
         raise QjaxError("the figures on accuracy are on the page: pass --output report.html")
     else:
-        estimate = cost.estimate(graph, board, **options)
+        estimate = export.estimate(graph, chosen, optimise=optimise)
         _show(as_json, estimate.to_dict(), estimate)
-    raise typer.Exit(0 if qjax.check(graph, board).ok else 1)
+    raise typer.Exit(0 if qjax.check(graph, chosen).ok else 1)

@@ -1,10 +1,10 @@
 """Data files as users bring them, turned into the arrays that a model takes."""
 
-import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tokenize import TokenError
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -16,6 +16,16 @@ from .images import read_images
 
 LARGEST_ARCHIVE = 16 << 30
 """Bytes, unpacked."""
+_UNREADABLE = (
+    ValueError,
+    EOFError,
+    MemoryError,
+    OverflowError,
+    RuntimeError,
+    TokenError,
+    BadZipFile,
+    zlib.error,
+)
 
 
 def read_inputs(
@@ -46,39 +56,22 @@ def _needs(tensors: Sequence[Tensor]) -> str:
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
-        with path.open("rb") as file:
-            magic = file.read(6)
-        if magic == b"\x93NUMPY":
-            # Mapping the file allocates nothing for a header that lies about its size.
-            return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
-        if not magic.startswith(b"PK"):
-            kind = (
-                "a pickle, which qjax never opens" if magic.startswith(b"\x80") else "not a .npy or .npz file"
-            )
-            raise QjaxError(f"cannot read {path}: it is {kind}; write the array with numpy.save")
-        with np.load(path, allow_pickle=False) as archive:
+        # Mapping the file allocates nothing for a header that lies about its size.
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {"": loaded}
+        with loaded as archive:
             size = sum(member.file_size for member in archive.zip.infolist())
             if size > LARGEST_ARCHIVE:
                 raise QjaxError(f"{path} unpacks to {size:,} bytes, and the limit is {LARGEST_ARCHIVE:,}")
             return {name: np.asarray(archive[name]) for name in archive.files}
     except OSError as error:
         raise QjaxError(f"cannot read {path}: {error.strerror or error}") from None
-    except (
-        ValueError,
-        EOFError,
-        MemoryError,
-        OverflowError,
-        RuntimeError,
-        TokenError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        if "object" in str(error).lower():
-            raise QjaxError(
-                f"cannot read {path}: it holds pickled Python objects, which qjax never opens; "
-                "save a plain array of numbers"
-            ) from None
-        raise QjaxError(f"cannot read {path}: it is damaged or cut short ({error})") from None
+    except _UNREADABLE:
+        raise QjaxError(
+            f"cannot read {path}: it is not a .npy or .npz file, is damaged or cut short, or holds pickled "
+            "Python objects, which qjax never opens; write a plain array of numbers with numpy.save"
+        ) from None
 
 
 def _in_order(path: Path, arrays: dict[str, np.ndarray], tensors: Sequence[Tensor]) -> list[np.ndarray]:
@@ -127,7 +120,7 @@ def _fitted(path: Path, x: np.ndarray, tensor: Tensor) -> np.ndarray:
     if x.dtype.kind == "f" and np.isnan(x).any():
         raise QjaxError(f"{path} contains NaN, first at {tuple(np.argwhere(np.isnan(x))[0].tolist())}")
     if tensor.dtype.kind == "f" or (x.dtype.kind == "f" and tensor.scale is not None):
-        return tensor.quantize(x)
+        return np.asarray(tensor.quantize(x))
     low, high = (0, 1) if tensor.dtype == bool else (np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max)
     if x.min().item() < low or x.max().item() > high or (x.dtype.kind == "f" and np.any(x != np.floor(x))):
         way_out = "" if tensor.scale is None else "; save real values as floats, and they will be quantized"

@@ -1,8 +1,7 @@
-"""What is in a model."""
+"""What is in a model, as JSON and as text."""
 
 import collections
-import dataclasses
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,90 +11,99 @@ from qjax.graph.control import STRUCTURAL
 from qjax.ops.registry import OPERATORS
 from qjax.targets.board import Board
 from qjax.targets.ethos_u.compiled import ETHOS_U, compiled_for
-from qjax.targets.footprint import Footprint
 from qjax.text import printable, table
 
 
-def _tensor(tensor: Tensor) -> dict[str, Any]:
-    scale, zero_point = (
-        None if x is None else np.asarray(x).tolist() for x in (tensor.scale, tensor.zero_point)
-    )
+def as_json(graph: Graph) -> dict[str, object]:
+    compiled = None
+    if accelerators := compiled_for(graph):
+        compiled = {
+            "accelerators": accelerators,
+            "command_streams": _all_operators(graph).count(ETHOS_U),
+            "cpu_operators": _cpu_operators(graph),
+            "footprint": footprint_of_compiled_graph(graph, Board()).to_dict(),
+        }
     return {
-        "name": tensor.name,
-        "shape": list(tensor.shape),
-        "dtype": tensor.dtype.name,
-        "scale": scale,
-        "zero_point": zero_point,
-    }
-
-
-def describe(graph: Graph) -> dict[str, Any]:
-    counts = collections.Counter(node.op for node in graph.nodes)
-    return {
-        "inputs": [_tensor(tensor) for tensor in graph.inputs],
-        "outputs": [_tensor(tensor) for tensor in graph.outputs],
+        "inputs": [_tensor_as_json(tensor) for tensor in graph.inputs],
+        "outputs": [_tensor_as_json(tensor) for tensor in graph.outputs],
         "operators": [
             {
                 "op": node.op,
                 "name": node.name,
-                "inputs": [tensor and tensor.name for tensor in node.inputs],
-                "outputs": [_tensor(tensor) for tensor in node.outputs],
+                "inputs": [None if tensor is None else tensor.name for tensor in node.inputs],
+                "outputs": [_tensor_as_json(tensor) for tensor in node.outputs],
             }
             for node in graph.nodes
         ],
-        "operator_counts": dict(counts.most_common()),
-        "unsupported": [op for op in counts if op not in {*OPERATORS, *STRUCTURAL, "VAR_HANDLE", ETHOS_U}],
-        "constant_bytes": sum(tensor.data.nbytes for tensor in graph.tensors if tensor.data is not None),
+        "operator_counts": _counted(node.op for node in graph.nodes),
+        "unsupported": _unsupported(graph),
+        "constant_bytes": _constant_bytes(graph),
         "signatures": [signature.key for signature in graph.signatures],
         "metadata": list(graph.metadata),
-        "compiled": _compilation(graph),
+        "compiled": compiled,
     }
 
 
-def _compilation(graph: Graph) -> dict[str, Any] | None:
-    """For a file that Vela compiled: its NPU, what it leaves to the CPU, and its memory."""
-    if not (accelerators := compiled_for(graph)):
-        return None
-    ops = [node.op for each in (graph, *graph.subgraphs) for node in each.nodes]
+def as_text(graph: Graph) -> str:
+    ends = [("input", tensor.name, _tensor_as_text(tensor)) for tensor in graph.inputs]
+    ends += [("output", tensor.name, _tensor_as_text(tensor)) for tensor in graph.outputs]
+    layers = [
+        (str(index), node.op, "; ".join(map(_tensor_as_text, node.outputs)), node.name)
+        for index, node in enumerate(graph.nodes)
+    ]
+    counts = _counted(node.op for node in graph.nodes)
+    notes = [f"{len(layers)} operators: {_listed(counts)}", f"{_constant_bytes(graph):,} bytes of constants"]
+    if unsupported := _unsupported(graph):
+        notes.append(f"qjax cannot run {', '.join(unsupported)}")
+    if accelerators := compiled_for(graph):
+        on_cpu, footprint = _cpu_operators(graph), footprint_of_compiled_graph(graph, Board())
+        notes += [
+            f"compiled by Vela for {' and '.join(accelerators)}",
+            f"{sum(on_cpu.values())} operators on the CPU: {_listed(on_cpu)}"
+            if on_cpu
+            else "nothing on the CPU",
+            f"{footprint}; the file does not record its memory mode, and `qjax check` takes another",
+        ]
+    return "\n\n".join([table(ends, "<<<"), table(layers, "><<<"), "\n".join(map(printable, notes))])
+
+
+def _tensor_as_json(tensor: Tensor) -> dict[str, object]:
     return {
-        "accelerators": accelerators,
-        "command_streams": ops.count(ETHOS_U),
-        "cpu_operators": dict(collections.Counter(op for op in ops if op != ETHOS_U).most_common()),
-        "footprint": footprint_of_compiled_graph(graph, Board()).to_dict(),
+        "name": tensor.name,
+        "shape": list(tensor.shape),
+        "dtype": tensor.dtype.name,
+        "scale": np.asarray(tensor.scale).tolist(),
+        "zero_point": np.asarray(tensor.zero_point).tolist(),
     }
+
+
+def _tensor_as_text(tensor: Tensor) -> str:
+    text = f"{tensor.dtype.name}{list(tensor.shape)}"
+    if isinstance(tensor.scale, float):
+        text += f" scale {tensor.scale:.6g} zero point {tensor.zero_point}"
+    return text
+
+
+def _counted(ops: Iterable[str]) -> dict[str, int]:
+    return dict(collections.Counter(ops).most_common())
 
 
 def _listed(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {op}" for op, count in counts.items())
 
 
-def _compilation_notes(compiled: dict[str, Any]) -> list[str]:
-    on_cpu = compiled["cpu_operators"]
-    fields = {field.name: compiled["footprint"][field.name] for field in dataclasses.fields(Footprint)}
-    return [
-        f"compiled by Vela for {' and '.join(compiled['accelerators'])}",
-        f"{sum(on_cpu.values())} operators on the CPU: {_listed(on_cpu)}" if on_cpu else "nothing on the CPU",
-        f"{Footprint(**fields)}; the file does not record its memory mode, and `qjax check` takes another",
-    ]
+def _all_operators(graph: Graph) -> list[str]:
+    return [node.op for each in (graph, *graph.subgraphs) for node in each.nodes]
 
 
-def _format(tensor: dict[str, Any]) -> str:
-    text = f"{tensor['dtype']}{tensor['shape']}"
-    if isinstance(tensor["scale"], float):
-        text += f" scale {tensor['scale']:.6g} zero point {tensor['zero_point']}"
-    return text
+def _cpu_operators(compiled: Graph) -> dict[str, int]:
+    return _counted(op for op in _all_operators(compiled) if op != ETHOS_U)
 
 
-def as_text(description: dict[str, Any]) -> str:
-    ends = [(side, t["name"], _format(t)) for side in ("input", "output") for t in description[f"{side}s"]]
-    layers = [
-        (str(index), node["op"], "; ".join(map(_format, node["outputs"])), node["name"])
-        for index, node in enumerate(description["operators"])
-    ]
-    listed = _listed(description["operator_counts"])
-    notes = [f"{len(layers)} operators: {listed}", f"{description['constant_bytes']:,} bytes of constants"]
-    if description["unsupported"]:
-        notes.append(f"qjax cannot run {', '.join(description['unsupported'])}")
-    if description["compiled"]:
-        notes += _compilation_notes(description["compiled"])
-    return "\n\n".join([table(ends, "<<<"), table(layers, "><<<"), "\n".join(map(printable, notes))])
+def _unsupported(graph: Graph) -> list[str]:
+    known = {*OPERATORS, *STRUCTURAL, "VAR_HANDLE", ETHOS_U}
+    return list(dict.fromkeys(node.op for node in graph.nodes if node.op not in known))
+
+
+def _constant_bytes(graph: Graph) -> int:
+    return sum(tensor.data.nbytes for tensor in graph.tensors if tensor.data is not None)

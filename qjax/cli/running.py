@@ -2,19 +2,20 @@
 
 import io
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from qjax.core.operator import as_tuple
 from qjax.errors import QjaxError
+from qjax.export import Emulator
 from qjax.export.atomic import write_atomically
 from qjax.graph import Graph, Tensor
 from qjax.graph.batches import accept_inputs, is_batched
 from qjax.graph.names import unique_names
 from qjax.text import printable
+from qjax.typing import Array
 
 LARGEST_BATCH, ELEMENTS_PER_BATCH = 256, 1 << 25
 
@@ -23,7 +24,8 @@ def batches(
     graph: Graph, inputs: Sequence[np.ndarray], size: int | None = None
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """`inputs` in pieces small enough for the graph's largest activation."""
-    pairs = list(zip(accept_inputs(graph.inputs, inputs), map(is_batched, graph.inputs), strict=True))
+    arrays = [np.asarray(x) for x in accept_inputs(graph.inputs, inputs)]
+    pairs = list(zip(arrays, map(is_batched, graph.inputs), strict=True))
     count = next((len(x) for x, batched in pairs if batched), 1)
     largest = max((tensor.size for tensor in graph.tensors if tensor.data is None), default=1)
     size = size or min(LARGEST_BATCH, max(1, ELEMENTS_PER_BATCH // max(largest, 1)))
@@ -31,12 +33,17 @@ def batches(
         yield tuple(x[start : start + size] if batched else x for x, batched in pairs)
 
 
-def run_all(model: Any, graph: Graph, inputs: Sequence[np.ndarray], stream: bool) -> list[np.ndarray]:
+def run_all(
+    model: Graph | Emulator, graph: Graph, inputs: Sequence[np.ndarray], stream: bool
+) -> list[np.ndarray]:
     """The outputs of a graph or an emulator. With `stream`, samples are consecutive frames."""
     results = []
-    state = model.init_state() if stream else None
+    state: Mapping[str, Array] = model.init_state() if stream else {}
     for batch in batches(graph, inputs, 1 if stream else None):
-        state, outputs = model.step(state, *batch) if stream else (None, model(*batch))
+        if stream:
+            state, outputs = model.step(state, *batch)
+        else:
+            outputs = model(*batch)
         results.append([np.asarray(y) for y in as_tuple(outputs)])
     joined = [np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*results, strict=True)]
     # JAX gives int32 for a file's int64.
@@ -50,11 +57,9 @@ def random_inputs(graph: Graph, count: int) -> list[np.ndarray]:
         shape = (count, *tensor.shape[1:]) if is_batched(tensor) else tensor.shape
         if tensor.scale is not None:
             return rng.integers(*tensor.spec.limits, shape, tensor.dtype, endpoint=True)
-        return (
-            rng.standard_normal(shape).astype(tensor.dtype)
-            if tensor.dtype.kind == "f"
-            else np.zeros(shape, tensor.dtype)
-        )
+        if tensor.dtype.kind == "f":
+            return rng.standard_normal(shape).astype(tensor.dtype)
+        return np.zeros(shape, tensor.dtype)
 
     return [values(tensor) for tensor in graph.inputs]
 

@@ -30,7 +30,8 @@ class Window:
     upscale: int
 
     @property
-    def taps(self) -> tuple[int, int]:
+    def kernel_size(self) -> tuple[int, int]:
+        """Without the dilation."""
         return -(-self.extent[0] // self.dilation[0]), -(-self.extent[1] // self.dilation[1])
 
     def __str__(self) -> str:
@@ -71,7 +72,7 @@ class Window:
             row * self.dilation[0],
             column * self.dilation[1],
         )
-        shape = (len(values), height, width, *self.taps, values.shape[3])
+        shape = (len(values), height, width, *self.kernel_size, values.shape[3])
         return np.ndarray(shape, values.dtype, values, strides=(sample, *steps, channel))
 
 
@@ -200,7 +201,7 @@ def decode_convolution(
     streams = []
     for index, (core, count) in enumerate(cores):
         traversal = Traversal(
-            shape=(count, *window.taps, 1 if depthwise else window.ifm.shape[2]),
+            shape=(count, *window.kernel_size, 1 if depthwise else window.ifm.shape[2]),
             output_block=max(1, len(range(index, block, len(cores)))),
             output_lanes=registers.npu.output_lanes,
             subkernel=(subkernel // window.dilation[0], subkernel // window.dilation[1]),
@@ -256,9 +257,9 @@ def _reduce(operation: np.ufunc, windows: np.ndarray) -> np.ndarray:
     height, width = windows.shape[3:5]
     if height * width > 64 or windows.size < 256 * height * width:
         return operation.reduce(windows, axis=(3, 4))
-    result = windows[:, :, :, 0, 0].copy()  # a pass for each tap is faster than NumPy's short inner loops
-    for tap in range(1, height * width):
-        operation(result, windows[:, :, :, tap // width, tap % width], out=result)
+    result = windows[:, :, :, 0, 0].copy()  # a pass per position is faster than NumPy's short inner loops
+    for position in range(1, height * width):
+        operation(result, windows[:, :, :, position // width, position % width], out=result)
     return result
 
 

@@ -4,16 +4,17 @@ import importlib.util
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import qjax
 from qjax.errors import QjaxError
-from qjax.export.arguments import TargetLike, as_graph
+from qjax.export.arguments import Model, TargetLike, as_graph, frozen
 from qjax.export.atomic import write_atomically
 from qjax.export.ethos_u.cost import estimate
+from qjax.export.options import VelaOptions
 from qjax.graph import Graph
 from qjax.net import Net
 from qjax.net.plan import from_graph
+from qjax.typing import Params, PyTree
 
 _EXPLANATION = (
     "Measured on {count} samples. 'Alone' compares a layer with the same layer in float on the same quantized "
@@ -22,24 +23,16 @@ _EXPLANATION = (
 _FROM_FILE = " A file has no float weights, so the float model here has the rounded ones."
 
 
-def report(
-    model: Any,
+def write(
+    model: Net | Model,
     path: str | os.PathLike[str],
-    *,
-    params: Any = None,
-    batches: Iterable[Any] | None = None,
-    target: TargetLike = None,
-    **options: Any,
+    params: Params | None,
+    batches: Iterable[PyTree] | None,
+    target: TargetLike,
+    verify: bool,
+    options: VelaOptions,
 ) -> None:
-    """Write an HTML page: the partition, violations and their fixes, Vela's estimates, and noise per layer.
-
-    ```python
-    export.report(net, "report.html", params=params, batches=[x])
-    ```
-
-    `model` is a net, a graph or a file's path. `batches` are float, as for `calibrate`, and add the figures
-    on accuracy. `options` are those of `compile`.
-    """
+    """What `export.report` does."""
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise QjaxError(f"cannot write {path}: the suffix of a report must be .html")
     if importlib.util.find_spec("matplotlib") is None:
@@ -47,29 +40,28 @@ def report(
     from .layout import Page
     from .noise import Noise, measure
 
-    net = model if isinstance(model, Net) else None
-    if net and (params is not None or net.calibrated or batches is not None):
-        params = net.params if params is None else params
-        model = net.freeze(params)
-    graph = net.skeleton if net and model is net else as_graph(model, "report")
-    verdict = qjax.check(net if net and model is net else graph, target)
-    notes = []
+    if isinstance(model, Net):
+        # Data needs ranges, and freezing says so if there are none.
+        params = model.params if params is None and batches is not None else params
+        graph = frozen(model, params)
+        verdict = qjax.check(model if params is None and not model.calibrated else graph, target)
+    else:
+        graph = as_graph(model, "report")
+        verdict = qjax.check(graph, target)
     noise: dict[int, Noise] = {}
     if batches is None:
-        notes.append("With data, this page also shows where accuracy goes.")
-    elif net:
-        noise, count = measure(net, params, graph, batches)
-        notes.append(_EXPLANATION.format(count=count))
+        notes = ["With data, this page also shows where accuracy goes."]
+    elif isinstance(model, Net) and params is not None:
+        noise, count = measure(model, params, graph, batches)
+        notes = [_EXPLANATION.format(count=count)]
     else:
         net = _as_net(graph, verdict.target)
         found, count = measure(net, net.params, net.freeze(net.params), batches)
         # Tracing drops shape arithmetic, which moves the nodes after it.
-        kept = [
-            index for index, node in enumerate(graph.nodes) if graph.folded.keys().isdisjoint(node.outputs)
-        ]
+        kept = [i for i, node in enumerate(graph.nodes) if graph.folded.keys().isdisjoint(node.outputs)]
         noise = {kept[index]: layer for index, layer in found.items()}
-        notes.append(_EXPLANATION.format(count=count) + _FROM_FILE)
-    cost = estimate(graph, verdict.target, **options) if verdict.target.accelerator else None
+        notes = [_EXPLANATION.format(count=count) + _FROM_FILE]
+    cost = estimate(graph, verdict.target, verify=verify, **options) if verdict.target.accelerator else None
     notes.append(
         "Cycles and memory are Vela's estimates, not measurements, and leave out the CPU's time."
         if cost

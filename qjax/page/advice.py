@@ -39,8 +39,8 @@ def _more_accurate(node: Node, noise: Noise) -> str:
             'like this, or with method="minmax".'
         )
     if noise.weights < noise.alone + 6:
-        weights = node.inputs[(weights_of(node) or (0, 0))[0]]
-        if np.ndim(weights.scale) == 0:
+        position, _ = weights_of(node) or (0, 0)
+        if np.ndim(node.inputs[position].scale) == 0:
             return (
                 f"Its weights keep {noise.weights:.0f} dB under one scale. Equalise the layers, or fine-tune."
             )
@@ -76,7 +76,7 @@ def _faster(node: Node, layer: LayerCost, best_rate: float) -> str:
         return "It has no weights, so its time follows its size. Apply it after pooling or a stride."
     if layer.flash > layer.cycles / 4:
         return "It waits for its weights. Narrower weights compress better; fewer channels help too."
-    if node.op == "DEPTHWISE_CONV_2D":
+    if node.operator.is_depthwise:
         return "A depthwise layer uses few of the multipliers. Use a smaller kernel, or stride earlier."
     if node.inputs[weights[0]].shape[-1] < 8 or layer.macs / layer.cycles < best_rate / 2:
         return (

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,12 +10,14 @@ import numpy as np
 from qjax.core.operator import as_tuple
 from qjax.graph import Graph, Tensor
 from qjax.graph.batches import over_batch
+from qjax.graph.interpret import float_step
 from qjax.net import Net, forward
 from qjax.net.prepare.operands import corrected
 from qjax.training import samples
+from qjax.typing import Array, Params, PyTree
 
 BINS, MARGIN = 48, 0.25
-"""A histogram reaches this share of the range beyond each end; its outer bins take the rest."""
+"""A histogram extends this share of the range beyond each end; its outer bins take the rest."""
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -25,7 +26,7 @@ def decibels(signal: float, noise: float) -> float:
     return 10 * math.log10(signal / noise) if signal else -math.inf
 
 
-def _energy(x: np.ndarray) -> float:
+def _energy(x: Array) -> float:
     return float(np.square(x, dtype=np.float64).sum())
 
 
@@ -39,7 +40,14 @@ class Noise:
     weights: float = math.inf
     """The signal-to-noise ratio of its rounded weights, in dB."""
     counts: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(BINS, np.int64))
-    sums: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(6))
+    local_energy: float = 0.0
+    local_error: float = 0.0
+    """Sums of squares, of the float layer's result on the quantized inputs and of the distance from it."""
+    model_energy: float = 0.0
+    model_error: float = 0.0
+    """The same for the float model's value."""
+    clipped_count: int = 0
+    clipped_error: float = 0.0
 
     @property
     def edges(self) -> np.ndarray:
@@ -52,36 +60,35 @@ class Noise:
         exact, local, model = exact[finite], local[finite], model[finite]
         outside = (local < self.low - step / 2) | (local > self.high + step / 2)
         error, edges = exact - local, self.edges
-        self.sums += [
-            _energy(local),
-            _energy(error),
-            _energy(model),
-            _energy(exact - model),
-            outside.sum(),
-            _energy(error[outside]),
-        ]
-        self.counts += np.histogram(
-            np.clip(local, edges[0], edges[-1]).astype(np.float64), BINS, (edges[0], edges[-1])
-        )[0]
+        self.local_energy += _energy(local)
+        self.local_error += _energy(error)
+        self.model_energy += _energy(model)
+        self.model_error += _energy(exact - model)
+        self.clipped_count += int(outside.sum())
+        self.clipped_error += _energy(error[outside])
+        ends = edges[0], edges[-1]
+        self.counts += np.histogram(np.clip(local, *ends).astype(np.float64), BINS, ends)[0]
 
     @property
     def alone(self) -> float:
-        return decibels(*self.sums[:2])
+        return decibels(self.local_energy, self.local_error)
 
     @property
     def accumulated(self) -> float:
-        return decibels(*self.sums[2:4])
+        return decibels(self.model_energy, self.model_error)
 
     @property
     def clipped(self) -> float:
-        return self.sums[4] / max(self.counts.sum(), 1)
+        return self.clipped_count / max(self.counts.sum(), 1)
 
     @property
     def mostly_clipping(self) -> bool:
-        return bool(self.sums[5] > self.sums[1] / 2)
+        return self.clipped_error > self.local_error / 2
 
 
-def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tuple[dict[int, Noise], int]:
+def measure(
+    net: Net, params: Params, graph: Graph, batches: Iterable[PyTree]
+) -> tuple[dict[int, Noise], int]:
     """The noise of each node with a quantized result, by position, and the count of samples.
 
     `graph` is `net.freeze(params)`.
@@ -96,7 +103,7 @@ def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tupl
     frozen = dict(zip(plan.graph.tensors, graph.tensors, strict=True))
 
     @jax.jit
-    def float_constants(params: Any) -> list[Any]:
+    def float_constants(params: Params) -> list[Array]:
         # Equalisation rescales the layers between, so the float model needs it too. It needs no other correction.
         kept = ("gain", "input_gain", "unit")
         gains = {name: {k: entry[k] for k in kept if k in entry} for name, entry in params["ranges"].items()}
@@ -110,14 +117,18 @@ def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tupl
     activations = [*plan.graph.inputs, *computed]
 
     @jax.jit
-    def in_float(values: Sequence[Any], inputs: Sequence[Any], exact: Sequence[Any]) -> Any:
+    def in_float(
+        values: Sequence[Array], inputs: Sequence[Array], exact: Sequence[Array]
+    ) -> tuple[Sequence[Array], Sequence[Array]]:
         given = dict(zip(constants, values, strict=True))
 
-        def locally(*sample: Any) -> list[Any]:
-            known = forward.float_constants(plan, given) | dict(
-                zip(activations, (x[0] for x in sample), strict=True)
-            )
-            return [forward.float_node(node, known)[node.output] for node in watched.values()]
+        def locally(*sample: Array) -> list[Array]:
+            known = forward.float_constants(plan, given)
+            known.update((tensor, x[0]) for tensor, x in zip(activations, sample, strict=True))
+            return [
+                float_step(node, [None if tensor is None else known[tensor] for tensor in node.inputs])[0]
+                for node in watched.values()
+            ]
 
         stacked = [Tensor(t.name, (1, *t.shape), t.dtype) for t in activations]
         results = [node.output for node in watched.values()]
@@ -146,6 +157,6 @@ def measure(net: Net, params: Any, graph: Graph, batches: Iterable[Any]) -> tupl
     return noise, total
 
 
-def _per_sample(values: Any, tensor: Tensor, size: int) -> np.ndarray:
+def _per_sample(values: Array, tensor: Tensor, size: int) -> np.ndarray:
     """With an axis of samples before the tensor's own shape."""
     return np.broadcast_to(np.asarray(values).reshape(-1, *tensor.shape), (size, *tensor.shape))

@@ -156,6 +156,20 @@ def test_convert_quantizes_a_float_model(qjax):
     assert "exists already" in qjax("convert", "float.tflite", "--calibrate", "data.npy")[2]
 
 
+def test_the_advice_on_feedback_can_be_followed(qjax):
+    x, state, mixed, after = (Tensor(name, (1, 4), np.float32) for name in ("x", "state", "mixed", "after"))
+    nodes = [Node("TANH", [x], [mixed]), Node("MUL", [mixed, state], [after])]
+    export.save(Graph([x, state], [after], nodes), "cell.tflite")
+    np.savez("cell.npz", x=np.linspace(-1, 1, 8).reshape(2, 4), state=np.linspace(0, 9, 8).reshape(2, 4))
+    command = ("convert", "cell.tflite", "--calibrate", "cell.npz", "-o", "out.tflite")
+    assert "feedback" in qjax(*command)[2]
+    for feedback, shared in (("1:0", True), ("none", False)):
+        status, _, errors = qjax(*command, "--feedback", feedback)
+        graph = export.load("out.tflite")
+        assert (status, errors) == (0, "")
+        assert (graph.inputs[1].scale == graph.outputs[0].scale) == shared
+
+
 class Trap:
     def __reduce__(self):
         return Path.touch, (Path("unpickled"),)
@@ -169,7 +183,7 @@ BAD_DATA = {
     "text": (lambda f: np.save(f, X.astype(str)), "must hold real numbers"),
     "objects": (lambda f: np.save(f, np.array([Trap()])), "pickled"),
     "archived objects": (lambda f: np.savez(f, x=np.array([Trap()])), "pickled"),
-    "pickle": (lambda f: pickle.dump(Trap(), f), "a pickle"),
+    "pickle": (lambda f: pickle.dump(Trap(), f), "pickled"),
     "cut short": (lambda f: f.write(Path("x.npy").read_bytes()[:-9]), "damaged"),
     "absurd": (
         lambda f: np.lib.format.write_array_header_1_0(
@@ -205,6 +219,9 @@ def test_bad_data_is_one_message(kind, qjax):
         ("convert model.tflite -o model.pt", ".onnx"),
         ("convert model.tflite --calibrate x.npy", "quantized already"),
         ("report model.tflite --target ethos-u55-128 -o page.pdf", ".html"),
+        ("convert float.tflite --calibrate x.npy --feedback 1=1", "INPUT:OUTPUT"),
+        ("convert model.tflite --target ethos-u55-128 --qdq", "--qdq is for"),
+        ("convert model.tflite --target ethos-u55-128 -i x.npy", "for a .cc file"),
         ("frobnicate", "No such command"),
     ],
 )

@@ -222,6 +222,14 @@ def test_the_arena_has_room_for_heliums_sums_of_weights(tmp_path):
     assert 5 * 2000 < stated_arena(dense(2000), tmp_path)[1] < 6 * 2000
 
 
+def test_the_arena_has_room_to_unpack_int4_weights(tmp_path):
+    graph = dense(2000)
+    weights = graph.nodes[0].inputs[1]
+    packed = graph.with_tensors({weights: dataclasses.replace(weights, file_type="INT4")})
+    model, size = stated_arena(packed, tmp_path)
+    assert size > weights.size and allocates(model, size).returncode == 0
+
+
 def complaints(folder, *flags):
     command = [needs.program("g++"), "-std=c++11", "-fsyntax-only", *flags, "model.cc"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr

@@ -8,7 +8,7 @@ import pytest
 import qjax
 from qjax import QjaxError, QjaxWarning, export
 from qjax.export import tflite
-from qjax.export.ethos_u import vela, vela_config
+from qjax.export.ethos_u import budgets, vela, vela_config
 from qjax.graph import Graph, Node, Tensor
 from qjax.targets.board import Board
 from support import oracles
@@ -86,7 +86,7 @@ def test_vela_gets_less_where_tflms_records_would_not_fit():
     model = tflite.write(convolutions())
     roomy = vela.compile_bytes(model, U55, steps=False)
     board = qjax.target(U55, sram=roomy.summary.sram + 16)
-    assert export.budgets.compile_within(model, board).footprint.sram <= board.sram < roomy.footprint.sram
+    assert budgets.compile_within(model, board, {}).footprint.sram <= board.sram < roomy.footprint.sram
 
 
 def test_a_large_budget_keeps_the_limit_of_the_memory_mode_and_dram_is_said(tmp_path):
@@ -112,7 +112,7 @@ def configuration(path, data):
     "saved",
     [
         INI.encode("utf-8-sig"),
-        INI.replace("\n", "\r\n").encode("utf-16"),
+        INI.replace("\n", "\r\n"),
         ("; 400 \u00b5s, 50%\n" + INI).encode("latin-1"),
         INI.replace("\n", "\r"),
         INI.replace("\naxi0", "\n# ports\naxi0").replace("400e6", "400e6 ; Hz").replace("=64", "=64# cycles"),
@@ -121,7 +121,7 @@ def configuration(path, data):
         .replace("Memory_Mode", "memory_mode"),
         INI.replace("\nSram", "\n\tSram").replace("=", " = ").replace("262144", "256K"),
     ],
-    ids=["BOM", "UTF-16", "Latin-1", "CR", "comments", "case", "spaces"],
+    ids=["BOM", "CRLF", "Latin-1", "CR", "comments", "case", "spaces"],
 )
 def test_an_ini_reads_alike_however_it_is_saved(saved, tmp_path):
     clean = configuration(tmp_path / "clean.ini", INI)
@@ -148,6 +148,11 @@ def test_an_ini_reads_alike_however_it_is_saved(saved, tmp_path):
 def test_a_faulty_ini_is_refused_with_the_cause(old, new, message, tmp_path):
     with pytest.raises(QjaxError, match=message):
         configuration(tmp_path / "board.ini", INI.replace(old, new))
+
+
+def test_an_ini_in_another_encoding_is_refused(tmp_path):
+    with pytest.raises(QjaxError, match="in UTF-8"):
+        configuration(tmp_path / "board.ini", INI.encode("utf-16"))
 
 
 def test_vela_compiles_with_every_setting_of_a_commented_ini(tmp_path):

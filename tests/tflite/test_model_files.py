@@ -47,7 +47,7 @@ FORMS = {
     "xxd -u": XXD.upper().encode(),
     "xxd from a pipe": listed("0x{:02x}").encode(),
     "crlf and a mark": XXD.replace("\n", "\r\n").encode("utf-8-sig"),
-    "powershell": XXD.encode("utf-16"),
+    "with a suffix": f"char m[] = {{{listed('{}u')}}};".encode(),
     "arm": ARM.encode(),
     "arm with carriage returns": ARM.replace("\n", "\r").encode(),
     "gzipped source": gzip.compress(ARM.encode()),
@@ -100,13 +100,14 @@ TENSOR = "subgraphs.0.tensors."
 BAD = {
     "is empty": b"",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n",
-    "HTML page": b"\n\n<!DOCTYPE html>\n<html lang='en'>",
-    "Keras HDF5": b"\x89HDF\r\n\x1a\n" + bytes(64),
-    "Keras model": archive("metadata.json", "config.json"),
-    "zip archive": archive("model.tflite"),
-    "ONNX model": b"\x08\x08\x12\x07pytorch\x1a\x052.1.0:\x00",
+    "not its web page": b"\n\n<!DOCTYPE html>\n<html lang='en'>",
+    "unpack an archive": archive("model.tflite"),
+    "convert a Keras, ONNX": b"\x08\x08\x12\x07pytorch\x1a\x052.1.0:\x00",
+    "save a C array as UTF-8": XXD.encode("utf-16"),
     "not 'TFL3'": bytes(100),
-    "text without a model": b"int x[] = {1, 2, 3};",
+    "nor UTF-8 text with a C array of one": b"int x[] = {1, 2, 3};",
+    "'017', which is not a byte": XXD.replace("\n};", ", 017};").encode(),
+    "'', which is not a byte": XXD.replace("\n};", ",, 0x01};").encode(),
     "holds 2 models": 2 * XXD.encode(),
     "no closing brace": XXD[:900].encode(),
     "'0x100', which is not a byte": XXD.replace("\n};", ", 0x100};").encode(),
@@ -140,7 +141,7 @@ BAD = {
 @pytest.mark.parametrize("message", BAD)
 def test_a_bad_file_is_named_for_what_it_is(tmp_path, message):
     (tmp_path / "model.tflite").write_bytes(BAD[message])
-    with pytest.raises(QjaxError, match=f"cannot load .*model.tflite: .*{message}"):
+    with pytest.raises(QjaxError, match=f"(?s)cannot load .*model.tflite: .*{message}"):
         export.load(tmp_path / "model.tflite")
 
 
@@ -186,8 +187,8 @@ def test_a_huge_file_is_refused_before_it_is_read(tmp_path):
 
 
 def test_a_gzip_bomb_is_refused(monkeypatch):
-    monkeypatch.setattr(model_files, "LARGEST_EXPANSION", 2**21)
-    with pytest.raises(QjaxError, match="when unzipped: 3,145,728 is above"):
+    monkeypatch.setattr(limits, "UNZIPPED_BYTES", 2**21)
+    with pytest.raises(QjaxError, match="when unzipped: 2,097,153 is above"):
         model_files.model_bytes(gzip.compress(bytes(2**20)) * 10_000)
 
 
