@@ -41,8 +41,9 @@ def nhwc(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape + (1,) * (4 - len(shape))
 
 
-@rule("shape.batch", None, "The batch is 1.", "merge the first axis into another")
+@rule("shape.batch", None, fix="merge the first axis into another")
 def batch(node: Node) -> str | None:
+    """The batch is 1."""
     size = max(nhwc(tensor.shape)[0] for tensor in on.feature_maps(node))
     return f"the batch is {size}, and must be 1" if size != 1 else None
 
@@ -53,13 +54,9 @@ def depth(node: Node) -> str | None:
     return at_most("the depth", max((shape[3] for shape in shapes if shape[2] > 1), default=1), SRAM // 64)
 
 
-@rule(
-    "scale.present",
-    None,
-    "Feature maps have a scale, and a zero point within their type.",
-    general.QUANTIZE_IT,
-)
+@rule("scale.present", None, fix=general.QUANTIZE_IT)
 def has_scales(node: Node) -> str | None:
+    """Feature maps have a scale, and a zero point within their type."""
     for tensor in (tensor for tensor in on.feature_maps(node) if tensor.dtype.name in ("int8", "uint8")):
         low, high = tensor.spec.limits
         valid = tensor.scale is not None and np.all((tensor.scale > 0) & np.isfinite(tensor.scale))
@@ -69,13 +66,9 @@ def has_scales(node: Node) -> str | None:
     return None
 
 
-@rule(
-    "scale.fixed",
-    _FIXED.keys(),
-    "The output has scale 1/256 and the lowest zero point (sigmoid), or 1/128 and the middle one (tanh).",
-    "use that format, and requantize afterwards",
-)
+@rule("scale.fixed", _FIXED.keys(), fix="use that format, and requantize afterwards")
 def fixed_scale(node: Node) -> str | None:
+    """The output has scale 1/256 and the lowest zero point (sigmoid), or 1/128 and the middle one (tanh)."""
     y = node.output
     scale, zero_point = _FIXED[node.op].get(y.dtype.name, (None, None))
     if scale is None or (y.scale, y.zero_point) == (scale, zero_point):
@@ -98,42 +91,29 @@ def overall_scale(limit: int) -> Rule:
     return Rule("scale.ratio", WEIGHTED, sentence, predicate, "widen the output's range", needs_scales=True)
 
 
-@rule(
-    "scale.requantize",
-    "CONCATENATION QUANTIZE",
-    "The output scale is above input scale / 128.",
-    "widen the output's range",
-    needs_scales=True,
-)
+@rule("scale.requantize", "CONCATENATION QUANTIZE", fix="widen the output's range", needs_scales=True)
 def requantize(node: Node) -> str | None:
-    scale, floor = node.output.scale, max(tensor.scale or 0 for tensor in node.inputs) / 128
-    if scale is None or scale > floor:
+    """The output scale is above input scale / 128."""
+    scale, lowest = node.output.scale, max(tensor.scale or 0 for tensor in node.inputs) / 128
+    if scale is None or scale > lowest:
         return None
-    return f"the output scale is {scale:.6g}, and must be above input scale / 128, {floor:.6g}"
+    return f"the output scale is {scale:.6g}, and must be above input scale / 128, {lowest:.6g}"
 
 
-@rule(
-    "weights.type",
-    WEIGHTED,
-    "Weights have 8 bits, and the bias is int32.",
-    "use 8-bit activations and weights",
-)
+@rule("weights.type", WEIGHTED, fix="use 8-bit activations and weights")
 def weight_types(node: Node) -> str | None:
+    """Weights have 8 bits, and the bias is int32."""
     if on.main_input(node).dtype.itemsize > 1:
         return None
-    return on.type_among([on.weights(node)], "int8 uint8") or on.type_among(
-        filter(None, [on.bias(node)]), "int32"
-    )
+    biases = filter(None, [on.bias(node)])
+    return on.type_among([on.weights(node)], "int8 uint8") or on.type_among(biases, "int32")
 
 
-@rule(
-    "conv.kernel",
-    CONVOLUTIONS,
-    "Each side of the kernel is 1, 2, 3, 5, 7 or 9. A depthwise kernel is square. "
-    "A transposed one with a side of 9 has SAME padding.",
-    "pad the kernel with zeros, or stack smaller convolutions",
-)
+@rule("conv.kernel", CONVOLUTIONS, fix="pad the kernel with zeros, or stack smaller convolutions")
 def kernel(node: Node) -> str | None:
+    """Each side of the kernel is 1, 2, 3, 5, 7 or 9. A depthwise kernel is square. A transposed one with a
+    side of 9 has SAME padding.
+    """
     sides = on.kernel(node)
     if not set(sides) <= set(KERNEL_SIDES):
         return f"kernel is {by(sides)}, and each side must be {on.either(KERNEL_SIDES)}"
@@ -144,13 +124,9 @@ def kernel(node: Node) -> str | None:
     return None
 
 
-@rule(
-    "conv.stride",
-    "CONV_2D DEPTHWISE_CONV_2D",
-    "The stride is 1x1 or 2x2. It is 1x1 with a kernel side of 9, and for a 1x1 depthwise kernel.",
-    "use stride 2, or pool after a stride-1 convolution",
-)
+@rule("conv.stride", "CONV_2D DEPTHWISE_CONV_2D", fix="use stride 2, or pool after a stride-1 convolution")
 def stride(node: Node) -> str | None:
+    """The stride is 1x1 or 2x2. It is 1x1 with a kernel side of 9, and for a 1x1 depthwise kernel."""
     found, sides = tuple(node.attrs["stride"]), on.kernel(node)
     if found not in ((1, 1), (2, 2)):
         return f"stride is {by(found)}, and must be 1x1 or 2x2"
@@ -159,41 +135,33 @@ def stride(node: Node) -> str | None:
     return None
 
 
-@rule("conv.dilation", CONVOLUTIONS, "There is no dilation.", "spread the kernel with zeros instead")
+@rule("conv.dilation", CONVOLUTIONS, fix="spread the kernel with zeros instead")
 def dilation(node: Node) -> str | None:
+    """There is no dilation."""
     return None if on.dilation(node) == (1, 1) else f"dilation is {by(on.dilation(node))}, and must be 1x1"
 
 
-@rule("dense.input", "FULLY_CONNECTED", "The input is 1x1xC.", "flatten the input, or use a 1x1 convolution")
+@rule("dense.input", "FULLY_CONNECTED", fix="flatten the input, or use a 1x1 convolution")
 def dense_input(node: Node) -> str | None:
+    """The input is 1x1xC."""
     shape, channels = node.inputs[0].shape, on.weights(node).shape[-1]
-    return (
-        None
-        if math.prod(shape) == shape[-1] == channels
-        else f"the input is {by(shape)}, and must be 1x{channels}"
-    )
+    if math.prod(shape) == shape[-1] == channels:
+        return None
+    return f"the input is {by(shape)}, and must be 1x{channels}"
 
 
-@rule(
-    "binary.broadcast",
-    "ADD MUL",
-    "Both inputs have the same shape.",
-    "broadcast with a depthwise convolution",
-)
+@rule("binary.broadcast", "ADD MUL", fix="broadcast with a depthwise convolution")
 def no_broadcast(node: Node) -> str | None:
+    """Both inputs have the same shape."""
     a, b = (tensor.shape for tensor in node.inputs)
     return (
         None if on.as_4d(a) == on.as_4d(b) else f"the inputs are {by(a)} and {by(b)}, and must have one shape"
     )
 
 
-@rule(
-    "pool.average",
-    "AVERAGE_POOL_2D",
-    "It is 3x3 with stride 1 and SAME padding, or covers a whole 7x7 or 8x8 map.",
-    "use a depthwise convolution with equal weights",
-)
+@rule("pool.average", "AVERAGE_POOL_2D", fix="use a depthwise convolution with equal weights")
 def average_pool(node: Node) -> str | None:
+    """It is 3x3 with stride 1 and SAME padding, or covers a whole 7x7 or 8x8 map."""
     window, sides = on.kernel(node), node.inputs[0].shape[1:3]
     if window == sides and window in ((7, 7), (8, 8)) and not on.is_padded(node):
         return None
@@ -205,10 +173,9 @@ def average_pool(node: Node) -> str | None:
     return f"the window is {found}, and must be 3x3 with stride 1x1 and SAME, or a whole 7x7 or 8x8 map"
 
 
-@rule(
-    "mean.map", "MEAN", "It is over the height and width of a 7x7 or 8x8 map.", "use a depthwise convolution"
-)
+@rule("mean.map", "MEAN", fix="use a depthwise convolution")
 def mean(node: Node) -> str | None:
+    """It is over the height and width of a 7x7 or 8x8 map."""
     shape, axes = node.inputs[0].shape, on.reduced_axes(node)
     if len(shape) == 4 and axes == [1, 2] and shape[1:3] in ((7, 7), (8, 8)):
         return None
@@ -225,7 +192,7 @@ def max_pool(current: bool) -> Rule:
         if found == (1, 1) and current:
             return at_most("the window's longer side", max(window), 17 if on.is_padded(node) else 9)
         if found != (2, 2):
-            return f"stride is {by(found)}, and must be {'1x1 or ' * current}2x2"
+            return f"stride is {by(found)}, and must be {'1x1 or 2x2' if current else '2x2'}"
         if window[0] != window[1] or window[0] not in windows:
             return f"the window is {by(window)}, and must be {on.either(f'{w}x{w}' for w in windows)} with stride 2"
         padded = node.attrs["padding"] == "SAME"
@@ -245,29 +212,22 @@ def max_pool(current: bool) -> Rule:
     return Rule("pool.max", "MAX_POOL_2D", sentence, predicate, "pool 2x2 with stride 2, on even sides")
 
 
-@rule(
-    "leaky-relu.slope", "LEAKY_RELU", "The slope is between 0 and 1, exclusive.", "use such a slope, or ReLU"
-)
+@rule("leaky-relu.slope", "LEAKY_RELU", fix="use such a slope, or ReLU")
 def slope(node: Node) -> str | None:
+    """The slope is between 0 and 1, exclusive."""
     alpha = node.attrs["alpha"]
     return None if 0 < alpha < 1 else f"the slope is {alpha:g}, and must be above 0 and below 1"
 
 
-@rule(
-    "pieces",
-    "CONCATENATION SPLIT SPLIT_V",
-    "The axis is not the batch, and pieces of the channels are multiples of 16.",
-    "use multiples of 16 channels",
-)
+@rule("pieces", "CONCATENATION SPLIT SPLIT_V", fix="use multiples of 16 channels")
 def pieces(node: Node) -> str | None:
+    """The axis is not the batch, and pieces of the channels are multiples of 16."""
     parts: Sequence[Tensor] = node.inputs if node.op == "CONCATENATION" else node.outputs
     whole = node.output if node.op == "CONCATENATION" else on.main_input(node)
-    given = (
-        node.attrs["axis"]
-        if node.op == "CONCATENATION"
-        else on.integers(node.inputs[2 * (node.op != "SPLIT")])[0]
-    )
-    axis = given % len(whole.shape) + (len(whole.shape) < 4 and parts[0].shape[0] != 1)
+    given = on.axis_of(node)
+    axis = given % len(whole.shape)
+    if len(whole.shape) < 4 and parts[0].shape[0] != 1:
+        axis += 1  # The driver puts a batch of 1 in front.
     if axis == 0:
         return "the axis is 0, the batch, and must be 1, 2 or 3"
     sizes = [part.shape[given] for part in parts]
@@ -276,16 +236,18 @@ def pieces(node: Node) -> str | None:
     return None
 
 
-@rule("resize.factor", RESIZES, "Each side grows from n to 2n or 2n-1.", "resize by 2 several times")
+@rule("resize.factor", RESIZES, fix="resize by 2 several times")
 def resize_factor(node: Node) -> str | None:
+    """Each side grows from n to 2n or 2n-1."""
     before, after = node.inputs[0].shape[1:3], node.output.shape[1:3]
     if all(new in (2 * old, 2 * old - 1) for old, new in zip(before, after, strict=True)):
         return None
     return f"it resizes {by(before)} to {by(after)}, and must take each side from n to 2n or 2n-1"
 
 
-@rule("pad", "PAD", "Only height and width are padded, by up to 7 a side.", "pad in several steps")
+@rule("pad", "PAD", fix="pad in several steps")
 def pad(node: Node) -> str | None:
+    """Only height and width are padded, by up to 7 a side."""
     if complaint := on.all_constant(node.inputs[1:]):
         return complaint
     amounts = np.reshape(on.integers(node.inputs[1]), (-1, 2))
@@ -294,29 +256,29 @@ def pad(node: Node) -> str | None:
     return at_most("the padding of a side", amounts.max(), 7)
 
 
-@rule("depth-to-space.block", "DEPTH_TO_SPACE", "The block size is 2.", "use a block size of 2 several times")
+@rule("depth-to-space.block", "DEPTH_TO_SPACE", fix="use a block size of 2 several times")
 def block(node: Node) -> str | None:
-    return (
-        None
-        if node.attrs["block_size"] == 2
-        else f"the block size is {node.attrs['block_size']}, and must be 2"
-    )
+    """The block size is 2."""
+    size = node.attrs["block_size"]
+    return None if size == 2 else f"the block size is {size}, and must be 2"
 
 
-@rule(
-    "transpose", "TRANSPOSE", "The batch stays first, and the tensor fits the SRAM.", "keep the data in NHWC"
-)
+@rule("transpose", "TRANSPOSE", fix="keep the data in NHWC")
 def transpose(node: Node) -> str | None:
+    """The batch stays first, and the tensor fits the SRAM."""
     order, (_, height, width, channels) = on.integers(node.inputs[1]), nhwc(node.inputs[0].shape)[:4]
     if order[0] != 0:
         return f"the permutation is {order}, and must start with 0"
     stored = -(-height // 8) * -(-width // 8) * -(-channels // 16) * 1024
-    copies = 0 if order == sorted(order) else 1 if order in ([0, 2, 3, 1], [0, 3, 1, 2]) else 2
+    if order == sorted(order):
+        return None
+    copies = 1 if order in ([0, 2, 3, 1], [0, 3, 1, 2]) else 2
     return at_most("the SRAM that it needs", copies * stored, SRAM)
 
 
-@rule("reshape.dimensions", "RESHAPE", "No dimension is below -1.", "spell out the new shape")
+@rule("reshape.dimensions", "RESHAPE", fix="spell out the new shape")
 def reshape_dimensions(node: Node) -> str | None:
+    """No dimension is below -1."""
     given = on.operand(node, 1)
     sizes = on.integers(given) if given and given.data is not None else node.attrs["new_shape"] or ()
     lowest = min((*sizes, *node.output.shape), default=1)
@@ -357,13 +319,13 @@ _COMMON = (
 
 
 def _target(
-    name: str, operators: frozenset[str], per_tensor: frozenset[str], ratio: int, *rules: Rule
+    name: str, operators: frozenset[str], per_tensor: frozenset[str], ratio: int, types: Rule, *rules: Rule
 ) -> Target:
     limits = {**dict.fromkeys(WEIGHTED, float(ratio)), "QUANTIZE": 128.0}
     return Target(
         name,
         operators,
-        (*rules[:1], *_COMMON, overall_scale(ratio), general.one_weight_scale(per_tensor), *rules[1:]),
+        (types, *_COMMON, overall_scale(ratio), general.one_weight_scale(per_tensor), *rules),
         scales=ScalePolicy(per_tensor, _FIXED, _RESCALE_ELSEWHERE, limits),
         toolchain=Toolchain(fusions=(general.float_islands,)),
     )

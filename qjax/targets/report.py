@@ -4,7 +4,6 @@ import dataclasses
 import html
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ..graph import Node
 from ..text import printable
@@ -102,7 +101,7 @@ class Report:
         devices = {index: part.device for part in self.partition for index in part.indices}
         return [devices[index] for index in sorted(devices)]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Everything, in types that JSON has."""
         lists = ("violations", "warnings", "pending", "rewrites")
         return {
@@ -156,7 +155,7 @@ class Report:
             # Operators of one kind from one line, with the same faults, share a paragraph.
             key = (verdict, findings[0].op, findings[0].source or "", *explanation)
             operators.setdefault(key, []).append(findings[0])
-        for (verdict, _, _, *explanation), alike in operators.items():
+        for (verdict, _op, _source, *explanation), alike in operators.items():
             yield [f"{_place(alike[0])}{_and_others(len(alike) - 1)} {verdict} {self.target}", *explanation]
         for warning in self.warnings:
             place = _place(warning) or "the whole model"
@@ -203,7 +202,7 @@ def _and_others(count: int) -> str:
     return f" and {_count(count, 'other operator')}" if count else ""
 
 
-def _as_dict(entry: Finding | Rewrite) -> dict[str, Any]:
+def _as_dict(entry: Finding | Rewrite) -> dict[str, object]:
     fields = dataclasses.asdict(entry)
     return {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
 

@@ -3,7 +3,10 @@
 import dataclasses
 from collections.abc import Collection, Mapping
 
+import numpy as np
+
 from ..core.operator import FixedScale
+from ..graph import Node
 from .rules.rule import names
 from .rules.spelling import require_operators
 
@@ -35,3 +38,10 @@ class ScalePolicy:
         require_operators(
             "the scale policy", [*self.per_tensor_weights, *self.shared, *self.fixed, *self.max_ratio]
         )
+
+    def fixed_format(self, node: Node, dtype: np.dtype) -> tuple[float, int] | None:
+        """The scale and zero point that this policy, or else the operator, requires of a node's result."""
+        for formats in (self.fixed.get(node.op), node.operator.scale):
+            if isinstance(formats, Mapping) and dtype.name in formats:
+                return formats[dtype.name]
+        return None

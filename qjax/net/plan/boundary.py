@@ -3,16 +3,16 @@
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from ...core.operator import Family
 from ...errors import QjaxError
 from ...graph import Graph, Tensor
 from .feedback import evident_state, possible_state
 from .plan import HIGHEST_SCALE, LOWEST_SCALE
 
-Pins = Mapping[int | str, Sequence[Any]] | Sequence[Any] | None
+Pins = Mapping[int | str, Sequence[object]] | Sequence[object] | None
 """From position or name to `(scale, zero_point)` or `(scale, zero_point, dtype)`. One such tuple alone is
 for the first."""
 
@@ -54,25 +54,26 @@ def _find(argument: str, tensors: Sequence[Tensor], key: int | str) -> int:
 
 
 def parse_pins(argument: str, tensors: Sequence[Tensor], pins: Pins) -> dict[int, Pin]:
-    given = {} if pins is None else pins if isinstance(pins, Mapping) else {0: pins}
+    if pins is None:
+        return {}
     parsed = {}
-    for key, pin in given.items():
-        valid = (
-            isinstance(pin, tuple | list)
-            and len(pin) in (2, 3)
-            and isinstance(pin[0], numbers.Real)
-            and LOWEST_SCALE <= float(pin[0]) <= HIGHEST_SCALE
-            and isinstance(pin[1], numbers.Integral)
-            and all(dtype in ("int8", "uint8", "int16") for dtype in pin[2:])
-        )
-        if not valid:
-            raise QjaxError(
-                f"`{argument}` has {pin!r}, and needs a positive scale, a whole zero point and, if wanted, "
-                "'int8', 'uint8' or 'int16': for example (1 / 255, -128)"
-            )
-        dtype = np.dtype(pin[2]) if len(pin) == 3 else None
-        parsed[_find(argument, tensors, key)] = Pin(float(np.float32(pin[0])), int(pin[1]), dtype)
+    for key, given in pins.items() if isinstance(pins, Mapping) else [(0, pins)]:
+        parsed[_find(argument, tensors, key)] = _parse_pin(argument, given)
     return parsed
+
+
+def _parse_pin(argument: str, given: object) -> Pin:
+    if isinstance(given, tuple | list) and len(given) in (2, 3):
+        scale, zero_point = given[:2]
+        has_type = len(given) == 3
+        is_scale = isinstance(scale, numbers.Real) and LOWEST_SCALE <= float(scale) <= HIGHEST_SCALE
+        is_type = not has_type or given[2] in ("int8", "uint8", "int16")
+        if is_scale and isinstance(zero_point, numbers.Integral) and is_type:
+            return Pin(float(np.float32(scale)), int(zero_point), np.dtype(given[2]) if has_type else None)
+    raise QjaxError(
+        f"`{argument}` has {given!r}, and needs a positive scale, a whole zero point and, if wanted, "
+        "'int8', 'uint8' or 'int16': for example (1 / 255, -128)"
+    )
 
 
 def parse_feedback(
@@ -104,9 +105,9 @@ def logits_of(graph: Graph) -> tuple[Tensor, ...]:
     logits = []
     for output in graph.outputs:
         node = graph.producers.get(output)
-        while node and node.op in ("QUANTIZE", "DEQUANTIZE", "RESHAPE", "SQUEEZE"):
+        while node and node.operator.family in (Family.CONVERSION, Family.RESHAPE):
             node = graph.producers.get(node.inputs[0])
-        logits.append(node.inputs[0] if node and node.op in ("SOFTMAX", "LOGISTIC") else output)
+        logits.append(node.inputs[0] if node and node.operator.gives_probabilities else output)
     if tuple(logits) == graph.outputs:
         raise QjaxError("`logits=True` needs an output that ends in a softmax or a sigmoid, and none does")
     return tuple(logits)

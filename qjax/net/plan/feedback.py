@@ -7,21 +7,25 @@ count as state.
 import warnings
 from collections.abc import Callable
 
-from ...core.operator import Scale
+from ...core.operator import Family
 from ...errors import QjaxWarning
 from ...graph import Graph, Node, Tensor
-from ...ops.registry import OPERATORS
 
 Pair = tuple[int, int]
 """The positions of an input and of the output that is its next value."""
 
 
 def _moves(node: Node) -> bool:
-    return node.op in OPERATORS and OPERATORS[node.op].scale is Scale.SAME
+    return node.operator.keeps_scale
 
 
 def _blends(node: Node) -> bool:
-    return _moves(node) or node.op in ("ADD", "SUB", "MUL")
+    """It moves, adds, subtracts or multiplies values."""
+    operator = node.operator
+    is_arithmetic = (
+        operator.is_elementwise and operator.combines is not None and "activation" in operator.attrs
+    )
+    return _moves(node) or is_arithmetic
 
 
 def _made_of(graph: Graph, result: Tensor, through: Callable[[Node], bool]) -> set[Tensor]:
@@ -58,7 +62,7 @@ def possible_state(graph: Graph) -> list[Pair]:
     """All that could be state, going by shapes and by the operators between. Version 1 took it all."""
     if len(graph.inputs) < 2:
         return []
-    gated = any(node.op in ("TANH", "LOGISTIC") for node in graph.nodes)
+    gated = any(node.operator.family is Family.SIGMOID for node in graph.nodes)
     shifts = any(node.op == "CONCATENATION" for node in graph.nodes)
     through = _blends if gated else _moves
     carried = [
@@ -86,7 +90,9 @@ def evident_state(graph: Graph) -> list[Pair]:
         or _is_memory(graph, graph.inputs[i], graph.outputs[o])
     ]
     memories = [graph.outputs[o] for _, o in pairs]
-    hidden = [(i, o) for i, o in possible if any(_shows(graph, graph.outputs[o], m) for m in memories)]
+    hidden = [
+        (i, o) for i, o in possible if any(_is_hidden_state(graph, graph.outputs[o], m) for m in memories)
+    ]
     # Hidden states pass through weights, so only their shape or their place beside the memory tells them.
     offsets = {i - o for i, o in pairs}
     if len({i for i, _ in hidden}) == len({o for _, o in hidden}):
@@ -96,7 +102,8 @@ def evident_state(graph: Graph) -> list[Pair]:
             warnings.warn(
                 f"output {o} has the shape of input {i} and could be its next value, but the two get formats of "
                 "their own\n  fix: if an output is fed back, say to which input, as in "
-                f"`feedback={{{i}: {o}}}`; if none is, pass `feedback={{}}`",
+                f"`feedback={{{i}: {o}}}`; if none is, pass `feedback={{}}` "
+                f"(`--feedback {i}:{o}` or `--feedback none` on the command line)",
                 QjaxWarning,
                 stacklevel=5,
             )
@@ -118,11 +125,11 @@ def _is_memory(graph: Graph, state: Tensor, result: Tensor) -> bool:
     return state in parts and others == {"LOGISTIC", "TANH"}
 
 
-def _shows(graph: Graph, result: Tensor, memory: Tensor) -> bool:
+def _is_hidden_state(graph: Graph, result: Tensor, memory: Tensor) -> bool:
     """It is a gate times the tanh of `memory`, as an LSTM's hidden state is."""
     product = _last_step(graph, result)
-    factors = (
-        [_last_step(graph, tensor) for tensor in product.inputs] if product and product.op == "MUL" else []
-    )
+    if product is None or product.op != "MUL":
+        return False
+    factors = [_last_step(graph, tensor) for tensor in product.inputs]
     squashed = [node.inputs[0] for node in factors if node and node.op == "TANH"]
     return any(_last_step(graph, tensor) is _last_step(graph, memory) for tensor in squashed)

@@ -3,16 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
-from ...core.operator import Scale
 from ...errors import QjaxError
 from ...fixedpoint.scales import quantize_real
 from ...frontend.recognised import Recognised
 from ...graph import Graph, Node, Tensor
+from ...graph.builder import swapped
 from ...graph.names import unique_names
 from ...graph.passes.shapes import fold_shapes
 from ...graph.verify import verify_runnable
@@ -73,7 +72,7 @@ def float_parameters(graph: Graph) -> dict[Tensor, Tensor]:
     return {tensor: tensor for tensor in constants if np.isfinite(tensor.data).all()}
 
 
-def plan_integer_graph(graph: Graph, formats: Formats, pins: Pins) -> tuple[Plan, dict[str, Any]]:
+def plan_integer_graph(graph: Graph, formats: Formats, pins: Pins) -> tuple[Plan, dict[str, ranges.Entry]]:
     """The plan, and the ranges with which it gives back the graph's own integers."""
     if formats.activations.patterns or formats.activations.default != "int8":
         raise QjaxError("an integer graph keeps the types of its activations: leave `activations` out")
@@ -100,23 +99,24 @@ def plan_integer_graph(graph: Graph, formats: Formats, pins: Pins) -> tuple[Plan
         if bias is not None:
             sources[bias], biases[bias] = _bias(node, x, kernel, bias)
     shared = groups.ranges(
-        graph, {node: [_admitting(f, node) for f in rules.floors(node)] for node in graph.nodes}
+        graph, lambda node: [_admitting(bound, node) for bound in rules.scale_bounds(node)]
     )
     for range_ in shared.values():
         if range_.fixed is None:
             entries[range_.name] = ranges.activation_entry(
                 range_.tensors[0].scale, range_.tensors[0].zero_point
             )
-    inputs = tuple(
-        t if t.scale is None else Tensor(t.name, t.shape, np.dtype(np.float32)) for t in graph.inputs
-    )
+    inputs = tuple(map(_as_real, graph.inputs))
     return Plan(graph, graph.outputs, sources, shared, weights, biases, inputs, formats, pinned), entries
 
 
+def _as_real(tensor: Tensor) -> Tensor:
+    return tensor if tensor.scale is None else Tensor(tensor.name, tensor.shape, np.dtype(np.float32))
+
+
 def _pin_outputs(graph: Graph, groups: Groups, pins: Pins) -> tuple[Tensor, ...]:
-    as_real = [t if t.scale is None else Tensor(t.name, t.shape, np.dtype(np.float32)) for t in graph.outputs]
     pinned = []
-    for position, pin in parse_pins("pin_outputs", as_real, pins).items():
+    for position, pin in parse_pins("pin_outputs", list(map(_as_real, graph.outputs)), pins).items():
         tensor = graph.outputs[position]
         if tensor not in groups.of or pin.dtype not in (None, tensor.dtype):
             raise QjaxError(
@@ -136,7 +136,7 @@ def _pin_outputs(graph: Graph, groups: Groups, pins: Pins) -> tuple[Tensor, ...]
 
 def _trainable_slots(node: Node) -> tuple[Tensor, Tensor, Tensor | None] | None:
     """The input, weights and bias of a quantized layer."""
-    operator, slot = OPERATORS[node.op], weights_of(node)
+    operator, slot = node.operator, weights_of(node)
     if slot is None or operator.bias is None or node.inputs[operator.data].scale is None:
         return None
     bias = node.inputs[operator.bias] if operator.bias < len(node.inputs) else None
@@ -150,9 +150,9 @@ def _with_own_biases(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         slots = _trainable_slots(node)
-        if slots and slots[2] and len(graph.consumers[slots[2]]) > 1:
-            own = dataclasses.replace(slots[2], name=f"{node.output.name}/{slots[2].name}")
-            node = dataclasses.replace(node, inputs=tuple(own if t is slots[2] else t for t in node.inputs))
+        bias = None if slots is None else slots[2]
+        if bias is not None and len(graph.consumers[bias]) > 1:
+            node = swapped(node, {bias: dataclasses.replace(bias, name=f"{node.output.name}/{bias.name}")})
         nodes.append(node)
     return graph.replace(nodes=nodes)
 
@@ -164,7 +164,7 @@ def _groups(graph: Graph, rules: ScaleRules, formats: Formats) -> Groups:
         if tensor.scale is not None and tensor.data is None:
             node = graph.producers.get(tensor)
             kept_output = tensor in graph.outputs and (formats.version == 1 or _converts_fixed(node, groups))
-            dictated = node is None or rules.fixed_scale(node, tensor.dtype) or kept_output
+            dictated = node is None or graph.target.scales.fixed_format(node, tensor.dtype) or kept_output
             ordinary = tensor.dtype.itemsize == 1 or (tensor.dtype == np.int16 and tensor.zero_point == 0)
             groups.add(tensor, (tensor.scale, tensor.zero_point) if dictated or not ordinary else None)
     for node in filter(rules.keeps_scale, graph.nodes):
@@ -172,7 +172,7 @@ def _groups(graph: Graph, rules: ScaleRules, formats: Formats) -> Groups:
         alike = len({(repr(t.scale), repr(t.zero_point)) for t in tensors}) == 1
         if alike and all(tensor in groups.of for tensor in tensors):
             groups.join(tensors)
-        elif OPERATORS[node.op].scale is Scale.SAME:
+        elif node.operator.keeps_scale:
             for tensor in filter(groups.of.__contains__, tensors):
                 groups.of[tensor].fixed = tensor.scale, tensor.zero_point
     return groups
@@ -180,16 +180,17 @@ def _groups(graph: Graph, rules: ScaleRules, formats: Formats) -> Groups:
 
 def _converts_fixed(node: Node | None, groups: Groups) -> bool:
     """Whether a node only changes the type of a tensor whose range cannot grow, such as a softmax's result."""
-    if node is None or not OPERATORS[node.op].rounds_operand or node.inputs[0] not in groups.of:
+    if node is None or not node.operator.rounds_operand or node.inputs[0] not in groups.of:
         return False
     return groups.of[node.inputs[0]].fixed is not None
 
 
-def _admitting(floor: ScaleBound, node: Node) -> ScaleBound:
+def _admitting(bound: ScaleBound, node: Node) -> ScaleBound:
+    """The bound, loosened where the file's own scales pass it."""
     if node.output.scale is None:
-        return floor
-    found = math.prod(np.max(tensor.scale) for tensor in floor.factors) / node.output.scale
-    return dataclasses.replace(floor, limit=max(floor.limit, found * MARGIN))
+        return bound
+    found = math.prod(np.max(tensor.scale) for tensor in bound.factors) / node.output.scale
+    return dataclasses.replace(bound, limit=max(bound.limit, found * MARGIN))
 
 
 def _weights(node: Node, formats: Formats) -> tuple[Weights, Array]:
@@ -217,8 +218,7 @@ def _bias(node: Node, x: Tensor, kernel: Tensor, bias: Tensor) -> tuple[Tensor, 
         raise QjaxError(f"{node.place}: its bias reaches {largest:.0f}, and training holds biases in 32 bits")
     scale = x.spec.scale * kernel.spec.scale
     values = (integers * scale.astype(np.float64)).astype(np.float32)
-    remainder = (integers - quantize_real(values, scale, 0, -(2**31), 2**31 - 1)).astype(np.int32)
+    remainder = np.asarray(integers - quantize_real(values, scale, 0, -(2**31), 2**31 - 1)).astype(np.int32)
     limit = max(Bias.limit, largest * MARGIN)
-    return Tensor.constant(bias.name, values), Bias(
-        x, kernel, node.output, limit, remainder if remainder.any() else None
-    )
+    planned = Bias(x, kernel, node.output, limit, remainder if remainder.any() else None)
+    return Tensor.constant(bias.name, values), planned

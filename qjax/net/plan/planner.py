@@ -1,14 +1,14 @@
 """Gives a float graph its integer types, with a conversion wherever two formats meet."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
 from ...errors import QjaxError
 from ...graph import Graph, Node, Tensor
-from ...ops.registry import OPERATORS
+from ...graph.builder import Builder
+from ...graph.names import Names
 from ...ops.signatures import QUANTIZED_TYPES
 from ...targets import Target
 from ...targets.legalize.cpu import fit_board
@@ -29,6 +29,7 @@ def plan_float_graph(
     feedback: Sequence[tuple[int, int]],
     rewrite: bool,
 ) -> Plan:
+    """The plan of a float graph. The pins, and `feedback`'s inputs and outputs, are by position."""
     legalize = fit_board if formats.version >= 2 else fit
     graph, rewrites = legalize(original, target, formats.dtype_of) if rewrite else (original, [])
     planner = _Planner(original, graph, formats, target, rewrite)
@@ -41,11 +42,11 @@ def plan_float_graph(
     typed = graph.replace(
         inputs=inputs,
         outputs=outputs,
-        nodes=planner.nodes,
+        nodes=planner.builder.nodes,
         target=target,
         rewrites=(*rewrites, *planner.types.rewrites),
     )
-    ranges = planner.groups.ranges(typed, {node: planner.rules.floors(node) for node in typed.nodes})
+    ranges = planner.groups.ranges(typed, planner.rules.scale_bounds)
     masks = [tensor for tensor, source in planner.sources.items() if np.isneginf(source.data).any()]
     ranges = with_headroom(typed, ranges, masks)
     pinned = tuple(outputs[position] for position in pinned_outputs)
@@ -64,39 +65,31 @@ def plan_float_graph(
 
 
 class _Planner:
+    """Takes the nodes of a float graph in order, and emits each with integer types."""
+
     def __init__(
         self, original: Graph, graph: Graph, formats: Formats, target: Target, rewrite: bool
     ) -> None:
         self.graph, self.formats, self.rules = graph, formats, ScaleRules(target)
         self.types = Types(graph, formats, self.rules, rewrite)
         self.from_model = {tensor.name for tensor in original.tensors}
-        self.nodes: list[Node] = []
+        self.builder = Builder()
+        self.names = Names(reserved=(tensor.name for tensor in graph.tensors))
         self.groups = Groups()
         self.sources: dict[Tensor, Tensor] = {}
         self.weights: dict[Tensor, Weights] = {}
         self.biases: dict[Tensor, Bias] = {}
         self.agreeing_matmuls: list[Node] = []
         self.typed: dict[Tensor, Tensor] = {}
-        self.made: dict[tuple[Any, ...], Tensor] = {}
+        self.made: dict[Hashable, Tensor] = {}
         """Conversions and constants, so that each exists once."""
         self.exclusive: set[Tensor] = set()
         """Typed activations that only one node reads."""
-        self.names: set[str] = set()
-        self.model_names = {tensor.name for tensor in graph.tensors}
-
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: np.dtype, **fields: Any) -> Tensor:
-        """A tensor with a name of its own and, if it is quantized, a placeholder scale."""
-        unique, count = name, 1
-        while unique in self.names or (unique != name and unique in self.model_names):
-            count += 1
-            unique = f"{name}_{count}"
-        self.names.add(unique)
-        return Tensor(unique, shape, dtype, None if dtype == FLOAT32 else 1.0, **fields)
 
     def activation(
         self, name: str, shape: tuple[int, ...], dtype: np.dtype, fixed: tuple[float, int] | None = None
     ) -> Tensor:
-        tensor = self.tensor(name, shape, dtype)
+        tensor = Tensor(self.names.unique(name), shape, dtype, _placeholder_scale(dtype))
         if dtype != FLOAT32:
             self.groups.add(tensor, fixed)
         return tensor
@@ -124,9 +117,7 @@ class _Planner:
         if {tensor.dtype.name, dtype.name} == {"uint8", "int16"}:
             tensor = self.as_type(tensor, INT8, source)  # No runtime converts between these two.
         copy = self.activation(f"{tensor.name}/to_{dtype}", tensor.shape, dtype)
-        self.nodes.append(
-            Node("DEQUANTIZE" if dtype == FLOAT32 else "QUANTIZE", (tensor,), (copy,), source=source)
-        )
+        self.builder.add("DEQUANTIZE" if dtype == FLOAT32 else "QUANTIZE", [tensor], [copy], source=source)
         return copy
 
     def as_type(self, tensor: Tensor, dtype: np.dtype, source: str | None) -> Tensor:
@@ -134,8 +125,9 @@ class _Planner:
             self.made[tensor, dtype] = self.convert(tensor, dtype, source)
         return self.made.get((tensor, dtype), tensor)
 
-    def constant(self, source: Tensor, dtype: np.dtype, **fields: Any) -> Tensor:
-        tensor = self.tensor(source.name, source.shape, dtype, data=np.zeros(source.shape, dtype), **fields)
+    def constant(self, source: Tensor, dtype: np.dtype, axis: int = 0) -> Tensor:
+        name, zeros = self.names.unique(source.name), np.zeros(source.shape, dtype)
+        tensor = Tensor.constant(name, zeros, scale=_placeholder_scale(dtype), axis=axis)
         self.sources[tensor] = source
         return tensor
 
@@ -148,8 +140,8 @@ class _Planner:
             constant = self.constant(tensor, dtype)
             self.groups.add(constant)
             return constant
-        if node.op == "PRELU" and dtype == np.int16:
-            dtype = INT8  # Its slopes are weights.
+        if node.operator.is_elementwise and node.operator.parameters and dtype == np.int16:
+            dtype = INT8  # PReLU's slopes are stored as weights are.
         if (tensor, dtype) not in self.made:
             self.made[tensor, dtype] = self.constant(tensor, dtype)
         return self.made[tensor, dtype]
@@ -157,23 +149,25 @@ class _Planner:
     def add_node(self, node: Node) -> None:
         if not any(map(is_real, (*node.inputs, *node.outputs))):
             self.typed.update((tensor, tensor) for tensor in node.outputs)
-            self.nodes.append(node)
+            self.builder.nodes.append(node)
             return
         if casts_to_float(node) and self.typed.get(node.inputs[0]) in self.groups.of:
             self.typed[node.output] = self.typed[node.inputs[0]]
             return
         dtype = self.types.of_node(node)
         quantized = dtype != FLOAT32
-        outputs = [self.define(tensor, dtype, self.rules.fixed_scale(node, dtype)) for tensor in node.outputs]
+        fixed = self.rules.target.scales.fixed_format(node, dtype)
+        outputs = [self.define(tensor, dtype, fixed) for tensor in node.outputs]
         if quantized and weights_of(node):
             inputs = self.weighted_operands(node, dtype, outputs[0])
         else:
             inputs = [self.operand(node, tensor, dtype) for tensor in node.inputs]
         if quantized and self.rules.keeps_scale(node):
             inputs = self.sharing_a_scale(node, inputs, outputs)
-        self.nodes.append(dataclasses.replace(node, inputs=tuple(inputs), outputs=tuple(outputs)))
+        typed = dataclasses.replace(node, inputs=tuple(inputs), outputs=tuple(outputs))
+        self.builder.nodes.append(typed)
         if quantized:
-            self.note_matching(self.nodes[-1])
+            self.note_matching(typed)
 
     def note_matching(self, node: Node) -> None:
         """Notes which scale must move for the target's compiler to find the runtime's multiplier."""
@@ -189,41 +183,44 @@ class _Planner:
                 if bias is not None and self.weights[bias.weights].axis is None:
                     self.biases[tensor] = dataclasses.replace(bias, must_agree=True)
 
-    def weighted_operands(self, node: Node, dtype: np.dtype, output: Tensor) -> list[Any]:
-        operator = OPERATORS[node.op]
+    def weighted_operands(self, node: Node, dtype: np.dtype, output: Tensor) -> list[Tensor | None]:
+        operator = node.operator
         assert operator.weights is not None and operator.bias is not None
         (position, axis), bias_position = operator.weights, operator.bias
-        given: list[Any] = [*node.inputs, *[None] * (bias_position + 1 - len(node.inputs))]
-        inputs: list[Any] = [
-            None if i in (position, bias_position) else self.operand(node, t, dtype)
-            for i, t in enumerate(given)
-        ]
-        weights = inputs[position] = self.weights_for(node, given[position], axis, dtype)
-        # LiteRT's convolutions need a bias.
-        bias = given[bias_position] or Tensor.constant(
-            f"{node.name}/bias", np.zeros(weights.shape[axis], FLOAT32)
-        )
+        given = dict(enumerate(node.inputs))
+        source, bias = given.pop(position), given.pop(bias_position, None)
+        inputs = {index: self.operand(node, tensor, dtype) for index, tensor in given.items()}
+        weights = inputs[position] = self.weights_for(node, source, axis, dtype)
+        if bias is None:  # LiteRT's convolutions need one.
+            bias = Tensor.constant(f"{node.name}/bias", np.zeros(weights.shape[axis], FLOAT32))
         if bias.data is None:
             raise QjaxError(
                 f"{node.place}: the bias is computed from the input; add it after the layer instead"
             )
-        inputs[bias_position] = self.constant(bias, np.dtype(np.int64 if dtype == np.int16 else np.int32))
-        self.biases[inputs[bias_position]] = Bias(inputs[operator.data], weights, output)
-        return inputs
+        x = inputs[operator.data]
+        assert x is not None
+        typed_bias = inputs[bias_position] = self.constant(
+            bias, np.dtype(np.int64 if dtype == np.int16 else np.int32)
+        )
+        self.biases[typed_bias] = Bias(x, weights, output)
+        return [inputs[index] for index in sorted(inputs)]
 
     def weights_for(self, node: Node, source: Tensor, axis: int, dtype: np.dtype) -> Tensor:
         # Weights that a rewrite invented, to interpolate or average, have to stay as they are.
         trained = bool(made_from(source) & self.from_model)
         top = self.formats.highest_level(node) if trained else 127
-        legacy = dtype == np.uint8
+        unsigned = dtype == np.uint8
         per_channel = not (
-            legacy or source.shape[axis] == 1 or node.op in self.rules.target.scales.per_tensor_weights
+            unsigned or source.shape[axis] == 1 or node.op in self.rules.target.scales.per_tensor_weights
         )
-        key = (source, top, legacy, axis if per_channel else None)
+        scale_axis = axis if per_channel else None
+        key = (source, top, unsigned, scale_axis)
         if key not in self.made:
-            zero = 128 if legacy else 0
-            self.made[key] = self.constant(source, dtype if legacy else INT8, axis=axis if per_channel else 0)
-            self.weights[self.made[key]] = Weights((zero - top, zero + top), key[3], zero, trained=trained)
+            zero = 128 if unsigned else 0
+            self.made[key] = self.constant(source, dtype if unsigned else INT8, scale_axis or 0)
+            self.weights[self.made[key]] = Weights(
+                (zero - top, zero + top), scale_axis, zero, trained=trained
+            )
         return self.made[key]
 
     def can_adopt_a_scale(self, tensor: Tensor) -> bool:
@@ -231,9 +228,11 @@ class _Planner:
         group = self.groups.of[tensor]
         return group.is_free and all(m in self.exclusive or m.data is not None for m in group.members)
 
-    def sharing_a_scale(self, node: Node, inputs: list[Any], outputs: list[Tensor]) -> list[Any]:
+    def sharing_a_scale(
+        self, node: Node, inputs: list[Tensor | None], outputs: list[Tensor]
+    ) -> list[Tensor | None]:
         """Puts operands and results on one scale. An operand that must keep its own is requantized."""
-        scaled = [tensor for tensor in inputs if tensor in self.groups.of]
+        scaled = [tensor for tensor in inputs if tensor is not None and tensor in self.groups.of]
         computed = list(dict.fromkeys(tensor for tensor in scaled if tensor.data is None))
         groups = {self.groups.of[tensor] for tensor in computed}
         constants = [self.sources[tensor].data for tensor in scaled if tensor.data is not None]
@@ -244,9 +243,9 @@ class _Planner:
             if mixed and not self.can_adopt_a_scale(tensor)
         }
         self.exclusive.update(copies.values())
-        inputs = [copies.get(tensor, tensor) for tensor in inputs]
-        self.groups.join(tensor for tensor in (*inputs, *outputs) if tensor in self.groups.of)
-        return inputs
+        results = [tensor for tensor in outputs if tensor in self.groups.of]
+        self.groups.join([*(copies.get(tensor, tensor) for tensor in scaled), *results])
+        return [None if tensor is None else copies.get(tensor, tensor) for tensor in inputs]
 
     def output(self, tensor: Tensor, pin: Pin | None) -> Tensor:
         if tensor.data is not None:
@@ -281,7 +280,11 @@ class _Planner:
         return result
 
 
-def _holds(fixed: tuple[float, int] | None, tensor: Tensor, constants: Sequence[Any]) -> bool:
+def _placeholder_scale(dtype: np.dtype) -> float | None:
+    return None if dtype == FLOAT32 else 1.0
+
+
+def _holds(fixed: tuple[float, int] | None, tensor: Tensor, constants: Sequence[np.ndarray]) -> bool:
     """Whether a range can take in the finite values of some constants."""
     if fixed is None:
         return True

@@ -1,14 +1,12 @@
 """Which type each operator runs in."""
 
 import dataclasses
-import re
 
 import numpy as np
 
+from ...core.operator import Family
 from ...errors import QjaxError
 from ...graph import Graph, Node, Tensor
-from ...ops.registry import OPERATORS
-from ...ops.signatures import SIGNATURES
 from ...targets import Rewrite
 from ...targets.legalize.cpu import needs_int16
 from ..formats import Formats
@@ -22,7 +20,7 @@ def is_real(tensor: Tensor | None) -> bool:
 
 
 def casts_to_float(node: Node) -> bool:
-    return node.op == "CAST" and is_real(node.output)
+    return node.operator.family is Family.CAST and is_real(node.output)
 
 
 @dataclasses.dataclass
@@ -52,12 +50,10 @@ class Types:
         if self._follows(node) and len(computed) == 1 and computed[0] is not None and computed[0] != np.uint8:
             wanted = computed[0]
         self.wanted.update(dict.fromkeys(node.outputs, wanted))
-        if node.op == "CAST" or wanted == FLOAT32:
+        if node.operator.family is Family.CAST or wanted == FLOAT32:
             return FLOAT32
         if wanted == INT8 and (reason := self._wrong_in_int8(node)):
-            self.rewrites.append(
-                Rewrite(node.op, "type", f"{reason}; it runs in int16", node.source, node.name)
-            )
+            self._note(node, f"{reason}; it runs in int16")
             return INT16
         inexact = (node.op, wanted.name) in self.rules.target.toolchain.inexact_types
         if self._has_form(node, wanted) and not (inexact and self._may_change_type(node)):
@@ -67,9 +63,11 @@ class Types:
                 f"{node.place}: no runtime has an integer form of this operator; replace the layer, or keep "
                 f"it in float on the CPU with activations={{{node.name!r}: 'float32'}}"
             )
-        message = f"it has no exact {wanted} form, so it runs in int8"
-        self.rewrites.append(Rewrite(node.op, "type", message, node.source, node.name))
+        self._note(node, f"it has no exact {wanted} form, so it runs in int8")
         return INT8
+
+    def _note(self, node: Node, message: str) -> None:
+        self.rewrites.append(Rewrite(node.op, "type", message, node.source, node.name))
 
     def _wrong_in_int8(self, node: Node) -> str | None:
         """Why the board's CPU computes a node correctly only in int16, if so."""
@@ -85,6 +83,4 @@ class Types:
         return self.rules.keeps_scale(node) and not self.formats.singles_out(node)
 
     def _has_form(self, node: Node, dtype: np.dtype) -> bool:
-        if node.op not in SIGNATURES:
-            return node.op in OPERATORS and self.rules.keeps_scale(node)
-        return any(re.split("[,>]", signature)[0] == dtype.name for signature in SIGNATURES[node.op])
+        return node.operator.takes(dtype) if node.operator.signatures else self.rules.keeps_scale(node)

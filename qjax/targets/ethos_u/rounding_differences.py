@@ -13,7 +13,6 @@ from ...core.operator import Call
 from ...errors import QjaxError
 from ...fixedpoint.scales import quantize_multiplier, round_half_away, single
 from ...graph import Node, Tensor
-from ...ops.registry import OPERATORS
 from ..rules import operands as on
 from ..rules.rule import rule
 from .matching_scales import tflm_ratio, vela_product_ratio, vela_weighted_ratio
@@ -24,8 +23,8 @@ _TIE_MARGIN = 1e-3
 
 
 def _call(node: Node, **attrs: object) -> Call:
-    specs = tuple(t and t.spec for t in node.inputs), tuple(t.spec for t in node.outputs)
-    return Call({**node.attrs, **attrs}, *specs)
+    inputs = tuple(None if tensor is None else tensor.spec for tensor in node.inputs)
+    return Call({**node.attrs, **attrs}, inputs, tuple(tensor.spec for tensor in node.outputs))
 
 
 def is_scaled(node: Node) -> bool:
@@ -47,8 +46,9 @@ def _rescaled(node: Node, steps: np.ndarray, ratio: float, twice: bool = True) -
     """The node's results for `steps * ratio`, rounded twice or once."""
     multiplier, shift = map(int, quantize_multiplier(ratio))
     product, shift = steps * multiplier, max(31 - shift, 1)
-    first_half = np.where(product < 0, -(2**30), 2**30) * (twice and shift > 31)
-    rounded = (product + first_half + (1 << shift - 1)) >> shift
+    if twice and shift > 31:
+        product = product + np.where(product < 0, -(2**30), 2**30)
+    rounded = (product + (1 << (shift - 1))) >> shift
     return np.clip(rounded + node.output.zero_point, *_call(node).bounds())
 
 
@@ -56,12 +56,13 @@ def _differ(node: Node, steps: np.ndarray, vela: float, tflm: float, twice: bool
     return not np.array_equal(_rescaled(node, steps, vela, twice), _rescaled(node, steps, tflm))
 
 
-def _critical(node: Node, ratio: float, reach: float) -> np.ndarray:
-    """The accumulators, up to `reach` in size, on either side of each step of the result."""
+def _critical(node: Node, ratio: float, largest: float) -> np.ndarray:
+    """The accumulators, up to `largest` in size, on either side of each step of the result."""
     multiplier, shift = map(int, quantize_multiplier(ratio))
     levels = np.arange(1, 2 ** (8 * node.output.dtype.itemsize))
-    edges = ((levels - 0.5) * 2.0 ** (31 - shift) - 2**30 * (shift < 0)) / max(multiplier, 1)
-    near = (edges[edges <= min(reach, 2**31)].astype(np.int64)[:, None] + np.arange(-1, 3)).ravel()
+    first_rounding = 2**30 if shift < 0 else 0
+    edges = ((levels - 0.5) * 2.0 ** (31 - shift) - first_rounding) / max(multiplier, 1)
+    near = (edges[edges <= min(largest, 2**31)].astype(np.int64)[:, None] + np.arange(-1, 3)).ravel()
     return np.concatenate([near, -near])
 
 
@@ -69,7 +70,7 @@ def _reference(node: Node, *operands: np.ndarray, **attrs: object) -> np.ndarray
     """What the runtimes give, if they run the node at all."""
     try:
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-            return np.asarray(OPERATORS[node.op].evaluate(_call(node, **attrs), *operands)[0], np.int64)
+            return np.asarray(node.operator.evaluate(_call(node, **attrs), *operands)[0], np.int64)
     except QjaxError:
         return None
 
@@ -97,11 +98,11 @@ def product_differs(node: Node, first_scale: float, second_scale: float) -> bool
 @rule(
     "differs.multiplier",
     on.CLAMPS | {"MUL", "LEAKY_RELU", "PRELU"},
-    "Vela works out the multiplier of MUL, and of a ReLU that rescales, in float32.",
-    "trace the model with qjax, which picks scales that suit both",
+    fix="trace the model with qjax, which picks scales that suit both",
     needs_scales=True,
 )
 def multiplier(node: Node) -> str | None:
+    """Vela works out the multiplier of MUL, and of a ReLU that rescales, in float32."""
     if not is_scaled(node):
         return None
     x, scale = node.inputs[0], node.output.scale
@@ -123,29 +124,30 @@ def multiplier(node: Node) -> str | None:
             alpha > 0 and not is_native and differs(steps[steps < 0], alpha)
         )
     else:
-        low, high = {"RELU6": (0, 6), "RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}.get(
-            node.op, (0, math.inf)
-        )
+        low, high = node.operator.bounds
         found = differs(steps[(steps * x.scale >= low) & (steps * x.scale <= high)], 1.0)
-    return f"Vela rounds its multiplier to float32, so {RARELY}" * found
+    return f"Vela rounds its multiplier to float32, so {RARELY}" if found else None
 
 
 def _has_one_weight_scale(node: Node) -> bool:
-    is_uint8 = on.main_input(node).dtype == np.uint8
-    return is_uint8 or (
-        (node.op != "BATCH_MATMUL" or node.inputs[0].dtype == np.int8)
-        and (node.op not in on.CONVOLUTIONS and np.size(on.weights(node).scale) == 1)
-    )
+    dtype = on.main_input(node).dtype
+    if dtype == np.uint8:
+        return True
+    if node.op in on.CONVOLUTIONS or (node.op == "BATCH_MATMUL" and dtype != np.int8):
+        return False
+    return np.size(on.weights(node).scale) == 1
 
 
 @rule(
     "differs.weight-scale",
     on.WEIGHTED | {"BATCH_MATMUL"},
-    "For uint8, and for a matrix with one scale, Vela multiplies the input's and the weights' scales in float32.",
-    "trace the model with qjax, which picks scales that suit both",
+    fix="trace the model with qjax, which picks scales that suit both",
     needs_scales=_has_one_weight_scale,
 )
 def weight_scale(node: Node) -> str | None:
+    """For uint8, and for a matrix with one scale, Vela multiplies the input's and the weights' scales in
+    float32.
+    """
     x, weights, bias = on.main_input(node), on.weights(node), on.bias(node)
     if not (is_scaled(node) and _has_one_weight_scale(node)) or np.ndim(weights.scale):
         return None
@@ -155,12 +157,11 @@ def weight_scale(node: Node) -> str | None:
     if x.dtype == np.int16 and (bias is None or bias.dtype == np.int64):  # only 16 bits of it are used
         found = len({(int(quantize_multiplier(ratio)[0]) + 2**15) >> 16 for ratio in (vela, tflm)}) > 1
     else:
-        found = _differ(node, _critical(node, tflm, _reach(node)), vela, tflm)
-    return f"Vela rounds input scale x weight scale to float32, so {RARELY}" * found
+        found = _differ(node, _critical(node, tflm, _largest_accumulator(node)), vela, tflm)
+    return f"Vela rounds input scale x weight scale to float32, so {RARELY}" if found else None
 
 
-def _reach(node: Node) -> float:
-    """The size of the largest accumulator."""
+def _largest_accumulator(node: Node) -> float:
     weights, bias = on.weights(node), on.bias(node)
     if weights.data is None or node.op == "BATCH_MATMUL":
         return math.inf
@@ -216,11 +217,11 @@ def ignores_output_format(node: Node) -> bool:
 @rule(
     "differs.table",
     _TABLES.keys(),
-    "Vela fills the table of an 8-bit function in float64, and the runtimes in float32 or fixed point.",
-    "change the input's scale a little",
+    fix="change the input's scale a little",
     needs_scales=lambda node: node.inputs[0].dtype.itemsize == 1,
 )
 def table(node: Node) -> str | None:
+    """Vela fills the table of an 8-bit function in float64, and the runtimes in float32 or fixed point."""
     x, result = node.inputs[0], node.output
     if not is_scaled(node) or x.dtype.itemsize > 1:
         return None
@@ -237,11 +238,11 @@ def table(node: Node) -> str | None:
 @rule(
     "differs.negative-slope",
     "LEAKY_RELU",
-    "With a negative slope, Vela rounds ties up and the runtimes round them down.",
-    "use a slope that is not negative",
+    fix="use a slope that is not negative",
     needs_scales=lambda node: node.attrs["alpha"] < 0,
 )
 def negative_slope(node: Node) -> str | None:
+    """With a negative slope, Vela rounds ties up and the runtimes round them down."""
     x, alpha = node.inputs[0], float(np.float32(node.attrs["alpha"]))
     if alpha >= 0 or not is_scaled(node):
         return None
@@ -252,23 +253,17 @@ def negative_slope(node: Node) -> str | None:
     )
 
 
-@rule(
-    "differs.sum-rounding",
-    "SUM",
-    "Where a sum is scaled down by more than 2, Vela rounds once and TFLM twice.",
-    "take the mean instead",
-    needs_scales=True,
-)
+@rule("differs.sum-rounding", "SUM", fix="take the mean instead", needs_scales=True)
 def sum_rounding(node: Node) -> str | None:
+    """Where a sum is scaled down by more than 2, Vela rounds once and TFLM twice."""
     x = node.inputs[0]
     if not is_scaled(node):
         return None
-    ratio, reach = x.scale / node.output.scale, np.abs(_steps(x)).max() * x.size / node.output.size
-    found = _differ(node, _critical(node, ratio, reach), ratio, ratio, twice=False)
-    return (
-        "Vela rounds the scaled sum once and TFLM twice, so up to a quarter of the results differ by 1"
-        * found
-    )
+    ratio, largest = x.scale / node.output.scale, np.abs(_steps(x)).max() * x.size / node.output.size
+    found = _differ(node, _critical(node, ratio, largest), ratio, ratio, twice=False)
+    if not found:
+        return None
+    return "Vela rounds the scaled sum once and TFLM twice, so up to a quarter of the results differ by 1"
 
 
 def uint8_concatenation(node: Node, x: Tensor) -> str | None:

@@ -19,23 +19,24 @@ _TAKE_INT32 = RESHAPES | {
 }
 
 
-@rule(
-    "type",
-    None,
-    "Feature maps are int8, uint8 or int16. Arithmetic, sums, reshapes and transposes also take int32, "
-    "without a fused activation.",
-    general.QUANTIZE_IT,
-)
+@rule("type", None, fix=general.QUANTIZE_IT)
 def types(node: Node) -> str | None:
-    wide = " int32" * (node.op in _TAKE_INT32) + " int64" * (node.op == "ARG_MAX")
-    if node.output.dtype.itemsize == 4 and node.attrs.get("activation", "NONE") != "NONE":
-        wide = ""
-    return on.type_among(on.feature_maps(node), f"int8 uint8 int16{wide}")
+    """Feature maps are int8, uint8 or int16. Arithmetic, sums, reshapes and transposes also take int32,
+    without a fused activation.
+    """
+    allowed = "int8 uint8 int16"
+    clamps_int32 = node.output.dtype.itemsize == 4 and node.attrs.get("activation", "NONE") != "NONE"
+    if node.op in _TAKE_INT32 and not clamps_int32:
+        allowed += " int32 int64" if node.op == "ARG_MAX" else " int32"
+    return on.type_among(on.feature_maps(node), allowed)
 
 
-@rule("zero-point", None, "A zero point is 0 for int32, and not negative for uint8.", "use a zero point of 0")
+@rule("zero-point", None, fix="use a zero point of 0")
 def zero_points(node: Node) -> str | None:
-    for tensor in () if node.op in RESIZES | {"AVERAGE_POOL_2D", LSTM} else on.feature_maps(node):
+    """A zero point is 0 for int32, and not negative for uint8."""
+    if node.op in RESIZES | {"AVERAGE_POOL_2D", LSTM}:
+        return None
+    for tensor in on.feature_maps(node):
         if not isinstance(zero_point := tensor.zero_point, int):
             continue
         if (tensor.dtype.name == "int32" and zero_point) or (tensor.dtype.kind == "u" and zero_point < 0):
@@ -45,23 +46,12 @@ def zero_points(node: Node) -> str | None:
 
 
 @rule(
-    "depthwise.stride",
-    "DEPTHWISE_CONV_2D",
-    "The stride is at most 3x3.",
-    "use a smaller stride, and subsample afterwards",
-)
-def depthwise_stride(node: Node) -> str | None:
-    stride = node.attrs["stride"]
-    return f"stride is {by(stride)}, and must be at most 3x3" if max(stride) > 3 else None
-
-
-@rule(
     "window.stride",
     on.POOLS | {"CONV_2D"},
-    "A stride above 3 needs no padding and no dilation, unless the output has size 1 along it.",
-    "pad explicitly and use VALID padding, or use a stride of at most 3",
+    fix="pad explicitly and use VALID padding, or use a stride of at most 3",
 )
 def window_stride(node: Node) -> str | None:
+    """A stride above 3 needs no padding and no dilation, unless the output has size 1 along it."""
     stride, large = node.attrs["stride"], on.strides_beyond(node, 3)
     if large and (on.is_padded(node) or on.dilation(node) != (1, 1)):
         cause = "padding" if on.is_padded(node) else "dilation"
@@ -69,26 +59,18 @@ def window_stride(node: Node) -> str | None:
     return None
 
 
-@rule(
-    "transpose-conv.stride",
-    "TRANSPOSE_CONV",
-    "The stride is 1x1 or 2x2, or 2 along one side if input and kernel have size 1 along the other.",
-    "use stride 2, or resize and then convolve",
-)
+@rule("transpose-conv.stride", "TRANSPOSE_CONV", fix="use stride 2, or resize and then convolve")
 def transposed_stride(node: Node) -> str | None:
+    """The stride is 1x1 or 2x2, or 2 along one side if input and kernel have size 1 along the other."""
     stride = tuple(node.attrs["stride"])
     flat = [size == k == 1 for size, k in zip(on.main_input(node).shape[1:3], on.kernel(node), strict=True)]
-    allowed = [(1, 1), (2, 2), *[(1, 2)] * flat[0], *[(2, 1)] * flat[1]]
+    allowed = [(1, 1), (2, 2), *itertools.compress([(1, 2), (2, 1)], flat)]
     return None if stride in allowed else f"stride is {by(stride)}, and must be {on.either(map(by, allowed))}"
 
 
-@rule(
-    "matmul",
-    "BATCH_MATMUL FULLY_CONNECTED",
-    "A product of two computed matrices is int8, and at most 65536 deep and wide.",
-    "give this layer int8 activations, or use an Ethos-U85",
-)
+@rule("matmul", "BATCH_MATMUL FULLY_CONNECTED", fix="give this layer int8 activations, or use an Ethos-U85")
 def matmul(node: Node) -> str | None:
+    """A product of two computed matrices is int8, and at most 65536 deep and wide."""
     if node.op == "FULLY_CONNECTED" and on.weights(node).data is not None:
         return None
     x = node.inputs[0]
@@ -99,33 +81,27 @@ def matmul(node: Node) -> str | None:
     )
 
 
-@rule(
-    "arg-max",
-    "ARG_MAX",
-    "It runs along the last axis, which has at most 127 elements.",
-    "take the arg max in the application",
-)
+@rule("arg-max", "ARG_MAX", fix="take the arg max in the application")
 def arg_max(node: Node) -> str | None:
+    """It runs along the last axis, which has at most 127 elements."""
     shape, (axis,) = node.inputs[0].shape, on.reduced_axes(node)
     if axis != len(shape) - 1:
         return f"the axis is {axis}, and must be {len(shape) - 1}"
     return at_most("the depth", shape[-1], 127)
 
 
-@rule("reverse.axis", "REVERSE_V2", "No axis is reversed.", "concatenate slices in reverse order")
+@rule("reverse.axis", "REVERSE_V2", fix="concatenate slices in reverse order")
 def reverse_axis(node: Node) -> str | None:
+    """No axis is reversed."""
     axes = on.reduced_axes(node)
     return f"it reverses axes {axes}, and must reverse none" if axes else None
 
 
-@rule(
-    "transpose.size",
-    "TRANSPOSE",
-    "Axes have at most 65536 elements; with more than three, so has the product of all but any two. "
-    "int32 has rank 4 at most, and only swaps the width with the height or the depth.",
-    "transpose in smaller pieces",
-)
+@rule("transpose.size", "TRANSPOSE", fix="transpose in smaller pieces")
 def transpose_size(node: Node) -> str | None:
+    """Axes have at most 65536 elements; with more than three, so has the product of all but any two. int32
+    has rank 4 at most, and only swaps the width with the height or the depth.
+    """
     x, order = node.inputs[0], tuple(on.integers(node.inputs[1]))
     shape, extra = on.as_4d(x.shape), max(4 - len(order), 0)
     order = (*range(extra), *(axis + extra for axis in order))
@@ -142,19 +118,15 @@ def transpose_size(node: Node) -> str | None:
     return at_most("the product of all axes but two", max(products), 2**16)
 
 
-@rule(
-    "resize.factor",
-    RESIZES,
-    "Both sides grow by 2, 4 or 8 (only 2 if bilinear with half-pixel centres), or the input is 1x1.",
-    "resize by 2 several times",
-)
+@rule("resize.factor", RESIZES, fix="resize by 2 several times")
 def resize_factor(node: Node) -> str | None:
+    """Both sides grow by 2, 4 or 8 (only 2 if bilinear with half-pixel centres), or the input is 1x1."""
     before, after = node.inputs[0].shape[1:3], node.output.shape[1:3]
     centred = node.op == "RESIZE_BILINEAR" and node.attrs.get("half_pixel_centers", False)
     if before == (1, 1) or (before == after and not centred):
         return None
     ends = int(node.attrs.get("align_corners", False))
-    sides = [(old, new) for old, new in zip(before, after, strict=True)]
+    sides = zip(before, after, strict=True)
     factors = [1.0 if ends and new == 1 else (new - ends) / (old - ends or math.nan) for old, new in sides]
     growing = {f for f, new in zip(factors, after, strict=True) if centred or (new, f) != (1, 1)}
     allowed = (2,) if centred else (2, 4, 8)
@@ -169,7 +141,9 @@ RULES = (
     *common.RULES,
     common.weight_sum(127 << 16, 127 << 16),
     common.bias_range(40),
-    depthwise_stride,
+    general.stride_rule(
+        "depthwise.stride", "DEPTHWISE_CONV_2D", "use a smaller stride, and subsample afterwards"
+    ),
     window_stride,
     transposed_stride,
     matmul,

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from ...core.operator import Family
 from ...graph import Graph, Node
+from ...ops.registry import names_in
 from ..definition import Target
 from ..rules import general
 from ..rules import operands as on
@@ -13,20 +15,18 @@ from . import common, deviations, vela, vela_failures
 
 OPERATORS = (
     common.OPERATORS
-    | on.COMPARISONS
+    | names_in(Family.COMPARISON)
     | {"CAST", "DIV", "GATHER", "SCATTER_ND", "SELECT", "SELECT_V2", "READ_VARIABLE", "ASSIGN_VARIABLE"}
     | {"LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "REDUCE_ALL", "REDUCE_ANY"}
 )
 
 
-@rule(
-    "zero-point",
-    None,
-    "A zero point fits 8 bits, and is 0 for a wider input.",
-    "quantize 16-bit activations symmetrically",
-)
+@rule("zero-point", None, fix="quantize 16-bit activations symmetrically")
 def zero_points(node: Node) -> str | None:
-    for tensor in () if node.op in RESIZES | {"AVERAGE_POOL_2D", "DIV", LSTM} else on.feature_maps(node):
+    """A zero point fits 8 bits, and is 0 for a wider input."""
+    if node.op in RESIZES | {"AVERAGE_POOL_2D", "DIV", LSTM}:
+        return None
+    for tensor in on.feature_maps(node):
         low, high = (0, 255) if tensor.dtype.kind != "i" else (-128, 127)
         if tensor not in node.outputs and tensor.dtype.name not in ("int8", "uint8"):
             low = high = 0
@@ -36,14 +36,11 @@ def zero_points(node: Node) -> str | None:
     return None
 
 
-@rule(
-    "resize.factor",
-    RESIZES,
-    "A side grows by at most 2048 (1024 with half-pixel centres), and by a power of two if bilinear. "
-    "Corners are not aligned together with half-pixel centres.",
-    "resize by a power of two",
-)
+@rule("resize.factor", RESIZES, fix="resize by a power of two")
 def resize_factor(node: Node) -> str | None:
+    """A side grows by at most 2048 (1024 with half-pixel centres), and by a power of two if bilinear. Corners
+    are not aligned together with half-pixel centres.
+    """
     before, after = node.inputs[0].shape[1:3], node.output.shape[1:3]
     bilinear, aligned = node.op == "RESIZE_BILINEAR", node.attrs.get("align_corners", False)
     centred = node.attrs.get("half_pixel_centers", False) or not (bilinear or aligned)
@@ -59,25 +56,22 @@ def resize_factor(node: Node) -> str | None:
     return None
 
 
-@rule("gather.axis", "GATHER", "The axis equals `batch_dims`.", "move the gathered axis to the front")
+@rule("gather.axis", "GATHER", fix="move the gathered axis to the front")
 def gather_axis(node: Node) -> str | None:
+    """The axis equals `batch_dims`."""
     axis, batch_dims = node.attrs.get("axis", 0) % len(node.inputs[0].shape), node.attrs.get("batch_dims", 0)
     return None if axis == batch_dims else f"the axis is {axis}, and must equal batch_dims, {batch_dims}"
 
 
-@rule(
-    "scatter.indices",
-    "SCATTER_ND",
-    "The shape and the indices are constants, and the indices are distinct and address one axis.",
-    "concatenate the pieces instead",
-)
+@rule("scatter.indices", "SCATTER_ND", fix="concatenate the pieces instead")
 def scatter_indices(node: Node) -> str | None:
+    """The shape and the indices are constants, and the indices are distinct and address one axis."""
     indices = node.inputs[0]
-    if complaint := on.all_constant(node.inputs[::2]) or at_most(
-        "the depth of an index", indices.shape[-1], 1
-    ):
-        return complaint
-    return at_most("the number of repeated indices", indices.size - len(set(on.integers(indices))), 0)
+    return (
+        on.all_constant(node.inputs[::2])
+        or at_most("the depth of an index", indices.shape[-1], 1)
+        or at_most("the number of repeated indices", indices.size - len(set(on.integers(indices))), 0)
+    )
 
 
 def variables(graph: Graph) -> Iterator[tuple[list[Node], list[Node]]]:

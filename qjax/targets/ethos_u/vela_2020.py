@@ -20,29 +20,26 @@ OPERATORS = names(
 )
 
 
-@rule(
-    "type",
-    None,
-    "Feature maps are int8, uint8 or int16. ADD, SUB and MUL also take int32.",
-    general.QUANTIZE_IT,
-)
+@rule("type", None, fix=general.QUANTIZE_IT)
 def types(node: Node) -> str | None:
-    return on.type_among(
-        on.feature_maps(node), "int8 uint8 int16" + " int32" * (node.op in ("ADD", "SUB", "MUL"))
-    )
+    """Feature maps are int8, uint8 or int16. ADD, SUB and MUL also take int32."""
+    allowed = "int8 uint8 int16 int32" if node.op in ("ADD", "SUB", "MUL") else "int8 uint8 int16"
+    return on.type_among(on.feature_maps(node), allowed)
 
 
-@rule("shape.size", None, "Every dimension is known, and from 1 to 65535.", "reshape or split the tensor")
+@rule("shape.size", None, fix="reshape or split the tensor")
 def dimensions(node: Node) -> str | None:
-    for tensor in [*on.feature_maps(node), *node.inputs[1 : 2 * (node.op in on.WEIGHTED)]]:
+    """Every dimension is known, and from 1 to 65535."""
+    for tensor in on.with_weights(node):
         if not all(1 <= size <= 65535 for size in tensor.shape):
             found = by("?" if size < 0 else size for size in tensor.shape)
             return f"{tensor.name} has shape {found}, and every dimension must be from 1 to 65535"
     return None
 
 
-@rule("shape.scalar", None, "Only an input of a binary operator is a scalar.", "give it shape (1,)")
+@rule("shape.scalar", None, fix="give it shape (1,)")
 def scalars(node: Node) -> str | None:
+    """Only an input of a binary operator is a scalar."""
     # Loading works out a shape that a file leaves empty. This Vela read it as a scalar.
     for tensor in node.outputs if node.op in BINARY else on.feature_maps(node):
         if not tensor.shape or tensor.shape_signature == ():
@@ -53,50 +50,31 @@ def scalars(node: Node) -> str | None:
 @rule(
     "shape.batch",
     BINARY | CONVOLUTIONS | POOLS | {"ABS", "LEAKY_RELU"},
-    "With 3 or more axes, an input's first has size 1.",
-    "merge the first axis into another",
+    fix="merge the first axis into another",
 )
 def batch(node: Node) -> str | None:
-    return at_most(
-        "the batch", max((t.shape[0] for t in on.feature_inputs(node) if t.shape[2:]), default=1), 1
-    )
+    """With 3 or more axes, an input's first has size 1."""
+    batches = [tensor.shape[0] for tensor in on.feature_inputs(node) if len(tensor.shape) > 2]
+    return at_most("the batch", max(batches, default=1), 1)
 
 
-@rule(
-    "window.stride",
-    POOLS | {"CONV_2D", "DEPTHWISE_CONV_2D"},
-    "The stride is at most 3x3.",
-    "use a smaller stride",
-)
-def stride(node: Node) -> str | None:
-    found = node.attrs["stride"]
-    return f"stride is {by(found)}, and must be at most 3x3" if max(found) > 3 else None
-
-
-@rule("conv.dilation", CONVOLUTIONS, "The dilation is at most 2x2.", "spread the kernel with zeros instead")
+@rule("conv.dilation", CONVOLUTIONS, fix="spread the kernel with zeros instead")
 def dilation(node: Node) -> str | None:
+    """The dilation is at most 2x2."""
     found = on.dilation(node)
     return f"dilation is {by(found)}, and must be at most 2x2" if max(found) > 2 else None
 
 
-@rule(
-    "conv.kernel",
-    CONVOLUTIONS,
-    "The dilated kernel is at most 64 high, and has at most 4096 elements.",
-    "stack smaller convolutions",
-)
+@rule("conv.kernel", CONVOLUTIONS, fix="stack smaller convolutions")
 def kernel(node: Node) -> str | None:
-    height, width = ((k - 1) * d + 1 for k, d in zip(on.kernel(node), on.dilation(node), strict=True))
+    """The dilated kernel is at most 64 high, and has at most 4096 elements."""
+    height, width = on.extent(node)
     return at_most("the kernel's height", height, 64) or at_most("the kernel's size", height * width, 4096)
 
 
-@rule(
-    "resize.factor",
-    "RESIZE_BILINEAR",
-    "Both sides grow by the same power of two, or the input is 1x1.",
-    "resize by a power of two",
-)
+@rule("resize.factor", "RESIZE_BILINEAR", fix="resize by a power of two")
 def resize_factor(node: Node) -> str | None:
+    """Both sides grow by the same power of two, or the input is 1x1."""
     before, after = node.inputs[0].shape[1:3], node.output.shape[1:3]
     ends = int(node.attrs["align_corners"])
     reachable = (tuple(((size - ends) << doublings) + ends for size in before) for doublings in range(17))
@@ -105,28 +83,25 @@ def resize_factor(node: Node) -> str | None:
     return f"it resizes {by(before)} to {by(after)}, and must grow both sides by the same power of two"
 
 
-@rule("binary.broadcast", BINARY, "One input has the output's shape.", "broadcast one input first")
+@rule("binary.broadcast", BINARY, fix="broadcast one input first")
 def broadcast(node: Node) -> str | None:
+    """One input has the output's shape."""
     shapes = [tensor.shape for tensor in node.inputs]
     if node.output.shape in shapes:
         return None
     return f"the inputs are {' and '.join(map(by, shapes))}, and one must be {by(node.output.shape)}"
 
 
-@rule("leaky-relu.slope", "LEAKY_RELU", "The slope is not negative.", "use a slope of 0 or more")
+@rule("leaky-relu.slope", "LEAKY_RELU", fix="use a slope of 0 or more")
 def slope(node: Node) -> str | None:
-    return (
-        f"the slope is {node.attrs['alpha']:g}, and must be at least 0" if node.attrs["alpha"] < 0 else None
-    )
+    """The slope is not negative."""
+    alpha = node.attrs["alpha"]
+    return f"the slope is {alpha:g}, and must be at least 0" if alpha < 0 else None
 
 
-@rule(
-    "slice.form",
-    "STRIDED_SLICE",
-    "Strides are 1, there is no ellipsis, and axes are not both added and removed.",
-    "slice with stride 1, and reshape separately",
-)
+@rule("slice.form", "STRIDED_SLICE", fix="slice with stride 1, and reshape separately")
 def slice_form(node: Node) -> str | None:
+    """Strides are 1, there is no ellipsis, and axes are not both added and removed."""
     attrs = node.attrs
     if attrs["ellipsis_mask"]:
         return f"ellipsis_mask is {attrs['ellipsis_mask']}, and must be 0"
@@ -155,7 +130,7 @@ RULES: tuple[Rule, ...] = (
     common.weight_sum(127 << 16, 127 << 16),
     common.bias_form,
     common.bias_range(40),
-    stride,
+    general.stride_rule("window.stride", POOLS | {"CONV_2D", "DEPTHWISE_CONV_2D"}, "use a smaller stride"),
     dilation,
     kernel,
     general.one_group,

@@ -6,14 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from ...graph import Graph, Node, Tensor
-from ...ops.registry import OPERATORS
 from ..definition import Target
 from ..report import Rewrite
 from ..rules.applying import breaches, violations_of
 from ..rules.rule import Rule
 from ..runtimes.tflite import TFLM
 from .dilation import fold_dilations
-from .search import fit, typed
+from .search import fit, is_float, typed, typed_producers
 
 INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
 
@@ -39,13 +38,11 @@ def needs_int16(node: Node, graph: Graph, target: Target) -> str | None:
 
 
 def _cpu_faults(node: Node, graph: Graph, target: Target, dtype_of: Callable[[Node], np.dtype]) -> list[str]:
-    real = node.op in OPERATORS and all(tensor.dtype.kind == "f" for tensor in node.outputs)
-    if not real or not any(rule.applies_to(node) for rule in target.toolchain.cpu_rules):
+    if not is_float(node) or not any(rule.applies_to(node) for rule in target.toolchain.cpu_rules):
         return []
     integer = typed(node, target, np.dtype(dtype_of(node)))
     if target.npu:
-        pairs = zip(integer.inputs, node.inputs, strict=True)
-        producers = {new: graph.producers[old] for new, old in pairs if old in graph.producers}
+        producers = typed_producers(integer, node, graph.producers)
         if not violations_of(integer, target, scaled=False, producers=producers)[0]:
             return []
     return [finding.message for finding in breaches(_for_planned_scales(target), integer)[0]]
@@ -55,7 +52,7 @@ def _for_planned_scales(target: Target) -> list[Rule]:
     """The CPU's rules, for nodes whose placeholders have one scale where their weights will have many."""
 
     def planned(node: Node) -> Node:
-        slot = OPERATORS[node.op].weights
+        slot = node.operator.weights
         if slot is None or node.op in target.scales.per_tensor_weights:
             return node
         position, axis = slot

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ...graph import Graph, Node, Tensor
+from ...graph.builder import Builder
+from ...graph.names import Names
 from ..report import Rewrite
 from ..rules import operands as on
 from ..runtimes.tflite import padding_value, pads_batches
@@ -54,80 +56,65 @@ def find_dilated(graph: Graph) -> Iterator[Dilated]:
 def fold_dilations(graph: Graph) -> tuple[Graph, list[Rewrite]]:
     """A float graph with one convolution for each group, and with a PAD for any other that pads."""
     replacements: dict[Node, list[Node]] = {}
-    rewrites = []
+    rewrites, names = [], Names(taken=(tensor.name for tensor in graph.tensors))
 
     def note(node: Node, message: str) -> None:
         rewrites.append(Rewrite(node.op, padding_value.id, message, node.source, node.name))
 
     for group in find_dilated(graph):
         hidden = {node.output for node in group.nodes if node is not group.to_space}
-        if hidden.isdisjoint(graph.outputs) and (nodes := _as_one_convolution(group)):
+        if hidden.isdisjoint(graph.outputs) and (nodes := _as_one_convolution(group, names)):
             replacements |= {node: [] for node in group.nodes} | {group.to_space: nodes}
-            note(
-                group.convolution,
-                "with SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND, it became one dilated convolution",
-            )
+            message = "with SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND, it became one dilated convolution"
+            note(group.convolution, message)
     for node in graph.nodes:
         if node not in replacements and pads_batches(node):
             x, block, paddings = node.inputs
-            pad = _pad(node, x, paddings.data)
-            none = Tensor.constant(f"{node.name}/no_padding", np.zeros_like(paddings.data))
-            replacements[node] = [pad, dataclasses.replace(node, inputs=(pad.output, block, none))]
+            b = Builder(node.name, node.source, names=names)
+            inputs = _padded(b, x, paddings.data), block, b.integers(np.zeros_like(paddings.data))
+            replacements[node] = [*b.nodes, dataclasses.replace(node, inputs=inputs)]
             note(
                 node, "TFLM would pad it with the wrong value; it became a PAD, then the same without padding"
             )
     if not replacements:
         return graph, []
-    return graph.replace(
-        nodes=[new for node in graph.nodes for new in replacements.get(node, [node])]
-    ), rewrites
+    nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
+    return graph.replace(nodes=nodes), rewrites
 
 
-def _as_one_convolution(group: Dilated) -> list[Node] | None:
-    node, (x, block, paddings), (_, block_back, crops) = (
-        group.convolution,
-        group.to_batch.inputs,
-        group.to_space.inputs,
-    )
+def _as_one_convolution(group: Dilated, names: Names) -> list[Node] | None:
+    node, y = group.convolution, group.to_space.output
+    x, block, paddings = group.to_batch.inputs
+    _, block_back, crops = group.to_space.inputs
     plain = tuple(node.attrs["stride"]) == on.dilation(node) == (1, 1) and node.attrs["padding"] == "VALID"
     if not plain or on.all_constant([block, paddings, block_back, crops]):
         return None
     dilation, pads = on.integers(block), (paddings.data - crops.data).reshape(-1, 2).tolist()
     if dilation != on.integers(block_back) or np.min(pads) < 0:
         return None
-    y, x_shape, y_shape = group.to_space.output, list(x.shape), list(group.to_space.output.shape)
+    b, result = Builder(node.name, node.source, names=names), y
     if len(dilation) == 1:
         # A sequence lies along the height or the width. The other side has size 1, and so has the kernel there.
         side = 0 if node.inputs[0].shape[1] == on.kernel(node)[0] == 1 else 1
         dilation.insert(side, 1)
         pads.insert(side, [0, 0])
-        x_shape.insert(side + 1, 1)
-        y_shape.insert(side + 1, 1)
-
-    nodes = []
-    if len(x_shape) != len(x.shape):
-        nodes.append(_reshape(node, x, Tensor(f"{node.name}/image", tuple(x_shape), x.dtype)))
-        x = nodes[-1].output
-    result = y if len(y_shape) == len(y.shape) else Tensor(f"{node.name}/dilated", tuple(y_shape), y.dtype)
+        image = Tensor(b.name("image"), tuple(np.insert(x.shape, side + 1, 1)), x.dtype)
+        x = b.add("RESHAPE", (x, b.integers(image.shape)), [image]).output
+        result = Tensor(b.name("dilated"), tuple(np.insert(y.shape, side + 1, 1)), y.dtype)
     attrs = {**node.attrs, "dilation": tuple(dilation), "padding": "SAME"}
-    dilated = dataclasses.replace(node, inputs=(x, *node.inputs[1:]), outputs=(result,), attrs=attrs)
-    if [list(pair) for pair in on.padding(dilated)] != pads:
-        if np.any(pads):
-            nodes.append(_pad(node, x, np.array(pads)))
-            x = nodes[-1].output
-        dilated = dataclasses.replace(
-            dilated, inputs=(x, *node.inputs[1:]), attrs={**attrs, "padding": "VALID"}
-        )
-    return [*nodes, dilated] if result is y else [*nodes, dilated, _reshape(node, result, y)]
+    same_padding = on.padding(Node(node.op, (x, *node.inputs[1:]), (), attrs))
+    if not np.array_equal(same_padding, pads):
+        x, attrs["padding"] = _padded(b, x, np.array(pads)), "VALID"
+    b.add(node.op, (x, *node.inputs[1:]), [result], attrs, name=node.name)
+    if result is not y:
+        b.add("RESHAPE", (result, b.integers(y.shape)), [y])
+    return b.nodes
 
 
-def _reshape(owner: Node, x: Tensor, y: Tensor) -> Node:
-    shape = Tensor.constant(f"{y.name}/shape", y.shape, np.int32)
-    return Node("RESHAPE", (x, shape), (y,), source=owner.source)
-
-
-def _pad(owner: Node, x: Tensor, sides: np.ndarray) -> Node:
+def _padded(b: Builder, x: Tensor, sides: np.ndarray) -> Tensor:
     """`sides` has the padding of each axis between the batch and the channels."""
-    pads = np.pad(sides.reshape(-1, 2), [(1, 1), (0, 0)]).astype(np.int32)
-    y = Tensor(f"{owner.name}/padded", tuple(x.shape + pads.sum(1)), x.dtype)
-    return Node("PAD", (x, Tensor.constant(f"{y.name}/paddings", pads)), (y,), source=owner.source)
+    if not sides.any():
+        return x
+    pads = np.pad(sides.reshape(-1, 2), [(1, 1), (0, 0)])
+    y = Tensor(b.name("padded"), tuple(x.shape + pads.sum(1)), x.dtype)
+    return b.add("PAD", (x, b.integers(pads)), [y]).output

@@ -2,11 +2,12 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from ...core.operator import Family
 from ...graph import Graph, Node, Tensor, fuse_conversions
 from ...graph.builder import swapped
 from ...graph.names import renamed_apart
@@ -31,7 +32,7 @@ Solution = tuple[list[Node], list[str]]
 def fit(
     graph: Graph,
     target: Target,
-    dtype_of: Callable[[Node], Any],
+    dtype_of: Callable[[Node], DTypeLike],
     only: Container[Node] | None = None,
 ) -> tuple[Graph, list[Rewrite]]:
     """A float graph with the same meaning that suits `target`, and what was changed.
@@ -42,13 +43,12 @@ def fit(
     nodes: list[Node] = []
     rewrites = []
     for node in graph.nodes:
-        real = node.op in OPERATORS and all(tensor.dtype.kind == "f" for tensor in node.outputs)
-        dtype = np.dtype(dtype_of(node) if real else np.float32)
-        solved = (
-            _improve(node, target, dtype, graph.producers)
-            if real and (dtype.kind != "f" or not target.npu) and (only is None or node in only)
-            else None
-        )
+        solved = None
+        if is_float(node) and (only is None or node in only):
+            dtype = np.dtype(dtype_of(node))
+            # No rewrite brings a layer that stays in float to an NPU.
+            if dtype.kind != "f" or not target.npu:
+                solved = _improve(node, target, dtype, graph.producers)
         if solved is None:
             nodes.append(node)
             continue
@@ -66,11 +66,16 @@ def fit(
     return fitted.replace(nodes=[swapped(node, renamed) for node in merged]), rewrites
 
 
+def is_float(node: Node) -> bool:
+    """Whether it is an operator that qjax defines, with results that are real numbers."""
+    return node.op in OPERATORS and all(tensor.dtype.kind == "f" for tensor in node.outputs)
+
+
 def fuse_islands(graph: Graph, target: Target) -> Graph:
     """An integer graph, with one operator for each float sigmoid or tanh between DEQUANTIZE and QUANTIZE."""
 
     def gains(node: Node) -> bool:
-        return target.npu and node.op in ("LOGISTIC", "TANH") and not violations_of(node, target)[0]
+        return target.npu and node.operator.family is Family.SIGMOID and not violations_of(node, target)[0]
 
     fused, old = fuse_conversions(graph, gains), set(graph.nodes)
     message = "it was float32, between DEQUANTIZE and QUANTIZE; the three became one integer operator"
@@ -112,11 +117,7 @@ class _Search:
 
     def faults(self, node: Node) -> list[Finding]:
         integer = typed(node, self.target, self.dtype)
-        # A typed operand has the producer of the float one.
-        pairs = zip(integer.inputs, node.inputs, strict=True)
-        producers = self.producers.new_child(
-            {new: self.producers[old] for new, old in pairs if old in self.producers}
-        )
+        producers = self.producers.new_child(typed_producers(integer, node, self.producers))
         found = violations_of(integer, self.target, scaled=False, producers=producers)[0]
         found = found or breaches(self.target.avoid, integer, producers=producers)[0]
         return found or (violations_of(integer, self.runtime, scaled=False)[0] if self.runtime else [])
@@ -155,7 +156,7 @@ def _form(node: Node) -> Hashable:
 
     def outline(tensor: Tensor | None) -> Hashable:
         if tensor is None or tensor.data is None:
-            return tensor and tensor.shape
+            return None if tensor is None else tensor.shape
         return tensor.shape, tensor.dtype.kind == "f" or tensor.data.tobytes()
 
     return node.op, repr(sorted(node.attrs.items())), *map(outline, (*node.inputs, *node.outputs))
@@ -165,30 +166,37 @@ def typed(node: Node, target: Target, dtype: np.dtype) -> Node:
     """A float node with the types that it will have, and placeholders for its scales and constants."""
     if dtype.kind == "f":
         return node
-    operator = OPERATORS[node.op]
-    fixed = target.scales.fixed.get(node.op, operator.scale)
-    result_format = fixed.get(dtype.name, (1.0, 0)) if isinstance(fixed, Mapping) else (1.0, 0)
+    operator = node.operator
 
-    def operand(tensor: Any, position: int | None) -> Any:
-        if tensor is None or tensor.dtype.kind != "f":
+    def placeholder(tensor: Tensor, own: DTypeLike, scale: float = 1.0, zero_point: int = 0) -> Tensor:
+        if tensor.dtype.kind != "f":
             return tensor
-        own: Any = dtype
-        if tensor.data is not None and operator.weights and position == operator.weights[0]:
-            own = dtype if dtype == np.uint8 else np.int8
-        elif position is not None and position == operator.bias:
-            own = np.int64 if dtype == np.int16 else np.int32
         data = None if tensor.data is None else np.broadcast_to(np.zeros((), own), tensor.shape)
-        scale, zero_point = result_format if position is None else (1.0, 0)
-        return Tensor(tensor.name, tensor.shape, own, scale, zero_point, data=data)
+        return Tensor(tensor.name, tensor.shape, np.dtype(own), scale, zero_point, data=data)
+
+    def operand(position: int, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        if tensor.data is not None and operator.weights and position == operator.weights[0]:
+            return placeholder(tensor, dtype if dtype == np.uint8 else np.int8)
+        if position == operator.bias:
+            return placeholder(tensor, np.int64 if dtype == np.int16 else np.int32)
+        return placeholder(tensor, dtype)
 
     operands = list(node.inputs)
     if operator.bias is not None and operands[operator.bias :] == [None]:
         # `trace` gives every layer a bias.
         operands[-1] = Tensor.constant("bias", np.zeros(node.output.shape[-1], np.float32))
-    inputs = tuple(operand(tensor, position) for position, tensor in enumerate(operands))
-    return dataclasses.replace(
-        node, inputs=inputs, outputs=tuple(operand(tensor, None) for tensor in node.outputs)
-    )
+    result_format = target.scales.fixed_format(node, dtype) or (1.0, 0)
+    inputs = tuple(operand(position, tensor) for position, tensor in enumerate(operands))
+    outputs = tuple(placeholder(tensor, dtype, *result_format) for tensor in node.outputs)
+    return dataclasses.replace(node, inputs=inputs, outputs=outputs)
+
+
+def typed_producers(integer: Node, node: Node, producers: Producers) -> dict[Tensor, Node]:
+    """Each operand of `integer`, the `typed` form of `node`, has the producer of the float one."""
+    pairs = zip(integer.inputs, node.inputs, strict=True)
+    return {new: producers[old] for new, old in pairs if old in producers}
 
 
 def _merge_reshapes(

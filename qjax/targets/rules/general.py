@@ -5,14 +5,15 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from ...core.operator import ACTIVATIONS
+from ...core.operator import ACTIVATIONS, Family
 from ...graph import Graph, Node
+from ...ops.registry import names_in
 from . import operands as on
 from .operands import WEIGHTED, by
-from .rule import Rule, names, rule
+from .rule import Rule, rule
 
 QUANTIZE_IT = "quantize the model, inputs and outputs included, with `qjax.trace`"
-_KEEP_TYPE = on.POOLS | names("ABS ELU EXP GATHER GELU HARD_SWISH LEAKY_RELU LOG MAXIMUM MINIMUM RSQRT")
+_KEEP_TYPE = on.POOLS | {"GATHER", "MAXIMUM", "MINIMUM"} | (names_in(Family.ELEMENTWISE) & on.FUNCTIONS)
 
 
 def types_rule(id: str, ops: Collection[str] | None, types: str, fix: str = "") -> Rule:
@@ -26,10 +27,10 @@ def types_rule(id: str, ops: Collection[str] | None, types: str, fix: str = "") 
 
 def same_format_rule(ops: Collection[str], needs_scales: bool | Callable[[Node], bool] = False) -> Rule:
     def predicate(node: Node) -> str | None:
-        first, *others = reversed(on.feature_maps(node))
-        for tensor in others:
-            if not on.same_format(tensor, first):
-                return f"{tensor.name} has {on.format_of(tensor)}, and must have {on.format_of(first)}"
+        *others, last = on.feature_maps(node)
+        for tensor in reversed(others):
+            if not on.same_format(tensor, last):
+                return f"{tensor.name} has {on.format_of(tensor)}, and must have {on.format_of(last)}"
         return None
 
     sentence = "Inputs and outputs have the same scale and zero point."
@@ -48,10 +49,9 @@ def activation_rule(*others: str) -> Rule:
     return Rule("activation", None, sentence, predicate, "apply the function as an operator of its own")
 
 
-@rule(
-    "shape.static", None, "Every dimension is known and at least 1.", "give the model fixed, non-empty shapes"
-)
+@rule("shape.static", None, fix="give the model fixed, non-empty shapes")
 def static_shapes(node: Node) -> str | None:
+    """Every dimension is known and at least 1."""
     for tensor in on.feature_maps(node):
         shape = tensor.shape_signature or tensor.shape
         if min((*shape[1:], *tensor.shape[1:]), default=1) < 1 or tensor.shape[:1] == (0,):
@@ -60,16 +60,18 @@ def static_shapes(node: Node) -> str | None:
     return None
 
 
-@rule("shape.rank", None, "The rank is at most 4.", "merge axes with a reshape")
+@rule("shape.rank", None, fix="merge axes with a reshape")
 def rank_4(node: Node) -> str | None:
+    """The rank is at most 4."""
     for tensor in on.tensors(node):
         if len(tensor.shape) > 4:
             return f"{tensor.name} has rank {len(tensor.shape)}, and must have rank 4 at most"
     return None
 
 
-@rule("scale.per-tensor", None, "Only weights and biases have a scale per channel.", "give it one scale")
+@rule("scale.per-tensor", None, fix="give it one scale")
 def per_tensor(node: Node) -> str | None:
+    """Only weights and biases have a scale per channel."""
     for tensor in on.feature_maps(node) if node.op in WEIGHTED else on.tensors(node):
         if np.size(tensor.scale) > 1:
             return f"{tensor.name} has {np.size(tensor.scale)} scales, and must have 1"
@@ -84,26 +86,22 @@ def one_weight_scale(ops: Collection[str]) -> Rule:
     return Rule("weights.per-tensor", ops, "The weights have one scale.", predicate, "trace for this target")
 
 
-@rule("weights.constant", WEIGHTED, "Weights and biases are constants.", "use weights that are parameters")
+@rule("weights.constant", WEIGHTED, fix="use weights that are parameters")
 def constant_weights(node: Node) -> str | None:
+    """Weights and biases are constants."""
     return on.all_constant([on.weights(node), on.bias(node)])
 
 
-@rule(
-    "conv.groups", "CONV_2D", "A convolution has one group.", "split the channels, convolve and concatenate"
-)
+@rule("conv.groups", "CONV_2D", fix="split the channels, convolve and concatenate")
 def one_group(node: Node) -> str | None:
+    """A convolution has one group."""
     groups = node.inputs[0].shape[3] // on.weights(node).shape[3]
     return f"it has {groups} groups, and must have 1" if groups != 1 else None
 
 
-@rule(
-    "depthwise.multiplier",
-    "DEPTHWISE_CONV_2D",
-    "A depth multiplier above 1 needs an input of one channel.",
-    "use an ordinary convolution",
-)
+@rule("depthwise.multiplier", "DEPTHWISE_CONV_2D", fix="use an ordinary convolution")
 def depth_multiplier(node: Node) -> str | None:
+    """A depth multiplier above 1 needs an input of one channel."""
     channels = node.inputs[0].shape[3]
     multiplier = on.weights(node).shape[3] // channels
     if multiplier > 1 and channels > 1:
@@ -111,25 +109,24 @@ def depth_multiplier(node: Node) -> str | None:
     return None
 
 
-@rule(
-    "transpose-conv.stride",
-    "TRANSPOSE_CONV",
-    "The stride is 2x2.",
-    "use stride 2, or resize and then convolve",
-)
+@rule("transpose-conv.stride", "TRANSPOSE_CONV", fix="use stride 2, or resize and then convolve")
 def transposed_by_two(node: Node) -> str | None:
+    """The stride is 2x2."""
     stride = tuple(node.attrs["stride"])
     return None if stride == (2, 2) else f"stride is {by(stride)}, and must be 2x2"
 
 
-@rule(
-    "shape.consistent",
-    None,
-    "Shapes and types are consistent.",
-    "mend the graph: no toolchain takes it as it is",
-)
+def stride_rule(id: str, ops: Collection[str], fix: str) -> Rule:
+    def predicate(node: Node) -> str | None:
+        stride = node.attrs["stride"]
+        return f"stride is {by(stride)}, and must be at most 3x3" if max(stride) > 3 else None
+
+    return Rule(id, ops, "The stride is at most 3x3.", predicate, fix)
+
+
+@rule("shape.consistent", None, fix="mend the graph: no toolchain takes it as it is")
 def consistent(node: Node) -> str | None:
-    """The faults for which Vela refuses a whole model."""
+    """Shapes and types are consistent."""
     inputs, op = on.feature_inputs(node), node.op
     if op in on.RESHAPES and inputs[0].size != node.output.size and min(node.output.shape, default=1) > 0:
         return f"the output has {node.output.size} elements, and must have the input's {inputs[0].size}"
@@ -162,8 +159,9 @@ def consistent(node: Node) -> str | None:
     return None
 
 
-@rule("slice.empty", "STRIDED_SLICE", "Each end lies after its begin.", "leave out the empty slice")
+@rule("slice.empty", "STRIDED_SLICE", fix="leave out the empty slice")
 def non_empty_slice(node: Node) -> str | None:
+    """Each end lies after its begin."""
     if on.all_constant(node.inputs[1:4]):
         return None
     for axis, (begin, end, stride) in enumerate(on.slice_bounds(node)):
@@ -180,11 +178,8 @@ def float_islands(graph: Graph) -> Iterator[tuple[list[Node], list[Node]]]:
         before, after = graph.producers.get(node.inputs[0]), graph.consumers[node.output]
         if not before or before.op != "DEQUANTIZE" or [reader.op for reader in after] != ["QUANTIZE"]:
             continue
-        private = len(graph.consumers[node.inputs[0]]) == 1 and not {*node.inputs, *node.outputs} & {
-            *graph.outputs
-        }
-        if private and before.inputs[0].dtype == after[0].output.dtype:
-            yield (
-                [before, node, *after],
-                [dataclasses.replace(node, inputs=before.inputs, outputs=after[0].outputs)],
-            )
+        is_private = len(graph.consumers[node.inputs[0]]) == 1
+        is_hidden = node.inputs[0] not in graph.outputs and node.output not in graph.outputs
+        if is_private and is_hidden and before.inputs[0].dtype == after[0].output.dtype:
+            integer = dataclasses.replace(node, inputs=before.inputs, outputs=after[0].outputs)
+            yield [before, node, *after], [integer]

@@ -4,32 +4,24 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ...core.operator import Family
 from ...graph import Node, Tensor
+from ...ops.registry import names_in, names_where
 
-CONVOLUTIONS = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"})
+CONVOLUTIONS = names_in(Family.CONVOLUTION)
 WEIGHTED = CONVOLUTIONS | {"FULLY_CONNECTED"}
 POOLS = frozenset({"AVERAGE_POOL_2D", "MAX_POOL_2D"})
-RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
-RESIZES = frozenset({"RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"})
-PADS = frozenset({"PAD", "PADV2", "MIRROR_PAD"})
-CLAMPS = frozenset({"RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"})
-REDUCTIONS = frozenset({"MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ALL", "REDUCE_ANY"})
-COMPARISONS = frozenset({"EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"})
+RESHAPES = names_in(Family.RESHAPE)
+RESIZES = names_in(Family.RESIZE)
+PADS = names_in(Family.PAD)
+CLAMPS = names_in(Family.CLAMP)
+FUNCTIONS = names_where(lambda operator: operator.is_lookup and operator.family is not Family.CONVERSION)
+"""The quantized functions of one element."""
 BINARY = frozenset({"ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE"})
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
-# The positions of the feature maps, where some operands are weights, shapes or axes.
-_FEATURES: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(WEIGHTED | RESHAPES | RESIZES | PADS | REDUCTIONS, (0,)),
-    **dict.fromkeys(["ARG_MAX", "ARG_MIN", "PRELU", "REVERSE_V2", "SLICE", "SPLIT_V", "STRIDED_SLICE"], (0,)),
-    **dict.fromkeys(["TILE", "TRANSPOSE", "BROADCAST_TO", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"], (0,)),
-    **dict.fromkeys([LSTM, "SVDF", "CUMSUM", "CONV_3D", "REDUCE_PROD", "TOPK_V2"], (0,)),
-    **dict.fromkeys(["SPLIT", "ASSIGN_VARIABLE", "FILL", "EMBEDDING_LOOKUP"], (1,)),
-    "TRANSPOSE_CONV": (2,),
-    "SCATTER_ND": (0, 1),
-    "READ_VARIABLE": (),
-    "ethos-u": (),
-}
+# The positions of the feature maps, for operators that have no definition to ask.
+_FEATURES = {"CONV_3D": (0,), "ASSIGN_VARIABLE": (1,), "READ_VARIABLE": (), "ethos-u": ()}
 
 
 def operand(node: Node, position: int) -> Tensor | None:
@@ -38,12 +30,17 @@ def operand(node: Node, position: int) -> Tensor | None:
 
 def feature_inputs(node: Node) -> list[Tensor]:
     """The operands that hold data, as opposed to weights and parameters."""
-    positions = _FEATURES.get(node.op, range(len(node.inputs)))
+    positions = _FEATURES.get(node.op, node.operator.feature_operands(len(node.inputs)))
     return [tensor for i in positions if (tensor := operand(node, i))]
 
 
 def feature_maps(node: Node) -> list[Tensor]:
     return [] if node.op == "ethos-u" else [*feature_inputs(node), *node.outputs]
+
+
+def with_weights(node: Node) -> list[Tensor]:
+    """The feature maps, and the weights if there are some."""
+    return feature_maps(node) + (list(node.inputs[1:2]) if node.op in WEIGHTED else [])
 
 
 def tensors(node: Node) -> list[Tensor]:
@@ -88,11 +85,31 @@ def padding(node: Node) -> list[tuple[int, int]]:
     """What a pool or a convolution adds before and after its input, along height and width."""
     if node.attrs["padding"] != "SAME":
         return [(0, 0), (0, 0)]
-    sides = zip(
-        as_4d(node.inputs[0].shape)[1:3], kernel(node), node.attrs["stride"], dilation(node), strict=True
-    )
-    totals = [max((k - 1) * d + 1 - (size % stride or stride), 0) for size, k, stride, d in sides]
+    sides = zip(as_4d(node.inputs[0].shape)[1:3], extent(node), node.attrs["stride"], strict=True)
+    totals = [max(covered - (size % stride or stride), 0) for size, covered, stride in sides]
     return [(total // 2, total - total // 2) for total in totals]
+
+
+def cropping(node: Node) -> list[int]:
+    """What a transposed convolution crops at the top and at the left."""
+    forward = Node("CONV_2D", (node.output, weights(node)), (), node.attrs)
+    return [before for before, _ in padding(forward)]
+
+
+def extent(node: Node) -> list[int]:
+    """The height and width that a kernel covers once it is dilated."""
+    return [(size - 1) * step + 1 for size, step in zip(kernel(node), dilation(node), strict=True)]
+
+
+def is_grouped(node: Node) -> bool:
+    return node.op == "CONV_2D" and node.inputs[0].shape[-1] != weights(node).shape[-1]
+
+
+def axis_of(node: Node) -> int:
+    """The axis of a join or a split, as it is given."""
+    if "axis" in node.attrs:
+        return node.attrs["axis"]
+    return integers(node.inputs[0 if node.op == "SPLIT" else 2])[0]
 
 
 def is_padded(node: Node) -> bool:
@@ -147,7 +164,7 @@ def all_constant(candidates: Iterable[Tensor | None]) -> str | None:
 
 
 def slice_bounds(node: Node) -> list[tuple[int, int, int]]:
-    """A STRIDED_SLICE's begin, end and stride on each axis, as Vela reads them: it knows no new axes."""
+    """A STRIDED_SLICE's begin, end and stride on each axis, as compilers read them: without new axes."""
     shape, entries = node.inputs[0].shape, list(zip(*map(integers, node.inputs[1:4]), strict=False))
     bounds: list[tuple[int, int, int]] = []
     for i, (begin, end, stride) in enumerate(entries):
@@ -160,7 +177,7 @@ def slice_bounds(node: Node) -> list[tuple[int, int, int]]:
             bounds += [(0, size, 1) for size in shape[len(bounds) : len(shape) - (len(entries) - i - 1)]]
         elif len(bounds) < len(shape):
             size = shape[len(bounds)]
-            begin = 0 if "begin" in masked else max(begin + size * (begin < 0), 0)
-            end = size if "end" in masked else min(end + size * (end < 0), size)
+            begin = 0 if "begin" in masked else max(begin + size if begin < 0 else begin, 0)
+            end = size if "end" in masked else min(end + size if end < 0 else end, size)
             bounds.append((begin, begin + 1 if "shrink_axis" in masked else end, stride))
     return bounds + [(0, size, 1) for size in shape[len(bounds) :]]

@@ -74,11 +74,12 @@ class Rule:
 def rule(
     id: str,
     ops: Collection[str] | None,
-    sentence: str,
+    sentence: str | None = None,
     fix: str = "",
     needs_scales: bool | Callable[[Node], bool] = False,
+    needs_producers: bool = False,
 ) -> Callable[[Predicate], Rule]:
-    """Decorate a predicate to make it a `Rule`, whose arguments these are.
+    """Decorate a predicate to make it a `Rule`. Its docstring is the sentence, unless one is given.
 
     ```python
     @rule("conv.stride", "CONV_2D", "The stride is at most 2.", fix="pool after the convolution")
@@ -86,5 +87,12 @@ def rule(
         if max(node.attrs["stride"]) > 2:
             return f"stride is {node.attrs['stride']}, and must be at most 2"
     ```
+
+    The arguments are those of `Rule`.
     """
-    return lambda predicate: Rule(id, ops, sentence, predicate, fix, needs_scales)
+
+    def decorate(predicate: Predicate) -> Rule:
+        stated = sentence or " ".join((predicate.__doc__ or id).split())
+        return Rule(id, ops, stated, predicate, fix, needs_scales, needs_producers)
+
+    return decorate

@@ -89,8 +89,9 @@ def _rank_rule(most: int, ops: str) -> Rule:
     return Rule(f"rank.{most}", ops, f"The rank is at most {most}.", predicate, "merge axes with a reshape")
 
 
-@rule("weights.hybrid", on.WEIGHTED, "Float data has float weights.", "quantize the activations too")
+@rule("weights.hybrid", on.WEIGHTED, fix="quantize the activations too")
 def no_hybrids(node: Node) -> str | None:
+    """Float data has float weights."""
     return on.type_among([on.weights(node)], "float32") if _data(node).dtype.kind == "f" else None
 
 
@@ -110,13 +111,15 @@ def _result_rule(ops: str, results: Mapping[str, str], sentence: str) -> Rule:
     return Rule(f"result.{ops.split()[0].lower()}", ops, sentence, predicate, "give the result another type")
 
 
-@rule("concatenation.inputs", "CONCATENATION", "It has at most 10 inputs.", "concatenate in steps")
+@rule("concatenation.inputs", "CONCATENATION", fix="concatenate in steps")
 def few_inputs(node: Node) -> str | None:
+    """It has at most 10 inputs."""
     return on.at_most("the number of inputs", len(node.inputs), 10)
 
 
-@rule("conv.bias", "CONV_2D", "It has a bias.", "give it a bias of zeros")
+@rule("conv.bias", "CONV_2D", fix="give it a bias of zeros")
 def has_bias(node: Node) -> str | None:
+    """It has a bias."""
     return "the bias is left out, and must be given" if node.inputs[2:] == (None,) else None
 
 
@@ -128,11 +131,11 @@ def pads_batches(node: Node) -> bool:
 @rule(
     "space-to-batch.padding",
     "SPACE_TO_BATCH_ND",
-    "In int8, it does not pad, or its zero point is 0.",
-    "quantize the float model with qjax, which writes one dilated convolution; "
+    fix="quantize the float model with qjax, which writes one dilated convolution; "
     "or load this file with arithmetic='litert' and compile it for an NPU",
 )
 def padding_value(node: Node) -> str | None:
+    """In int8, it does not pad, or its zero point is 0."""
     x = node.inputs[0]
     if x.dtype == np.int8 and x.zero_point and pads_batches(node):
         return (

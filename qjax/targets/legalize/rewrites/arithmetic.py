@@ -5,18 +5,14 @@ import math
 
 import numpy as np
 
-from ....core.operator import ACTIVATIONS
 from ....fixedpoint.scales import namespace
 from ....graph import Node
 from ...rules import operands as on
-from ...rules.rule import names
 from .builder import Result, Rewriter, smallest_factor, strategy
 from .movement import tiled
 
-UNARY = on.CLAMPS | names("ABS ELU EXP GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC RSQRT TANH")
 
-
-@strategy(UNARY | on.BINARY | {"PRELU", "SELECT_V2"}, "the same on fewer axes")
+@strategy(on.FUNCTIONS | on.BINARY | {"PRELU", "SELECT_V2"}, "the same on fewer axes")
 def fewer_axes(b: Rewriter, node: Node) -> Result:
     """Neighbouring axes merge where each operand has both, or broadcasts along both."""
     shape = node.output.shape
@@ -46,13 +42,9 @@ def rearranged_rows(b: Rewriter, node: Node) -> Result:
 @strategy("ADD SUB MUL", "a 1x1 depthwise convolution")
 def per_channel(b: Rewriter, node: Node) -> Result:
     constant_first = node.inputs[0].data is not None
-    x, constant = node.inputs[:: -1 if constant_first else 1]
-    if (
-        constant.data is None
-        or x.shape != node.output.shape
-        or math.prod(constant.shape[:-1]) != 1
-        or not x.shape
-    ):
+    x, constant = reversed(node.inputs) if constant_first else node.inputs
+    is_per_channel = constant.data is not None and math.prod(constant.shape[:-1]) == 1
+    if not is_per_channel or x.shape != node.output.shape or not x.shape:
         return None
     depth = x.shape[-1]
     sign = -1 if node.op == "SUB" and not constant_first else 1
@@ -108,7 +100,7 @@ def add_all(b: Rewriter, node: Node) -> Result:
 
 @strategy("RELU_N1_TO_1 RELU_0_TO_1", "a maximum and a minimum")
 def clamp(b: Rewriter, node: Node) -> Result:
-    low, high = ACTIVATIONS.get(node.op, (0.0, 1.0))
+    low, high = node.operator.bounds
     return b.binary("MINIMUM", b.binary("MAXIMUM", node.inputs[0], low), high)
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ...rules import operands as on
 from ...rules.rule import names
 
 Result = Tensor | Sequence[Tensor] | None
+Emit = Callable[["Rewriter", Node], Result]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Strategy:
     ops: frozenset[str]
     description: str
     """What the operator becomes."""
-    emit: Callable[["Rewriter", Node], Result]
+    emit: Emit
     """Builds the node's results anew, or gives None if it does not apply."""
     last_resort: bool = False
     """It costs precision, so it is only for an operator that cannot stay as it is."""
@@ -30,8 +30,12 @@ STRATEGIES: list[Strategy] = []
 """For each operator, the cheaper ones come first."""
 
 
-def strategy(ops: str | Collection[str], description: str, last_resort: bool = False) -> Callable[..., Any]:
-    def register(emit: Callable[["Rewriter", Node], Result]) -> Callable[["Rewriter", Node], Result]:
+def strategy(
+    ops: str | Collection[str], description: str, last_resort: bool = False
+) -> Callable[[Emit], Emit]:
+    """Decorate a function to add it to `STRATEGIES`."""
+
+    def register(emit: Emit) -> Emit:
         STRATEGIES.append(Strategy(names(ops), description, emit, last_resort))
         return emit
 
@@ -49,37 +53,34 @@ class Rewriter(Builder):
         super().__init__(original.name, original.source, like=original.output)
         self.original = original
 
-    def again(self, inputs: Operands, shape: Shape | None = None, **changes: Any) -> Tensor:
+    def again(self, inputs: Operands, shape: Shape | None = None, **changes: object) -> Tensor:
         """The original operator, on other operands."""
         return self.op(self.original.op, inputs, shape, **{**self.original.attrs, **changes})
 
     def pad_sides(self, x: Tensor, pads: Pads, value: float = 0.0) -> Tensor:
         return self.pad(x, [(0, 0), *pads, (0, 0)], value)
 
-    def window(self, op: str, inputs: Sequence[Any], **attrs: Any) -> Tensor:
+    def window(self, op: str, inputs: Operands, **attrs: object) -> Tensor:
         """A convolution or a pool. It has stride 1 and no padding unless `attrs` say otherwise."""
-        attrs = {"stride": (1, 1), "padding": "VALID", **attrs}
-        probe, x = Node(op, tuple(inputs), (), attrs), inputs[0]
-        sides = zip(
-            x.shape[1:3],
-            on.padding(probe),
-            on.kernel(probe),
-            on.dilation(probe),
-            attrs["stride"],
-            strict=True,
-        )
-        sizes = [(size + sum(pad) - (k - 1) * d - 1) // step + 1 for size, pad, k, d, step in sides]
-        channels = x.shape[3] if op in on.POOLS else inputs[1].shape[0 if op == "CONV_2D" else 3]
-        return self.op(op, inputs, (x.shape[0], *sizes, channels), **attrs)
+        probe = Node(op, tuple(inputs), (), {"stride": (1, 1), "padding": "VALID", **attrs})
+        x = probe.inputs[0]
+        sides = zip(x.shape[1:3], on.padding(probe), on.extent(probe), probe.attrs["stride"], strict=True)
+        sizes = [(size + sum(pad) - extent) // step + 1 for size, pad, extent, step in sides]
+        channels = x.shape[3] if op in on.POOLS else on.weights(probe).shape[0 if op == "CONV_2D" else 3]
+        return self.op(op, probe.inputs, (x.shape[0], *sizes, channels), **probe.attrs)
 
-    def blur(self, x: Tensor, kernel: np.ndarray, **attrs: Any) -> Tensor:
+    def blur(self, x: Tensor, kernel: np.ndarray, **attrs: object) -> Tensor:
         """Every channel, convolved with one fixed kernel."""
         weights = self.constant(np.broadcast_to(kernel[None, :, :, None], (1, *kernel.shape, x.shape[3])))
         return self.window("DEPTHWISE_CONV_2D", (x, weights, None), **attrs)
 
-    def dense(self, x: Tensor, weights: Tensor, bias: Tensor | None = None, **attrs: Any) -> Tensor:
+    def dense(
+        self, x: Tensor, weights: Tensor, bias: Tensor | None = None, activation: str = "NONE"
+    ) -> Tensor:
         shape = (*x.shape[:-1], weights.shape[0])
-        return self.op("FULLY_CONNECTED", (x, weights, bias), shape, keep_num_dims=True, **attrs)
+        return self.op(
+            "FULLY_CONNECTED", (x, weights, bias), shape, keep_num_dims=True, activation=activation
+        )
 
     def linear(self, x: Tensor, axis: int, matrix: Tensor) -> Tensor:
         """`matrix` (outputs by inputs), applied along one axis."""

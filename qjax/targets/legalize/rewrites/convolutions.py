@@ -34,7 +34,7 @@ def _again(b: Rewriter, node: Node, x: Tensor, weights: Tensor | None = None, **
 
 
 @strategy(WINDOWS, "the same with another stride along a side that it visits once")
-def idle_stride(b: Rewriter, node: Node) -> Result:
+def unused_stride(b: Rewriter, node: Node) -> Result:
     stride, sizes = node.attrs["stride"], node.output.shape[1:3]
     for side in (0, 1):
         candidate = (stride[1 - side],) * 2 if sizes[1 - side] > 1 else (1, 1)
@@ -56,8 +56,8 @@ def blocks_as_channels(b: Rewriter, node: Node) -> Result:
     worthwhile = max(stride) > (1 if 1 in sizes else 3) and weights.shape[3] == channels
     if not worthwhile or on.dilation(node) != (1, 1) or not is_plain(node):
         return None
-    high, wide = taps = [-(-side // step) for side, step in zip(sides, stride, strict=True)]
-    rows, columns = (out + count - 1 for out, count in zip(node.output.shape[1:3], taps, strict=True))
+    high, wide = math.ceil(sides[0] / down), math.ceil(sides[1] / across)
+    rows, columns = node.output.shape[1] + high - 1, node.output.shape[2] + wide - 1
     lengths = rows * down, columns * across
     spans = zip(on.padding(node), lengths, sizes, strict=True)
     x = b.pad_sides(x, [(before, max(length - before - size, 0)) for (before, _), length, size in spans])
@@ -85,13 +85,16 @@ def explicit_padding(b: Rewriter, node: Node) -> Result:
 def spread_kernel(b: Rewriter, node: Node) -> Result:
     if on.dilation(node) == (1, 1) or not is_plain(node):
         return None
-    rows, columns = (
-        np.arange((k - 1) * d + 1) for k, d in zip(on.kernel(node), on.dilation(node), strict=True)
-    )
+    rows, columns = map(np.arange, on.extent(node))
     down, across = on.dilation(node)
-    taps = np.outer(rows % down == 0, columns % across == 0)[:, :, None]
-    weights = b.derived(lambda w: w[:, rows // down][:, :, columns // across] * taps, on.weights(node))
+    kept = np.outer(rows % down == 0, columns % across == 0)[:, :, None]
+    weights = b.derived(lambda w: w[:, rows // down][:, :, columns // across] * kept, on.weights(node))
     return _again(b, node, node.inputs[0], weights, dilation=(1, 1))
+
+
+def _odd(side: int) -> int:
+    """The next odd size, except that 2 stays."""
+    return side + 1 if side > 2 and side % 2 == 0 else side
 
 
 def _with_kernel(b: Rewriter, node: Node, sides: Sequence[int]) -> Result:
@@ -113,13 +116,13 @@ def _with_kernel(b: Rewriter, node: Node, sides: Sequence[int]) -> Result:
 
 @strategy(CONVOLUTIONS, "a kernel with odd sides, filled up with zeros")
 def odd_kernel(b: Rewriter, node: Node) -> Result:
-    return _with_kernel(b, node, [side | (side > 2) for side in on.kernel(node)])
+    return _with_kernel(b, node, [_odd(side) for side in on.kernel(node)])
 
 
 @strategy("DEPTHWISE_CONV_2D", "a square kernel, filled up with zeros")
 def square_kernel(b: Rewriter, node: Node) -> Result:
-    side = max(*on.kernel(node), 2)
-    return _with_kernel(b, node, [side | (side > 2)] * 2)
+    side = _odd(max(*on.kernel(node), 2))
+    return _with_kernel(b, node, [side, side])
 
 
 def _subsampled(b: Rewriter, node: Node, to_one: bool) -> Result:
@@ -140,8 +143,9 @@ strategy(WINDOWS, "a smaller stride, then subsampling")(functools.partial(_subsa
 strategy(WINDOWS, "stride 1, then subsampling")(functools.partial(_subsampled, to_one=True))
 
 
-def _channels(b: Rewriter, constant: Tensor | None, start: int, count: int) -> Tensor | None:
-    return constant and b.derived(lambda values: values[start : start + count], constant)
+def _part(b: Rewriter, constant: Tensor, axis: int, start: int, end: int) -> Tensor:
+    index = (slice(None),) * axis + (slice(start, end),)
+    return b.derived(lambda values: values[index], constant)
 
 
 @strategy("CONV_2D", "one convolution for each group, concatenated")
@@ -150,12 +154,12 @@ def separate_groups(b: Rewriter, node: Node) -> Result:
     groups = x.shape[3] // weights.shape[3]
     if not 1 < groups <= 32 or not is_plain(node):
         return None
-    count = weights.shape[0] // groups
-    operands = [
-        (part, _channels(b, weights, i * count, count), _channels(b, on.bias(node), i * count, count))
-        for i, part in enumerate(b.split(x, 3, [weights.shape[3]] * groups))
-    ]
-    return b.concat([b.window("CONV_2D", inputs, **node.attrs) for inputs in operands], 3)
+    count, bias, results = weights.shape[0] // groups, on.bias(node), []
+    for group, part in enumerate(b.split(x, 3, [weights.shape[3]] * groups)):
+        filters = group * count, (group + 1) * count
+        inputs = part, _part(b, weights, 0, *filters), None if bias is None else _part(b, bias, 0, *filters)
+        results.append(b.window("CONV_2D", inputs, **node.attrs))
+    return b.concat(results, 3)
 
 
 @strategy(CONVOLUTIONS, "an ordinary convolution with zeros between its groups")
@@ -178,16 +182,14 @@ def one_group(b: Rewriter, node: Node) -> Result:
 @strategy(CONVOLUTIONS, "the sum of two convolutions, each with half of the kernel")
 def halve_kernel(b: Rewriter, node: Node) -> Result:
     sides, stride, dilation = on.kernel(node), node.attrs["stride"], on.dilation(node)
-    reach = [(k - 1) * d + 1 for k, d in zip(sides, dilation, strict=True)]
-    side = int(np.argmax(reach))
-    if reach[side] < 8 or on.is_padded(node) or not is_plain(node):
+    side = int(np.argmax(on.extent(node)))
+    if on.extent(node)[side] < 8 or on.is_padded(node) or not is_plain(node):
         return None
     middle, parts = (sides[side] + 1) // 2, []
     for start, end in ((0, middle), (middle, sides[side])):
         size = (node.output.shape[1 + side] - 1) * stride[side] + (end - start - 1) * dilation[side] + 1
         x = b.slice(node.inputs[0], {1 + side: (start * dilation[side], size)})
-        taps = (*[slice(None)] * (1 + side), slice(start, end))
-        weights = b.derived(functools.partial(lambda taps, w: w[taps], taps), on.weights(node))
+        weights = _part(b, on.weights(node), 1 + side, start, end)
         spacing = tuple(d if k > 1 else 1 for d, k in zip(dilation, weights.shape[1:3], strict=True))
         attrs = {**node.attrs, "activation": "NONE", "padding": "VALID", "dilation": spacing}
         parts.append(b.window(node.op, (x, weights, None if start else on.bias(node)), **attrs))
@@ -200,7 +202,7 @@ def sub_pixel(b: Rewriter, node: Node) -> Result:
     if not is_plain(node):
         return None
     filters, out_sizes = node.output.shape[3], node.output.shape[1:3]
-    high, wide = -(-sides[0] // down), -(-sides[1] // across)
+    high, wide = math.ceil(sides[0] / down), math.ceil(sides[1] / across)
 
     def phases(w: Array) -> Array:
         w = w.reshape(filters, high, down, wide, across, -1)[:, ::-1, :, ::-1]
@@ -208,22 +210,16 @@ def sub_pixel(b: Rewriter, node: Node) -> Result:
 
     weights = b.derived(phases, _grown(b, on.weights(node), [(0, -sides[0] % down), (0, -sides[1] % across)]))
     bias = on.bias(node)
-    bias = bias and b.derived(lambda values: namespace(values).tile(values, down * across), bias)
-    forward = Node("CONV_2D", (node.output, on.weights(node)), (), node.attrs)
-    starts = [before for before, _ in on.padding(forward)]
-    counts = [
-        -(-(start + size) // step)
-        for start, size, step in zip(starts, out_sizes, (down, across), strict=True)
-    ]
-    pads = [
-        (taps - 1, max(count - size, 0))
-        for taps, count, size in zip((high, wide), counts, x.shape[1:3], strict=True)
-    ]
+    if bias is not None:
+        bias = b.derived(lambda values: namespace(values).tile(values, down * across), bias)
+    top, left = on.cropping(node)
+    rows, columns = math.ceil((top + out_sizes[0]) / down), math.ceil((left + out_sizes[1]) / across)
+    pads = [(high - 1, max(rows - x.shape[1], 0)), (wide - 1, max(columns - x.shape[2], 0))]
     y = b.window("CONV_2D", (b.pad_sides(x, pads), weights, bias), activation=node.attrs["activation"])
     batch, height, width, _ = y.shape
     y = b.transpose(b.reshape(y, (batch * height, width, down, across * filters)), (0, 2, 1, 3))
     y = b.reshape(y, (batch, height * down, width * across, filters))
-    return b.slice(y, {1: (starts[0], out_sizes[0]), 2: (starts[1], out_sizes[1])})
+    return b.slice(y, {1: (top, out_sizes[0]), 2: (left, out_sizes[1])})
 
 
 @strategy("FULLY_CONNECTED", "the same on a flat input")
@@ -257,8 +253,7 @@ def split_inputs(b: Rewriter, node: Node) -> Result:
     count = depth // 2**16 + 1
     x, size, total = b.reshape(x, (x.size // depth, depth)), math.ceil(depth / count), None
     for start in range(0, depth, size):
-        columns = slice(start, start + size)
-        part = b.derived(functools.partial(lambda columns, w: w[:, columns], columns), weights)
+        part = _part(b, weights, 1, start, start + size)
         y = b.dense(b.slice(x, {1: (start, part.shape[1])}), part, None if start else on.bias(node))
         activation = node.attrs["activation"] if start + size >= depth else "NONE"
         total = b.binary("ADD", total, y, activation=activation) if total else y
@@ -275,7 +270,9 @@ def constant_side(b: Rewriter, node: Node) -> Result:
     flipped = not node.attrs["adj_y"] if on_right else node.attrs["adj_x"]
     weights = b.derived(lambda w: w.reshape(w.shape[-2:]).transpose((1, 0) if flipped else (0, 1)), matrix)
     swap = (*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2)
-    x = b.transpose(x, swap) if (node.attrs["adj_x"] if on_right else not node.attrs["adj_y"]) else x
+    sums_over_rows = node.attrs["adj_x"] if on_right else not node.attrs["adj_y"]
+    if sums_over_rows:
+        x = b.transpose(x, swap)
     return b.dense(x, weights) if on_right else b.transpose(b.dense(x, weights), swap)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -42,7 +43,7 @@ def regular_gather(b: Rewriter, node: Node) -> Result:
 
 
 def _runs(indices: Sequence[int]) -> list[tuple[int, int]]:
-    """The start and the length of each stretch of consecutive indices."""
+    """The start and the length of each run of consecutive indices."""
     groups = itertools.groupby(enumerate(indices), lambda entry: entry[1] - entry[0])
     return [(run[0][1], len(run)) for run in (list(group) for _, group in groups)]
 
@@ -82,27 +83,30 @@ def reverse(b: Rewriter, node: Node) -> Result:
 
 @strategy("MIRROR_PAD", "a gather along each padded axis")
 def mirror(b: Rewriter, node: Node) -> Result:
-    y, mode = node.inputs[0], "symmetric" if node.attrs["mode"] in ("SYMMETRIC", 1) else "reflect"
+    y = node.inputs[0]
+    mode: Literal["symmetric", "reflect"] = (
+        "symmetric" if node.attrs["mode"] in ("SYMMETRIC", 1) else "reflect"
+    )
     for axis, pads in enumerate(np.reshape(on.integers(node.inputs[1]), (-1, 2))):
-        y = b.gather(y, axis, np.pad(np.arange(y.shape[axis]), pads, mode).tolist())  # type: ignore[call-overload]
+        y = b.gather(y, axis, np.pad(np.arange(y.shape[axis]), pads, mode).tolist())
     return y
 
 
 @strategy("STRIDED_SLICE", "a slice along one axis at a time")
 def slice_by_axis(b: Rewriter, node: Node) -> Result:
     y, attrs = node.inputs[0], node.attrs
-    if (
-        on.all_constant(node.inputs[1:])
-        or attrs["ellipsis_mask"]
-        or attrs["new_axis_mask"]
-        or attrs["offset"]
+    if on.all_constant(node.inputs[1:]) or any(
+        attrs[name] for name in ("ellipsis_mask", "new_axis_mask", "offset")
     ):
         return None
     chosen = []
     for axis, (begin, end, step) in enumerate(zip(*map(on.integers, node.inputs[1:]), strict=True)):
-        masked = [attrs[f"{name}_mask"] >> axis & 1 for name in ("begin", "end", "shrink_axis")]
-        indices = range(y.shape[axis])[None if masked[0] else begin : None if masked[1] else end : step]
-        chosen.append(range(y.shape[axis])[begin:][:1] if masked[2] else indices)
+        open_begin, open_end, shrinks = (
+            attrs[f"{name}_mask"] >> axis & 1 for name in ("begin", "end", "shrink_axis")
+        )
+        whole = range(y.shape[axis])
+        indices = whole[None if open_begin else begin : None if open_end else end : step]
+        chosen.append(whole[begin:][:1] if shrinks else indices)
     y = b.slice(y, {axis: (r[0], len(r)) for axis, r in enumerate(chosen) if r.step == 1 or len(r) == 1})
     for axis, indices in enumerate(chosen):
         y = y if indices.step == 1 or len(indices) == 1 else b.gather(y, axis, indices)
@@ -111,10 +115,8 @@ def slice_by_axis(b: Rewriter, node: Node) -> Result:
 
 @strategy("STRIDED_SLICE", "a 1x1 pool with that stride")
 def slice_by_pool(b: Rewriter, node: Node) -> Result:
-    x, masks = (
-        node.inputs[0],
-        [value for name, value in node.attrs.items() if name not in ("begin_mask", "end_mask")],
-    )
+    x = node.inputs[0]
+    masks = [value for name, value in node.attrs.items() if name not in ("begin_mask", "end_mask")]
     if len(x.shape) != 4 or on.all_constant(node.inputs[1:]) or any(masks):
         return None
     bounds = on.slice_bounds(node)
@@ -134,7 +136,8 @@ def _along_each_axis(b: Rewriter, node: Node, split: bool) -> Result:
         if size < whole:
             y = b.reshape(y, around(y.shape, axis))
             sizes = [part for part in (start, size, whole - start - size) if part]
-            y = b.reshape(b.split(y, 2, sizes)[start > 0] if split else b.slice(y, {2: (start, size)}), shape)
+            piece = b.split(y, 2, sizes)[1 if start else 0] if split else b.slice(y, {2: (start, size)})
+            y = b.reshape(piece, shape)
     return y
 
 
@@ -212,9 +215,7 @@ def reshaped_join(b: Rewriter, node: Node) -> Result:
 @strategy("SPLIT SPLIT_V UNPACK", "a split between reshapes")
 def reshaped_split(b: Rewriter, node: Node) -> Result:
     x = on.main_input(node)
-    axis = (
-        node.attrs["axis"] if node.op == "UNPACK" else on.integers(node.inputs[2 * (node.op != "SPLIT")])[0]
-    )
+    axis = on.axis_of(node)
     view = around(x.shape, axis % len(x.shape))
     if node.op == "SPLIT_V" and (view, 2) == (x.shape, axis):
         return None
@@ -225,14 +226,12 @@ def _merged(node: Node) -> tuple[list[int], list[int]]:
     """A transposition's input shape and order, without axes of size 1 and with neighbours merged."""
     shape = node.inputs[0].shape
     kept = [axis for axis, size in enumerate(shape) if size > 1]
-    order = [
-        kept.index(axis) for axis in (a % len(shape) for a in on.integers(node.inputs[1])) if axis in kept
-    ]
-    runs = [
-        [axis for _, axis in run] for _, run in itertools.groupby(enumerate(order), lambda e: e[1] - e[0])
-    ]
-    sizes = [math.prod(shape[kept[axis]] for axis in run) for run in sorted(runs)]
-    return sizes, [sorted(runs).index(run) for run in runs]
+    given = [axis % len(shape) for axis in on.integers(node.inputs[1])]
+    order = [kept.index(axis) for axis in given if axis in kept]
+    runs = [range(start, start + length) for start, length in _runs(order)]
+    in_order = sorted(runs, key=min)
+    sizes = [math.prod(shape[kept[axis]] for axis in run) for run in in_order]
+    return sizes, [in_order.index(run) for run in runs]
 
 
 @strategy("TRANSPOSE", "a transposition of fewer axes")
@@ -269,7 +268,9 @@ def transpose_by_pieces(b: Rewriter, node: Node) -> Result:
     sizes, order = _merged(node)
     if order not in ([1, 0], [0, 2, 1], [1, 0, 2], [0, 2, 1, 3]):
         return None
-    outer, first, second, inner = [*[1] * (order[0] != 0), *sizes, 1][:4]
+    if order[0] != 0:
+        sizes = [1, *sizes]
+    outer, first, second, inner = [*sizes, 1][:4]
     if min(first, second) > MOST_PIECES:
         return None
     if second <= first:

@@ -37,9 +37,8 @@ def by_doubling(b: Rewriter, node: Node) -> Result:
 def by_gathering(b: Rewriter, node: Node) -> Result:
     y = node.inputs[0]
     for axis in (2, 1):
-        steps = np.arange(node.output.shape[axis], dtype=np.float32) + np.float32(
-            node.attrs["half_pixel_centers"] / 2
-        )
+        offset = np.float32(0.5 if node.attrs["half_pixel_centers"] else 0)
+        steps = np.arange(node.output.shape[axis], dtype=np.float32) + offset
         places = np.floor((steps * _ratio(node, axis)).astype(np.float64) + node.attrs["align_corners"] / 2)
         y = b.gather(y, axis, np.minimum(places, y.shape[axis] - 1).astype(int).tolist())
     return y
@@ -51,15 +50,15 @@ def by_blending(b: Rewriter, node: Node) -> Result:
     if not factors or max(factors) > 32:
         return None
     y = b.op(NEAREST, (node.inputs[0], b.integers(shape[1:3])), shape)
-    taps = []
+    kernels = []
     for axis, factor in zip((1, 2), factors, strict=True):
         centred = node.attrs["half_pixel_centers"]
         box = np.full(factor, 1 / factor)
-        taps.append(np.convolve(box, [0.5, 0.5]) if centred and factor % 2 == 0 else box)
+        kernels.append(np.convolve(box, [0.5, 0.5]) if centred and factor % 2 == 0 else box)
         before, after = (factor // 2, factor // 2) if centred else (0, factor - 1)
         # The outermost `factor` rows are equal, so any of them can stand for those beyond the edge.
         y = b.gather(y, axis, [*range(before), *range(shape[axis]), *range(shape[axis] - after, shape[axis])])
-    return b.blur(y, np.outer(*taps))
+    return b.blur(y, np.outer(*kernels))
 
 
 @strategy("RESIZE_BILINEAR", "a dense layer along each side")
