@@ -1,16 +1,16 @@
 """What the TOSA and ONNX writers share: an operator's own code, replayed on a format's building blocks."""
 
-from .builder import Builder, Inexpressible, Operand, Value
+from .builder import Builder, Inexpressible, Operand, Results, Value
 from .equations import replay
-from .nodes import Rule, call_of, from_definition, lower, refuse, table_of, unrunnable
+from .nodes import Rule, from_definition, lower, refuse, table_of, unrunnable
 
 __all__ = [
     "Builder",
     "Inexpressible",
     "Operand",
+    "Results",
     "Rule",
     "Value",
-    "call_of",
     "from_definition",
     "lower",
     "refuse",

@@ -3,10 +3,15 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
+
+from qjax.core.operator import Call
+from qjax.graph.builder import replaced
+from qjax.ops.windows import Window
 
 Shape = tuple[int, ...]
 
@@ -32,12 +37,36 @@ class Value:
         return math.prod(self.shape)
 
 
-Operand = Any
-"""A `Value`, or a NumPy array for a constant."""
+Operand: TypeAlias = Value | np.ndarray
+"""A constant is a NumPy array."""
+
+Results: TypeAlias = Operand | list[Operand]
 
 
-def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """Where a convolution's windows lie. Each field has the height, then the width."""
+
+    stride: Sequence[int]
+    dilation: Sequence[int]
+    padding: Sequence[Sequence[int]]
+
+
+IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
+    **{"max": np.maximum, "min": np.minimum, "lt": np.less, "ge": np.greater_equal, "eq": np.equal},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
+}
+"""JAX primitives whose constant operands are folded without compiling anything."""
+
+
+def transposed_crop(call: Call, image: Shape, kernel: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """How many rows and columns a transposed convolution of `image` drops before and after its result."""
+    result, stride = call.output.shape[1:3], call["stride"]
+    window = Window(result, (kernel[0], kernel[1]), stride, (1, 1), call["padding"] == "SAME")
+    before = np.array(window.padding)[:, 0]
+    return before, np.subtract(image, 1) * stride + kernel - before - result
 
 
 def unbroadcast(x: np.ndarray) -> np.ndarray:
@@ -49,7 +78,7 @@ def unbroadcast(x: np.ndarray) -> np.ndarray:
 
 
 class Builder(abc.ABC):
-    """Collects a file's operators. Each method has at least one `Value` among its operands."""
+    """Collects a file's operators. Apart from `cast` and `reshape`, a method needs a `Value` among its operands."""
 
     @abc.abstractmethod
     def placeholder(self, shape: Shape, dtype: np.dtype) -> Value:
@@ -60,7 +89,7 @@ class Builder(abc.ABC):
         """The elementwise JAX primitive `name`, with NumPy's broadcasting."""
 
     @abc.abstractmethod
-    def cast(self, x: Operand, dtype: Any) -> Operand:
+    def cast(self, x: Operand, dtype: DTypeLike) -> Operand:
         """Integers wrap."""
 
     @abc.abstractmethod
@@ -95,9 +124,13 @@ class Builder(abc.ABC):
     def matmul(self, a: Operand, b: Operand, dtype: np.dtype) -> Operand:
         """Of two stacks of matrices, each with three axes."""
 
-    def convolve(self, x: Operand, weights: Operand, dtype: np.dtype, **geometry: Any) -> Operand:
-        """NHWC by OHWI, with `stride`, `dilation` and `padding`."""
+    def convolve(self, x: Operand, weights: Operand, dtype: np.dtype, geometry: Geometry) -> Operand:
+        """NHWC by OHWI."""
         raise Inexpressible("it needs a kind of convolution that the format lacks")
+
+    def with_rank(self, x: Operand, rank: int) -> Operand:
+        """`x` with axes of size 1 in front, as broadcasting adds them."""
+        return self.reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
     def along(self, x: Operand, axis: int, start: int, stop: int, step: int = 1) -> Operand:
         """A slice of one axis."""
@@ -115,9 +148,7 @@ class Builder(abc.ABC):
             while (size := x.shape[axis]) > 1:
                 half = size // 2
                 joined = self.apply(name, self.along(x, axis, 0, half), self.along(x, axis, half, 2 * half))
-                x = (
-                    self.concatenate([joined, self.along(x, axis, size - 1, size)], axis)
-                    if size % 2
-                    else joined
-                )
+                if size % 2:
+                    joined = self.concatenate([joined, self.along(x, axis, size - 1, size)], axis)
+                x = joined
         return x

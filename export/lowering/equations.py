@@ -8,12 +8,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
+from qjax.core.promotion import standard_promotion
 from qjax.fixedpoint.scales import round_half_away
+from qjax.graph.builder import replaced
 from qjax.ops.indexing import first_extreme
 
-from .builder import Builder, Inexpressible, Operand, Shape, Value, replaced
+from .builder import IN_NUMPY, Builder, Geometry, Inexpressible, Operand, Results, Shape, Value
 
 ELEMENTWISE = frozenset(
     """
@@ -22,31 +25,25 @@ ELEMENTWISE = frozenset(
     shift_right_logical sign sin sqrt sub tanh xor
     """.split()  # noqa: SIM905
 )
-_IN_NUMPY: dict[str, Callable[..., Any]] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "and": np.bitwise_and},
-    **{"max": np.maximum, "min": np.minimum, "lt": np.less, "ge": np.greater_equal, "eq": np.equal},
-    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
-}
-"""Constants that these take are folded without compiling anything."""
 
 
-def replay(builder: Builder, function: Callable[..., Any], *operands: Operand) -> list[Operand]:
+def replay(builder: Builder, function: Callable[..., object], *operands: Operand | None) -> list[Operand]:
     """The results of `function`. It gets constants as they are, and is traced with 64-bit types on."""
-    computed = [index for index, x in enumerate(operands) if isinstance(x, Value)]
+    computed = {index: x for index, x in enumerate(operands) if isinstance(x, Value)}
 
-    def of_computed(*arrays: Any) -> Any:
+    def of_computed(*arrays: jax.Array) -> object:
         given = dict(zip(computed, arrays, strict=True))
         return function(*(given.get(index, x) for index, x in enumerate(operands)))
 
-    values = [operands[index] for index in computed]
-    with (
-        jax.enable_x64(True),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.disable_jit(False),
-    ):
+    values = list(computed.values())
+    with jax.enable_x64(True), standard_promotion(), jax.disable_jit(False):
         jaxpr = jax.make_jaxpr(of_computed)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values))
         return _Replay(builder).run(jaxpr, values)
+
+
+def _aval(atom: Var | Literal) -> ShapedArray:
+    assert isinstance(atom.aval, ShapedArray)
+    return atom.aval
 
 
 class _Replay:
@@ -55,52 +52,48 @@ class _Replay:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
 
-    def run(self, closed: Any, operands: Sequence[Operand]) -> list[Operand]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        values = dict(zip(jaxpr.constvars, map(np.asarray, getattr(closed, "consts", ())), strict=True))
+    def run(self, closed: ClosedJaxpr | Jaxpr, operands: Sequence[Operand]) -> list[Operand]:
+        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        values: dict[Var, Operand] = dict(zip(jaxpr.constvars, map(np.asarray, consts), strict=True))
         values.update(zip(jaxpr.invars, operands, strict=True))
 
-        def read(atom: Any) -> Operand:
-            dtype = atom.aval.dtype
-            return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
+        def read(atom: Var | Literal) -> Operand:
+            return np.asarray(atom.val, _aval(atom).dtype) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
-            results = self._results(equation, [read(atom) for atom in equation.invars])
-            results = results if isinstance(results, list | tuple) else [results]
-            for variable, x in zip(equation.outvars, results, strict=True):
-                aval: Any = variable.aval
-                shape, dtype = aval.shape, aval.dtype
-                values[variable] = self.shaped(x, shape) if math.prod(shape) else np.zeros(shape, dtype)
+            avals = [_aval(variable) for variable in equation.outvars]
+            results: list[Operand] = [np.zeros(aval.shape, aval.dtype) for aval in avals if not aval.size]
+            if len(results) < len(avals):
+                found = self._results(equation, [read(atom) for atom in equation.invars], avals[0])
+                results = list(found) if isinstance(found, list | tuple) else [found]
+            for variable, aval, x in zip(equation.outvars, avals, results, strict=True):
+                values[variable] = (
+                    self.shaped(x, aval.shape) if aval.size else np.zeros(aval.shape, aval.dtype)
+                )
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _results(self, equation: Any, operands: list[Operand]) -> Any:
+    def _results(self, equation: JaxprEqn, operands: list[Operand], result: ShapedArray) -> Results:
         name, params = equation.primitive.name, equation.params
-        avals = [variable.aval for variable in equation.outvars]
-        if not any(math.prod(aval.shape) for aval in avals):
-            return [None] * len(avals)
         if name in ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint"):
             return self.run(params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"], operands)
         if name in ("optimization_barrier", "copy", "stop_gradient", "reshape", "squeeze"):
             return operands
         constant = not any(isinstance(x, Value) for x in operands)
         if constant and name not in ("broadcast_in_dim", "convert_element_type", "transpose", "iota"):
-            if name not in _IN_NUMPY:
+            if name not in IN_NUMPY:
                 return jax.tree.map(np.asarray, equation.primitive.bind(*operands, **params))
             with np.errstate(all="ignore"):
-                return np.asarray(_IN_NUMPY[name](*operands), avals[0].dtype)
+                return np.asarray(IN_NUMPY[name](*operands), result.dtype)
         if name == "round" and params["rounding_method"] == jax.lax.RoundingMethod.AWAY_FROM_ZERO:
             return replay(self.builder, round_half_away, *operands)
         if name in ELEMENTWISE:
-            result = self.builder.apply(name, *operands)
-            return self.spread(result, avals[0].shape)
+            return self.spread(self.builder.apply(name, *operands), result.shape)
         if not hasattr(self, f"_{name}"):
             raise Inexpressible(f"its arithmetic needs {name}, which has no building block here")
-        return getattr(self, f"_{name}")(*operands, **{**params, "result": avals[0]})
+        return getattr(self, f"_{name}")(*operands, **{**params, "result": result})
 
     def shaped(self, x: Operand, shape: Shape) -> Operand:
-        if x.shape == tuple(shape):
-            return x
-        return self.builder.reshape(x, tuple(shape)) if isinstance(x, Value) else x.reshape(shape)
+        return x if x.shape == tuple(shape) else self.builder.reshape(x, tuple(shape))
 
     def spread(self, x: Operand, shape: Shape) -> Operand:
         x = self.shaped(x, (1,) * (len(shape) - x.ndim) + x.shape)
@@ -111,27 +104,27 @@ class _Replay:
     def combine(self, name: str, *operands: Operand) -> Operand:
         if any(isinstance(x, Value) for x in operands):
             return self.builder.apply(name, *operands)
-        return np.asarray(_IN_NUMPY[name](*operands))
+        return np.asarray(IN_NUMPY[name](*operands))
 
-    def _convert_element_type(self, x: Operand, new_dtype: Any, **_: Any) -> Operand:
-        if x.dtype == new_dtype:
-            return x
-        return self.builder.cast(x, new_dtype) if isinstance(x, Value) else x.astype(new_dtype)
+    def _convert_element_type(self, x: Operand, new_dtype: np.dtype, **_: object) -> Operand:
+        return x if x.dtype == new_dtype else self.builder.cast(x, new_dtype)
 
-    def _bitcast_convert_type(self, x: Operand, new_dtype: np.dtype, **_: Any) -> Operand:
+    def _bitcast_convert_type(self, x: Operand, new_dtype: np.dtype, **_: object) -> Operand:
         if {x.dtype.kind, new_dtype.kind} - {"i", "u"} or x.dtype.itemsize != new_dtype.itemsize:
             raise Inexpressible("it reads the bits of a float")
         return self._convert_element_type(x, new_dtype)
 
-    def _iota(self, dimension: int, result: Any, **_: Any) -> Operand:
+    def _iota(self, dimension: int, result: ShapedArray, **_: object) -> Operand:
         line = np.arange(result.shape[dimension]).astype(result.dtype)
         return self._broadcast_in_dim(line, (dimension,), result)
 
-    def _broadcast_in_dim(self, x: Operand, broadcast_dimensions: Shape, result: Any, **_: Any) -> Operand:
+    def _broadcast_in_dim(
+        self, x: Operand, broadcast_dimensions: Shape, result: ShapedArray, **_: object
+    ) -> Operand:
         sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
         return self.spread(self.shaped(x, tuple(sizes.get(i, 1) for i in range(result.ndim))), result.shape)
 
-    def _transpose(self, x: Operand, permutation: Sequence[int], **_: Any) -> Operand:
+    def _transpose(self, x: Operand, permutation: Sequence[int], **_: object) -> Operand:
         if not isinstance(x, Value):
             return x.transpose(permutation)
         moved = [axis for axis in permutation if x.shape[axis] > 1]
@@ -139,50 +132,52 @@ class _Replay:
             return self.shaped(x, tuple(x.shape[axis] for axis in permutation))
         return self.builder.transpose(x, tuple(map(int, permutation)))
 
-    def _clamp(self, low: Operand, x: Operand, high: Operand, **_: Any) -> Operand:
+    def _clamp(self, low: Operand, x: Operand, high: Operand, **_: object) -> Operand:
         return self.combine("min", self.combine("max", x, low), high)
 
-    def _square(self, x: Operand, **_: Any) -> Operand:
+    def _square(self, x: Operand, **_: object) -> Operand:
         return self.combine("mul", x, x)
 
-    def _integer_pow(self, x: Operand, y: int, **_: Any) -> Operand:
+    def _integer_pow(self, x: Operand, y: int, **_: object) -> Operand:
         one = np.ones(x.shape, x.dtype)
-        power = functools.reduce(functools.partial(self.combine, "mul"), [x] * abs(y) or [one])
+        power = functools.reduce(functools.partial(self.combine, "mul"), [x] * abs(y)) if y else one
         return self.combine("div", one, power) if y < 0 else power
 
     def _slice(
-        self, x: Operand, start_indices: Shape, limit_indices: Shape, strides: Any, **_: Any
+        self, x: Operand, start_indices: Shape, limit_indices: Shape, strides: Shape | None, **_: object
     ) -> Operand:
         return self.builder.slice(x, start_indices, limit_indices, strides or (1,) * x.ndim)
 
-    def _split(self, x: Operand, sizes: Sequence[int], axis: int, **_: Any) -> list[Operand]:
+    def _split(self, x: Operand, sizes: Sequence[int], axis: int, **_: object) -> list[Operand]:
         edges = itertools.accumulate(map(int, sizes), initial=0)
         return [self.builder.along(x, axis, *ends) for ends in itertools.pairwise(edges)]
 
-    def _unstack(self, x: Operand, axis: int, **_: Any) -> list[Operand]:
+    def _unstack(self, x: Operand, axis: int, **_: object) -> list[Operand]:
         return self._split(x, [1] * x.shape[axis], axis)
 
-    def _concatenate(self, *parts: Operand, dimension: int, **_: Any) -> Operand:
+    def _concatenate(self, *parts: Operand, dimension: int, **_: object) -> Operand:
         parts = tuple(x for x in parts if x.size)
         if not any(isinstance(x, Value) for x in parts):
-            return np.concatenate(parts, dimension)
+            return np.concatenate([np.asarray(x) for x in parts], dimension)
         return self.builder.concatenate(parts, dimension) if len(parts) > 1 else parts[0]
 
-    def _stack(self, *parts: Operand, axis: int, result: Any, **_: Any) -> Operand:
+    def _stack(self, *parts: Operand, axis: int, result: ShapedArray, **_: object) -> Operand:
         shape = replaced(result.shape, axis, 1)
         return self._concatenate(*(self.shaped(x, shape) for x in parts), dimension=axis)
 
-    def _tile(self, x: Operand, reps: Sequence[int], **_: Any) -> Operand:
+    def _tile(self, x: Operand, reps: Sequence[int], **_: object) -> Operand:
         for axis, count in enumerate(reps):
             x = self._concatenate(*[x] * count, dimension=axis)
         return x
 
-    def _rev(self, x: Operand, dimensions: Sequence[int], **_: Any) -> Operand:
+    def _rev(self, x: Operand, dimensions: Sequence[int], **_: object) -> Operand:
         for axis in dimensions:
             x = self.builder.take(x, np.arange(x.shape[axis], dtype=np.int32)[::-1], axis)
         return x
 
-    def _pad(self, x: Operand, fill: Operand, padding_config: Any, **_: Any) -> Operand:
+    def _pad(
+        self, x: Operand, fill: Operand, padding_config: Sequence[tuple[int, int, int]], **_: object
+    ) -> Operand:
         if any(between for *_, between in padding_config):
             raise Inexpressible("it pads between elements")
         for axis, (before, after, _between) in enumerate(padding_config):
@@ -192,8 +187,8 @@ class _Replay:
             return self.builder.pad(x, widths, fill) if np.any(widths) else x
         for axis, pair in enumerate(widths):
             shapes = [replaced(x.shape, axis, width) for width in pair]
-            before, after = (self.spread(fill, s) if s[axis] else np.zeros(s, x.dtype) for s in shapes)
-            x = self._concatenate(before, x, after, dimension=axis)
+            first, last = (self.spread(fill, s) if s[axis] else np.zeros(s, x.dtype) for s in shapes)
+            x = self._concatenate(first, x, last, dimension=axis)
         return x
 
     def _clamped(self, index: Operand, last: int) -> Operand:
@@ -211,14 +206,14 @@ class _Replay:
             return self.builder.along(x, axis, first, last + 1)
         return self.builder.take(x, indices, axis)
 
-    def _dynamic_slice(self, x: Operand, *starts: Operand, slice_sizes: Shape, **_: Any) -> Operand:
+    def _dynamic_slice(self, x: Operand, *starts: Operand, slice_sizes: Shape, **_: object) -> Operand:
         for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
             if size != x.shape[axis]:
                 first = self._clamped(start, x.shape[axis] - size)
                 x = self._take(x, self.combine("add", first, np.arange(size, dtype=np.int32)), axis)
         return x
 
-    def _dynamic_update_slice(self, x: Operand, update: Operand, *starts: Operand, **_: Any) -> Operand:
+    def _dynamic_update_slice(self, x: Operand, update: Operand, *starts: Operand, **_: object) -> Operand:
         inside: Operand = np.ones((), bool)
         for axis, (start, size) in enumerate(zip(starts, update.shape, strict=True)):
             first = self._clamped(start, x.shape[axis] - size)
@@ -230,7 +225,13 @@ class _Replay:
         return self.spread(self.combine("select_n", inside, x, update), x.shape)
 
     def _gather(
-        self, x: Operand, indices: Operand, dimension_numbers: Any, slice_sizes: Shape, result: Any, **_: Any
+        self,
+        x: Operand,
+        indices: Operand,
+        dimension_numbers: jax.lax.GatherDimensionNumbers,
+        slice_sizes: Shape,
+        result: ShapedArray,
+        **_: object,
     ) -> Operand:
         """Indices are clamped. The indexed axes become one, which is then read with a single index."""
         numbers, places = dimension_numbers, indices.shape[:-1]
@@ -267,7 +268,7 @@ class _Replay:
         of_others = [position.get(axis, -1) for axis in others]
         return self._transpose(x, np.argsort([*of_others[:at], *of_places, *of_others[at:]]).tolist())
 
-    def _reduce_sum(self, x: Operand, axes: Sequence[int], kind: str = "sum", **_: Any) -> Operand:
+    def _reduce_sum(self, x: Operand, axes: Sequence[int], kind: str = "sum", **_: object) -> Operand:
         axes = [int(axis) for axis in axes if x.shape[axis] > 1]
         return self.builder.reduce(kind, x, axes) if axes else x
 
@@ -277,12 +278,14 @@ class _Replay:
     _reduce_or = functools.partialmethod(_reduce_sum, kind="max")
     _reduce_and = functools.partialmethod(_reduce_sum, kind="min")
 
-    def _argmax(self, x: Operand, axes: Sequence[int], result: Any, largest: bool = True, **_: Any) -> Any:
+    def _argmax(
+        self, x: Operand, axes: Sequence[int], result: ShapedArray, largest: bool = True, **_: object
+    ) -> Results:
         return replay(self.builder, lambda x: first_extreme(x, axes[0], largest).astype(result.dtype), x)
 
     _argmin = functools.partialmethod(_argmax, largest=False)
 
-    def _cumsum(self, x: Operand, axis: int, reverse: bool, **_: Any) -> Operand:
+    def _cumsum(self, x: Operand, axis: int, reverse: bool, **_: object) -> Operand:
         """Each pass adds the sums from twice as far away."""
         distance = 1
         while distance < x.shape[axis]:
@@ -292,23 +295,34 @@ class _Replay:
             distance *= 2
         return x
 
-    def _reduce_window_sum(self, x: Operand, result: Any, kind: str = "add", **window: Any) -> Operand:
+    def _reduce_window_sum(
+        self, x: Operand, result: ShapedArray, kind: str = "add", **window: Any
+    ) -> Operand:
         lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
         fill = np.asarray(0 if kind == "add" else lowest, x.dtype)
-        x = self._pad(x, fill, [(*pair, 0) for pair in window["padding"]])
+        x = self._pad(x, fill, [(before, after, 0) for before, after in window["padding"]])
         sides = zip(window["window_dimensions"], window["window_strides"], result.shape, strict=True)
         for axis, (size, stride, count) in enumerate(sides):
             if count == 1:
                 x = self._reduce_sum(self.builder.along(x, axis, 0, size), [axis], kind.replace("add", "sum"))
             else:
-                reach = (count - 1) * stride + 1
-                taps = [self.builder.along(x, axis, start, start + reach, stride) for start in range(size)]
-                x = functools.reduce(functools.partial(self.combine, kind), taps)
+                length = (count - 1) * stride + 1
+                shifted = [
+                    self.builder.along(x, axis, start, start + length, stride) for start in range(size)
+                ]
+                x = functools.reduce(functools.partial(self.combine, kind), shifted)
         return x
 
     _reduce_window_max = functools.partialmethod(_reduce_window_sum, kind="max")
 
-    def _dot_general(self, a: Operand, b: Operand, dimension_numbers: Any, result: Any, **_: Any) -> Operand:
+    def _dot_general(
+        self,
+        a: Operand,
+        b: Operand,
+        dimension_numbers: Sequence[Sequence[Shape]],
+        result: ShapedArray,
+        **_: object,
+    ) -> Operand:
         def as_stack(x: Operand, side: int) -> Operand:
             summed, shared = (list(axes[side]) for axes in dimension_numbers)
             free = [axis for axis in range(x.ndim) if axis not in summed + shared]
@@ -318,7 +332,9 @@ class _Replay:
 
         return self.builder.matmul(as_stack(a, 0), as_stack(b, 1), result.dtype)
 
-    def _conv_general_dilated(self, x: Operand, weights: Operand, result: Any, **params: Any) -> Operand:
+    def _conv_general_dilated(
+        self, x: Operand, weights: Operand, result: ShapedArray, **params: Any
+    ) -> Operand:
         if x.ndim != 4 or set(params["lhs_dilation"]) != {1} or np.min(params["padding"]) < 0:
             raise Inexpressible("it needs a kind of convolution that has no building block here")
         *specs, (batch, channels, *image) = params["dimension_numbers"]
@@ -326,12 +342,12 @@ class _Replay:
             self._transpose(y, [first, *rest, second])
             for y, (first, second, *rest) in zip((x, weights), specs, strict=True)
         )
-        geometry = {"stride": params["window_strides"], "dilation": params["rhs_dilation"]}
-        y = self.builder.convolve(x, weights, result.dtype, padding=params["padding"], **geometry)
+        geometry = Geometry(params["window_strides"], params["rhs_dilation"], params["padding"])
+        y = self.builder.convolve(x, weights, result.dtype, geometry)
         return self._transpose(y, np.argsort([batch, *image, channels]).tolist())
 
     def _scan(
-        self, *operands: Operand, jaxpr: Any, length: int, reverse: bool, **params: Any
+        self, *operands: Operand, jaxpr: ClosedJaxpr, length: int, reverse: bool, **params: Any
     ) -> list[Operand]:
         if "num_consts" in params:
             fixed, carried = params["num_consts"], params["num_carry"]

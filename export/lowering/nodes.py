@@ -2,48 +2,39 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from qjax.core.operator import Call
+from qjax.core.promotion import standard_promotion
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Tensor
+from qjax.graph.control import Control, control_of
 from qjax.graph.folding import with_constants
-from qjax.graph.state import handle_of, stalls, with_updates
+from qjax.graph.interpret import interpret
+from qjax.graph.state import Handle, stalls, with_updates
 from qjax.graph.verify import verify_runnable
 from qjax.ops.registry import lookup
 
-from .builder import Builder, Inexpressible, Operand, Value
+from .builder import Builder, Inexpressible, Operand, Results, Value
 from .equations import replay
 
-Rule = Callable[..., Any]
+Rule = Callable[..., Results]
 """From a builder, an operator's name, its `Call` and its operands to its result, or a list of them."""
-
-FUNCTIONS_OF_ONE = (
-    *("ABS", "DEQUANTIZE", "ELU", "EXP", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOG", "LOGISTIC", "QUANTIZE"),
-    *("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "RSQRT", "SQRT", "TANH"),
-)
-"""A table of their results can stand for them."""
 
 Refusals = dict[Node, str]
 _PLACES_SHOWN = 3
 
 
-def call_of(node: Node, arithmetic: str) -> Call:
-    inputs = tuple(tensor and tensor.spec for tensor in node.inputs)
-    return Call(node.attrs, inputs, tuple(tensor.spec for tensor in node.outputs), arithmetic)
-
-
-def from_definition(builder: Builder, op: str, call: Call, *operands: Operand) -> list[Operand]:
+def from_definition(builder: Builder, op: str, call: Call, *operands: Operand | None) -> list[Operand]:
     """The rule that suits any operator: its own code, replayed."""
     return replay(builder, functools.partial(lookup(op).evaluate, call), *operands)
 
 
 def table_of(op: str, call: Call, *operands: np.ndarray) -> np.ndarray:
     """What an elementwise operator gives for these values."""
-    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with jax.enable_x64(True), standard_promotion():
         return np.asarray(jax.jit(lambda *arrays: lookup(op).evaluate(call, *arrays)[0])(*operands))
 
 
@@ -65,7 +56,7 @@ def refuse(format_name: str, refusals: Refusals) -> None:
         places.setdefault((node.op, reason), []).append(" ".join(filter(None, (node.source, node.name))))
     lines = [f"{format_name} cannot express {', '.join(dict.fromkeys(op for op, _ in places))}:"]
     for (op, reason), where in places.items():
-        more = f" and {len(where) - _PLACES_SHOWN} more" * (len(where) > _PLACES_SHOWN)
+        more = f" and {len(where) - _PLACES_SHOWN} more" if len(where) > _PLACES_SHOWN else ""
         lines.append(f"  {op} at {', '.join(where[:_PLACES_SHOWN])}{more}: {reason}")
     lines.append("Change these layers, or save a .tflite file, which holds every operator")
     if places:
@@ -81,48 +72,45 @@ def lower(
     state: Mapping[str, Operand],
 ) -> tuple[list[Operand], dict[str, Operand]]:
     """The outputs of `graph`, and its state after the call."""
-    folded, keys, state = graph.folded, graph.memory.keys, dict(state)
-    values: dict[Tensor, Any] = dict(zip(graph.inputs, inputs, strict=True))
-    values.update({tensor: state[keys[tensor]] for tensor in graph.variables})
+    folded, memory, state = graph.folded, graph.memory, dict(state)
     refusals = unrunnable(graph)
+    originals = {
+        node if node in refusals else with_updates(with_constants(node, folded)): node
+        for node in graph.nodes
+        if folded.keys().isdisjoint(node.outputs)
+    }
 
-    def read(tensor: Tensor) -> Operand:
-        return values[tensor] if tensor in values else np.asarray(folded.get(tensor, tensor).data)
-
-    def shaped(x: Operand, tensor: Tensor) -> Operand:
-        return builder.reshape(x, tensor.shape) if isinstance(x, Value) else x.reshape(tensor.shape)
-
-    def results_of(node: Node) -> Any:
-        operands = [tensor and read(tensor) for tensor in node.inputs]
-        if node.op == "VAR_HANDLE":
-            return [handle_of(node)]
-        if node.op == "READ_VARIABLE":
-            return shaped(state[keys[operands[0]]], node.output)
-        if node.op == "ASSIGN_VARIABLE":
-            key = keys[operands[0]]
-            state[key] = shaped(operands[1], graph.memory.tensors[key])
-        if node.op in ("ASSIGN_VARIABLE", "CALL_ONCE"):
-            return []
-        if node.op in ("IF", "WHILE") or stalls(node):
+    def results_of(node: Node, operands: Sequence[Operand | Handle | None]) -> Sequence[Operand | Handle]:
+        control = control_of(node)
+        if control is Control.CALL_ONCE:
+            return []  # The initial state has its effect.
+        if control is not None and control.accesses_variable:
+            return memory.access(node, operands, state, lambda x, tensor: builder.reshape(x, tensor.shape))
+        if control is not None or stalls(node):
             raise Inexpressible("qjax writes control flow only to .tflite, .cc and .stablehlo files")
-        constant = not any(isinstance(x, Value) for x in operands) and node.op != "DEQUANTIZE"
-        empty = any(x is not None and not x.size for x in (*operands[:1], *node.outputs))
+        arrays = [x for x in operands if not isinstance(x, Handle)]
+        constant = not any(isinstance(x, Value) for x in arrays) and node.op != "DEQUANTIZE"
+        empty = any(tensor is not None and not tensor.size for tensor in (*node.inputs[:1], *node.outputs))
         rule = from_definition if constant or empty else rules.get(node.op, from_definition)
-        return rule(builder, node.op, call_of(node, graph.arithmetic), *operands)
+        results = rule(builder, node.op, node.call(graph.arithmetic), *arrays)
+        return results if isinstance(results, list) else [results]
 
-    for node in graph.nodes:
-        if not folded.keys().isdisjoint(node.outputs):
-            continue
-        defined, results = node, None
+    def step(node: Node, operands: Sequence[Operand | Handle | None]) -> Sequence[Operand | Handle]:
         if node not in refusals:
-            defined = with_updates(with_constants(node, folded))
             try:
-                results = results_of(defined)
+                return results_of(node, operands)
             except (Inexpressible, QjaxError) as error:
-                refusals[node] = str(error)
-        if results is None:
-            results = [builder.placeholder(tensor.shape, tensor.dtype) for tensor in defined.outputs]
-        values.update(zip(defined.outputs, results if isinstance(results, list) else [results], strict=True))
+                refusals[originals[node]] = str(error)
+        return [builder.placeholder(tensor.shape, tensor.dtype) for tensor in node.outputs]
+
+    read = [*graph.outputs, *(tensor for node in originals for tensor in node.inputs if tensor)]
+    values: dict[Tensor, Operand | Handle] = {t: np.asarray(folded.get(t, t).data) for t in read}
+    values.update(zip(graph.inputs, inputs, strict=True))
+    values.update({tensor: state[memory.keys[tensor]] for tensor in graph.variables})
+    interpret(originals, values, step)
     refuse(format_name, {node: refusals[node] for node in graph.nodes if node in refusals})
-    state.update({keys[tensor]: values[tensor] for tensor in graph.variables})
-    return [read(tensor) for tensor in graph.outputs], state
+    results = {tensor: x for tensor, x in values.items() if not isinstance(x, Handle)}
+    if handles := [tensor.name for tensor in graph.outputs if tensor not in results]:
+        raise QjaxError(f"{format_name} cannot return {handles[0]}, a variable's handle; save a .tflite file")
+    state.update({memory.keys[tensor]: results[tensor] for tensor in graph.variables})
+    return [results[tensor] for tensor in graph.outputs], state

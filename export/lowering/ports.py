@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from qjax.graph import Graph
+from qjax.graph.names import Names
 
 
 class PortNames(NamedTuple):
@@ -15,18 +16,11 @@ class PortNames(NamedTuple):
 
 def port_names(graph: Graph) -> PortNames:
     """The graph's own names, made distinct from each other and from those that a builder makes up."""
-    taken: set[str] = set()
+    names = Names(first=1)
 
-    def distinct(names: Iterable[str]) -> list[str]:
-        chosen = []
-        for wanted in names:
-            wanted = "".join(c if c.isprintable() else "_" for c in wanted) or "tensor"
-            name = wanted = wanted.replace("qjax/", "qjax_")
-            while name in taken:
-                name = f"{wanted}_{len(taken)}" if name == wanted else f"{name}_"
-            taken.add(name)
-            chosen.append(name)
-        return chosen
+    def distinct(wanted: Iterable[str]) -> list[str]:
+        printable = ("".join(c if c.isprintable() else "_" for c in name) or "tensor" for name in wanted)
+        return [names.unique(name.replace("qjax/", "qjax_")) for name in printable]
 
     return PortNames(
         distinct(tensor.name for tensor in graph.inputs),

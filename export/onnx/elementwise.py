@@ -1,13 +1,9 @@
 """JAX's elementwise primitives in ONNX operators, for the types that ONNX Runtime has kernels for."""
 
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 
 from ..lowering import Inexpressible, Operand, Value
-
-if TYPE_CHECKING:
-    from .builder import OnnxBuilder
+from .arrays import ArrayBuilder
 
 _SAME = {
     **{name: name.title() for name in ("abs", "add", "ceil", "cos", "div", "erf", "exp", "floor", "log")},
@@ -18,7 +14,7 @@ _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater
 _LOGIC = ("and", "or", "xor", "not")
 
 
-def apply(builder: "OnnxBuilder", name: str, *operands: Operand) -> Operand:
+def apply(builder: ArrayBuilder, name: str, *operands: Operand) -> Operand:
     operands = tuple(x if isinstance(x, Value) else np.asarray(x) for x in operands)
     dtype = operands[-1].dtype
     if name == "ne":
@@ -47,7 +43,7 @@ def apply(builder: "OnnxBuilder", name: str, *operands: Operand) -> Operand:
     return _of_any(builder, name, *operands)
 
 
-def _of_any(builder: "OnnxBuilder", name: str, *operands: Operand) -> Operand:
+def _of_any(builder: ArrayBuilder, name: str, *operands: Operand) -> Operand:
     if name in _COMPARISONS:
         return builder.each(_COMPARISONS[name], *operands, dtype=bool)
     if name == "select_n" and operands[0].dtype == bool:
@@ -57,7 +53,7 @@ def _of_any(builder: "OnnxBuilder", name: str, *operands: Operand) -> Operand:
     return builder.each(_SAME[name], *operands)
 
 
-def _of_floats(builder: "OnnxBuilder", name: str, *operands: Operand) -> Operand:
+def _of_floats(builder: ArrayBuilder, name: str, *operands: Operand) -> Operand:
     x, one = operands[0], np.ones((), operands[-1].dtype)
     match name:
         case "rem":
@@ -75,7 +71,7 @@ def _of_floats(builder: "OnnxBuilder", name: str, *operands: Operand) -> Operand
     return _of_any(builder, name, *operands)
 
 
-def _divide(builder: "OnnxBuilder", name: str, a: Operand, b: Operand) -> Operand:
+def _divide(builder: ArrayBuilder, name: str, a: Operand, b: Operand) -> Operand:
     """As in XLA, a division by zero gives -1, and the lowest integer over -1 wraps. Both would trap."""
     if not isinstance(b, Value) and b.min() > 0:
         quotient = builder.each("Div", a, b)
@@ -88,7 +84,7 @@ def _divide(builder: "OnnxBuilder", name: str, a: Operand, b: Operand) -> Operan
     return quotient if name == "div" else builder.each("Sub", a, builder.each("Mul", quotient, b))
 
 
-def _of_bits(builder: "OnnxBuilder", name: str, x: Operand, count: Any = None) -> Operand:
+def _of_bits(builder: ArrayBuilder, name: str, x: Operand, count: Operand | None = None) -> Operand:
     """ONNX shifts only unsigned integers, and counts no bits."""
     dtype, bits = x.dtype, 8 * x.dtype.itemsize
     arithmetic = name == "shift_right_arithmetic" and dtype.kind == "i"
@@ -115,18 +111,18 @@ def _of_bits(builder: "OnnxBuilder", name: str, x: Operand, count: Any = None) -
         for width in (1, 2, 4, 8, 16, 32)[: bits.bit_length() - 1]:
             mask = np.asarray((2**64 - 1) // (2**width + 1), np.int64)
             halves = (builder.cast(half, np.int64) for half in (word, shifted(word, np.asarray(width))))
-            word = builder.cast(
-                builder.each("Add", *(apply(builder, "and", h, mask) for h in halves)), np.uint64
-            )
+            total = builder.each("Add", *(apply(builder, "and", half, mask) for half in halves))
+            word = builder.cast(total, np.uint64)
         ones = builder.cast(word, dtype)
         return apply(builder, "sub", np.asarray(bits, dtype), ones) if name == "clz" else ones
     if isinstance(count, Value):
-        count = apply(builder, "min", builder.cast(builder.cast(count, np.uint8), np.int32), np.int32(63))
+        count = apply(
+            builder, "min", builder.cast(builder.cast(count, np.uint8), np.int32), np.asarray(63, np.int32)
+        )
     else:
         count = np.minimum(count.astype(np.uint8), 63)
     if not arithmetic:
         return builder.cast(shifted(as_word(x), count, "LEFT" if name == "shift_left" else "RIGHT"), dtype)
     sign = apply(builder, "neg", builder.cast(apply(builder, "lt", x, np.zeros((), dtype)), dtype))
-    return apply(
-        builder, "xor", builder.cast(shifted(as_word(apply(builder, "xor", x, sign)), count), dtype), sign
-    )
+    positive = as_word(apply(builder, "xor", x, sign))
+    return apply(builder, "xor", builder.cast(shifted(positive, count), dtype), sign)

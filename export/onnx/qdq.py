@@ -3,22 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from qjax.core.operator import ACTIVATIONS, Call, Spec
+from qjax.core.operator import ACTIVATIONS, Call, Family, Spec
 from qjax.ops.reductions import resolve_axes
-from qjax.ops.registry import OPERATORS, lookup
+from qjax.ops.registry import OPERATORS, lookup, names_in
 from qjax.ops.windows import Window
 
-from ..lowering import Inexpressible, Operand, Rule, Value, from_definition, replay
+from ..lowering import Inexpressible, Operand, Results, Rule, Value, from_definition, replay
+from ..lowering.builder import transposed_crop
 from . import exact
-from .builder import CHANNELS_FIRST, Array, OnnxBuilder
+from .arrays import CHANNELS_FIRST, Array
+from .builder import OnnxBuilder
 
 FLOAT = np.dtype(np.float32)
 _SMALL = (np.int8, np.uint8, np.int16)
-_ON_IMAGES = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "AVERAGE_POOL_2D", "MAX_POOL_2D")
+_ON_IMAGES = (Family.CONVOLUTION, Family.POOL, Family.RESIZE)
 _ON_STORED_VALUES = (
     "CAST",
     "ZEROS_LIKE",
@@ -30,7 +31,7 @@ _ON_STORED_VALUES = (
 """These have no float meaning that a scale on each side would capture, and stay in integers."""
 
 
-def _format(builder: OnnxBuilder, spec: Spec, dtype: Any, owner: str = "") -> list[str]:
+def _format(builder: OnnxBuilder, spec: Spec, dtype: np.dtype, owner: str = "") -> list[str]:
     return [builder.constant(spec.scale), builder.constant(spec.zero_point, dtype, owner)]
 
 
@@ -52,7 +53,7 @@ def _weights(builder: OnnxBuilder, x: Operand, spec: Spec, order: tuple[int, ...
     return builder.node("DequantizeLinear", stored, *_format(builder, spec, x.dtype, stored), **axis)
 
 
-def _bias(builder: OnnxBuilder, call: Call, op: str, bias: Operand) -> list[str]:
+def _bias(builder: OnnxBuilder, call: Call, op: str, bias: Operand | None) -> list[str]:
     operator = lookup(op)
     if bias is None or operator.bias is None:
         return []
@@ -66,10 +67,9 @@ def _bias(builder: OnnxBuilder, call: Call, op: str, bias: Operand) -> list[str]
 def _dequantized(builder: OnnxBuilder, x: Operand, spec: Spec) -> Operand:
     if x is None or spec.scale is None or x.dtype.kind == "f":
         return x
-    if not isinstance(x, Array):
-        name = _weights(
-            builder, x[None], dataclasses.replace(spec, axis=spec.axis + 1), tuple(range(x.ndim + 1))
-        )
+    if not isinstance(x, Value):
+        with_batch = dataclasses.replace(spec, axis=spec.axis + 1)
+        name = _weights(builder, x[None], with_batch, tuple(range(x.ndim + 1)))
         return Array(name, x.shape, FLOAT, x.shape, batched=False)
     if spec.scale.ndim:
         raise Inexpressible("a computed operand has a scale for each channel; save the exact form")
@@ -80,8 +80,8 @@ def _dequantized(builder: OnnxBuilder, x: Operand, spec: Spec) -> Operand:
 def _quantized(builder: OnnxBuilder, x: Operand, spec: Spec) -> Operand:
     if spec.scale is None or spec.dtype.kind == "f" or x.dtype.kind != "f":
         return builder.cast(x, spec.dtype)
-    if not isinstance(x, Array):
-        return spec.quantize(x).astype(spec.dtype)
+    if not isinstance(x, Value):
+        return np.asarray(spec.quantize(x), spec.dtype)
     name = builder.node("QuantizeLinear", x.name, *_format(builder, spec, spec.dtype))
     return dataclasses.replace(x, name=name, dtype=spec.dtype)
 
@@ -90,14 +90,14 @@ def _clipped(builder: OnnxBuilder, x: Operand, activation: str) -> Operand:
     low, high = ACTIVATIONS.get(activation, (0.0, 1.0))
     if np.isinf(high):
         return x if np.isinf(low) else builder.each("Relu", x)
-    return builder.each("Clip", x, np.float32(low), np.float32(high))
+    return builder.each("Clip", x, np.asarray(low, FLOAT), np.asarray(high, FLOAT))
 
 
 def _convolution(
-    builder: OnnxBuilder, op: str, call: Call, x: Array, weights: Operand, bias: Any = None
-) -> Any:
+    builder: OnnxBuilder, op: str, call: Call, x: Array, weights: Operand, bias: Operand | None = None
+) -> Results:
     order = (3, 0, 1, 2) if op == "DEPTHWISE_CONV_2D" else (0, 3, 1, 2)
-    window = Window.of(call, x, weights.shape[1:3])
+    window = Window.of(call, call.input, call.inputs[1].shape[1:3])
     name = builder.node(
         "Conv",
         builder.images(x),
@@ -113,11 +113,16 @@ def _convolution(
 
 
 def _transposed(
-    builder: OnnxBuilder, op: str, call: Call, shape: Any, weights: Operand, x: Array, bias: Any = None
-) -> Any:
-    image, size, stride = call.output.shape[1:3], weights.shape[1:3], call["stride"]
-    before = np.transpose(Window(image, size, stride, (1, 1), call["padding"] == "SAME").padding)[0]
-    after = np.subtract(x.shape[1:3], 1) * stride + size - before - image
+    builder: OnnxBuilder,
+    op: str,
+    call: Call,
+    shape: np.ndarray,
+    weights: Operand,
+    x: Array,
+    bias: Operand | None = None,
+) -> Results:
+    size, stride = weights.shape[1:3], call["stride"]
+    before, after = transposed_crop(call, x.shape[1:3], size)
     name = builder.node(
         "ConvTranspose",
         builder.images(x),
@@ -131,65 +136,64 @@ def _transposed(
     return builder.from_images(name, call.output.shape, FLOAT, x)
 
 
-def _dense(builder: OnnxBuilder, op: str, call: Call, x: Array, weights: Operand, bias: Any = None) -> Any:
+def _dense(
+    builder: OnnxBuilder, op: str, call: Call, x: Array, weights: Operand, bias: Operand | None = None
+) -> Results:
     filters = _weights(builder, weights, call.inputs[1], (0, 1))
     name = builder.node("Gemm", x.name, filters, *_bias(builder, call, op, bias), transB=1)
-    return dataclasses.replace(x, name=name, shape=(x.shape[0], len(weights)), stored=(len(weights),))
+    return dataclasses.replace(x, name=name, shape=(x.shape[0], weights.shape[0]), stored=(weights.shape[0],))
 
 
-def _pool(builder: OnnxBuilder, op: str, call: Call, x: Array) -> Any:
+def _pool(builder: OnnxBuilder, op: str, call: Call, x: Array) -> Results:
     return exact.pool(builder, "MaxPool" if op == "MAX_POOL_2D" else "AveragePool", call, x)
 
 
-def _softmax(builder: OnnxBuilder, op: str, call: Call, x: Array) -> Any:
+def _softmax(builder: OnnxBuilder, op: str, call: Call, x: Array) -> Results:
     if call.attrs.get("beta", 1) != 1:
-        x = builder.each("Mul", x, np.float32(call["beta"]))
+        x = builder.each("Mul", x, np.asarray(call["beta"], FLOAT))
     axes = builder.layout(x, keeping=[x.ndim - 1])
     name = "Softmax" if op == "SOFTMAX" else "LogSoftmax"
     name = builder.node(name, builder.read(x, axes), axis=1 + axes.index(x.ndim - 1))
     return builder.result(name, x.shape, FLOAT, axes, x)
 
 
-def _mean(builder: OnnxBuilder, op: str, call: Call, x: Array, axes: np.ndarray) -> Any:
+def _mean(builder: OnnxBuilder, op: str, call: Call, x: Array, axes: np.ndarray) -> Results:
     over = resolve_axes(axes, x.ndim)
     return builder.reduce("mean", x, over) if over else x
 
 
-def _resize(builder: OnnxBuilder, op: str, call: Call, x: Array, size: np.ndarray) -> Any:
+def _resize(builder: OnnxBuilder, op: str, call: Call, x: Array, size: np.ndarray) -> Results:
     linear, corners, centred = op == "RESIZE_BILINEAR", call["align_corners"], call["half_pixel_centers"]
     if corners and centred:
         return _real(builder, op, call, x, size)
     images, factors = builder.images(x), size.ravel() / x.shape[1:3]
     target = [builder.constant([1, 1, *factors], FLOAT)]
     if np.any(factors % 1):
-        target = [
-            "",
-            builder.node("Concat", builder.first_sizes(images, 2), builder.ints(size.ravel()), axis=0),
-        ]
+        sizes = builder.node("Concat", builder.first_sizes(images, 2), builder.ints(size.ravel()), axis=0)
+        target = ["", sizes]
+    coordinates = "half_pixel" if centred else "asymmetric"
     name = builder.node(
         "Resize",
-        *(images, "", *target),
-        coordinate_transformation_mode="align_corners"
-        if corners
-        else "half_pixel"
-        if centred
-        else "asymmetric",
+        images,
+        "",
+        *target,
+        coordinate_transformation_mode="align_corners" if corners else coordinates,
         mode="linear" if linear else "nearest",
         nearest_mode="round_prefer_ceil" if corners or centred else "floor",
     )
     return builder.from_images(name, call.output.shape, FLOAT, x)
 
 
-def _each(name: str, builder: OnnxBuilder, op: str, call: Call, *operands: Operand) -> Any:
-    attributes: dict[str, Any] = {}
+def _each(name: str, builder: OnnxBuilder, op: str, call: Call, *operands: Operand) -> Results:
+    attributes: dict[str, float | str] = {}
     if op == "LEAKY_RELU":
         attributes["alpha"] = float(call["alpha"])
     if op == "GELU":
         attributes["approximate"] = "tanh" if call["approximate"] else "none"
-    return builder.each(name, *operands, **attributes)
+    return builder.each(name, *operands, dtype=None, **attributes)
 
 
-def _real(builder: OnnxBuilder, op: str, call: Call, *operands: Operand) -> Any:
+def _real(builder: OnnxBuilder, op: str, call: Call, *operands: Operand) -> Results:
     return replay(builder, functools.partial(lookup(op).real, call), *operands)
 
 
@@ -202,10 +206,7 @@ FLOAT_RULES: dict[str, Rule] = {
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), _pool),
     **dict.fromkeys(("SOFTMAX", "LOG_SOFTMAX"), _softmax),
     **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), _resize),
-    **dict.fromkeys(
-        ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"),
-        lambda builder, op, call, x: _clipped(builder, x, op),
-    ),
+    **dict.fromkeys(names_in(Family.CLAMP), lambda builder, op, call, x: _clipped(builder, x, op)),
     **{op: functools.partial(_each, name) for op, name in _ELEMENTWISE.items()},
     "TRANSPOSE_CONV": _transposed,
     "FULLY_CONNECTED": _dense,
@@ -221,13 +222,13 @@ def _arranged(builder: OnnxBuilder, op: str, operands: Sequence[Operand]) -> lis
         return [builder.result(builder.rows(x), x.shape, x.dtype, (1,), x), *operands[1:]]
     alike = [y for y in operands if y is x or (isinstance(y, Array) and y.ndim == x.ndim)]
     axes = builder.layout(*alike)
-    if (op in _ON_IMAGES or op.startswith("RESIZE")) and x.shape[0] == 1:
+    if lookup(op).family in _ON_IMAGES and x.shape[0] == 1:
         axes = CHANNELS_FIRST
     moved = {id(y): builder.result(builder.read(y, axes), y.shape, y.dtype, axes, y) for y in alike}
     return [moved.get(id(y), y) if isinstance(y, Array) else y for y in operands]
 
 
-def _between_conversions(builder: OnnxBuilder, op: str, call: Call, *operands: Operand) -> Any:
+def _between_conversions(builder: OnnxBuilder, op: str, call: Call, *operands: Operand) -> Results:
     operator = lookup(op)
     specs = [
         spec for index, spec in enumerate((*call.inputs, *call.outputs)) if spec and index != operator.bias
@@ -244,10 +245,9 @@ def _between_conversions(builder: OnnxBuilder, op: str, call: Call, *operands: O
     outputs = []
     for y, spec in zip(results if isinstance(results, list) else [results], call.outputs, strict=True):
         y = _quantized(builder, _clipped(builder, y, call.attrs.get("activation", "NONE")), spec)
-        if op == "FULLY_CONNECTED" and y.shape[0] > 1:
-            y = builder.result(
-                builder.node("Reshape", y.name, builder.ints((-1, *y.shape))), y.shape, y.dtype, (0, 1), y
-            )
+        if op == "FULLY_CONNECTED" and isinstance(y, Value) and y.shape[0] > 1:
+            name = builder.node("Reshape", y.name, builder.ints((-1, *y.shape)))
+            y = builder.result(name, y.shape, y.dtype, (0, 1), y)
         outputs.append(builder.reshape(y, spec.shape))
     return outputs
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -16,12 +15,13 @@ from ..lowering import Operand, lower
 from ..lowering.ports import port_names
 from . import exact, opsets
 from . import qdq as qdq_form
-from .builder import Array, OnnxBuilder, type_code
+from .arrays import Array, type_code
+from .builder import OnnxBuilder
 
 EXACT_OPSET = 20
 
 
-def _port(name: str, dtype: np.dtype, shape: Sequence[Any]) -> onnx.ValueInfoProto:
+def _port(name: str, dtype: np.dtype, shape: Sequence[int | str]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, type_code(dtype), shape)
 
 
@@ -31,22 +31,18 @@ def _input(builder: OnnxBuilder, name: str, tensor: Tensor) -> tuple[Operand, on
         x = Array(name, tensor.shape, tensor.dtype, tensor.shape[1:], batched=True)
         return x, _port(name, tensor.dtype, ["batch", *tensor.shape[1:]])
     shared = builder.node("Unsqueeze", name, builder.ints([0]))
-    return Array(shared, tensor.shape, tensor.dtype, tensor.shape, False), _port(
-        name, tensor.dtype, tensor.shape
-    )
+    x = Array(shared, tensor.shape, tensor.dtype, tensor.shape, batched=False)
+    return x, _port(name, tensor.dtype, tensor.shape)
 
 
-def _output(builder: OnnxBuilder, y: Operand) -> tuple[str, list[Any]]:
+def _output(builder: OnnxBuilder, y: Operand) -> tuple[str, list[int | str]]:
     """The samples' results, joined along their first axis, and the shape of that."""
+    axes = tuple(range(y.ndim))
     if not builder.batch_source:
-        return builder.node("Squeeze", builder.read(y, tuple(range(y.ndim))), builder.ints([0])), list(
-            y.shape
-        )
+        return builder.node("Squeeze", builder.read(y, axes), builder.ints([0])), list(y.shape)
     if y.shape[:1] in ((), (1,)):
-        return builder.for_each_sample(y, tuple(range(1, y.ndim))), ["batch", *y.shape[1:]]
-    joined = builder.node(
-        "Reshape", builder.for_each_sample(y, tuple(range(y.ndim))), builder.ints((-1, *y.shape[1:]))
-    )
+        return builder.for_each_sample(y, axes[1:]), ["batch", *y.shape[1:]]
+    joined = builder.node("Reshape", builder.for_each_sample(y, axes), builder.ints((-1, *y.shape[1:])))
     return joined, [f"batch*{y.shape[0]}", *y.shape[1:]]
 
 
@@ -86,7 +82,7 @@ def write(graph: Graph, qdq: bool = False) -> bytes:
     """The bytes of the `.onnx` file for a graph. A streaming model's state follows its inputs and outputs."""
     builder, names, memory = OnnxBuilder(), port_names(graph), graph.memory.tensors
     pairs = [_input(builder, name, tensor) for name, tensor in zip(names.inputs, graph.inputs, strict=True)]
-    rows = "batch" if builder.batch_source else 1
+    rows: int | str = "batch" if builder.batch_source else 1
     state = {
         key: Array(name, t.shape, t.dtype, t.shape, bool(builder.batch_source))
         for name, (key, t) in zip(names.state, memory.items(), strict=True)

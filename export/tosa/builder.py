@@ -3,18 +3,23 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import SupportsInt, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from ..lowering.builder import Builder, Inexpressible, Operand, Shape, Value, replaced, unbroadcast
-from .flatbuffer import DOUBLE_ROUND, SINGLE_ROUND, TYPE_CODES, Operation
+from qjax.graph.builder import replaced
+
+from ..lowering.builder import Builder, Inexpressible, Operand, Shape, Value, unbroadcast
+from .flatbuffer import DOUBLE_ROUND, SINGLE_ROUND, TYPE_CODES, Field, Operation
 from .level import MOST_PARTS, check_tensor, check_window
 
 INT8, INT16, INT32, INT48 = map(np.dtype, (np.int8, np.int16, np.int32, np.int64))
+Factor: TypeAlias = tuple[ArrayLike, ArrayLike]
+"""A multiplier and a shift, for all channels or for each."""
 ONE = (2**30, 1)
-"""The multiplier and shift that change nothing."""
+"""The factor that changes nothing."""
 
 _SAME = {
     **{"abs": "ABS", "add": "ADD", "sub": "SUB", "max": "MAXIMUM", "min": "MINIMUM", "clz": "CLZ"},
@@ -29,7 +34,7 @@ def check_type(dtype: np.dtype) -> None:
         raise Inexpressible(f"it computes in {dtype}, which the integer profile lacks")
 
 
-def held(value: Any, dtype: np.dtype) -> np.ndarray:
+def held(value: ArrayLike, dtype: np.dtype) -> np.ndarray:
     """What the file holds for values of a type."""
     if dtype == np.uint8:
         return (np.asarray(value).astype(np.int32) - 128).astype(np.int8)
@@ -39,10 +44,10 @@ def held(value: Any, dtype: np.dtype) -> np.ndarray:
 class TosaBuilder(Builder):
     def __init__(self) -> None:
         self.operations: dict[str, Operation] = {}
-        self._known: dict[Any, Value] = {}
+        self._known: dict[Hashable, Value] = {}
         self._names = (f"qjax/{count}" for count in itertools.count())
 
-    def _add(self, key: Any, operation: Operation) -> Value:
+    def _add(self, key: Hashable, operation: Operation) -> Value:
         if key not in self._known:
             check_type(operation.dtype)
             check_tensor(operation.shape, operation.dtype)
@@ -60,10 +65,17 @@ class TosaBuilder(Builder):
         key = (op, data.dtype, data.shape, data.tobytes())
         return self._add(key, Operation(op, (), "", data.shape, data.dtype, data=data))
 
-    def shape(self, sizes: Any) -> Value:
+    def shape(self, sizes: ArrayLike) -> Value:
         return self.constant(np.array(sizes, np.int64).reshape(-1), "CONST_SHAPE")
 
-    def emit(self, op: str, operands: Sequence[Operand], shape: Any, dtype: Any, **attributes: Any) -> Value:
+    def emit(
+        self,
+        op: str,
+        operands: Sequence[Operand],
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        **attributes: Field,
+    ) -> Value:
         """The result of an operator. Equal operators are written once."""
         check_window(op, [x.shape for x in operands], attributes)
         inputs = tuple(self.constant(x).name for x in operands)
@@ -74,37 +86,43 @@ class TosaBuilder(Builder):
         return Value(next(self._names), shape, dtype)
 
     def each(
-        self, op: str, *operands: Any, dtype: Any = INT32, extra: Sequence[Any] = (), **attributes: Any
+        self,
+        op: str,
+        *operands: Operand | int,
+        dtype: DTypeLike = INT32,
+        extra: Sequence[Operand] = (),
+        **attributes: Field,
     ) -> Value:
         """An elementwise operator. A Python number among the operands is int32."""
         arrays = [np.asarray(x, np.int32) if isinstance(x, int) else x for x in operands]
         arrays = [x if isinstance(x, Value) else unbroadcast(np.asarray(x)) for x in arrays]
         shape = np.broadcast_shapes(*(x.shape for x in arrays))
-        ranked = [self.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape) for x in arrays]
+        ranked = [self.with_rank(x, len(shape)) for x in arrays]
         return self.emit(op, [*ranked, *extra], shape, dtype, **attributes)
 
-    def multiply(self, a: Any, b: Any, shift: int = 0) -> Value:
+    def multiply(self, a: Operand | int, b: Operand | int, shift: int = 0) -> Value:
         """The int32 product, shifted right with ties going up."""
         return self.each("MUL", a, b, extra=[np.array([shift], np.int8)])
 
-    def shift_right(self, x: Operand, count: Any, rounding: bool = True) -> Value:
+    def shift_right(self, x: Operand, count: Operand | int, rounding: bool = True) -> Value:
         return self.each("ARITHMETIC_RIGHT_SHIFT", x, count, round=rounding)
 
     def rescale(
         self,
         x: Operand,
-        factor: tuple[Any, Any] = ONE,
-        dtype: Any = INT32,
+        factor: Factor = ONE,
+        dtype: DTypeLike = INT32,
         *,
-        zero_points: tuple[Any, Any] = (0, 0),
+        zero_points: tuple[SupportsInt, SupportsInt] = (0, 0),
         once: bool = False,
         unsigned: tuple[bool, bool] = (False, False),
-    ) -> Value:
+    ) -> Operand:
         """`rescale`, `rescale_once` or, for int48, `rescale_wide`, between zero points. It saturates."""
         dtype, (before, after) = np.dtype(dtype), map(int, zero_points)
         if dtype == INT32 and x.dtype.itemsize < 4 and self._is_slice(x):
             # Vela loses the offset of a slice where it cannot fuse a widening RESCALE.
-            x, before = self.emit("CAST", [x], x.shape, INT32), before - 128 * (x.dtype == np.uint8)
+            before = before - 128 if x.dtype == np.uint8 else before
+            x = self.emit("CAST", [x], x.shape, INT32)
             if factor is ONE and not after:
                 return self.widen(x, before)
         if before and x.dtype.itemsize > 1:
@@ -146,41 +164,43 @@ class TosaBuilder(Builder):
             source = self.operations.get(source.inputs[0])
         return source is not None and source.op == "SLICE"
 
-    def widen(self, x: Operand, zero_point: Any = 0) -> Operand:
+    def widen(self, x: Operand, zero_point: SupportsInt = 0) -> Operand:
         """`x` less its zero point, as int32."""
         if not isinstance(x, Value):
-            return x.astype(INT32) - np.int32(zero_point)
+            return x.astype(INT32) - np.int32(int(zero_point))
         if x.dtype == INT32:
             return self.each("SUB", x, int(zero_point)) if zero_point else x
         return self.rescale(x, zero_points=(zero_point, 0))
 
-    def clamp(self, x: Value, low: Any, high: Any) -> Value:
-        limits = np.iinfo(x.dtype)
+    def clamp(self, x: Operand, low: SupportsInt, high: SupportsInt) -> Operand:
+        limits, low, high = np.iinfo(x.dtype), int(low), int(high)
         if low <= limits.min and high >= limits.max:
             return x
         if x.dtype == INT32:
-            return self.each("MINIMUM", self.each("MAXIMUM", x, int(low)), int(high))
-        low, high = (held(bound, x.dtype).tobytes().ljust(8, b"\0") for bound in (low, high))
-        return self.emit("CLAMP", [x], x.shape, x.dtype, min_val=low, max_val=high)
+            return self.each("MINIMUM", self.each("MAXIMUM", x, low), high)
+        ends = [held(bound, x.dtype).tobytes().ljust(8, b"\0") for bound in (low, high)]
+        return self.emit("CLAMP", [x], x.shape, x.dtype, min_val=ends[0], max_val=ends[1])
 
-    def look_up(self, table: np.ndarray, x: Operand) -> Value:
+    def look_up(self, table: np.ndarray, x: Operand) -> Operand:
         """`table[x - lowest]` for an 8-bit `x`. Entries wider than TOSA's 8 bits come in parts."""
         if table.dtype.itemsize == 1 and table.dtype != bool:
             return self.emit("TABLE", [x, table], x.shape, table.dtype)
         lowest = int(table.min())
-        above = table.astype(np.int64) - max(lowest, 0) if lowest >= 0 else table.astype(np.int64)
-        places = range(max(1, -(-int(np.abs(above).max()).bit_length() // 8) + (lowest < 0)))[:4]
-        total = None
-        for place in reversed(places):
-            signed = lowest < 0 and place == places[-1]
-            part = self.widen(self.look_up((above >> 8 * place).astype(np.int8 if signed else np.uint8), x))
-            total = (
-                part if total is None else self.each("ADD", self.each("LOGICAL_LEFT_SHIFT", total, 8), part)
-            )
+        above = table.astype(np.int64) - max(lowest, 0)
+        count = math.ceil(int(np.abs(above).max()).bit_length() / 8)
+        count = min(count + 1 if lowest < 0 else max(count, 1), 4)
+
+        def byte(place: int, dtype: DTypeLike) -> Operand:
+            return self.widen(self.look_up((above >> 8 * place).astype(dtype), x))
+
+        total = byte(count - 1, np.int8 if lowest < 0 else np.uint8)
+        for place in reversed(range(count - 1)):
+            part = byte(place, np.uint8)
+            total = self.each("ADD", self.each("LOGICAL_LEFT_SHIFT", total, 8), part)
         total = self.each("ADD", total, lowest) if lowest > 0 else total
         return self._narrowed(total, table.dtype)
 
-    def _narrowed(self, x: Operand, dtype: np.dtype) -> Value:
+    def _narrowed(self, x: Operand, dtype: np.dtype) -> Operand:
         """int32 values in a type that holds them."""
         return self.cast(x, dtype) if dtype in (bool, INT32) else self.rescale(x, dtype=dtype)
 
@@ -205,15 +225,14 @@ class TosaBuilder(Builder):
             return operands[0]
         match name:
             case "mul":
-                return self.multiply(*operands)
+                return self.multiply(operands[0], operands[1])
             case "neg":
                 return self.each("SUB", 0, *operands)
             case "sign":
                 return self.clamp(operands[0], -1, 1)
             case "rem":
-                return self.each(
-                    "SUB", operands[0], self.multiply(self.each("INTDIV", *operands), operands[1])
-                )
+                quotient = self.each("INTDIV", *operands)
+                return self.each("SUB", operands[0], self.multiply(quotient, operands[1]))
             case "shift_right_arithmetic":
                 return self.shift_right(operands[0], operands[1], rounding=False)
         if name in _COMPARISONS:
@@ -222,7 +241,7 @@ class TosaBuilder(Builder):
             raise Inexpressible(f"the integer profile has no {name}")
         return self.each(_SAME[name], *operands)
 
-    def cast(self, x: Operand, dtype: Any) -> Operand:
+    def cast(self, x: Operand, dtype: DTypeLike) -> Operand:
         dtype = np.dtype(dtype)
         if not isinstance(x, Value):
             return x.astype(dtype)
@@ -267,7 +286,7 @@ class TosaBuilder(Builder):
             if count != x.shape[axis]:
                 # TOSA has no strides: cut the axis into groups, and keep the first of each.
                 shape = x.shape
-                widths = [(0, (step - 1) * (other == axis)) for other in range(x.ndim)]
+                widths = [(0, step - 1 if other == axis else 0) for other in range(x.ndim)]
                 groups = (math.prod(shape[:axis]), count, step, math.prod(shape[axis + 1 :]))
                 x = self.reshape(self.pad(x, widths, np.zeros((), x.dtype)), groups)
                 x = self.reshape(self.along(x, 2, 0, 1), replaced(shape, axis, count))
@@ -282,7 +301,7 @@ class TosaBuilder(Builder):
 
     def pad(self, x: Operand, widths: Sequence[tuple[int, int]], fill: np.ndarray) -> Operand:
         operands = [x, self.shape(widths), np.asarray(fill, x.dtype).reshape(1)]
-        return self.emit("PAD", operands, x.shape + np.sum(widths, axis=1), x.dtype)
+        return self.emit("PAD", operands, np.add(x.shape, np.sum(widths, axis=1)).tolist(), x.dtype)
 
     def take(self, x: Operand, indices: Operand, axis: int) -> Operand:
         shape = replaced(x.shape, axis, indices.size)
@@ -301,9 +320,8 @@ class TosaBuilder(Builder):
         before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
         places = self.broadcast(self.reshape(indices, (1, indices.size)), (before, indices.size))
         rows = self.reshape(x, (before, x.shape[axis], after))
-        return self.reshape(
-            self.emit("GATHER", [rows, places], (before, indices.size, after), x.dtype), shape
-        )
+        gathered = self.emit("GATHER", [rows, places], (before, indices.size, after), x.dtype)
+        return self.reshape(gathered, shape)
 
     def reduce(self, kind: str, x: Operand, axes: Sequence[int]) -> Operand:
         if kind == "prod":
@@ -315,7 +333,9 @@ class TosaBuilder(Builder):
             x = self.emit(f"REDUCE_{op}", [x], replaced(x.shape, axis, 1), x.dtype, axis=axis)
         return x
 
-    def matmul(self, a: Operand, b: Operand, dtype: np.dtype, zero_points: Sequence[Any] = (0, 0)) -> Operand:
+    def matmul(
+        self, a: Operand, b: Operand, dtype: np.dtype, zero_points: Sequence[SupportsInt] = (0, 0)
+    ) -> Operand:
         if {a.dtype.itemsize, b.dtype.itemsize} != {dtype.itemsize // 4}:
             rows, columns = self.reshape(a, (*a.shape, 1)), self.reshape(b, (b.shape[0], 1, *b.shape[1:]))
             products = self.apply("mul", self.cast(rows, dtype), self.cast(columns, dtype))

@@ -2,10 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import flatbuffers
 import numpy as np
+
+Field: TypeAlias = "int | np.uint8 | str | bytes | tuple[int, ...] | list[Field] | None"
+"""What a table holds. A list has strings or tables, and a tuple has int32."""
 
 _OPERATORS = """
     UNKNOWN ARGMAX AVG_POOL2D CONV2D CONV3D DEPTHWISE_CONV2D FFT2D MATMUL MAX_POOL2D RFFT2D TRANSPOSE_CONV2D
@@ -54,7 +57,7 @@ class Operation:
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    attributes: Mapping[str, Field] = dataclasses.field(default_factory=dict)
     data: np.ndarray | None = None
 
 
@@ -74,8 +77,8 @@ class _Packer:
         self.builder = flatbuffers.Builder(1024)
         self.builder.ForceDefaults(True)
 
-    def _stored(self, value: Any) -> Any:
-        """Scalars stay as they are. A list holds strings or tables, and a tuple holds int32."""
+    def _stored(self, value: Field) -> int | np.uint8 | None:
+        """Scalars stay as they are, and all else is written to the buffer."""
         builder = self.builder
         if isinstance(value, str):
             return _Offset(builder.CreateSharedString(value))
@@ -92,7 +95,7 @@ class _Packer:
             return _Offset(builder.EndVector())
         return value
 
-    def table(self, *fields: Any) -> _Offset:
+    def table(self, *fields: Field) -> _Offset:
         builder, stored = self.builder, [self._stored(field) for field in fields]
         builder.StartObject(len(stored))
         for slot, value in enumerate(stored):
@@ -105,7 +108,7 @@ class _Packer:
         return _Offset(builder.EndObject())
 
     def operator(self, operation: Operation) -> _Offset:
-        given = {"nan_mode": _PROPAGATE_NAN, "local_bound": False, **operation.attributes}
+        given: dict[str, Field] = {"nan_mode": _PROPAGATE_NAN, "local_bound": False, **operation.attributes}
         attributes = self.table(*(given[field] for field in _FIELDS.get(operation.op, ())))
         code = _OPERATOR_CODES[operation.op]
         return self.table(code, np.uint8(code), attributes, list(operation.inputs), [operation.name])

@@ -7,14 +7,15 @@ have hardware for come from rules that never need it.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ..lowering.builder import Inexpressible, Operand, Shape, Value
+from ..lowering.builder import IN_NUMPY, Inexpressible, Operand, Shape, Value
 from .builder import INT32, TosaBuilder
 
 BITS, MASK = 16, 0xFFFF
+ZERO = np.zeros((), np.int32)
 Limbs = Sequence[Operand]
 """Each from 0 to MASK, the lowest first."""
 
@@ -36,8 +37,9 @@ class Product(Wide):
 def _factors(x: Operand) -> tuple[Operand, ...]:
     if isinstance(x, Product):
         return () if x.addend or x.shift else x.factors
-    fits = not isinstance(x, Value) and np.array_equal(x, x.astype(INT32))
-    return (x.astype(INT32),) if fits else ()
+    if isinstance(x, Value) or not np.array_equal(x, x.astype(INT32)):
+        return ()
+    return (x.astype(INT32),)
 
 
 def _as_product(name: str, x: Operand, y: Operand) -> Product | None:
@@ -55,23 +57,25 @@ def _is_wide(dtype: np.dtype) -> bool:
     return dtype in (np.int64, np.uint64, np.uint32, np.uint16)
 
 
-def _is_zero(x: Any) -> bool:
+def _is_zero(x: Operand) -> bool:
     return not isinstance(x, Value) and not np.any(x)
 
 
-_IN_NUMPY: dict[str, Callable[..., Any]] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "max": np.maximum, "min": np.minimum},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "eq": np.equal, "lt": np.less},
+def _is_short_divisor(x: Operand) -> bool:
+    return not isinstance(x, Value) and bool(np.all((x > 0) & (x < 2**15)))
+
+
+_IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
+    **IN_NUMPY,
     **{"shift_left": np.left_shift, "shift_right_arithmetic": np.right_shift},
     "shift_right_logical": lambda x, count: (x.astype(np.uint32) >> count.astype(np.uint32)).astype(np.int32),
-    "select_n": lambda which, no, yes: np.where(which, yes, no),
 }
 
 
 class LimbBuilder(TosaBuilder):
     """TOSA's own int48 values are plain `Value`s, which only RESCALE reads."""
 
-    def _narrow(self, name: str, *operands: Any) -> Operand:
+    def _narrow(self, name: str, *operands: Operand | int) -> Operand:
         arrays = [np.asarray(x, np.int32) if isinstance(x, int) else x for x in operands]
         if not any(isinstance(x, Value) for x in arrays):
             with np.errstate(over="ignore"):
@@ -90,9 +94,8 @@ class LimbBuilder(TosaBuilder):
             if x.addend:
                 limbs = self._carried(self._pairwise("add", limbs, self._limbs(np.asarray(x.addend))))
             if x.shift:
-                limbs = self._shifted(
-                    "shift_right_arithmetic", limbs, np.asarray(min(x.shift, 63), INT32), True
-                )
+                count = np.asarray(min(x.shift, 63), INT32)
+                limbs = self._shifted("shift_right_arithmetic", limbs, count, signed=True)
             return list(self._wide(limbs, x.dtype, x.shape).limbs)
         if isinstance(x, Wide):
             return list(x.limbs)
@@ -103,9 +106,9 @@ class LimbBuilder(TosaBuilder):
         sign = self._narrow("and", self._narrow("shift_right_arithmetic", x, 31), MASK)
         return [self._narrow("and", x, MASK), high, sign, sign]
 
-    def _wide(self, limbs: Limbs, dtype: np.dtype, shape: Any = None) -> Wide:
+    def _wide(self, limbs: Limbs, dtype: np.dtype, shape: Shape | None = None) -> Wide:
         shape = np.broadcast_shapes(*(x.shape for x in limbs)) if shape is None else shape
-        kept = [self.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape) for x in limbs[: dtype.itemsize // 2]]
+        kept = [self.with_rank(x, len(shape)) for x in limbs[: dtype.itemsize // 2]]
         kept += [np.zeros((1,) * len(shape), np.int32)] * (4 - len(kept))
         return Wide("", tuple(shape), dtype, kept)
 
@@ -115,7 +118,7 @@ class LimbBuilder(TosaBuilder):
 
     def _carried(self, sums: Limbs) -> list[Operand]:
         limbs: list[Operand] = []
-        carry: Operand = 0
+        carry: Operand = ZERO
         for total in sums:
             total = self._narrow("add", total, carry)
             limbs.append(self._narrow("and", total, MASK))
@@ -129,7 +132,7 @@ class LimbBuilder(TosaBuilder):
         return [self._narrow("select_n", which, *pair) for pair in zip(no, yes, strict=True)]
 
     def _product(self, a: Limbs, b: Limbs) -> list[Operand]:
-        sums: list[Operand] = [0] * 5
+        sums: list[Operand] = [ZERO] * 5
         for i in range(4):
             for j in range(4 - i):
                 product = self._narrow("mul", a[i], b[j])  # TOSA keeps the low 32 bits
@@ -138,10 +141,10 @@ class LimbBuilder(TosaBuilder):
                 sums[i + j + 1] = self._narrow("add", sums[i + j + 1], high)
         return self._carried(sums[:4])
 
-    def _quotient(self, limbs: Limbs, divisor: np.ndarray) -> list[Operand]:
+    def _quotient(self, limbs: Limbs, divisor: Operand) -> list[Operand]:
         """Long division by a number of at most 15 bits."""
         digits: list[Operand] = []
-        rest: Operand = 0
+        rest: Operand = ZERO
         for limb in reversed(limbs):
             rest = self._narrow("add", self._narrow("shift_left", rest, BITS), limb)
             digits.append(self.each("INTDIV", rest, divisor))
@@ -150,16 +153,17 @@ class LimbBuilder(TosaBuilder):
 
     def _less(self, a: Limbs, b: Limbs, signed: bool) -> Operand:
         """The borrow that is left after subtracting."""
-        borrow: Operand = 0
+        borrow: Operand = ZERO
         for place, pair in enumerate(zip(a, b, strict=True)):
-            first, second = (self._narrow("xor", x, 0x8000 * (signed and place == 3)) for x in pair)
+            first, second = (self._narrow("xor", x, 0x8000 if signed and place == 3 else 0) for x in pair)
             difference = self._narrow("add", self._narrow("sub", first, second), borrow)
             borrow = self._narrow("shift_right_arithmetic", difference, 31)
         return self._narrow("lt", borrow, 0)
 
     def _shifted(self, name: str, limbs: Limbs, count: Operand, signed: bool) -> list[Operand]:
         """By whole limbs, then by bits. The count is below 64."""
-        left, fill = name == "shift_left", np.zeros((), np.int32)
+        left = name == "shift_left"
+        fill: Operand = ZERO
         if signed and name == "shift_right_arithmetic":
             fill = self._narrow("mul", self._narrow("shift_right_logical", limbs[3], 15), MASK)
         line = list(limbs[::-1] if left else limbs)
@@ -171,24 +175,23 @@ class LimbBuilder(TosaBuilder):
                 line = moved if always else self._select(self._narrow("lt", 0, moves), line, moved)
         bits = self._narrow("and", count, BITS - 1)
         rest = self._narrow("sub", BITS, bits)
-        forth, back = ("shift_left", "shift_right_logical")[:: 1 if left else -1]
-        line = [
-            self._narrow(
-                "and", self._narrow("or", self._narrow(forth, x, bits), self._narrow(back, y, rest)), MASK
-            )
-            for x, y in zip(line, [*line[1:], fill], strict=True)
-        ]
+        forth, back = ("shift_left", "shift_right_logical") if left else ("shift_right_logical", "shift_left")
+
+        def joined(own: Operand, neighbour: Operand) -> Operand:
+            both = self._narrow("or", self._narrow(forth, own, bits), self._narrow(back, neighbour, rest))
+            return self._narrow("and", both, MASK)
+
+        line = list(map(joined, line, [*line[1:], fill]))
         return line[::-1] if left else line
 
     def _count_bits(self, name: str, limbs: Limbs) -> Operand:
-        total: Operand = np.zeros((), np.int32)
+        total: Operand = ZERO
         for limb in limbs:
             limb = self.constant(limb)
             if name == "clz":
                 zeros = self._narrow("sub", self.each("CLZ", limb), BITS)
-                total = self._narrow(
-                    "add", zeros, self._narrow("select_n", self._narrow("eq", limb, 0), 0, total)
-                )
+                below = self._narrow("select_n", self._narrow("eq", limb, 0), 0, total)
+                total = self._narrow("add", zeros, below)
                 continue
             for width, mask in ((1, 0x5555), (2, 0x3333), (4, 0x0F0F), (8, 0x00FF)):
                 halves = (limb, self._narrow("shift_right_logical", limb, width))
@@ -200,35 +203,38 @@ class LimbBuilder(TosaBuilder):
         dtype = operands[-1].dtype
         if not _is_wide(dtype) or name in ("ne", "le"):
             return super().apply(name, *operands)
-        if dtype == np.int64 and len(operands) == 2 and (product := _as_product(name, *operands)):
+        if (
+            dtype == np.int64
+            and len(operands) == 2
+            and (product := _as_product(name, operands[0], operands[1]))
+        ):
             return product
         shape, signed = np.broadcast_shapes(*(x.shape for x in operands)), dtype.kind == "i"
         zero, one = np.zeros((), dtype), np.ones((), dtype)
         if name == "select_n":
-            return self._wide(self._select(operands[0], *map(self._limbs, operands[1:])), dtype, shape)
+            return self._wide(
+                self._select(operands[0], self._limbs(operands[1]), self._limbs(operands[2])), dtype, shape
+            )
         a, b = self._limbs(operands[0]), self._limbs(operands[-1])
         match name:
             case "lt" | "gt":
                 less = self._less(a, b, signed) if name == "lt" else self._less(b, a, signed)
-                return self.broadcast(self.reshape(less, (1,) * (len(shape) - less.ndim) + less.shape), shape)
+                return self.broadcast(self.with_rank(less, len(shape)), shape)
             case "ge":
                 return super().apply("not", self.apply("lt", *operands))
             case "eq":
                 differs = functools.reduce(functools.partial(self._narrow, "or"), self._pairwise("xor", a, b))
                 return self._narrow("eq", differs, 0)
             case "max" | "min":
-                return self.apply(
-                    "select_n", self.apply("lt" if name == "max" else "gt", *operands), *operands
-                )
+                takes_second = self.apply("lt" if name == "max" else "gt", *operands)
+                return self.apply("select_n", takes_second, *operands)
             case "neg":
                 return self.apply("sub", zero, *operands)
             case "abs":
                 return self.apply("max", *operands, self.apply("neg", *operands))
             case "sign":
                 return self.apply("min", self.apply("max", *operands, -one), one)
-            case "div" if not isinstance(operands[1], Value) and np.all(
-                (operands[1] > 0) & (operands[1] < 2**15)
-            ):
+            case "div" if _is_short_divisor(operands[1]):
                 size = self._quotient(self._limbs(self.apply("abs", operands[0])), b[0])
                 return self.apply("mul", self._wide(size, dtype, shape), self.apply("sign", operands[0]))
             case "add" | "sub":
@@ -247,7 +253,7 @@ class LimbBuilder(TosaBuilder):
                 raise Inexpressible(f"the integer profile has no {name} of 64 bits")
         return self._wide(limbs, dtype, shape)
 
-    def cast(self, x: Operand, dtype: Any) -> Operand:
+    def cast(self, x: Operand, dtype: DTypeLike) -> Operand:
         dtype = np.dtype(dtype)
         if not isinstance(x, Value) or not (isinstance(x, Wide) or _is_wide(dtype)):
             return super().cast(x, dtype)
@@ -260,7 +266,7 @@ class LimbBuilder(TosaBuilder):
             and (x.addend, x.shift) == (2**30, 31)
         ):
             y = self.multiply(x.factors[0], x.factors[1], 31)
-            return self.broadcast(self.reshape(y, (1,) * (x.ndim - y.ndim) + y.shape), x.shape)
+            return self.broadcast(self.with_rank(y, x.ndim), x.shape)
         if _is_wide(dtype):
             return self._wide(self._limbs(x), dtype, x.shape)
         if dtype.kind == "b":
@@ -300,16 +306,15 @@ class LimbBuilder(TosaBuilder):
         if not isinstance(x, Wide):
             return super().pad(x, widths, fill)
         pairs = zip(self._full(x), self._limbs(fill), strict=True)
-        return self._wide([self.pad(limb, widths, part) for limb, part in pairs], x.dtype)
+        return self._wide([self.pad(limb, widths, np.asarray(part)) for limb, part in pairs], x.dtype)
 
     def reduce(self, kind: str, x: Operand, axes: Sequence[int]) -> Operand:
         if not isinstance(x, Wide):
             return super().reduce(kind, x, axes)
         for axis in axes:
             if kind == "sum" and x.shape[axis] < 2**15:
-                x = self._wide(
-                    self._carried([self.reduce(kind, limb, [axis]) for limb in self._full(x)]), x.dtype
-                )
+                sums = [self.reduce(kind, limb, [axis]) for limb in self._full(x)]
+                x = self._wide(self._carried(sums), x.dtype)
             else:
                 x = self.reduce_by_halves(kind, x, [axis])
         return x

@@ -2,17 +2,18 @@
 
 import math
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from qjax.core.operator import Call, Spec
+from qjax.graph.builder import replaced
 
-from ..lowering import Operand, from_definition
-from ..lowering.builder import replaced
+from ..lowering import Operand, Results, from_definition
+from ..lowering.builder import Shape
 from .builder import INT8, INT16, INT32, INT48, TosaBuilder
 from .flatbuffer import BILINEAR, NEAREST, TYPE_CODES
 from .level import LARGEST_RESIZE
+from .windows import dense_window
 
 Side = tuple[Fraction, Fraction]
 """The step between the positions that are sampled along an axis, and the first of them."""
@@ -20,7 +21,9 @@ Side = tuple[Fraction, Fraction]
 _LARGEST_FACTOR = 16
 
 
-def _resize(builder: TosaBuilder, x: Operand, shape: Any, sides: list[Side], mode: int) -> Any:
+def _resize(
+    builder: TosaBuilder, x: Operand, shape: Shape, sides: list[Side], mode: int
+) -> tuple[Operand, int] | None:
     """RESIZE with a step and a first position for each side, and the scale of its sums. None if beyond it."""
     scale, offset, border = [], [], []
     for (step, first), source, target in zip(sides, x.shape[1:3], shape[1:3], strict=True):
@@ -52,41 +55,35 @@ def _repeated(builder: TosaBuilder, x: Operand, factors: list[int]) -> Operand:
     return builder.reshape(builder.concatenate([x] * factors[0], 2), shape)
 
 
-def _filtered(builder: TosaBuilder, x: Operand, shape: Any, sides: list[Side]) -> Any:
+def _filtered(
+    builder: TosaBuilder, x: Operand, shape: Shape, sides: list[Side]
+) -> tuple[Operand, int] | None:
     """As `_resize`, for whole factors: a box filter over repeated pixels is a linear blend."""
     factors = [step.denominator for step, _ in sides]
     if any(step.numerator != 1 or first not in (0, (step - 1) / 2) for step, first in sides):
         return None
     if max(factors) > _LARGEST_FACTOR:
         return None
-    x, taps = _repeated(builder, x, factors), []
+    x, filters = _repeated(builder, x, factors), []
     for axis, (factor, (_, first)) in enumerate(zip(factors, sides, strict=True), 1):
-        taps.append(np.convolve(np.ones(factor), [1, 1] if first else [1]))
+        filters.append(np.convolve(np.ones(factor), [1, 1] if first else [1]))
         before, size = factor // 2 if first else 0, x.shape[axis]
-        places = np.arange(shape[axis] + len(taps[-1]) - 1) - before
+        places = np.arange(shape[axis] + len(filters[-1]) - 1) - before
         edges = [builder.along(x, axis, start, start + 1) for start in (0, size - 1)]
         middle = builder.along(x, axis, 0, min(size, places[-1] + 1))
-        x = builder.concatenate([*[edges[0]] * before, middle, *[edges[1]] * np.sum(places >= size)], axis)
-    kernel = np.outer(*taps).astype(INT8)
+        x = builder.concatenate(
+            [*[edges[0]] * before, middle, *[edges[1]] * int(np.sum(places >= size))], axis
+        )
+    kernel = np.outer(filters[0], filters[1]).astype(INT8)
     accumulator = INT48 if x.dtype == INT16 else INT32
     weights = np.broadcast_to(kernel[:, :, None, None], (*kernel.shape, shape[3], 1))
-    zeros = [
-        np.zeros(shape[3], accumulator),
-        np.zeros(1, INT8 if x.dtype == np.uint8 else x.dtype),
-        np.zeros(1, INT8),
-    ]
-    geometry = {
-        "pad": (0, 0, 0, 0),
-        "stride": (1, 1),
-        "dilation": (1, 1),
-        "acc_type": TYPE_CODES[accumulator.name],
-    }
-    return builder.emit("DEPTHWISE_CONV2D", [x, weights, *zeros], shape, accumulator, **geometry), int(
-        kernel.sum()
-    )
+    x_zero = np.zeros(1, INT8 if x.dtype == np.uint8 else x.dtype)
+    operands = [x, weights, np.zeros(shape[3], accumulator), x_zero, np.zeros(1, INT8)]
+    attributes = {**dense_window((0, 0, 0, 0)), "acc_type": TYPE_CODES[accumulator.name]}
+    return builder.emit("DEPTHWISE_CONV2D", operands, shape, accumulator, **attributes), int(kernel.sum())
 
 
-def bilinear(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.ndarray) -> Any:
+def bilinear(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.ndarray) -> Results:
     shape, centred = call.output.shape, bool(call["half_pixel_centers"])
     if x.shape in (shape, (shape[0], 1, 1, shape[3])):
         return builder.broadcast(x, shape)
@@ -94,17 +91,15 @@ def bilinear(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.nda
     for source, target in zip(x.shape[1:3], shape[1:3], strict=True):
         span, steps = (source - 1, target - 1) if call["align_corners"] and target > 1 else (source, target)
         if x.dtype == np.uint8:
-            sides.append((Fraction(span, steps), centred * (Fraction(span, steps) - 1) / 2))
+            sides.append((Fraction(span, steps), (Fraction(span, steps) - 1) / 2 if centred else Fraction(0)))
         else:
             step = (1024 * span + steps // 2) // steps
-            sides.append((Fraction(step, 1024), Fraction(centred * (step // 2 - 512), 1024)))
+            sides.append((Fraction(step, 1024), Fraction(step // 2 - 512 if centred else 0, 1024)))
     # LiteRT blends uint8 in float32, which is exact for weights of seven bits.
     exact = x.dtype != np.uint8 or all(128 % part.denominator == 0 for side in sides for part in side)
-    resized = (
-        (_filtered(builder, x, shape, sides) or _resize(builder, x, shape, sides, BILINEAR))
-        if exact
-        else None
-    )
+    resized = None
+    if exact:
+        resized = _filtered(builder, x, shape, sides) or _resize(builder, x, shape, sides, BILINEAR)
     if resized is None or (x.dtype == INT16 and resized[1] > 2**13):
         return from_definition(builder, op, call, x, size)
     total, one = resized
@@ -116,14 +111,13 @@ def bilinear(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.nda
     return builder.rescale(total, (2**30 + 1, shift), x.dtype, once=True)
 
 
-def nearest(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.ndarray) -> Any:
+def nearest(builder: TosaBuilder, op: str, call: Call, x: Operand, size: np.ndarray) -> Results:
     shape = call.output.shape
     factors = [target // source for source, target in zip(x.shape[1:3], shape[1:3], strict=True)]
     pixels = np.arange(math.prod(x.shape[1:3]), dtype=np.int32).reshape(1, *x.shape[1:3], 1)
     specs = [Spec(replaced(replaced(s, 0, 1), 3, 1), INT32) for s in (x.shape, shape)]
-    (picked,) = from_definition(
-        builder, op, Call(call.attrs, (specs[0], call.inputs[1]), (specs[1],)), pixels, size
-    )
-    if np.array_equal(picked, pixels.repeat(factors[0], 1).repeat(factors[1], 2)):
+    on_positions = Call(call.attrs, (specs[0], call.inputs[1]), (specs[1],))
+    (picked,) = from_definition(builder, op, on_positions, pixels, size)
+    if np.array_equal(np.asarray(picked), pixels.repeat(factors[0], 1).repeat(factors[1], 2)):
         return _repeated(builder, x, factors)
     return from_definition(builder, op, call, x, size)

@@ -5,23 +5,24 @@ The forms are what an NPU has hardware for: RESCALE for 64-bit products, TABLE, 
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from qjax.core.operator import Call
+from qjax.core.operator import Call, Family
 from qjax.fixedpoint.rounding import rescale
 from qjax.fixedpoint.scales import divide, double, quantize_multiplier
+from qjax.graph.builder import replaced
 from qjax.ops.binary import add_multipliers, product_multiplier
 from qjax.ops.normalisation import SUM_BITS, exponentials, int16_softmax_tables
 from qjax.ops.reductions import mean_multiplier, resolve_axes
+from qjax.ops.registry import lookup, names_where
 from qjax.ops.sigmoids import CURVE, table_multiplier
+from qjax.typing import Array
 
-from ..lowering import Inexpressible, Operand, Rule, Value, from_definition, table_of
-from ..lowering.builder import replaced
-from ..lowering.nodes import FUNCTIONS_OF_ONE
+from ..lowering import Inexpressible, Operand, Results, Rule, Value, from_definition, table_of
 from . import resizing, windows
-from .builder import INT8, INT16, INT32, ONE, TosaBuilder
+from .builder import INT8, INT16, INT32, ONE, Factor, TosaBuilder
 from .windows import finish
 
 
@@ -29,12 +30,12 @@ def _centred(builder: TosaBuilder, call: Call, x: Operand, index: int = 0) -> Op
     return builder.widen(x, call.inputs[index].zero_point)
 
 
-def _to_output(call: Call) -> tuple[Any, Any]:
+def _to_output(call: Call) -> Factor:
     return quantize_multiplier(divide(call.input.scale, call.output.scale))
 
 
 def _to_common_scale(
-    builder: TosaBuilder, call: Call, x: Operand, index: int, spare: int, factor: Any
+    builder: TosaBuilder, call: Call, x: Operand, index: int, spare: int, factor: Factor
 ) -> Operand:
     zero_points = (call.inputs[index].zero_point, 0)
     if not spare:
@@ -46,14 +47,15 @@ def _to_common_scale(
     return builder.rescale(builder.rescale(x, (2**30, spare + 1), zero_points=zero_points), factor)
 
 
-def _fusable(call: Call, op: str, factors: list[Any]) -> list[Any] | None:
+def _fusable(call: Call, op: str, factors: Sequence[tuple[Array, Array]]) -> list[tuple[Array, Array]] | None:
     """Factors that take one RESCALE for each 8-bit operand, which Vela fuses with the sum.
 
     They round less often than the definition, so they serve only if all pairs of values give its results.
     """
     steps = [_every_value(spec.dtype).astype(INT32) - spec.zero_point for spec in call.inputs]
 
-    def results(spare: int, first: Any, second: Any, last: Any) -> np.ndarray:
+    def results(spare: int, factors: Sequence[tuple[Array, Array]]) -> np.ndarray:
+        first, second, last = factors
         a, b = rescale(steps[0] << spare, *first)[:, None], rescale(steps[1] << spare, *second)
         return np.clip(
             rescale(a - b if op == "SUB" else a + b, *last) + call.output.zero_point, *call.bounds()
@@ -63,10 +65,10 @@ def _fusable(call: Call, op: str, factors: list[Any]) -> list[Any] | None:
     spare = 15 if call.inputs[0].scale == call.inputs[1].scale else 20
     moves = (spare, spare, 20 - spare)
     fused = [(multiplier, shift + move) for (multiplier, shift), move in zip(factors, moves, strict=True)]
-    return fused if np.array_equal(results(0, *fused), results(20, *factors)) else None
+    return fused if np.array_equal(results(0, fused), results(20, factors)) else None
 
 
-def _add(builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Any:
+def _add(builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Results:
     if call.arithmetic == "litert" and call.output.dtype == INT16 and call["pot_scale_int16"]:
         return from_definition(builder, op, call, *operands)
     spare = 15 if call.output.dtype == INT16 else 20
@@ -77,12 +79,12 @@ def _add(builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Any:
     return finish(builder, call, builder.each(op, *terms), factors[2])
 
 
-def _multiply(builder: TosaBuilder, op: str, call: Call, a: Operand, b: Operand) -> Any:
+def _multiply(builder: TosaBuilder, op: str, call: Call, a: Operand, b: Operand) -> Results:
     product = builder.multiply(_centred(builder, call, a), _centred(builder, call, b, 1))
     return finish(builder, call, product, product_multiplier(call))
 
 
-def _squared_difference(builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Any:
+def _squared_difference(builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Results:
     spare = 0 if call.output.dtype == INT16 else 7
     factors = add_multipliers(call, spare)
     terms = (_to_common_scale(builder, call, x, i, spare, factors[i]) for i, x in enumerate(operands))
@@ -92,13 +94,12 @@ def _squared_difference(builder: TosaBuilder, op: str, call: Call, *operands: Op
     return finish(builder, call, builder.multiply(difference, difference), factor)
 
 
-def _prelu(builder: TosaBuilder, op: str, call: Call, x: Operand, alpha: Operand) -> Any:
+def _prelu(builder: TosaBuilder, op: str, call: Call, x: Operand, alpha: Operand) -> Results:
     steps = _centred(builder, call, x)
     above = builder.rescale(builder.each("MAXIMUM", steps, 0), _to_output(call))
     product = builder.multiply(builder.each("MINIMUM", steps, 0), _centred(builder, call, alpha, 1))
-    return finish(
-        builder, call, builder.each("ADD", above, builder.rescale(product, product_multiplier(call))), ONE
-    )
+    below = builder.rescale(product, product_multiplier(call))
+    return finish(builder, call, builder.each("ADD", above, below), ONE)
 
 
 def _every_value(dtype: np.dtype) -> np.ndarray:
@@ -116,14 +117,13 @@ def _segment_ends(results: np.ndarray) -> np.ndarray | None:
     for last in np.clip(rows[-1, 0] + last_rise + np.arange(-1, 3), -(2**15), 2**15 - 1):
         ends = np.append(rows[:, 0], last)
         rises = np.diff(ends)[:, None]
-        if np.abs(rises).max() < 2**15 and np.array_equal(
-            rows[:, :1] + (rises * np.arange(128) + 64 >> 7), rows
-        ):
+        interpolated = rows[:, :1] + ((rises * np.arange(128) + 64) >> 7)
+        if np.abs(rises).max() < 2**15 and np.array_equal(interpolated, rows):
             return ends
     return None
 
 
-def _sigmoid(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Value | None:
+def _sigmoid(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Operand | None:
     """int16 logistic or tanh: a line between two points of the runtimes' curve, mirrored below zero."""
     is_tanh = op == "TANH"
     multiplier, shift = table_multiplier(call.input.scale, (-12, -11) if is_tanh else (-12,))
@@ -144,10 +144,10 @@ def _sigmoid(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Value | N
     return builder.rescale(builder.multiply(rise, sign), dtype=INT16, zero_points=(0, middle))
 
 
-def _function_of_one(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Any:
+def _lookup(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Results:
     out = call.output
     if op == "QUANTIZE" and x.dtype == INT32:
-        steps = windows.within_reach(builder, _centred(builder, call, x), _to_output(call), 2**31)
+        steps = windows.clamped_for_rescale(builder, _centred(builder, call, x), _to_output(call), 2**31)
         return finish(builder, call, steps, _to_output(call))
     if op == "QUANTIZE":
         return finish(builder, call, x, _to_output(call), call.input.zero_point)
@@ -158,10 +158,9 @@ def _function_of_one(builder: TosaBuilder, op: str, call: Call, x: Operand) -> A
     if x.dtype != INT16:
         return builder.look_up(results, x)
     to_output = _to_output(call)
-    if op.startswith("RELU"):
-        return builder.clamp(
-            finish(builder, call, x, to_output, call.input.zero_point), results[0], results[-1]
-        )
+    if lookup(op).family is Family.CLAMP:
+        rescaled = finish(builder, call, x, to_output, call.input.zero_point)
+        return builder.clamp(rescaled, results[0], results[-1])
     if op == "ABS":
         return finish(builder, call, builder.each("ABS", _centred(builder, call, x)), to_output)
     if op == "LEAKY_RELU":
@@ -171,7 +170,7 @@ def _function_of_one(builder: TosaBuilder, op: str, call: Call, x: Operand) -> A
         above = builder.rescale(builder.each("MAXIMUM", steps, 0), to_output)
         below = builder.rescale(builder.each("MINIMUM", steps, 0), slope)
         return finish(builder, call, builder.each("SUB" if alpha < 0 else "ADD", above, below), ONE)
-    if op in ("LOGISTIC", "TANH") and (y := _sigmoid(builder, op, call, x)):
+    if lookup(op).family is Family.SIGMOID and (y := _sigmoid(builder, op, call, x)) is not None:
         return y
     if (ends := _segment_ends(results)) is not None:
         return builder.rescale(_interpolated(builder, ends, x), dtype=INT16)
@@ -179,7 +178,7 @@ def _function_of_one(builder: TosaBuilder, op: str, call: Call, x: Operand) -> A
     return builder.reshape(builder.take(results, index, 0), x.shape)
 
 
-def _sum(builder: TosaBuilder, op: str, call: Call, x: Operand, axes: np.ndarray) -> Any:
+def _sum(builder: TosaBuilder, op: str, call: Call, x: Operand, axes: np.ndarray) -> Results:
     over = resolve_axes(axes, x.ndim)
     count = math.prod(x.shape[axis] for axis in over)
     total = builder.reduce("sum", _centred(builder, call, x), [axis for axis in over if x.shape[axis] > 1])
@@ -198,7 +197,7 @@ def _reciprocal(builder: TosaBuilder, half_denominator: Operand) -> Value:
     return builder.each("ADD", *(builder.each("MINIMUM", estimate, top) for top in (2**30, 2**30 - 1)))
 
 
-def _softmax(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Any:
+def _softmax(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Results:
     last, out = [x.ndim - 1], call.output
     below_top = builder.each("SUB", builder.widen(x), builder.widen(builder.reduce("max", x, last)))
     if x.dtype == INT16:
@@ -206,19 +205,17 @@ def _softmax(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Any:
         factor = double(call.input.scale) * float(np.float32(call["beta"]))
         factor = divide(factor, 10 / 65535)
         position = builder.rescale(below_top, quantize_multiplier(factor), INT16, zero_points=(0, 32767))
-        powers = _interpolated(builder, exp_table, position)
+        powers: Operand = _interpolated(builder, exp_table, position)
         total = builder.reduce("sum", powers, last)
     else:
-        powers = builder.look_up(
-            exponentials(call)[::-1], builder.rescale(below_top, ONE, INT8, zero_points=(0, 127))
-        )
+        index = builder.rescale(below_top, ONE, INT8, zero_points=(0, 127))
+        powers = builder.look_up(np.asarray(exponentials(call))[::-1], index)
         total = builder.reduce("sum", builder.shift_right(powers, SUM_BITS), last)
     headroom = builder.each("CLZ", total)
     normalised = builder.each("LOGICAL_LEFT_SHIFT", total, builder.each("SUB", headroom, 1))
     if x.dtype == INT16:
-        position = builder.rescale(
-            builder.shift_right(normalised, 14), dtype=INT16, zero_points=(3 * 2**15, 0)
-        )
+        mantissa = builder.shift_right(normalised, 14)
+        position = builder.rescale(mantissa, dtype=INT16, zero_points=(3 * 2**15, 0))
         shares = builder.multiply(powers, _interpolated(builder, inverse_table, position))
         return builder.rescale(builder.shift_right(shares, builder.each("SUB", 31, headroom)), dtype=INT16)
     shares = builder.multiply(powers, _reciprocal(builder, normalised), 31)
@@ -231,19 +228,19 @@ def _softmax(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Any:
     )
 
 
-def _arg_extreme(builder: TosaBuilder, op: str, call: Call, x: Operand, axis_operand: np.ndarray) -> Any:
+def _arg_extreme(builder: TosaBuilder, op: str, call: Call, x: Operand, axis_operand: np.ndarray) -> Results:
     (axis,) = resolve_axes(axis_operand, x.ndim)
     if op == "ARG_MIN":
         x = builder.each("BITWISE_NOT", x, dtype=x.dtype)
     return builder.emit("ARGMAX", [x], replaced(x.shape, axis), INT32, axis=axis)
 
 
-def _for_integers(rule: Rule, builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Any:
+def _for_integers(rule: Rule, builder: TosaBuilder, op: str, call: Call, *operands: Operand) -> Results:
     """The rules above are for 8 and 16 bits with scales. Plain int32 needs no form of its own."""
-    x = call.inputs[2 if op == "TRANSPOSE_CONV" else 0]
+    x = call.inputs[lookup(op).data]
     if "f" in (x.dtype.kind, call.output.dtype.kind):
         way_out = "pass integer_io=True if it converts an input or an output, else quantize the layer"
-        converts = op in ("QUANTIZE", "DEQUANTIZE")
+        converts = lookup(op).family is Family.CONVERSION
         raise Inexpressible(
             f"the integer profile has no floats; {way_out if converts else 'quantize the layer'}"
         )
@@ -257,7 +254,7 @@ _FORMS: dict[str, Rule] = {
     **dict.fromkeys(("ADD", "SUB"), _add),
     **dict.fromkeys(("MEAN", "SUM"), _sum),
     **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _arg_extreme),
-    **dict.fromkeys(FUNCTIONS_OF_ONE, _function_of_one),
+    **dict.fromkeys(names_where(lambda operator: operator.is_lookup), _lookup),
     "BATCH_MATMUL": windows.batch_matmul,
     "FULLY_CONNECTED": windows.dense,
     "MUL": _multiply,

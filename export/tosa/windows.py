@@ -1,43 +1,51 @@
 """Convolutions, products of matrices and pooling in TOSA's own operators."""
 
 import math
-from typing import Any
+from typing import SupportsInt
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qjax.core.operator import Call, Spec
 from qjax.ops.accumulate import has_wide_accumulator, output_multiplier
 from qjax.ops.binary import product_multiplier
 from qjax.ops.windows import Window
 
-from ..lowering import Inexpressible, Operand, Value, from_definition
-from .builder import INT16, INT32, INT48, TosaBuilder
-from .flatbuffer import TYPE_CODES
+from ..lowering import Inexpressible, Operand, Results, Value, from_definition
+from ..lowering.builder import transposed_crop
+from .builder import INT16, INT32, INT48, Factor, TosaBuilder
+from .flatbuffer import TYPE_CODES, Field
 
 
-def finish(builder: TosaBuilder, call: Call, total: Operand, factor: Any, before: Any = 0) -> Value:
+def finish(
+    builder: TosaBuilder, call: Call, total: Operand, factor: Factor, before: SupportsInt = 0
+) -> Operand:
     """An operator's result, from what is left to rescale."""
     out = call.output
     y = builder.rescale(total, factor, out.dtype, zero_points=(before, out.zero_point))
     return builder.clamp(y, *call.bounds())
 
 
-def within_reach(builder: TosaBuilder, x: Operand, factor: Any, largest: Any) -> Operand:
+def clamped_for_rescale(builder: TosaBuilder, x: Operand, factor: Factor, largest: ArrayLike) -> Operand:
     """int32 `x`, clamped to what RESCALE is defined for if it can be `largest`. Such a value saturates anyway."""
-    multiplier, shift = factor
-    reach = 1 << np.clip(np.where(multiplier == 0, 31, 30 - shift), 0, 31).astype(np.int64)
-    if np.all(np.minimum(largest, 2**31 - 1) < reach):
+    multiplier, shift = map(np.asarray, factor)
+    limit = 1 << np.clip(np.where(multiplier == 0, 31, 30 - shift), 0, 31).astype(np.int64)
+    if np.all(np.minimum(largest, 2**31 - 1) < limit):
         return x
-    return builder.each(
-        "MINIMUM", builder.each("MAXIMUM", x, (-reach).astype(INT32)), (reach - 1).astype(INT32)
-    )
+    x = builder.each("MAXIMUM", x, (-limit).astype(INT32))
+    return builder.each("MINIMUM", x, (limit - 1).astype(INT32))
+
+
+def dense_window(pad: tuple[int, ...]) -> dict[str, Field]:
+    """The attributes of a convolution that has no stride and no dilation."""
+    return {"pad": pad, "stride": (1, 1), "dilation": (1, 1)}
 
 
 def _fitted(builder: TosaBuilder, x: Operand, window: Window) -> tuple[Operand, tuple[int, ...]]:
     """`x` without the rows and columns that no window reaches, which TOSA forbids, and its padding."""
     for side, (before, _) in enumerate(window.padding):
-        reach = (window.output[side] - 1) * window.stride[side] + window.span[side] - before
-        x = builder.along(x, 1 + side, 0, min(reach, window.image[side]))
+        end = (window.output[side] - 1) * window.stride[side] + window.span[side] - before
+        x = builder.along(x, 1 + side, 0, min(end, window.image[side]))
     return x, tuple(np.ravel(window.padding).tolist())
 
 
@@ -45,12 +53,11 @@ def _weighted(
     builder: TosaBuilder,
     op: str,
     call: Call,
-    operands: tuple[Operand, Operand, Operand],
+    operands: tuple[Operand, Operand, Operand | None],
     shape: tuple[int, ...],
-    *,
+    attributes: dict[str, Field],
     channels: slice = slice(None),
-    **attributes: Any,
-) -> Value:
+) -> Operand:
     """A convolution and its rescaling, for some output channels. `call` has input, weights and bias."""
     (x, weights, bias), (x_spec, weight_spec) = operands, call.inputs[:2]
     if isinstance(weights, Value) or isinstance(bias, Value):
@@ -61,10 +68,18 @@ def _weighted(
     accumulator = INT48 if x.dtype == INT16 else INT32
     sums = np.zeros(shape[3], accumulator) if bias is None else bias.ravel()[channels].astype(accumulator)
     zeros = [np.array([x_spec.zero_point], x.dtype), weight_zeros.astype(weights.dtype)]
-    attributes["acc_type"] = TYPE_CODES[accumulator.name]
-    total = builder.emit(op, [x, weights, sums, *zeros], shape, accumulator, **attributes)
-    factor = output_multiplier(call, x_spec, weight_spec)
-    factor = tuple(part[channels] if np.ndim(part) else part for part in factor)
+    total: Operand = builder.emit(
+        op,
+        [x, weights, sums, *zeros],
+        shape,
+        accumulator,
+        acc_type=TYPE_CODES[accumulator.name],
+        **attributes,
+    )
+    multiplier, shift = (
+        part[channels] if np.ndim(part) else part for part in output_multiplier(call, x_spec, weight_spec)
+    )
+    factor = multiplier, shift
     bias_spec = None if bias is None else call.inputs[2]
     is_wide = has_wide_accumulator(x_spec, bias_spec, call.attrs.get("quantized_bias_type", 0))
     if accumulator == INT48 and not is_wide:
@@ -74,16 +89,20 @@ def _weighted(
             weights.reshape(-1, shape[3]).T if op == "DEPTHWISE_CONV2D" else weights.reshape(shape[3], -1)
         )
         largest = np.abs(by_channel.astype(np.int64) - weight_zeros).sum(axis=1) << 8 * x.dtype.itemsize
-        total = within_reach(builder, total, factor, largest + np.abs(sums.astype(np.int64)))
+        total = clamped_for_rescale(builder, total, factor, largest + np.abs(sums.astype(np.int64)))
     return finish(builder, call, total, factor)
 
 
 def convolution(
-    builder: TosaBuilder, op: str, call: Call, x: Operand, weights: Operand, bias: Any = None
-) -> Any:
-    window = Window.of(call, x, weights.shape[1:3])
+    builder: TosaBuilder, op: str, call: Call, x: Operand, weights: Operand, bias: Operand | None = None
+) -> Results:
+    window = Window.of(call, call.input, call.inputs[1].shape[1:3])
     x, pad = _fitted(builder, x, window)
-    options: dict[str, Any] = {"pad": pad, "stride": tuple(window.stride), "dilation": tuple(window.dilation)}
+    options: dict[str, Field] = {
+        "pad": pad,
+        "stride": tuple(window.stride),
+        "dilation": tuple(window.dilation),
+    }
     shape, depth = call.output.shape, x.shape[3]
     if op == "CONV_2D" and weights.shape[3] == 1 < depth:
         op, weights = "DEPTHWISE_CONV_2D", builder.transpose(weights, (3, 1, 2, 0))
@@ -91,47 +110,44 @@ def convolution(
         weights = builder.transpose(weights, (3, 1, 2, 0))
     elif op == "DEPTHWISE_CONV_2D":
         weights = builder.reshape(weights, (*window.size, depth, shape[3] // depth))
-        return _weighted(builder, "DEPTHWISE_CONV2D", call, (x, weights, bias), shape, **options)
+        return _weighted(builder, "DEPTHWISE_CONV2D", call, (x, weights, bias), shape, options)
     groups, parts = depth // weights.shape[3], []
     count = shape[3] // groups
     for group in range(groups):
         channels = slice(group * count, (group + 1) * count)
         part = builder.along(x, 3, group * weights.shape[3], (group + 1) * weights.shape[3])
         operands = (part, builder.along(weights, 0, channels.start, channels.stop), bias)
-        parts.append(
-            _weighted(builder, "CONV2D", call, operands, (*shape[:3], count), channels=channels, **options)
-        )
+        parts.append(_weighted(builder, "CONV2D", call, operands, (*shape[:3], count), options, channels))
     return builder.concatenate(parts, 3)
 
 
-def dense(builder: TosaBuilder, op: str, call: Call, x: Operand, weights: Operand, bias: Any = None) -> Any:
+def dense(
+    builder: TosaBuilder, op: str, call: Call, x: Operand, weights: Operand, bias: Operand | None = None
+) -> Results:
     if isinstance(weights, Value) or isinstance(bias, Value) or call.arithmetic == "litert":
         return from_definition(builder, op, call, x, weights, bias)
     units, depth = weights.shape
     rows = x.size // depth
-    y = _weighted(
-        builder,
-        "CONV2D",
-        call,
-        (builder.reshape(x, (rows, 1, 1, depth)), weights.reshape(units, 1, 1, depth), bias),
-        (rows, 1, 1, units),
-        pad=(0, 0, 0, 0),
-        stride=(1, 1),
-        dilation=(1, 1),
-    )
+    operands = builder.reshape(x, (rows, 1, 1, depth)), weights.reshape(units, 1, 1, depth), bias
+    y = _weighted(builder, "CONV2D", call, operands, (rows, 1, 1, units), dense_window((0, 0, 0, 0)))
     return builder.reshape(y, call.output.shape)
 
 
 def transposed(
-    builder: TosaBuilder, op: str, call: Call, _: Any, weights: Operand, x: Operand, bias: Any = None
-) -> Any:
+    builder: TosaBuilder,
+    op: str,
+    call: Call,
+    _: np.ndarray,
+    weights: Operand,
+    x: Operand,
+    bias: Operand | None = None,
+) -> Results:
     image, size, stride = call.output.shape[1:3], weights.shape[1:3], tuple(call["stride"])
-    before = np.transpose(Window(image, size, stride, (1, 1), call["padding"] == "SAME").padding)[0]
+    before, _after = transposed_crop(call, x.shape[1:3], size)
     for side in range(2):
-        x = builder.along(
-            x, 1 + side, 0, min(x.shape[1 + side], -(-(image[side] + before[side]) // stride[side]))
-        )
-    after = np.subtract(x.shape[1:3], 1) * stride + size - before - image
+        used = math.ceil((image[side] + before[side]) / stride[side])
+        x = builder.along(x, 1 + side, 0, min(x.shape[1 + side], used))
+    before, after = transposed_crop(call, x.shape[1:3], size)
     # TFLM widens an int16 bias to 64 bits.
     bias_spec = None if bias is None else Spec(bias.shape, INT48 if bias.dtype == INT16 else bias.dtype)
     as_convolution = Call(
@@ -142,35 +158,31 @@ def transposed(
         # Vela miscompiles a negative padding before a concatenation, so the crop is an operator of its own.
         added, starts = np.maximum(out_pad, 0), np.maximum(-out_pad[:, 0], 0)
         whole = (shape[0], *(image + (added - out_pad).sum(axis=1)).tolist(), shape[3])
-        attributes: dict[str, Any] = {"out_pad": tuple(added.ravel().tolist()), "stride": stride}
-        y = _weighted(builder, "TRANSPOSE_CONV2D", as_convolution, (x, weights, bias), whole, **attributes)
+        attributes: dict[str, Field] = {"out_pad": tuple(added.ravel().tolist()), "stride": stride}
+        y = _weighted(builder, "TRANSPOSE_CONV2D", as_convolution, (x, weights, bias), whole, attributes)
         corner = np.array([0, *starts, 0])
         return builder.slice(y, corner.tolist(), (corner + shape).tolist(), (1,) * 4)
     # Vela takes no other, so this is a convolution by the mirrored filters, with zeros between the pixels.
     (batch, height, width, depth), zero = x.shape, call.inputs[2].zero_point
     for axis, step in ((3, stride[1]), (2, stride[0])):
-        widths = [(0, (step - 1) * x.shape[axis] * (other == axis)) for other in range(4)]
+        widths = [(0, (step - 1) * x.shape[axis] if other == axis else 0) for other in range(4)]
         x = builder.pad(x, widths, zero) if step > 1 else x
     x = builder.reshape(x, (batch, height * stride[0], width * stride[1], depth))
     for side in range(2):
         x = builder.along(x, 1 + side, 0, x.shape[1 + side] - stride[side] + 1)
     weights = weights if isinstance(weights, Value) else weights[:, ::-1, ::-1]  # computed ones are refused
     pad = tuple((out_pad + np.subtract(size, 1)[:, None]).ravel().tolist())
-    return _weighted(
-        builder, "CONV2D", as_convolution, (x, weights, bias), shape, pad=pad, stride=(1, 1), dilation=(1, 1)
-    )
+    return _weighted(builder, "CONV2D", as_convolution, (x, weights, bias), shape, dense_window(pad))
 
 
-def batch_matmul(builder: TosaBuilder, op: str, call: Call, a: Operand, b: Operand) -> Any:
+def batch_matmul(builder: TosaBuilder, op: str, call: Call, a: Operand, b: Operand) -> Results:
     zero_points = [spec.zero_point for spec in call.inputs]
     if call.output.dtype == INT32 or (a.dtype == INT16 and any(zero_points)):
         return from_definition(builder, op, call, a, b)
     stack = call.output.shape[:-2]
 
     def as_stack(x: Operand, adjoint: bool) -> Operand:
-        x = builder.broadcast(
-            builder.reshape(x, (1,) * (len(stack) + 2 - x.ndim) + x.shape), stack + x.shape[-2:]
-        )
+        x = builder.broadcast(builder.with_rank(x, len(stack) + 2), stack + x.shape[-2:])
         x = builder.reshape(x, (math.prod(stack), *x.shape[-2:]))
         return builder.transpose(x, (0, 2, 1)) if adjoint else x
 
@@ -180,23 +192,16 @@ def batch_matmul(builder: TosaBuilder, op: str, call: Call, a: Operand, b: Opera
     return builder.reshape(y, call.output.shape)
 
 
-def pool(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Any:
-    window = Window.of(call, x, call["window"])
+def pool(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Results:
+    window = Window.of(call, call.input, call["window"])
     # TOSA divides by a product with a 30-bit reciprocal, which rounds like a division below this sum.
     if op == "AVERAGE_POOL_2D" and math.prod(window.size) << 8 * x.dtype.itemsize >= 2**29:
         return from_definition(builder, op, call, x)
     x, pad = _fitted(builder, x, window)
-    attributes = {"kernel": tuple(window.size), "stride": tuple(window.stride), "pad": pad}
+    attributes: dict[str, Field] = {"kernel": tuple(window.size), "stride": tuple(window.stride), "pad": pad}
     if op == "MAX_POOL_2D":
         y = builder.emit("MAX_POOL2D", [x], call.output.shape, x.dtype, **attributes)
     else:
-        zero = np.zeros(1, x.dtype)
-        y = builder.emit(
-            "AVG_POOL2D",
-            [x, zero, zero],
-            call.output.shape,
-            x.dtype,
-            acc_type=TYPE_CODES["int32"],
-            **attributes,
-        )
+        zero, attributes["acc_type"] = np.zeros(1, x.dtype), TYPE_CODES["int32"]
+        y = builder.emit("AVG_POOL2D", [x, zero, zero], call.output.shape, x.dtype, **attributes)
     return builder.clamp(y, *call.bounds())

@@ -7,7 +7,6 @@ import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Tensor
-from qjax.ops.registry import OPERATORS
 
 from ..lowering import Inexpressible, Operand, Value, lower
 from ..lowering.ports import port_names
@@ -29,8 +28,9 @@ def _with_integer_ports(graph: Graph) -> Graph:
             chain.append(moved)
             moved = users[0].outputs[0]
             if users[0].op == "QUANTIZE":
-                format_ = {"dtype": moved.dtype, "scale": moved.scale, "zero_point": moved.zero_point}
-                integers = {tensor: dataclasses.replace(tensor, **format_) for tensor in chain}
+                integers = {
+                    t: Tensor(t.name, t.shape, moved.dtype, moved.scale, moved.zero_point) for t in chain
+                }
                 graph = graph.replace(nodes=[node for node in graph.nodes if node is not users[0]])
                 graph = graph.with_tensors({**integers, moved: integers[chain[-1]]})
             if users[0].op not in ("RESHAPE", "TRANSPOSE"):
@@ -52,9 +52,7 @@ def _without_int64(graph: Graph) -> Graph:
     for tensor in graph.tensors:
         if tensor.dtype == np.int64 and (tensor.data is None or tensor.scale is None):
             data = None if tensor.data is None else tensor.data.astype(INT32)
-            is_bias = any(
-                node.op in OPERATORS and OPERATORS[node.op].bias for node in graph.consumers[tensor]
-            )
+            is_bias = any(node.operator.bias for node in graph.consumers[tensor])
             if data is None or (np.array_equal(data, tensor.data) and not is_bias):
                 narrowed[tensor] = dataclasses.replace(tensor, dtype=INT32, data=data)
     return graph.with_tensors(narrowed) if narrowed else graph
@@ -64,7 +62,7 @@ def _received(builder: TosaBuilder, name: str, tensor: Tensor) -> Operand:
     x = Value(name, tensor.shape, tensor.dtype)
     if tensor.dtype != np.uint8 or len(tensor.shape) > MOST_AXES:
         return x
-    lowered = builder.rescale(x, dtype=INT8, zero_points=(128, 0), unsigned=(True, False))
+    lowered = builder.constant(builder.rescale(x, dtype=INT8, zero_points=(128, 0), unsigned=(True, False)))
     return dataclasses.replace(lowered, dtype=x.dtype)
 
 

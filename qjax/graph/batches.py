@@ -64,8 +64,9 @@ def over_batch(program: Callable[..., T], tensors: Sequence[Tensor], inputs: Seq
     return jax.tree.map(joined, outputs)
 
 
-def joined(samples: jax.Array) -> jax.Array:
+def joined(samples: Array) -> jax.Array:
     """The samples' results as one batch: stacked if they are scalars, else joined along their first axis."""
+    samples = jnp.asarray(samples)
     return jax.lax.collapse(samples, 0, 2) if samples.ndim > 1 else samples
 
 

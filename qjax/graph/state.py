@@ -14,6 +14,7 @@ from .control import Control, arguments, callees, control_of
 from .dataflow import Dataflow
 from .folding import with_constants
 from .ir import Node, Tensor
+from .names import Names
 
 V = TypeVar("V")
 
@@ -109,9 +110,8 @@ class Memory:
 
     def _add(self, owner: Hashable, tensor: Tensor, name: str = "") -> None:
         if owner not in self.keys:
-            key = name or tensor.name
-            while not key or key in self.tensors:
-                key = f"{key or 'state'}_{len(self.keys)}"
+            number = len(self.keys)
+            key = Names(taken=self.tensors, first=number).unique(name or tensor.name or f"state_{number}")
             self.keys[owner], self.tensors[key] = key, tensor
         first = self.tensors[self.keys[owner]]
         if (first.size, first.dtype) != (tensor.size, tensor.dtype):

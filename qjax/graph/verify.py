@@ -19,7 +19,8 @@ from .state import with_updates
 
 def verify(model: Dataflow) -> None:
     """Raise a `QjaxError` that names the first malformed node. Operators that qjax lacks are let through."""
-    for graph in (model, *model.subgraphs):
+    graphs: list[Dataflow] = [model, *model.subgraphs]
+    for graph in graphs:
         verify_order(graph)
         for tensor in (*graph.inputs, *graph.outputs):
             if tensor not in graph.producers and not graph.consumers[tensor]:
