@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from ..errors import QjaxError
 from .derivative import operator_tangents
 from .kernel import Arguments, OperatorKernel
-from .operator import Operator, Spec
+from .operator import PASSES_CLIPPED, Operator, Spec
 from .primitive import make_primitive
 from .qarray import QArray
 
@@ -35,6 +35,8 @@ def bind(
         operand = operands[index] if index < len(operands) else None
         if operand is not None and isinstance(operand.values, jax.Array):
             raise QjaxError(f"operand {index} of {operator.name} is computed, and must be a constant")
+    if any(spec.passes_clipped for spec in outputs):
+        attrs = {**attrs, PASSES_CLIPPED: True}
     ranges = tuple((spec.scale, spec.zero_point) for spec in outputs)
     leaves, structure = jax.tree.flatten(Arguments(tuple(operands), ranges))
     kernel = OperatorKernel(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..typing import Array
-from .operator import Call, Operator, Scale, Spec, as_tuple
+from .operator import PASSES_CLIPPED, Call, Operator, Scale, Spec, as_tuple
 from .primitive import sparse_jvp
 from .qarray import QArray, along
 
@@ -66,14 +66,16 @@ def clip_tangent(
         moved = ((slope, move) for slope, move in zip(slopes, moves, strict=True) if move is not None)
         return sum(slope * along(move, spec.axis, result.ndim) for slope, move in moved)
 
+    passed = tangent if call.attrs.get(PASSES_CLIPPED) else 0
     if operator.rounds_operand:
         rounding_error = steps - value / scale
         inside = jnp.abs(rounding_error) <= tie + jnp.abs(steps) * 2.0**-20
-        tangent = jnp.where(inside, tangent, 0)
+        tangent = jnp.where(inside, tangent, passed)
         if any(move is not None for move in moves):
             tangent += from_range(jnp.where(inside, rounding_error, steps), jnp.where(inside, 0, -scale))
     else:
         # One tangent for each end leaves plain sums to the backward pass, which XLA runs faster than products.
         for limit, beyond in zip(spec.limits, (jnp.less_equal, jnp.greater_equal), strict=True):
-            tangent = jnp.where(beyond(result, limit), from_range(np.float32(limit) - zero, -scale), tangent)
+            at_end = passed + from_range(np.float32(limit) - zero, -scale)
+            tangent = jnp.where(beyond(result, limit), at_end, tangent)
     return tangent if active is None else jnp.where(active, tangent, 0)

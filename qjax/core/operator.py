@@ -24,6 +24,9 @@ ACTIVATIONS: dict[str, tuple[float, float]] = {
 }
 """The clamps that an operator with an `activation` attribute can fuse."""
 
+PASSES_CLIPPED = "passes_clipped"
+"""The attribute by which `Spec.passes_clipped` reaches a derivative."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Spec:
@@ -39,6 +42,8 @@ class Spec:
     scale: Array = None
     zero_point: Array = None
     axis: int = 0
+    passes_clipped: bool = False
+    """Of a result: its clipped elements pass their gradient on, as well as to the end of the range."""
 
     @property
     def limits(self) -> tuple[int, int]:

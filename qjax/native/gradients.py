@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.derivative import Derivative
 from ..core.gradient import clip_tangent, straight_through
-from ..core.operator import Call, Operator
+from ..core.operator import PASSES_CLIPPED, Call, Operator
 from ..core.primitive import Levels
 from ..core.qarray import QArray
 from ..typing import Array
@@ -43,7 +43,7 @@ def gradient_form(derivative: Derivative, levels: Levels) -> Callable[..., Seque
     fits = kernel.operator.name in OPERATORS and all(
         maps_only_data(kernel, level) for level in derivative.levels
     )
-    kernels = library.selected() if fits else None
+    kernels = library.selected() if fits and PASSES_CLIPPED not in kernel.attrs else None
 
     def compute(*operands: Array) -> Sequence[Array]:
         leaves, result, (cotangent,) = derivative.split(operands)

@@ -187,6 +187,19 @@ def test_a_file_widens_its_output_range(integer_file):
     assert assert_exact(net, params, X).outputs[0].scale > 2.5 * integer_file.outputs[0].scale
 
 
+def test_an_output_beyond_its_range_can_come_back():
+    start = {"a": layer(0, 16, 4)}
+    net = qjax.trace(mlp, X[:1], params=start)
+    params, far = (
+        training.calibrate(net, [X]),
+        np.full((1, 16), 3, np.float32) * np.sign(start["a"]["w"][:, 0]),
+    )
+    assert net.apply(params, far)[0, 0] < 0.8 * net.apply_float(params, far)[0, 0]
+    gradient = jax.grad(lambda params: net.apply(params, far)[0, 0])(params)
+    np.testing.assert_array_equal(gradient["model"]["a"]["b"], [1, 0, 0, 0])
+    assert gradient["ranges"][net.skeleton.outputs[0].name]["stretch"][1] > 0
+
+
 def test_a_pinned_output_stays_and_says_when_it_holds_training_back(integer_file):
     pin = integer_file.outputs[0].scale, integer_file.outputs[0].zero_point
     net = qjax.trace(integer_file, pin_outputs=pin)

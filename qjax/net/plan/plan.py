@@ -125,6 +125,25 @@ class Plan:
         return sorted(self.learned_ranges, key=lambda range_: range_.name)
 
     @functools.cached_property
+    def head(self) -> set[Tensor]:
+        """The learned activations of the last layers with weights, and all after them.
+
+        Their clipped elements keep their gradient. An output that has overshot its range could not come back
+        otherwise, and no later layer makes up for it.
+        """
+        hidden: set[Tensor | None] = set()
+        for node in reversed(self.graph.nodes):
+            if node.attrs.get("activation", "NONE") != "NONE" and node.output not in self.results:
+                hidden.update(node.outputs)
+            if node.operator.weights is not None or not hidden.isdisjoint(node.outputs):
+                hidden.update(node.inputs)
+        # Beyond its range, a function such as a logarithm has a slope that would swamp all others.
+        linear = {tensor for tensor, node in self.graph.producers.items() if node.operator.degree == 1}
+        return {
+            tensor for range_ in self.learned_ranges for tensor in range_.tensors if tensor in linear
+        } - hidden
+
+    @functools.cached_property
     def range_names(self) -> list[str]:
         """The keys that calibration gives to `params["ranges"]`."""
         return [range_.name for range_ in self.learned_ranges] + [tensor.name for tensor in self.weights]

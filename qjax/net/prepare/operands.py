@@ -92,7 +92,7 @@ def prepare(
 ) -> Operands:
     """The scales and integer constants for these ranges and float constants, and for moving ranges if any."""
     activations, sizes = _activations(plan, entries, constants, averages)
-    specs = {tensor: tensor.spec for tensor in plan.graph.tensors}
+    specs = {t: dataclasses.replace(t.spec, passes_clipped=t in plan.head) for t in plan.graph.tensors}
     specs, rounded = _rounded(Scales(plan), specs, entries, constants, activations, sizes)
     fixed = {t: t.holding(t.data) for t in plan.graph.tensors if t.data is not None and t not in constants}
     return Operands(specs, fixed | rounded, sizes[1] if sizes else jnp.zeros(len(plan.learned_ranges)))
