@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..errors import QjaxError
-from .gradients.rules import GradientRules
+from .gradients.rules import read_rules
 from .jaxpr import sources
 from .jaxpr.reading import Reader
 from .jaxpr.terms import Term, held_as
@@ -43,13 +43,14 @@ def _recognised(model: Model, inputs: Inputs, state: Sequence[np.ndarray]) -> Re
     forward, jaxpr, results = first_that_traces(model, inputs)
     caller, reader = sources.of_caller(), Reader()
     given = input_terms(inputs.abstract(1), caller)
-    outputs = reader.read(jaxpr, [*leaf_terms(model), *given], caller)
+    args = leaf_terms(model) + given
+    outputs = reader.read(jaxpr, args, caller)
     _require_outputs(outputs, results, caller)
     model = with_statistics_found(model, outputs)
     built = build(model, inputs.names, given, outputs, reader.low_precision)
     graph, function = built.assembled.graph, flat_function(model, forward, inputs)
     trial = verify(built.assembled, model, function, inputs, built.masks, reader.low_precision)
-    rules = GradientRules.of(reader.readings[0], built.program, built.builder, graph, model)
+    rules = read_rules(model, jaxpr, args, reader, built, caller)
     return Recognised(
         graph=graph,
         params=model.filled(model.params),

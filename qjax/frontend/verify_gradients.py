@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .gradients.gradient_pass import BoundRules, Leaves, constants_of, float_pass
+from .gradients.gradient_pass import BoundRules, float_pass
 from .gradients.rules import GradientRules
+from .gradients.tape import Leaves
+from .jaxpr.terms import constants_of
 from .lower.assembly import Assembled
 from .verify import Trial, compiled, plain_settings
 

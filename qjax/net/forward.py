@@ -11,6 +11,7 @@ from ..core.operator import Spec
 from ..core.qarray import QArray
 from ..frontend.gradients.gradient_pass import BoundRules, Pass, float_pass
 from ..frontend.gradients.gradient_pass import real_value as real_value
+from ..frontend.gradients.tape import Gains
 from ..frontend.recognised import Recognised
 from ..graph import Node, Tensor
 from ..graph.batches import over_batch
@@ -31,7 +32,7 @@ def bound_rules(source: Recognised, plan: Plan, params: Mapping[str, Any]) -> Bo
     return BoundRules(source.rules, leaves, gains=channel_gains(plan, params.get("ranges", {})))
 
 
-def channel_gains(plan: Plan, entries: Mapping[str, Any]) -> dict[Tensor, Array]:
+def channel_gains(plan: Plan, entries: Mapping[str, Any]) -> Gains:
     """The factors by which equalisation has scaled the channels between one layer and the next."""
     gains: dict[Tensor, Array] = {}
     for node in plan.graph.nodes:
@@ -40,7 +41,7 @@ def channel_gains(plan: Plan, entries: Mapping[str, Any]) -> dict[Tensor, Array]
             gains[node.output] = gains[node.inputs[0]]
         elif weights is not None and "gain" in entries.get(weights.name, {}):
             gains[node.output] = ranges.read(entries[weights.name], "gain").reshape(-1)
-    return gains
+    return {tensor.name: gain for tensor, gain in gains.items()}
 
 
 def quantized_inputs(plan: Plan, operands: Operands, inputs: Sequence[Array]) -> dict[Tensor, QArray]:

@@ -14,13 +14,14 @@ from ..core.operator import Scale
 from ..core.qarray import QArray
 from ..errors import QjaxError
 from ..frontend.gradients.gradient_pass import clipped, unless_refused, with_gradient
-from ..frontend.gradients.rules import Routes
+from ..frontend.gradients.paths import GradientPaths
 from ..frontend.recognised import Recognised
-from ..frontend.training_mode.replay import BATCH, Norm, Replay, Replaying
+from ..frontend.training_mode.replay import Norm, Replay
 from ..graph import Node, Tensor
 from ..graph.batches import is_batched
 from ..ops.registry import OPERATORS
 from . import forward
+from .live_player import BATCH, LivePlayer
 from .plan.plan import Plan, Range, made_from
 from .prepare import moving, operands
 from .steps import Step, Steps, narrow_weights
@@ -37,15 +38,11 @@ def run_live(
 ) -> tuple[list[jax.Array], dict[str, Any]]:
     """The dequantized taps for a batch, and the statistics after it."""
     replay = source.training.replay if source.training else Replay()
-    steps, entries = Steps(plan, replay, Routes(source.rules, plan.graph).replayed), params["ranges"]
+    steps, entries = Steps(plan, replay, GradientPaths(source.rules, plan.graph).replayed), params["ranges"]
     if steps.replays and any("input_gain" in entry for entry in entries.values()):
         raise QjaxError(
             "equalised layers need BatchNorm's frozen statistics, and no dropout inside a layer: "
             "calibrate with `equalise=False`"
-        )
-    if not steps.read_for_gradients.isdisjoint(forward.channel_gains(plan, entries)):
-        raise QjaxError(
-            "`train_apply` cannot keep a gradient rule between equalised layers: calibrate with `equalise=False`"
         )
     constants = operands.real_constants(plan, source.constants(params["model"], stats["model"]))
     model = _Model(plan, replay, steps, params["model"], stats["model"], entries, constants)
@@ -66,7 +63,7 @@ def run_live(
     taps, after = over_batch(
         lambda sample: _Rounding(model, key, prepared).results(sample), inputs, (0, None)
     )
-    taps = unless_refused(source.rules, taps)
+    taps = unless_refused(source.rules.refusal or steps.refusal, taps)
     return [lax.collapse(tap, 0, 2) for tap in taps], {"model": after, "ranges": averages}
 
 
@@ -92,27 +89,28 @@ class _Pass(abc.ABC):
 
     def __init__(self, model: _Model, key: jax.Array, prepared: operands.Operands) -> None:
         self.model, self.plan, self.prepared = model, model.plan, prepared
-        self.replaying = Replaying(model.replay, model.params, model.stats, key)
+        gains = forward.channel_gains(model.plan, model.entries)
+        self.player = LivePlayer(model.replay, model.params, model.stats, gains, key)
 
     def run(self, sample: Sequence[jax.Array]) -> list[jax.Array]:
         results: dict[Step, QArray] = {}
         given = dict(zip(self.model.steps.inputs, sample, strict=True))
         for step in self.model.steps.order:
             if isinstance(step, Norm):
-                self.replaying.normalise(step)
+                self.player.normalise(step)
                 continue
             if step in given:
                 results[step] = self.held(step.tensor, given[step])
             else:
                 results[step] = self.computed(step, {t: results[s] for t, s in step.sources.items()})
             if step.term is not None:
-                self.replaying.know(step.term, _real(results[step]))
+                self.player.know(step.term, _real(results[step]))
         return [forward.real_value(results[step]) for step in self.model.steps.taps]
 
     def computed(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
         if step.term is None or not step.replayed:
             return self.through_nodes(step, sources)
-        values = self.replaying.tensor_of(step.term)
+        values = self.player.tensor_of(step.term)
         # What a dropout keeps is scaled up, and would not fit the range that inference needs.
         return self.held(step.tensor, values) if step.nodes else QArray(values)
 
@@ -123,7 +121,7 @@ class _Pass(abc.ABC):
         }
         names = {name for source in sources.values() for name in made_from(source)}
         part = dataclasses.replace(self.plan, sources=sources)
-        return operands.real_constants(part, self.replaying.constants(names, step.norms))
+        return operands.real_constants(part, self.player.constants(names, step.norms))
 
     def rounded(self, step: Step) -> operands.Operands:
         """The integer constants for a step."""
@@ -146,13 +144,13 @@ class _Rounding(_Pass):
     """On the device's integers."""
 
     def results(self, sample: Sequence[jax.Array]) -> tuple[list[jax.Array], Any]:
-        return forward.with_nan_of(sample, self.run(sample)), self.replaying.stats
+        return forward.with_nan_of(sample, self.run(sample)), self.player.stats
 
     def computed(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
         result = super().computed(step, sources)
         if not step.replays_gradient or step.term is None or step.term.dtype != np.float32:
             return result
-        real = self.replaying.tensor_of(step.term)
+        real = self.player.tensor_of(step.term)
         return with_gradient(result, clipped(real, result, sources.values()) if step.nodes else real)
 
     def held(self, tensor: Tensor, values: jax.Array) -> QArray:

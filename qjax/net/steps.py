@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 
 from ..errors import QjaxError
+from ..frontend.gradients.paths import nodes_between
 from ..frontend.jaxpr.terms import Term, live_terms, ordered
 from ..frontend.training_mode.replay import Norm, Replay
 from ..graph import Node, Tensor
@@ -59,6 +60,8 @@ class Steps:
         }
         self._held = {*self._tensors.values(), *plan.graph.inputs}
         self._positions = {node: position for position, node in enumerate(plan.graph.nodes)}
+        self.refusal = replay.refusal
+        """Why the gradient rules cannot be kept, if they cannot."""
         self._equal: dict[tuple[object, ...], Step] = {}
         self._updated = {index for norm in replay.norms if norm.momentum is not None for index in norm.leaves}
         self.inputs = [
@@ -86,13 +89,6 @@ class Steps:
             isinstance(step, Step) and step.nodes and (step.norms or step.replayed) for step in self.order
         )
 
-    @property
-    def read_for_gradients(self) -> set[Tensor]:
-        """The tensors whose values a gradient rule depends on. `stop_gradient` depends on none."""
-        steps = (step for step in self.order if isinstance(step, Step) and step.replays_gradient)
-        reading = (step for step in steps if step.nodes or (step.term and step.term.op != "stop_gradient"))
-        return {tensor for step in reading for tensor in (step.tensor, *step.sources)}
-
     def _tap(self, tensor: Tensor, output: Term | None) -> Step:
         nodes, operands = self._nodes_to(tensor) if tensor not in self._held else ([], [tensor])
         region, sources = self._between([output] if output else [], operands)
@@ -102,7 +98,7 @@ class Steps:
                 "cannot place\n  fix: return the layer's result as it is, or train with `net.apply`"
             )
         if tensor in self._plan.graph.outputs and any(term in self._replay.rules for term in region):
-            raise QjaxError(
+            self.refusal = (
                 f"`train_apply` cannot place the gradient rule that the output {tensor.name} ends in\n"
                 "  fix: apply the rule before the output is broadcast, or train with `net.apply`"
             )
@@ -111,7 +107,7 @@ class Steps:
         return step
 
     def _step(self, tensor: Tensor, term: Term) -> Step:
-        region, sources = self._between(term.args, [tensor], reach_further=False)
+        region, sources = self._between(term.args, [tensor], look_further=False)
         nodes: list[Node] = []
         if tensor not in sources:
             nodes, operands = self._nodes_to(tensor)
@@ -151,21 +147,11 @@ class Steps:
 
     def _nodes_to(self, tensor: Tensor) -> tuple[list[Node], list[Tensor]]:
         """The nodes since the last tensors that hold a term, and those tensors."""
-        nodes: set[Node] = set()
-        operands: dict[Tensor, None] = {}
-        waiting = [tensor]
-        while waiting:
-            node = self._plan.graph.producers[waiting.pop()]
-            nodes.add(node)
-            for operand in (t for t in node.inputs if t is not None and t.data is None):
-                if operand in self._held:
-                    operands[operand] = None
-                elif self._plan.graph.producers[operand] not in nodes:
-                    waiting.append(operand)
-        return sorted(nodes, key=self._positions.__getitem__), list(operands)
+        nodes, operands = nodes_between(self._plan.graph, self._held, tensor)
+        return sorted(nodes, key=self._positions.__getitem__), operands
 
     def _between(
-        self, roots: Iterable[Term], wanted: Collection[Tensor], reach_further: bool = True
+        self, roots: Iterable[Term], wanted: Collection[Tensor], look_further: bool = True
     ) -> tuple[list[Term], dict[Tensor, dict[Step, None]]]:
         """The terms from `roots` back to those that the `wanted` tensors hold, and the steps of the latter."""
         region: dict[Term, None] = {}
@@ -185,12 +171,12 @@ class Steps:
                     sources.setdefault(self.of[term].tensor, {})[self.of[term]] = None
                 else:
                     others.append(term)
-            if not reach_further or len(sources) == len(wanted):
+            if not look_further or len(sources) == len(wanted):
                 return list(region), sources
             # The graph skips a value that the model passes through, as a fused softmax skips its maximum.
             region |= dict.fromkeys(others)
             roots = [arg for term in others for arg in term.args]
-        if reach_further:
+        if look_further:
             sources |= {tensor: {self._first[tensor]: None} for tensor in wanted if tensor not in sources}
         return list(region), sources
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from ..jaxpr.evaluation import ELEMENTWISE
-from ..jaxpr.reading import CUSTOM_GRADIENTS, Reading
+from ..jaxpr.reading import CUSTOM_GRADIENTS, Position, Reader, Visit
 from ..jaxpr.terms import REAL, Term, compute, ordered
 from ..models.model import Model
 
@@ -22,19 +22,19 @@ _JAX_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "logaddexp": jnp.logaddexp,
 }
 """The common functions that JAX gives a rule."""
-_KINKED = ("abs", "clamp", "max", "min", "select_n")
+_PIECEWISE = ("abs", "clamp", "max", "min", "select_n")
 _PRODUCTS = ("mul", "matmul", "conv", "transpose_conv")
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    kind: Literal["stop_gradient", "custom_jvp", "custom_vjp", "kink"]
-    """A kink is no rule of the model's. It is a point, met too often to ignore, at which the graph's
-    operators have another slope than the model's function."""
+    kind: Literal["stop_gradient", "custom_jvp", "custom_vjp", "subgradient"]
+    """A subgradient is no rule of the model's. It is a point, met too often to ignore, at which a function
+    is not differentiable, and the graph's operators choose another slope than JAX does."""
     source: str
 
 
-class Zeros:
+class _Zeros:
     """The terms that are zero for every input, with the parameters as they are."""
 
     def __init__(self, model: Model) -> None:
@@ -61,41 +61,38 @@ class Zeros:
         return bool(operands) and all(operands)
 
 
-def rules_in(reading: Reading, zeros: Zeros) -> list[Rule]:
-    """On activations or on parameters."""
-    found = []
-    for equation, inner, place in zip(reading.jaxpr.eqns, reading.inner, reading.places, strict=True):
-        if (rule := rule_at(reading, equation, place, zeros)) is not None:
-            found.append(rule)
-        elif equation.primitive.name not in CUSTOM_GRADIENTS:
-            found += [rule for nested in inner for rule in rules_in(nested, zeros)]
-    return list(dict.fromkeys(found))
+def rules_in(reader: Reader, model: Model) -> dict[Position, Rule]:
+    """On activations or on parameters. What lies inside a custom rule does not count."""
+    zeros, found = _Zeros(model), {}
+    for visit in reader.visits:
+        if not any(caller.primitive.name in CUSTOM_GRADIENTS for caller in visit.callers):
+            if rule := _rule_at(visit, reader.results[visit.position], zeros):
+                found[visit.position] = rule
+    return found
 
 
-def rule_at(reading: Reading, equation: core.JaxprEqn, source: str, zeros: Zeros) -> Rule | None:
-    name = equation.primitive.name
-    operands = [reading.terms[atom] for atom in equation.invars if isinstance(atom, core.Var)]
-    if all(term.fixed for term in operands):
+def _rule_at(visit: Visit, results: list[Term], zeros: _Zeros) -> Rule | None:
+    if all(term.fixed for term in visit.args):
         return None
-    if is_own_rule(equation):
-        kind: Literal["custom_jvp", "custom_vjp"] = "custom_jvp" if "jvp" in name else "custom_vjp"
-        return Rule("stop_gradient" if name == "stop_gradient" else kind, source)
-    live = [term for term in operands if term.live]
-    if name == "custom_jvp_call":
+    if is_own_rule(visit.equation):
+        if visit.name == "stop_gradient":
+            return Rule("stop_gradient", visit.source)
+        return Rule("custom_jvp" if "jvp" in visit.name else "custom_vjp", visit.source)
+    live = [term for term in visit.args if term.live]
+    if visit.name == "custom_jvp_call":
         # Softplus is smooth, but the graph makes it of a ReLU and an absolute value.
-        is_kinked = bool(live) and jax_function(equation) is jnp.logaddexp
+        differs = bool(live) and jax_function(visit.equation) is jnp.logaddexp
     else:
         # `jnp.maximum(x, 0)` has half a slope at zero, which lets a layer of zeros train. ReLU has none.
-        at_zero = name in _KINKED and any(term in zeros for term in live)
-        is_kinked = at_zero and reading.terms[equation.outvars[0]] not in live
-    return Rule("kink", source) if is_kinked else None
+        differs = visit.name in _PIECEWISE and any(term in zeros for term in live) and results[0] not in live
+    return Rule("subgradient", visit.source) if differs else None
 
 
 def is_own_rule(equation: core.JaxprEqn) -> bool:
     """JAX's functions have rules too. Those equal the derivative, and do not count."""
     name = equation.primitive.name
     if name == "stop_gradient":
-        return not _steadies_a_softmax(equation)
+        return not _stabilises_a_softmax(equation)
     return name in CUSTOM_GRADIENTS and not (name == "custom_jvp_call" and _is_jaxs_derivative(equation))
 
 
@@ -106,7 +103,7 @@ def jax_function(equation: core.JaxprEqn) -> Callable[..., jax.Array] | None:
     return _JAX_FUNCTIONS.get(_body(equation).debug_info.func_name)
 
 
-def _steadies_a_softmax(equation: core.JaxprEqn) -> bool:
+def _stabilises_a_softmax(equation: core.JaxprEqn) -> bool:
     frames = equation.source_info.traceback
     if frames is None:
         return False

@@ -2,149 +2,180 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.typing import ArrayLike
 
+from ...typing import Array
 from . import sources
 from .primitives import translate
-from .terms import REAL, Term, along, concat, held_as, literal, make, reshape, stamp
+from .terms import REAL, Term, along, concat, held_as, literal, make, reshape, stamp, type_of
 
 CALLS = {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "remat", "remat2", "checkpoint"}
 CUSTOM_GRADIENTS = {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 _LONGEST_LOOP = 10_000
 
 
+Position = tuple[int, ...]
+"""An equation's number in its call or loop, after the numbers of those round it. Loops count on from turn to turn."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Equation:
     """Runs an equation that has no term of its own, or whose own gradient is wanted."""
 
-    parent: Any
-    equation: Any
+    parent: core.Jaxpr
+    equation: core.JaxprEqn
 
-    def __call__(self, xp: Any, *args: Any) -> Sequence[Any]:
+    def __call__(self, xp: ModuleType, *args: Array) -> Sequence[jax.Array]:
         equation = self.equation
         nested = any(True for _ in core.jaxprs_in_params(equation.params))
-        typed = nested or any(isinstance(value, np.dtype) for value in equation.params.values())
-        if typed or xp is np:
-            types = [variable.aval.dtype for variable in equation.invars]
-            args = tuple(x.astype(t) if held_as(t) == REAL else x for x, t in zip(args, types, strict=True))
+        # Terms hold every float as float32, which will do unless the equation names its types.
+        typed = nested or xp is np or any(isinstance(value, np.dtype) for value in equation.params.values())
+        operands = []
+        for x, variable in zip(args, equation.invars, strict=True):
+            dtype = type_of(variable).dtype
+            is_cast = typed if held_as(dtype) == REAL else jnp.issubdtype(dtype, jnp.integer)
+            operands.append(x.astype(dtype) if is_cast else x)
         if not nested:
-            results = equation.primitive.bind(*map(jnp.asarray, args), **equation.params)
+            results = equation.primitive.bind(*map(jnp.asarray, operands), **equation.params)
             return results if equation.primitive.multiple_results else [results]
-        given = {v: x for v, x in zip(equation.invars, args, strict=True) if isinstance(v, core.Var)}
+        given = {v: x for v, x in zip(equation.invars, operands, strict=True) if isinstance(v, core.Var)}
         info = self.parent.debug_info._replace(arg_names=None, result_paths=None)
         alone = core.Jaxpr([], list(given), equation.outvars, [equation], equation.effects, info)
         return core.jaxpr_as_fun(core.ClosedJaxpr(alone, []))(*given.values())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Reading:
-    """One pass through a jaxpr. The body of a loop has one for each turn."""
+class Visit:
+    """One reading of an equation. In a loop there is one for each turn."""
 
-    jaxpr: core.Jaxpr
-    terms: dict[core.Var, Term]
-    inner: list[list["Reading"]] = dataclasses.field(default_factory=list)
-    """For each equation, the passes through the jaxprs that it holds."""
-    places: list[str] = dataclasses.field(default_factory=list)
-    """For each equation, the user's line."""
+    equation: core.JaxprEqn
+    parent: core.Jaxpr
+    args: list[Term]
+    source: str
+    """The user's line."""
+    position: Position
+    callers: tuple[core.JaxprEqn, ...]
+    """The calls and loops round it."""
 
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name
 
-def scan_counts(equation: Any) -> tuple[int, int]:
-    """How many of a scan's operands are not sliced, and how many of those are carried."""
-    # JAX versions count the operands in different ways; the sliced ones always have one more axis.
-    body = equation.params["jaxpr"]
-    operands = zip(equation.invars, body.in_avals, strict=True)
-    results = zip(equation.outvars, body.out_avals, strict=True)
-    whole, carried = (sum(x.aval.ndim == aval.ndim for x, aval in pairs) for pairs in (operands, results))
-    return whole, carried
+    @property
+    def live(self) -> bool:
+        return any(arg.live for arg in self.args)
 
 
 class Reader:
+    """Reads one jaxpr, and remembers what each equation gave. Subclasses read some in another way."""
+
     def __init__(self) -> None:
-        self.readings: list[Reading] = []
-        """One for each call of `read` from outside."""
+        self.visits: list[Visit] = []
+        self.results: dict[Position, list[Term]] = {}
         self.low_precision = False
         """The model computes in a float type narrower than float32."""
-        self._constants: dict[int, tuple[Any, Term]] = {}
+        self._constants: dict[int, tuple[ArrayLike, Term]] = {}
+        self._position = [0]
+        self._callers: list[core.JaxprEqn] = []
 
-    def read(self, closed: Any, args: Sequence[Term], source: str) -> list[Term]:
-        jaxpr = getattr(closed, "jaxpr", closed)
+    def read(self, closed: core.ClosedJaxpr | core.Jaxpr, args: Sequence[Term], source: str) -> list[Term]:
+        """The terms of the results. `source` stands in for equations that have no line of the user's."""
+        jaxpr = closed.jaxpr if isinstance(closed, core.ClosedJaxpr) else closed
         terms = dict(zip(jaxpr.constvars, map(self._constant, getattr(closed, "consts", ())), strict=True))
         terms.update(zip(jaxpr.invars, args, strict=True))
 
-        def term(atom: Any) -> Term:
+        def term(atom: core.Var | core.Literal) -> Term:
             if not isinstance(atom, core.Literal):
                 return terms[atom]
-            aval: Any = atom.aval
-            return self._constant(atom.val) if aval.shape else literal(atom.val, aval.dtype)
+            return self._constant(atom.val) if type_of(atom).shape else literal(atom.val, type_of(atom).dtype)
 
-        reading, siblings = Reading(jaxpr, terms), self.readings
         for equation in jaxpr.eqns:
-            place = sources.of_equation(equation, source)
-            self.readings = []
-            reading.inner.append(self.readings)
-            reading.places.append(place)
-            results = self._equation(jaxpr, equation, [term(atom) for atom in equation.invars], place)
-            for variable, result in zip(equation.outvars, results, strict=True):
-                terms[variable] = stamp(result, place)
-                self.low_precision |= result.dtype == REAL and variable.aval.dtype.itemsize < 4
-        siblings.append(reading)
-        self.readings = siblings
+            self._position[-1] += 1
+            operands, line = [term(atom) for atom in equation.invars], sources.of_equation(equation, source)
+            visit = Visit(equation, jaxpr, operands, line, tuple(self._position), tuple(self._callers))
+            for variable, result in zip(equation.outvars, self._visit(visit), strict=True):
+                terms[variable] = stamp(result, line)
+                self.low_precision |= result.dtype == REAL and type_of(variable).dtype.itemsize < 4
         return [term(atom) for atom in jaxpr.outvars]
 
-    def _constant(self, value: Any) -> Term:
+    def _visit(self, visit: Visit) -> list[Term]:
+        self.visits.append(visit)
+        self._position.append(0)
+        self._callers.append(visit.equation)
+        self.results[visit.position] = self._equation(visit)
+        self._position.pop()
+        self._callers.pop()
+        return self.results[visit.position]
+
+    def _constant(self, value: ArrayLike) -> Term:
         """An array that the model closes over is one term wherever it is used."""
         if id(value) not in self._constants:
             self._constants[id(value)] = value, literal(value)
         return self._constants[id(value)][1]
 
-    def _equation(self, parent: Any, equation: Any, args: list[Term], source: str) -> list[Term]:
-        name, params = equation.primitive.name, equation.params
-        trains = any(arg.leaves for arg in args) and not any(arg.live for arg in args)
+    def _equation(self, visit: Visit) -> list[Term]:
+        name, params, args = visit.name, visit.equation.params, visit.args
+        trains = any(arg.leaves for arg in args) and not visit.live
         results: list[Term] | None
         if name in CALLS or (name in CUSTOM_GRADIENTS and not trains):
             body = next(params[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in params)
-            results = self.read(body, args, source)
+            results = self.read(body, args, visit.source)
         elif name == "scan":
-            results = self._scan(equation, args, source)
+            results = self._scan(visit)
         elif name == "while":
-            results = self._while(params, args, source)
+            results = self._while(visit)
         elif name == "cond" and args[0].number is not None:
-            results = self.read(params["branches"][int(args[0].number)], args[1:], source)
+            results = self.read(params["branches"][int(args[0].number)], args[1:], visit.source)
         else:
-            results = translate(equation, args)
+            results = translate(visit.equation, args)
         if results is not None:
             return results
-        run = Equation(parent, equation)
-        avals = [variable.aval for variable in equation.outvars]
-        avals = [aval if hasattr(aval, "dtype") else jax.ShapeDtypeStruct((), bool) for aval in avals]
+        run = Equation(visit.parent, visit.equation)
         return [
-            make("primitive", args, aval.shape, aval.dtype, name=name, run=run, index=index)
-            for index, aval in enumerate(avals)
+            make("primitive", args, result.shape, result.dtype, name=name, run=run, index=index)
+            for index, result in enumerate(map(type_of, visit.equation.outvars))
         ]
 
-    def _scan(self, equation: Any, args: list[Term], source: str) -> list[Term]:
-        body, length = equation.params["jaxpr"], equation.params["length"]
-        whole, carried = scan_counts(equation)
+    def _scan(self, visit: Visit) -> list[Term]:
+        params, args = visit.equation.params, visit.args
+        whole, carried = _scan_counts(visit.equation)
         shared, carry = args[: whole - carried], args[whole - carried : whole]
-        steps = {}
-        for step in range(length)[:: -1 if equation.params["reverse"] else 1]:
-            sliced = [stamp(reshape(along(x, 0, step, step + 1), x.shape[1:]), source) for x in args[whole:]]
-            outputs = self.read(body, [*shared, *carry, *sliced], source)
-            carry, steps[step] = outputs[:carried], outputs[carried:]
-        columns = zip(*(steps[step] for step in range(length)), strict=True)
-        return [*carry, *(concat([reshape(y, (1, *y.shape)) for y in column], 0) for column in columns)]
+        rows = {}
+        for turn in range(params["length"])[:: -1 if params["reverse"] else 1]:
+            sliced = [stamp(self._row(x, turn), visit.source) for x in args[whole:]]
+            outputs = self.read(params["jaxpr"], [*shared, *carry, *sliced], visit.source)
+            carry, rows[turn] = outputs[:carried], outputs[carried:]
+        columns = zip(*(rows[turn] for turn in sorted(rows)), strict=True)
+        stacked = [concat([reshape(y, (1, *y.shape)) for y in column], 0) for column in columns]
+        return carry + stacked
 
-    def _while(self, params: Any, args: list[Term], source: str) -> list[Term] | None:
+    def _row(self, x: Term, turn: int) -> Term:
+        return reshape(along(x, 0, turn, turn + 1), x.shape[1:])
+
+    def _while(self, visit: Visit) -> list[Term] | None:
+        params, args = visit.equation.params, visit.args
         tested, shared = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry = args[shared:]
         for _ in range(_LONGEST_LOOP):
-            goes_on = self.read(params["cond_jaxpr"], [*args[:tested], *carry], source)[0].number
+            goes_on = self.read(params["cond_jaxpr"], args[:tested] + carry, visit.source)[0].number
             if not goes_on:
                 return None if goes_on is None else carry
-            carry = self.read(params["body_jaxpr"], [*args[tested:shared], *carry], source)
+            carry = self.read(params["body_jaxpr"], args[tested:shared] + carry, visit.source)
         return None
+
+
+def _scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are not sliced, and how many of those are carried."""
+    # JAX versions count the operands in different ways; the sliced ones always have one more axis.
+    body = equation.params["jaxpr"]
+    operands = zip(equation.invars, body.in_avals, strict=True)
+    results = zip(equation.outvars, body.out_avals, strict=True)
+    whole = sum(type_of(x).ndim == inner.ndim for x, inner in operands)
+    carried = sum(type_of(y).ndim == inner.ndim for y, inner in results)
+    return whole, carried

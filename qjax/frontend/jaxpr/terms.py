@@ -8,13 +8,15 @@ rank and broadcast implicitly. Reductions keep their axes. Every float is float3
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
+from ...typing import Array
 from .evaluation import ELEMENTWISE, MEANINGS, PREDICATES
 
 Shape = tuple[int, ...]
@@ -90,6 +92,11 @@ def held_as(dtype: Any) -> Any:
     return REAL if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
+def type_of(atom: core.Var | core.Literal) -> jax.core.ShapedArray:
+    """The shape and type of an operand or a result. A token has neither, and counts as one boolean."""
+    return atom.aval if isinstance(atom.aval, jax.core.ShapedArray) else jax.core.ShapedArray((), BOOL)
+
+
 def compute(term: Term, xp: Any, args: Sequence[Any], real: Any) -> Any:
     """The value of one term, in NumPy or `jax.numpy`, with floats of type `real`."""
     with np.errstate(all="ignore"):
@@ -124,6 +131,12 @@ def evaluate(roots: Sequence[Term], given: dict[Term, Any], xp: Any, real: Any) 
     for term in ordered(roots, lambda term: term not in given and not term.fixed):
         values[term] = compute(term, xp, [_operand(arg, values, real) for arg in term.args], real)
     return [_operand(root, values, real) for root in roots]
+
+
+def constants_of(roots: Sequence[Term], leaves: Mapping[int, Array]) -> list[Array]:
+    """The float32 values of terms that depend on no input, from the model's leaves by position."""
+    needed = (term for term in ordered(roots, lambda term: bool(term.leaves)) if term.op == "leaf")
+    return evaluate(roots, {leaf: jnp.asarray(leaves[leaf["index"]], REAL) for leaf in needed}, jnp, REAL)
 
 
 def _operand(term: Term, values: dict[Term, Any], real: Any) -> Any:

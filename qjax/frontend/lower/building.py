@@ -1,7 +1,7 @@
 """From the terms of a model's outputs to a float graph, with the way from each term to its tensor."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 
@@ -26,10 +26,16 @@ class Built:
     masks: list[int]
     """The positions of the inputs that hold zeros and ones."""
 
-    def view_of(self, term: Term) -> View | None:
-        """Where the graph holds the values of a term as it was read, if it does."""
-        image = self.program.image(term)
-        return None if image is None else self.builder.holding(image)
+    def views(self, inputs: Sequence[Term], twins: Mapping[Term, Term]) -> dict[Term, View]:
+        """Where the graph holds the terms of a tape, given its inputs and each term as it was first read."""
+        pairs = zip(inputs, self.assembled.graph.inputs, strict=True)
+        views = {term: View.of(tensor, term.shape) for term, tensor in pairs}
+        for term, twin in twins.items():
+            image = self.program.image(twin)
+            view = None if image is None else self.builder.holding(image)
+            if view is not None and not view.repeats:
+                views.setdefault(term, view)
+        return views
 
 
 def build(

@@ -21,11 +21,18 @@ _FUSING = (*WEIGHTED, "ADD", "SUB", "MUL")
 _FUSED = {bounds: name for name, bounds in ACTIVATIONS.items()}
 
 
+def convolution_of(term: Term) -> tuple[str, tuple[int, ...]]:
+    """The operator for a `conv` term, and the order in which it takes the axes of the weights."""
+    x, weights = term.args
+    if weights.shape[3] == 1 and x.shape[3] > 1:
+        return "DEPTHWISE_CONV_2D", (3, 1, 2, 0)
+    return "CONV_2D", (0, 1, 2, 3)
+
+
 def conv(b: Builder, term: Term) -> View:
     x, weights = term.args
-    data, op = b.arranged(b.views[x], None, x.shape), "CONV_2D"
-    if weights.shape[3] == 1 and x.shape[3] > 1:
-        op, weights = "DEPTHWISE_CONV_2D", transpose(weights, (3, 1, 2, 0))
+    op, order = convolution_of(term)
+    data, weights = b.arranged(b.views[x], None, x.shape), transpose(weights, order)
     return View.of(b.emit(op, [data, weights, None], term.shape, layer=weights, **term.params), term.shape)
 
 

@@ -45,8 +45,8 @@ class Mark:
     shape: Sequence[int]
     feature_axes: Sequence[int]
     masked: bool = False
-    axis_name: Any = None
-    """The user's axis over devices, if the statistics are taken along that too."""
+    axis_names: Sequence[str] = ()
+    """The user's axes over devices, along which the statistics are taken too."""
 
     @classmethod
     def on(cls, equation: Any) -> "Mark | None":
@@ -57,7 +57,9 @@ class Mark:
 def _marked(layer: Any, x: jax.Array, mean: jax.Array, variance: jax.Array, live: bool, mask: Any) -> Any:
     axes = layer.axis if isinstance(layer.axis, Sequence) else [layer.axis]
     features = sorted(axis % x.ndim for axis in axes)
-    mark = Mark(live, float(layer.momentum), x.shape, features, mask is not None, layer.axis_name)
+    mark = Mark(
+        live, float(layer.momentum), x.shape, features, mask is not None, jax.tree.leaves(layer.axis_name)
+    )
     return checkpoint_name((mean, variance, mask, x), _MARK + json.dumps(dataclasses.asdict(mark)))[-1]
 
 

@@ -1,8 +1,8 @@
-"""The two readers of a jaxpr in training mode. They know an equation by its place in the calls and loops."""
+"""The two readers of a jaxpr in training mode."""
 
+import dataclasses
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,21 +10,24 @@ from jax.extend import core
 
 from ...errors import QjaxError
 from ..gradients.own_rules import is_own_rule
+from ..gradients.tape import TapeReader
 from ..jaxpr.dropout import Noise, is_dropout
 from ..jaxpr.evaluation import ELEMENTWISE
-from ..jaxpr.reading import CALLS, Equation, Reader
-from ..jaxpr.terms import REAL, Term, held_as, ordered
+from ..jaxpr.primitives import translate
+from ..jaxpr.reading import CALLS, Position, Reader, Visit
+from ..jaxpr.terms import Term, ordered, type_of
 from ..models.model import Model
 from ..models.training_switches import ANY_KEY, Mark
 from ..patterns.statistics import leaf_behind
-from .replay import Norm
+from .replay import Behaviour, Norm
 
-Place = tuple[int, ...]
 Callers = tuple[int, ...]
-"""The `id` of an equation, after those of the calls round it. Unlike a `Place`, it counts no turns of a loop."""
+"""The `id` of an equation, after those of the calls round it. Unlike a `Position`, it counts no turns of a loop."""
 
 
-def _walk(equations: Sequence[Any], callers: Callers = ()) -> Iterator[tuple[Callers, Any]]:
+def _walk(
+    equations: Sequence[core.JaxprEqn], callers: Callers = ()
+) -> Iterator[tuple[Callers, core.JaxprEqn]]:
     for equation in equations:
         path = (*callers, id(equation))
         yield path, equation
@@ -32,77 +35,54 @@ def _walk(equations: Sequence[Any], callers: Callers = ()) -> Iterator[tuple[Cal
             yield from _walk(inner.eqns, path)
 
 
-def _inside(equation: Any) -> list[Any]:
+def _inside(equation: core.JaxprEqn) -> list[core.JaxprEqn]:
     return [inner for _, inner in _walk([equation])][1:]
 
 
-def draws_in(closed: Any) -> dict[Callers, tuple[int, ...]]:
+def draws_in(closed: core.ClosedJaxpr) -> dict[Callers, tuple[int, ...]]:
     """The shape of each draw of random bits."""
     equations = _walk(closed.jaxpr.eqns)
-    return {path: e.outvars[0].aval.shape for path, e in equations if e.primitive.name == "random_bits"}
+    return {path: type_of(e.outvars[0]).shape for path, e in equations if e.primitive.name == "random_bits"}
 
 
-class _Placing(Reader):
-    def __init__(self) -> None:
-        super().__init__()
-        self._place = [0]
-        self._callers: list[int] = []
-
-    def _equation(self, parent: Any, equation: Any, args: list[Term], source: str) -> list[Term]:
-        self._place[-1] += 1
-        place = tuple(self._place)
-        self._place.append(0)
-        self._callers.append(id(equation))
-        results = self._at(place, parent, equation, args, source)
-        self._place.pop()
-        self._callers.pop()
-        return results
-
-    def _at(self, place: Place, parent: Any, equation: Any, args: list[Term], source: str) -> list[Term]:
-        return super()._equation(parent, equation, args, source)
-
-
-class WithoutNoise(_Placing):
+class WithoutNoise(Reader):
     """Reads what inference computes."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.results: dict[Place, list[Term]] = {}
-        self.left_out: dict[Place, bool] = {}
+        self.left_out: dict[Position, bool] = {}
         """For each step of noise, whether it belongs to a dropout."""
         self._noise = Noise()
 
-    def _at(self, place: Place, parent: Any, equation: Any, args: list[Term], source: str) -> list[Term]:
-        x = self._noise.without(equation.primitive.name, args)
-        if x is not None and x.shape == equation.outvars[0].aval.shape:
-            self.left_out[place] = is_dropout(equation.primitive.name, args)
-            self.results[place] = [x]
-        else:
-            self.results[place] = super()._at(place, parent, equation, args, source)
-        return self.results[place]
+    def _equation(self, visit: Visit) -> list[Term]:
+        x = self._noise.without(visit.name, visit.args)
+        if x is None or x.shape != type_of(visit.equation.outvars[0]).shape:
+            return super()._equation(visit)
+        self.left_out[visit.position] = is_dropout(visit.name, visit.args)
+        return [x]
 
 
-class AsWritten(_Placing):
-    """Reads each equation on the data into a term of its own. Random draws are live too."""
+class AsWritten(TapeReader):
+    """Reads the tape of training mode, on which random draws are live too."""
 
     def __init__(
         self,
         plain: WithoutNoise,
         model: Model,
         leaves: Sequence[Term],
-        stated: Mapping[int, Any],
+        stated: Mapping[int, Behaviour],
         pairs: Collection[tuple[int, int]],
         shared_draws: Collection[Callers],
     ) -> None:
-        super().__init__()
+        super().__init__(plain)
         self._plain, self._model, self._stated, self._shared_draws = plain, model, stated, shared_draws
         self._leaves = {leaf["index"]: leaf for leaf in leaves}
-        self._pairs = [pair for pair in pairs if isinstance(stated.get(pair[0]), float)]
-        self.twins: dict[Term, Term] = {}
-        """For each term, the one that `plain` read at its place."""
+        self._momenta = {
+            pair: momentum for pair in pairs if isinstance(momentum := stated.get(pair[0]), float)
+        }
+        self.refusal: str | None = None
+        """Why the model's gradient rules cannot be kept, if they cannot."""
         self.noise: set[Term] = set()
-        self.rules: set[Term] = set()
-        """The results of the model's own gradient rules."""
         self._dropped: set[Term] = set()
         """The noise that only zeroes values and scales the others up."""
         self.norms: list[Norm] = []
@@ -113,60 +93,56 @@ class AsWritten(_Placing):
         """The statistics that those calls have yet to use."""
         self._marked: list[Term] = []
 
-    def _at(self, place: Place, parent: Any, equation: Any, args: list[Term], source: str) -> list[Term]:
-        if mark := Mark.on(equation):
-            return [self._at_mark(mark, args[0], source)]
-        if equation.primitive.name == "random_bits":
-            return [self._draw(place, equation, args[0])]
-        is_rule = is_own_rule(equation) and any(arg.live for arg in args)
-        if is_rule and self._is_opened(equation):
-            raise QjaxError(
-                f"{source}  `train_apply` cannot keep a gradient rule that has dropout or BatchNorm inside it\n"
-                "  fix: move that step out of the function with the rule, or train with `net.apply`"
-            )
-        if self._is_opened(equation) or not any(arg.live for arg in args):
-            results = super()._at(place, parent, equation, args, source)
-        else:
-            args = self._with_unmarked_norm(equation, args, source)
-            if (
-                equation.primitive.name == "conv_general_dilated"
-                and max(equation.params["lhs_dilation"]) == 1
-            ):
-                # qjax's own float convolutions are many times as fast as XLA's on a CPU, if depthwise.
-                results = super()._at(place, parent, equation, args, source)
-            else:
-                results = _literally(parent, equation, args)
-            read = {index for arg in args for index in arg.leaves if index in self._latest}
-            self._unread -= read
-            for result in results if read else ():
-                self.norms_read[result] = list(dict.fromkeys(self._latest[index] for index in sorted(read)))
-        twins = self._plain.results[place]
-        for result, twin in zip(results, twins, strict=True):
-            if result.live and twin.live:
-                self.twins.setdefault(result, twin)
-        if place in self._plain.left_out:
+    def _equation(self, visit: Visit) -> list[Term]:
+        if mark := Mark.on(visit.equation):
+            return [self._at_mark(mark, visit.args[0], visit.source)]
+        if visit.name == "random_bits":
+            return [self._draw(visit)]
+        results = super()._equation(visit)
+        if visit.position in self._plain.left_out:
             self.noise.add(results[0])
-            if self._plain.left_out[place]:
+            if self._plain.left_out[visit.position]:
                 self._dropped.add(results[0])
-        elif is_rule:
-            self.rules.update(results)
-        elif _is_relu(equation):
+        elif visit.live and is_own_rule(visit.equation):
+            if self._is_opened(visit.equation):
+                self.refusal = (
+                    f"{visit.source}  `train_apply` cannot keep a gradient rule that has dropout or BatchNorm "
+                    "inside it\n  fix: move that step out of the function with the rule, or train with `net.apply`"
+                )
+            else:
+                self.rules.update(results)
+        elif _is_relu(visit.equation):
             return [self._before_dropout(results[0])]
         return results
 
-    def _is_opened(self, equation: Any) -> bool:
-        """Calls and loops are read through. A custom gradient stays whole, unless it hides what we look for."""
-        return equation.primitive.name in (*CALLS, "scan", "while", "cond") or any(
-            e.primitive.name == "random_bits" or Mark.on(e) for e in _inside(equation)
+    def _is_opened(self, equation: core.JaxprEqn) -> bool:
+        """A function with a custom gradient is opened too if it hides a draw or a BatchNorm."""
+        return super()._is_opened(equation) or any(
+            inner.primitive.name == "random_bits" or Mark.on(inner) for inner in _inside(equation)
         )
 
-    def _draw(self, place: Place, equation: Any, key: Term) -> Term:
+    def _whole(self, visit: Visit) -> list[Term]:
+        visit = dataclasses.replace(visit, args=self._with_unmarked_norm(visit))
+        results = None
+        if visit.name == "conv_general_dilated" and max(visit.equation.params["lhs_dilation"]) == 1:
+            # qjax's own float convolutions are many times as fast as XLA's on a CPU, if depthwise.
+            results = translate(visit.equation, visit.args)
+        results = results or super()._whole(visit)
+        read = {index for arg in visit.args for index in arg.leaves if index in self._latest}
+        self._unread -= read
+        if read:
+            norms = list(dict.fromkeys(self._latest[index] for index in sorted(read)))
+            self.norms_read.update(dict.fromkeys(results, norms))
+        return results
+
+    def _draw(self, visit: Visit) -> Term:
         """Draws from equal keys stay equal."""
-        data = np.asarray(jax.random.key_data(key.value))
-        seed = zlib.crc32(repr(place).encode() if data.flat[-1] == ANY_KEY else data.tobytes())
-        params = {"seed": np.uint32(seed), "shared": tuple(self._callers) in self._shared_draws}
-        aval = equation.outvars[0].aval
-        return Term("draw", (), params, aval.shape, aval.dtype, live=True)
+        data = np.asarray(jax.random.key_data(visit.args[0].value))
+        seed = zlib.crc32(repr(visit.position).encode() if data.flat[-1] == ANY_KEY else data.tobytes())
+        callers = tuple(map(id, (*visit.callers, visit.equation)))
+        params = {"seed": np.uint32(seed), "shared": callers in self._shared_draws}
+        bits = type_of(visit.equation.outvars[0])
+        return Term("draw", (), params, bits.shape, bits.dtype, live=True)
 
     def _at_mark(self, mark: Mark, x: Term, source: str) -> Term:
         self._marked.append(x)
@@ -190,26 +166,28 @@ class AsWritten(_Placing):
                 "  fix: freeze it with `qjax.trace(..., batch_norms={pattern: 'frozen'})`, or train with `net.apply`"
             )
         momentum = stated if isinstance(stated, float) else mark.momentum
+        mask = masks[0] if masks else None
         return self._norm(
-            x, mean, variance, mark.feature_axes, momentum if live else None, mark.axis_name, *masks
+            x, mean, variance, mark.feature_axes, momentum if live else None, mark.axis_names, mask
         )
 
-    def _with_unmarked_norm(self, equation: Any, args: list[Term], source: str) -> list[Term]:
-        """A BatchNorm of another library starts where the data first meets one of its statistics."""
-        for constant in (arg for arg in args if arg.leaves):
-            for pair in self._pairs:
+    def _with_unmarked_norm(self, visit: Visit) -> list[Term]:
+        """The operands. A BatchNorm of another library starts where the data first meets one of its statistics."""
+        args = visit.args
+        for constant in (arg for arg in visit.args if arg.leaves):
+            for pair, momentum in self._momenta.items():
                 if constant.leaves.isdisjoint(pair) or not self._unread.isdisjoint(pair):
                     continue
                 (x,) = (arg for arg in args if arg.live)
                 mean, variance = (self._leaves[index] for index in pair)
                 compact = constant.args[0] if constant.op == "expand" else constant
-                if equation.primitive.name not in ELEMENTWISE or compact.size != mean.size:
+                if visit.name not in ELEMENTWISE or compact.size != mean.size:
                     raise QjaxError(
-                        f"{source}  {self._model.layer_names[pair[0]]} is not applied to the data channel by "
+                        f"{visit.source}  {self._model.layer_names[pair[0]]} is not applied to the data channel by "
                         "channel, so it cannot be live\n  fix: name it as 'frozen' in `batch_norms`"
                     )
                 features = [axis for axis, size in enumerate(compact.shape) if size > 1]
-                marked = self._norm(x, mean, variance, features, self._stated[pair[0]])
+                marked = self._norm(x, mean, variance, features, momentum)
                 args = [marked if arg is x else arg for arg in args]
         return args
 
@@ -220,11 +198,11 @@ class AsWritten(_Placing):
         variance: Term,
         features: Sequence[int],
         momentum: float | None,
-        axis_name: Any = None,
+        axis_names: Sequence[str] = (),
         mask: Term | None = None,
     ) -> Term:
         marked = Term("reshape", (x,), {"shape": x.shape}, x.shape, x.dtype, live=True)
-        norm = Norm(marked, mean, variance, tuple(features), momentum, axis_name, mask)
+        norm = Norm(marked, mean, variance, tuple(features), momentum, axis_names, mask)
         self.norms.append(norm)
         self._latest.update(dict.fromkeys(norm.leaves, norm))
         self._unread.update(norm.leaves)
@@ -261,20 +239,9 @@ def _copied(term: Term, replacements: Mapping[Term, Term]) -> Term:
     return Term(term.op, args, term.params, term.shape, term.dtype, live=True, source=term.source)
 
 
-def _is_relu(equation: Any) -> bool:
+def _is_relu(equation: core.JaxprEqn) -> bool:
     """It is a maximum with zero, or a custom gradient round nothing else."""
     steps = [e for e in _inside(equation) or [equation] if e.primitive.name not in CALLS]
     if equation.primitive.name in CALLS or len(steps) != 1 or steps[0].primitive.name != "max":
         return False
     return any(isinstance(atom, core.Literal) and not np.any(atom.val) for atom in steps[0].invars)
-
-
-def _literally(parent: Any, equation: Any, args: Sequence[Term]) -> list[Term]:
-    name, avals = equation.primitive.name, [variable.aval for variable in equation.outvars]
-    if name in ELEMENTWISE and held_as(avals[0].dtype) == REAL:
-        return [Term(name, tuple(args), {}, avals[0].shape, REAL, live=True)]
-    params = {"name": name, "run": Equation(parent, equation)}
-    return [
-        Term("primitive", tuple(args), {**params, "index": index}, aval.shape, held_as(aval.dtype), live=True)
-        for index, aval in enumerate(avals)
-    ]

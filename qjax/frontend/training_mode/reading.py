@@ -8,7 +8,7 @@ import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,15 +18,11 @@ from ...graph import Graph, Node
 from ..jaxpr import sources
 from ..jaxpr.terms import ordered
 from ..lower.building import build
-from ..lower.views import View
 from ..models.model import Forward, Model, Role, Writing
 from ..models.tracing import Inputs, flat_function, input_terms, leaf_terms, real_leaves
 from ..patterns.statistics import means_and_variances
 from .readers import AsWritten, Callers, WithoutNoise, draws_in
-from .replay import Replay
-
-Behaviour = Literal["frozen"] | float
-"""What a BatchNorm does in training: nothing, or follow the batches with this momentum."""
+from .replay import Behaviour, Replay
 
 _WAY_OUT = "train with `net.apply`, which is the model in inference mode"
 
@@ -90,18 +86,17 @@ class Training:
                 "BatchNorm, so qjax cannot tell how training updates them\n"
                 f"  fix: {self._freezing(index)}, or give its momentum there in place of 'frozen'"
             )
-        views = {term: built.view_of(twin) for term, twin in reader.twins.items()}
-        views |= {term: View.of(t, term.shape) for term, t in zip(inputs, self.graph.inputs, strict=True)}
         return Replay(
             model=model,
             inputs=inputs,
             outputs=results[:count],
-            views={term: view for term, view in views.items() if view and not view.repeats},
+            views=built.views(inputs, reader.twins),
             noise=reader.noise,
             rules=reader.rules,
             norms=reader.norms,
             norms_read=reader.norms_read,
             trained=built.assembled.trained,
+            refusal=reader.refusal,
         )
 
     def _freezing(self, index: int) -> str:
