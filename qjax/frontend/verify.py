@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import QjaxError
 from ..graph import Graph
-from .gradients.gradient_pass import float_pass
+from .gradients.gradient_pass import run_in_float
 from .jaxpr.windows import HUGE
 from .lower.assembly import Assembled
 from .lower.constants import value_now
@@ -81,7 +81,7 @@ def _runner(built: Assembled, model: Model) -> Callable[..., list[np.ndarray]]:
     def sample(constants: Sequence[jax.Array], flat: Sequence[jax.Array]) -> list[jax.Array]:
         values = {tensor: tensor.data for tensor in graph.tensors if tensor.data is not None}
         values.update(zip((*weights, *graph.inputs), (*constants, *flat), strict=True))
-        return float_pass(graph, values).results(graph.outputs)
+        return run_in_float(graph, values, graph.outputs)
 
     shapes = [jax.ShapeDtypeStruct((_BATCH, *tensor.shape), tensor.dtype) for tensor in graph.inputs]
     run = compiled(jax.jit(jax.vmap(sample, (None, 0))).lower(data, shapes))

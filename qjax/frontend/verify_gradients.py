@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .gradients.gradient_pass import BoundRules, float_pass
+from .gradients.gradient_pass import BoundRules, run_in_float
 from .gradients.rules import GradientRules
 from .gradients.tape import Leaves
 from .jaxpr.terms import constants_of
@@ -66,7 +66,7 @@ def _as_function(built: Assembled, rules: GradientRules) -> Function:
 
         def sample(*flat: jax.Array) -> list[jax.Array]:
             values = {t: x.astype(t.dtype)[None] for t, x in zip(graph.inputs, flat, strict=True)}
-            return float_pass(graph, constants | values, BoundRules(rules, leaves)).results(graph.outputs)
+            return run_in_float(graph, constants | values, graph.outputs, BoundRules(rules, leaves))
 
         return jax.vmap(sample)(*inputs)
 

@@ -1,30 +1,27 @@
 """The forward pass of a plan: in integers with gradients, or in float as the model was."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Spec
 from ..core.qarray import QArray
-from ..frontend.gradients.gradient_pass import BoundRules, Pass, float_pass
-from ..frontend.gradients.gradient_pass import real_value as real_value
+from ..frontend.gradients.gradient_pass import BoundRules, run_graph, run_in_float
 from ..frontend.gradients.tape import Gains
 from ..frontend.recognised import Recognised
-from ..graph import Node, Tensor
+from ..graph import Tensor
 from ..graph.batches import over_batch
 from ..graph.floats import float_node as float_node
-from ..graph.floats import float_spec
-from ..graph.interpret import quantized_step
-from ..typing import Array
+from ..graph.interpret import float_spec, quantized_step
+from ..typing import Array, Params
 from .plan.plan import Plan
 from .prepare import ranges
 from .prepare.operands import Operands, quantize
 
 
-def bound_rules(source: Recognised, plan: Plan, params: Mapping[str, Any]) -> BoundRules:
+def bound_rules(source: Recognised, plan: Plan, params: Params) -> BoundRules:
     """What a pass needs to follow the model's own gradient rules. For a float pass, leave out the ranges."""
     if source.rules.model is None:
         return BoundRules()
@@ -32,37 +29,26 @@ def bound_rules(source: Recognised, plan: Plan, params: Mapping[str, Any]) -> Bo
     return BoundRules(source.rules, leaves, gains=channel_gains(plan, params.get("ranges", {})))
 
 
-def channel_gains(plan: Plan, entries: Mapping[str, Any]) -> Gains:
+def channel_gains(plan: Plan, entries: Mapping[str, Mapping[str, Array]]) -> Gains:
     """The factors by which equalisation has scaled the channels between one layer and the next."""
-    gains: dict[Tensor, Array] = {}
+    gains: dict[Tensor, jax.Array] = {}
     for node in plan.graph.nodes:
         weights = next((tensor for tensor in node.inputs if tensor in plan.weights), None)
         if weights is None and node.inputs[0] in gains:
             gains[node.output] = gains[node.inputs[0]]
         elif weights is not None and "gain" in entries.get(weights.name, {}):
-            gains[node.output] = ranges.read(entries[weights.name], "gain").reshape(-1)
+            gains[node.output] = jnp.ravel(ranges.read(entries[weights.name], "gain"))
     return {tensor.name: gain for tensor, gain in gains.items()}
 
 
-def quantized_inputs(plan: Plan, operands: Operands, inputs: Sequence[Array]) -> dict[Tensor, QArray]:
-    return {
-        tensor: tensor.holding(x)
-        if tensor.scale is None
-        else quantize(x.astype(np.float32), operands.specs[tensor])
-        for tensor, x in zip(plan.graph.inputs, inputs, strict=True)
-    }
+def held(operands: Operands, tensor: Tensor, x: Array) -> QArray:
+    """Real values as the tensor holds them: rounded, unless it has no scale."""
+    return (
+        tensor.holding(x) if tensor.scale is None else quantize(x.astype(np.float32), operands.specs[tensor])
+    )
 
 
-def quantized_node(
-    plan: Plan, node: Node, specs: Mapping[Tensor, Spec], values: Mapping[Tensor, QArray]
-) -> dict[Tensor, QArray]:
-    """A node's results for one sample, from the device's arithmetic."""
-    inputs = [tensor and values[tensor] for tensor in node.inputs]
-    results = quantized_step(specs, plan.graph.arithmetic)(node, inputs)
-    return dict(zip(node.outputs, results, strict=True))
-
-
-def with_nan_of(sample: Sequence[Array], results: Sequence[Array]) -> list[Array]:
+def with_nan_of(sample: Sequence[Array], results: Sequence[jax.Array]) -> list[jax.Array]:
     """A sample's results, or NaN if it has one. No integer stands for NaN, so rounding has hidden it."""
     real = [lax.stop_gradient(x) for x in sample if jnp.issubdtype(x.dtype, jnp.floating)]
     zero_or_nan = sum(jnp.where(jnp.isnan(x), x, 0).sum() for x in real)
@@ -75,14 +61,17 @@ def run_quantized(
     inputs: Sequence[Array],
     wanted: Sequence[Tensor],
     bound: BoundRules | None = None,
-) -> list[Array]:
+) -> list[jax.Array]:
     """The dequantized values of the `wanted` tensors for a batch."""
 
-    def one_sample(*sample: Array) -> list[Array]:
-        run = Pass(plan.graph, {**operands.constants, **quantized_inputs(plan, operands, sample)}, bound)
-        for node in plan.graph.nodes:
-            run.step(node, lambda node, values: quantized_node(plan, node, operands.specs, values))
-        return with_nan_of(sample, run.results(wanted))
+    def one_sample(*sample: Array) -> list[jax.Array]:
+        given = {
+            tensor: held(operands, tensor, x) for tensor, x in zip(plan.graph.inputs, sample, strict=True)
+        }
+        step = quantized_step(operands.specs, plan.graph.arithmetic)
+        return with_nan_of(
+            sample, run_graph(plan.graph, {**operands.constants, **given}, step, wanted, bound)
+        )
 
     return over_batch(one_sample, plan.graph.inputs, inputs)
 
@@ -99,14 +88,14 @@ def run_float(
     inputs: Sequence[Array],
     wanted: Sequence[Tensor],
     bound: BoundRules | None = None,
-) -> list[Array]:
+) -> list[jax.Array]:
     """The float model's values of the `wanted` tensors for a batch."""
 
-    def one_sample(*sample: Array) -> list[Array]:
+    def one_sample(*sample: Array) -> list[jax.Array]:
         values = float_constants(plan, constants)
         values.update(
             (t, x.astype(float_spec(t).dtype)) for t, x in zip(plan.graph.inputs, sample, strict=True)
         )
-        return float_pass(plan.graph, values, bound).results(wanted)
+        return run_in_float(plan.graph, values, wanted, bound)
 
     return over_batch(one_sample, plan.graph.inputs, inputs)

@@ -2,41 +2,43 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Scale
 from ..core.qarray import QArray
 from ..errors import QjaxError
-from ..frontend.gradients.gradient_pass import clipped, unless_refused, with_gradient
+from ..frontend.gradients.gradient_pass import clipped, real_value, unless_refused, with_gradient
 from ..frontend.gradients.paths import GradientPaths
 from ..frontend.recognised import Recognised
 from ..frontend.training_mode.replay import Norm, Replay
 from ..graph import Node, Tensor
 from ..graph.batches import is_batched
-from ..ops.registry import OPERATORS
+from ..graph.interpret import float_step, interpret, quantized_step
+from ..typing import Array, Params, PyTree, Stats
 from . import forward
 from .live_player import BATCH, LivePlayer
 from .plan.plan import Plan, Range, made_from
 from .prepare import moving, operands
 from .steps import Step, Steps, narrow_weights
 
+T = TypeVar("T")
+
 
 def run_live(
     source: Recognised,
     plan: Plan,
-    params: Mapping[str, Any],
-    stats: Mapping[str, Any],
+    params: Params,
+    stats: Stats,
     key: jax.Array,
-    inputs: Sequence[jax.Array],
+    inputs: Sequence[Array],
     moving_ranges: bool,
-) -> tuple[list[jax.Array], dict[str, Any]]:
-    """The dequantized taps for a batch, and the statistics after it."""
+) -> tuple[list[jax.Array], Stats]:
+    """The dequantized results for a batch, and the statistics after it."""
     replay = source.training.replay if source.training else Replay()
     steps, entries = Steps(plan, replay, GradientPaths(source.rules, plan.graph).replayed), params["ranges"]
     if steps.replays and any("input_gain" in entry for entry in entries.values()):
@@ -47,7 +49,7 @@ def run_live(
     constants = operands.real_constants(plan, source.constants(params["model"], stats["model"]))
     model = _Model(plan, replay, steps, params["model"], stats["model"], entries, constants)
 
-    def over_batch(program: Any, inputs: Sequence[jax.Array], out_axes: Any) -> Any:
+    def over_batch(program: Callable[[Sequence[Array]], T], inputs: Sequence[Array], out_axes: PyTree) -> T:
         axes = [0 if is_batched(tensor) else None for tensor in plan.graph.inputs]
         samples = [x if axis is None else x[:, None] for x, axis in zip(inputs, axes, strict=True)]
         return jax.vmap(program, (axes,), out_axes, axis_name=BATCH)(samples)
@@ -60,11 +62,11 @@ def run_live(
         spans = over_batch(lambda sample: _Observing(still, key, before).spans(sample), frames, None)
         averages = moving.updated(averages, spans, before.sizes)
     prepared = operands.prepare(plan, entries, constants, averages)
-    taps, after = over_batch(
+    results, after = over_batch(
         lambda sample: _Rounding(model, key, prepared).results(sample), inputs, (0, None)
     )
-    taps = unless_refused(source.rules.refusal or steps.refusal, taps)
-    return [lax.collapse(tap, 0, 2) for tap in taps], {"model": after, "ranges": averages}
+    results = unless_refused(source.rules.refusal or steps.refusal, results)
+    return [lax.collapse(y, 0, 2) for y in results], {"model": after, "ranges": averages}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +74,10 @@ class _Model:
     plan: Plan
     replay: Replay
     steps: Steps
-    params: Any
-    stats: Any
-    entries: Mapping[str, Any]
-    constants: Mapping[Tensor, jax.Array]
+    params: PyTree
+    stats: PyTree
+    entries: Mapping[str, Mapping[str, Array]]
+    constants: Mapping[Tensor, Array]
     """In float, with the running statistics folded in."""
 
     def without_gradient(self) -> "_Model":
@@ -92,7 +94,7 @@ class _Pass(abc.ABC):
         gains = forward.channel_gains(model.plan, model.entries)
         self.player = LivePlayer(model.replay, model.params, model.stats, gains, key)
 
-    def run(self, sample: Sequence[jax.Array]) -> list[jax.Array]:
+    def run(self, sample: Sequence[Array]) -> list[jax.Array]:
         results: dict[Step, QArray] = {}
         given = dict(zip(self.model.steps.inputs, sample, strict=True))
         for step in self.model.steps.order:
@@ -105,7 +107,7 @@ class _Pass(abc.ABC):
                 results[step] = self.computed(step, {t: results[s] for t, s in step.sources.items()})
             if step.term is not None:
                 self.player.know(step.term, _real(results[step]))
-        return [forward.real_value(results[step]) for step in self.model.steps.taps]
+        return [real_value(results[step]) for step in self.model.steps.results]
 
     def computed(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
         if step.term is None or not step.replayed:
@@ -114,7 +116,7 @@ class _Pass(abc.ABC):
         # What a dropout keeps is scaled up, and would not fit the range that inference needs.
         return self.held(step.tensor, values) if step.nodes else QArray(values)
 
-    def refolded(self, step: Step) -> dict[Tensor, jax.Array]:
+    def refolded(self, step: Step) -> dict[Tensor, Array]:
         """The float constants of a step's nodes, with the statistics that its BatchNorms measured."""
         sources = {
             t: self.plan.sources[t] for node in step.nodes for t in node.inputs if t in self.plan.sources
@@ -131,8 +133,16 @@ class _Pass(abc.ABC):
         constants = {**self.model.constants, **changed}
         return operands.prepare_again(self.plan, self.model.entries, constants, changed, self.prepared)
 
+    def in_float(self, node: Node, inputs: Sequence[QArray | None]) -> list[QArray]:
+        """A node on the real values of its operands. Its results are held, unless it only passes values on."""
+        results = float_step(node, [None if x is None else _real(x) for x in inputs])
+        return [
+            QArray(y) if _keeps_range(self.plan, node, tensor) else self.held(tensor, y)
+            for tensor, y in zip(node.outputs, results, strict=True)
+        ]
+
     @abc.abstractmethod
-    def held(self, tensor: Tensor, values: jax.Array) -> QArray:
+    def held(self, tensor: Tensor, values: Array) -> QArray:
         """Real values, as this pass keeps them in a tensor."""
 
     @abc.abstractmethod
@@ -143,7 +153,7 @@ class _Pass(abc.ABC):
 class _Rounding(_Pass):
     """On the device's integers."""
 
-    def results(self, sample: Sequence[jax.Array]) -> tuple[list[jax.Array], Any]:
+    def results(self, sample: Sequence[Array]) -> tuple[list[jax.Array], PyTree]:
         return forward.with_nan_of(sample, self.run(sample)), self.player.stats
 
     def computed(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
@@ -153,28 +163,20 @@ class _Rounding(_Pass):
         real = self.player.tensor_of(step.term)
         return with_gradient(result, clipped(real, result, sources.values()) if step.nodes else real)
 
-    def held(self, tensor: Tensor, values: jax.Array) -> QArray:
-        if tensor.scale is None:
-            return tensor.holding(values)
-        return operands.quantize(values.astype(np.float32), self.prepared.specs[tensor])
+    def held(self, tensor: Tensor, values: Array) -> QArray:
+        return forward.held(self.prepared, tensor, values)
 
     def through_nodes(self, step: Step, sources: Mapping[Tensor, QArray]) -> QArray:
         prepared = self.rounded(step)
+        on_integers = quantized_step(prepared.specs, self.plan.graph.arithmetic)
         values = {**prepared.constants, **sources}
-        for node in step.nodes:
-            if any(t and t.scale is not None and values[t].scale is None for t in node.inputs):
-                values |= self.after_dropout(node, values)
-            else:
-                values |= forward.quantized_node(self.plan, node, prepared.specs, values)
-        return values[step.tensor]
 
-    def after_dropout(self, node: Node, values: Mapping[Tensor, QArray]) -> dict[Tensor, QArray]:
-        """In float, on rounded weights. The result is rounded too, unless the node only passes values on."""
-        results = forward.float_node(node, {t: _real(values[t]) for t in node.inputs if t})
-        return {
-            tensor: QArray(x) if _keeps_range(self.plan, node, tensor) else self.held(tensor, x)
-            for tensor, x in results.items()
-        }
+        def compute(node: Node, inputs: Sequence[QArray | None]) -> Sequence[QArray]:
+            after_dropout = any(t and t.scale is not None and values[t].scale is None for t in node.inputs)
+            return self.in_float(node, inputs) if after_dropout else on_integers(node, inputs)
+
+        interpret(step.nodes, values, compute)
+        return values[step.tensor]
 
 
 class _Observing(_Pass):
@@ -188,13 +190,13 @@ class _Observing(_Pass):
             t: self.held(t, x) for t, x in forward.float_constants(self.plan, corrected).items()
         }
 
-    def spans(self, sample: Sequence[jax.Array]) -> list[tuple[jax.Array, jax.Array]]:
+    def spans(self, sample: Sequence[Array]) -> list[tuple[jax.Array, jax.Array]]:
         """The lowest and highest value in the batch, for each of `plan.ranges_by_name`."""
         self.run(sample)
         ends = [jnp.concatenate(found) for found in self.seen.values()]
         return [(lax.pmin(x.min(), BATCH), lax.pmax(x.max(), BATCH)) for x in ends]
 
-    def held(self, tensor: Tensor, values: jax.Array) -> QArray:
+    def held(self, tensor: Tensor, values: Array) -> QArray:
         values = values if tensor.scale is None else values.astype(np.float32)
         if (range_ := self.plan.ranges.get(tensor)) in self.seen:
             # Masks and padding saturate, and must not drag the range along.
@@ -215,20 +217,17 @@ class _Observing(_Pass):
         # Rounding to a few bits changes the size of a layer's results.
         if narrow := narrow_weights(self.plan, step.nodes):
             rounded = self.rounded(step).constants
-            values |= {tensor: QArray(forward.real_value(rounded[tensor])) for tensor in narrow}
-        for node in step.nodes:
-            results = forward.float_node(node, {t: values[t].values for t in node.inputs if t})
-            for tensor, x in results.items():
-                values[tensor] = QArray(x) if _keeps_range(self.plan, node, tensor) else self.held(tensor, x)
+            values |= {tensor: QArray(real_value(rounded[tensor])) for tensor in narrow}
+        interpret(step.nodes, values, self.in_float)
         return values[step.tensor]
 
 
-def _real(x: QArray) -> jax.Array:
-    return x.values if x.scale is None else forward.real_value(x)
+def _real(x: QArray) -> Array:
+    return x.values if x.scale is None else real_value(x)
 
 
 def _keeps_range(plan: Plan, node: Node, result: Tensor) -> bool:
     """The node moves or picks values within the range of its operands."""
     shared = plan.ranges.get(result)
-    moves = node.op in OPERATORS and OPERATORS[node.op].scale is Scale.SAME
+    moves = node.operator.keeps_scale
     return moves and shared is not None and any(plan.ranges.get(tensor) is shared for tensor in node.inputs)

@@ -78,8 +78,8 @@ class Steps:
                 self.order.append(norms[term])
             elif term in self._tensors and term not in self.of:
                 self.of[term] = self._step(self._tensors[term], term)
-        self.taps = [
-            self._tap(tap, term) for tap, term in itertools.zip_longest(plan.results, replay.outputs)
+        self.results = [
+            self._result(tensor, term) for tensor, term in itertools.zip_longest(plan.results, replay.outputs)
         ]
 
     @property
@@ -89,7 +89,7 @@ class Steps:
             isinstance(step, Step) and step.nodes and (step.norms or step.replayed) for step in self.order
         )
 
-    def _tap(self, tensor: Tensor, output: Term | None) -> Step:
+    def _result(self, tensor: Tensor, output: Term | None) -> Step:
         nodes, operands = self._nodes_to(tensor) if tensor not in self._held else ([], [tensor])
         region, sources = self._between([output] if output else [], operands)
         if output and (self._norms_in(region) or any(term in self._replay.noise for term in region)):

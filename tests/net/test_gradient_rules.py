@@ -364,6 +364,59 @@ def test_rules_hold_in_training_mode(name):
     assert_gradients(found["model"]["norm"], expected["norm"], 0.05)
 
 
+def in_training(net, params, x):
+    return net.train_apply(params, net.stats, jax.random.key(0), x, moving_ranges=False)[0]
+
+
+def test_training_mode_keeps_rules_between_equalised_layers_and_with_two_results():
+    @jax.custom_vjp
+    def forked(x):
+        return x, x
+
+    # Run once for each result, this rule would give nothing: it needs both gradients at once.
+    forked.defvjp(lambda x: ((x, x), x), lambda x, g: (jnp.abs(g[0]) * jnp.sign(g[1]) / (1 + x * x),))
+
+    def model(p, x):
+        x = with_backward(jax.nn.relu, lambda x, g: g / (1 + x * x))(dense(p["layer0"], x))
+        return sum(forked(dense(p["layer1"], x)))
+
+    _, params, x = chain(BLOCKS["plain"])
+    params = {name: params[name] for name in ("layer0", "layer1")}
+    params["layer0"]["w"] *= np.geomspace(0.1, 3, WIDTH, dtype=np.float32)
+    net = qjax.trace(model, x, params=params)
+    params = calibrated(net, x, equalise=True)
+    assert any("gain" in entry for entry in params["ranges"].values())
+    found = gradient(functools.partial(in_training, net), params, x)[0]["model"]
+    assert_gradients(found, gradient(model, params["model"], x)[0], 0.05)
+
+
+def noise_inside_a_rule(p, x, train=False):
+    def dropped(x):
+        return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), x / 0.5, 0) if train else x
+
+    return dense(p, with_backward(dropped, lambda x, g: -g)(x))
+
+
+def rule_after_a_broadcast(p, x):
+    return reverse(jnp.tile(dense(p, x)[:, None], (1, 2, 1)))
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (noise_inside_a_rule, "dropout or BatchNorm inside it"),
+        (rule_after_a_broadcast, "the output .* ends in"),
+    ],
+)
+def test_training_mode_refuses_a_rule_only_when_differentiated(model, cause):
+    _, params, x = chain()
+    net = qjax.trace(model, x, params=params["layer0"])
+    forward, params = functools.partial(in_training, net), calibrated(net, x)
+    assert jax.eval_shape(forward, params, x).shape == model(params["model"], x).shape
+    with pytest.raises(qjax.QjaxError, match=cause):
+        gradient(forward, params, x)
+
+
 @pytest.mark.slow
 def test_rules_under_shard_map():
     def sharded(net, **options):

@@ -1,9 +1,8 @@
 """Runs a graph's nodes for one sample, and gives each result the gradient that it has in the model."""
 
-import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NoReturn
 
 import jax
@@ -14,13 +13,11 @@ from jax import lax
 from ...core.qarray import QArray
 from ...errors import QjaxError
 from ...graph import Graph, Node, Tensor
-from ...graph.floats import float_node
+from ...graph.interpret import Step, float_step, interpret
+from ...typing import Array
 from .paths import GradientPaths
 from .rules import GradientRules
 from .tape import Gains, Leaves, Player, varying_axes
-
-Compute = Callable[[Node, Mapping[Tensor, QArray]], Mapping[Tensor, QArray]]
-"""From a node and the values that it reads to its results."""
 
 _MARGIN = 0.02
 """Of a range. A binary activation lies at its very ends, give or take the rounding of earlier steps."""
@@ -37,81 +34,85 @@ class BoundRules:
 
 def real_value(x: QArray) -> jax.Array:
     """The numbers that `x` stands for, with their gradient if they have one."""
-    return jnp.asarray(x.to_float()) if x.real is None else x.real
+    return jnp.asarray(x.to_float() if x.real is None else x.real)
 
 
-class Pass:
-    """One sample's way through a graph. Without rules, it only keeps the values."""
+def run_graph(
+    graph: Graph,
+    values: Mapping[Tensor, QArray],
+    step: Step[QArray],
+    wanted: Sequence[Tensor],
+    bound: BoundRules | None = None,
+) -> list[jax.Array]:
+    """The real values of the `wanted` tensors for one sample, from the `values` of inputs and constants."""
+    run = _Pass(graph, values, step, bound or BoundRules())
+    interpret(graph.nodes, run.values, run.step, then=run.noted)
+    return unless_refused(run.refusal, [real_value(run.result(tensor)) for tensor in wanted])
+
+
+def run_in_float(
+    graph: Graph, values: Mapping[Tensor, Array], wanted: Sequence[Tensor], bound: BoundRules | None = None
+) -> list[jax.Array]:
+    """`run_graph` with nothing rounded."""
+
+    def step(node: Node, operands: Sequence[QArray | None]) -> list[QArray]:
+        return [QArray(y) for y in float_step(node, [None if x is None else x.values for x in operands])]
+
+    return run_graph(graph, {tensor: QArray(x) for tensor, x in values.items()}, step, wanted, bound)
+
+
+class _Pass:
+    """Wraps a step of the interpreter, and changes only gradients. Without rules it changes nothing."""
 
     def __init__(
-        self, graph: Graph, values: Mapping[Tensor, QArray], bound: BoundRules | None = None
+        self, graph: Graph, values: Mapping[Tensor, QArray], step: Step[QArray], bound: BoundRules
     ) -> None:
-        self.graph, self.values = graph, dict(values)
-        bound = bound or BoundRules()
-        self._rules = bound.rules
-        custom = [rule for rule in self._rules.found if rule.kind != "stop_gradient"]
-        if custom and any(varying_axes(self.values[tensor].values) for tensor in graph.inputs):
+        self._graph, self.values, self._step, rules = graph, dict(values), step, bound.rules
+        has_custom = any(rule.kind != "stop_gradient" for rule in rules.found)
+        if has_custom and any(varying_axes(values[tensor].values) for tensor in graph.inputs):
             cause = "`shard_map` checks types here that the rule was traced without"
-            self._rules = self._rules.refused(cause, "pass `check_vma=False` to `shard_map`")
-        self._paths = GradientPaths(GradientRules() if self._rules.refusal else self._rules, graph)
-        self._player = Player(self._rules.views, bound.leaves, bound.gains)
+            rules = rules.refused(cause, "pass `check_vma=False` to `shard_map`")
+        self.refusal = rules.refusal
+        self._paths = GradientPaths(GradientRules() if rules.refusal else rules, graph)
+        self._player = Player(rules.views, bound.leaves, bound.gains)
         for tensor in graph.inputs:
-            self._keep(tensor, self.values[tensor])
+            self.noted(tensor, values[tensor])
 
-    def _keep(self, tensor: Tensor, x: QArray) -> None:
-        self.values[tensor] = x
-        for term in self._paths.held.get(tensor, ()):
-            self._player.know(term, real_value(x))
-
-    def _seen_by(self, node: Node) -> Mapping[Tensor, QArray]:
-        """`values`, with the gradients that they have where the model reads them for this node."""
-        operands = self._paths.operands.get(node, {})
-        changed = {
-            tensor: with_gradient(self.values[tensor], self._player.tensor_of(term))
-            for tensor, term in operands.items()
-        }
-        return collections.ChainMap(changed, self.values)
-
-    def step(self, node: Node, compute: Compute) -> None:
-        """Add a node's results to `values`."""
-        for tensor, result in compute(node, self._seen_by(node)).items():
+    def step(self, node: Node, operands: Sequence[QArray | None]) -> list[QArray]:
+        read = [None if tensor is None else self._as_read_by(node, tensor) for tensor in node.inputs]
+        results = list(self._step(node, read))
+        for index, tensor in enumerate(node.outputs):
             if tensor in self._paths.replayed:
                 real = self._player.tensor_of(self._paths.owners[tensor])
-                operands = [self.values[x] for x in node.inputs if x is not None and x.data is None]
-                result = with_gradient(result, clipped(real, result, operands))
-            self._keep(tensor, result)
+                activations = [self.values[x] for x in node.inputs if x is not None and x.data is None]
+                results[index] = with_gradient(results[index], clipped(real, results[index], activations))
+        return results
 
-    def results(self, wanted: Sequence[Tensor]) -> list[jax.Array]:
-        """The real values of some tensors, once all nodes have run."""
-        return unless_refused(self._rules.refusal, [real_value(self._result(tensor)) for tensor in wanted])
+    def noted(self, tensor: Tensor, x: QArray) -> QArray:
+        """`x`, which later replays start from."""
+        for term in self._paths.held.get(tensor, ()):
+            self._player.know(term, real_value(x))
+        return x
 
-    def _result(self, tensor: Tensor) -> QArray:
+    def result(self, tensor: Tensor) -> QArray:
         if tensor in self._paths.outputs:
             real = self._player.value(self._paths.outputs[tensor]).reshape(tensor.shape)
             return with_gradient(self.values[tensor], real)
-        if tensor in self.graph.outputs:
+        if tensor in self._graph.outputs:
             return self.values[tensor]
         # Logits have the gradient with which the final softmax reads them.
-        for output in self.graph.outputs:
-            node = self.graph.producers.get(output)
+        for output in self._graph.outputs:
+            node = self._graph.producers.get(output)
             while node is not None and node.inputs[0] is not tensor:
-                node = self.graph.producers.get(node.inputs[0])
+                node = self._graph.producers.get(node.inputs[0])
             if node is not None:
-                return self._seen_by(node)[tensor]
+                return self._as_read_by(node, tensor)
         return self.values[tensor]
 
-
-def float_pass(graph: Graph, values: Mapping[Tensor, jax.Array], bound: BoundRules | None = None) -> Pass:
-    """All nodes in float, from the values of the inputs and the constants."""
-
-    def compute(node: Node, held: Mapping[Tensor, QArray]) -> dict[Tensor, QArray]:
-        results = float_node(node, {tensor: held[tensor].values for tensor in node.inputs if tensor})
-        return {tensor: QArray(result) for tensor, result in results.items()}
-
-    run = Pass(graph, {tensor: QArray(x) for tensor, x in values.items()}, bound)
-    for node in graph.nodes:
-        run.step(node, compute)
-    return run
+    def _as_read_by(self, node: Node, tensor: Tensor) -> QArray:
+        """A tensor's values, with the gradient that they have where the model reads them for this node."""
+        term, x = self._paths.operands.get(node, {}).get(tensor), self.values[tensor]
+        return x if term is None else with_gradient(x, self._player.tensor_of(term))
 
 
 def clipped(real: jax.Array, result: QArray, operands: Iterable[QArray]) -> jax.Array:

@@ -65,9 +65,9 @@ def rules_in(reader: Reader, model: Model) -> dict[Position, Rule]:
     """On activations or on parameters. What lies inside a custom rule does not count."""
     zeros, found = _Zeros(model), {}
     for visit in reader.visits:
-        if not any(caller.primitive.name in CUSTOM_GRADIENTS for caller in visit.callers):
-            if rule := _rule_at(visit, reader.results[visit.position], zeros):
-                found[visit.position] = rule
+        is_inside = any(caller.primitive.name in CUSTOM_GRADIENTS for caller in visit.callers)
+        if not is_inside and (rule := _rule_at(visit, reader.results[visit.position], zeros)):
+            found[visit.position] = rule
     return found
 
 

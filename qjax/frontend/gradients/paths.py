@@ -10,7 +10,6 @@ float for their gradient, whatever was fused or rewritten there.
 from collections.abc import Collection, Mapping, Sequence
 
 from ...graph import Graph, Node, Tensor
-from ...ops.registry import OPERATORS
 from ..jaxpr.terms import REAL, Term, live_terms, ordered
 from .rules import GradientRules
 
@@ -99,7 +98,7 @@ class GradientPaths:
         """Arithmetic on a binary activation gives only the two ends of its range. A node takes those for
         clipped and passes no gradient, where a replay knows better."""
         elementwise = all(source in self.replayed and source.size == tensor.size for source in sources)
-        return bool(sources) and elementwise and not any(OPERATORS[node.op].weights for node in nodes)
+        return bool(sources) and elementwise and not any(node.operator.weights for node in nodes)
 
     def _has_gradient_of(self, output: Tensor, term: Term) -> bool:
         """Whether the graph gives an output the gradient of this term by itself."""

@@ -73,14 +73,14 @@ class Player:
         self._values: dict[Term, Array] = {}
         self._calls: dict[Hashable, Sequence[jax.Array]] = {}
 
-    def know(self, term: Term, x: jax.Array) -> None:
+    def know(self, term: Term, x: Array) -> None:
         """Later terms are computed from these values of the term's tensor."""
         view = self._views[term]
         if view.tensor.name in self._gains:
             x = x / self._gains[view.tensor.name]
         if term.dtype != REAL and x.dtype.kind == "f":
             x = jnp.round(x)  # An integer input that the graph takes as a real number.
-        self._values[term] = view.read(x).astype(term.dtype)
+        self._values[term] = view.read(jnp.asarray(x)).astype(term.dtype)
 
     def tensor_of(self, term: Term) -> jax.Array:
         """A term's value, in the form in which its tensor holds it."""
