@@ -3,32 +3,40 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from ..errors import QjaxError
+from ..typing import PyTree
+from .checks.gradients import verified
+from .checks.values import verify
 from .gradients.rules import read_rules
 from .jaxpr import sources
 from .jaxpr.reading import Reader
 from .jaxpr.terms import Term, held_as
 from .lower.building import build
 from .lower.constants import Constants
-from .models.model import Model, adapt
+from .models.adapt import adapt
+from .models.model import Model
 from .models.streaming import with_state_passed
 from .models.tracing import Inputs, first_that_traces, flat_function, input_terms, leaf_terms
 from .patterns.statistics import with_statistics_found
 from .recognised import Recognised
 from .training_mode.reading import Training
-from .verify import verify
-from .verify_gradients import verified
 
 
-def recognise(model: Any, inputs: Sequence[Any], params: Any = None) -> Recognised:
+def recognise(model: object, inputs: Sequence[PyTree], params: PyTree = None) -> Recognised:
     """Read a model at batch 1, and check the result against it on random inputs.
 
-    `model` is a module, a function of `inputs`, or a function of `params` and `inputs`.
+    ```python
+    graph = recognise(model, [x[:1]]).graph
+    ```
+
+    Args:
+        model: A module, a function of `inputs`, or a function of `params` and `inputs`.
+        inputs: An example of each argument. Axis 0 is the batch.
+        params: The first argument of `model`, if it takes its parameters.
     """
     adapted, examples = adapt(model, params), Inputs.of(inputs)
     found = _recognised(*with_state_passed(adapted, examples))
@@ -51,21 +59,22 @@ def _recognised(model: Model, inputs: Inputs, state: Sequence[np.ndarray]) -> Re
     graph, function = built.assembled.graph, flat_function(model, forward, inputs)
     trial = verify(built.assembled, model, function, inputs, built.masks, reader.low_precision)
     rules = read_rules(model, jaxpr, args, reader, built, caller)
+    out_tree = jax.tree.structure(results)
     return Recognised(
         graph=graph,
         params=model.filled(model.params),
         stats=model.filled(model.stats),
         constants=Constants(model, built.assembled.trained),
         to_model=model.to_model,
-        in_tree=inputs.tree.children()[0] if state else inputs.tree,
-        out_tree=jax.tree.structure(results[0] if state else results),
+        in_tree=jax.tree_util.treedef_children(inputs.tree)[0] if state else inputs.tree,
+        out_tree=jax.tree_util.treedef_children(out_tree)[0] if state else out_tree,
         rules=verified(rules, built.assembled, trial),
         state=tuple(first.astype(held_as(jax.dtypes.canonicalize_dtype(first.dtype))) for first in state),
         training=Training(model, forward, inputs, graph, caller),
     )
 
 
-def _require_outputs(outputs: Sequence[Term], results: Any, caller: str) -> None:
+def _require_outputs(outputs: Sequence[Term], results: PyTree, caller: str) -> None:
     if not outputs:
         raise QjaxError(f"{caller}  the model returns no array")
     for (path, _), term in zip(jax.tree.leaves_with_path(results), outputs, strict=True):

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from ..graph import Graph
-from ..typing import Array
+from ..typing import Array, PyTree
 from .gradients.rules import GradientRules
 from .training_mode.reading import Training
 
@@ -19,18 +19,18 @@ class Recognised:
     graph: Graph
     """Float32 (but for indices and masks), for one sample, with unique tensor names that come from parameter
     paths. Constants hold the values that they had when the model was traced."""
-    params: Any
+    params: PyTree
     """What trains: a pytree under the user's own paths."""
-    stats: Any
+    stats: PyTree
     """What does not, such as BatchNorm's running statistics."""
-    constants: Callable[[Any, Any], Mapping[str, Array]]
+    constants: Callable[[PyTree, PyTree], Mapping[str, Array]]
     """From `(params, stats)` to the constants that depend on them, by tensor name. It is differentiable,
     and gives the same bits however it is run."""
-    to_model: Callable[[Any, Any], Any]
+    to_model: Callable[[PyTree, PyTree], PyTree]
     """From `(params, stats)` to the user's kind of model, or of parameters. It changes nothing."""
-    in_tree: Any
+    in_tree: PyTreeDef
     """The structure of the tuple of inputs, whose leaves are the graph's inputs."""
-    out_tree: Any
+    out_tree: PyTreeDef
     rules: GradientRules = dataclasses.field(default_factory=GradientRules)
     state: tuple[np.ndarray, ...] = ()
     """What a streaming model remembers at the start. The graph's last inputs take it and its last outputs

@@ -15,7 +15,7 @@ from ..frontend.lower.constants import Constants
 from ..frontend.lower.linear import convolution_of
 from ..frontend.training_mode.replay import Norm, Replay
 from ..ops.registry import lookup
-from ..typing import Array
+from ..typing import Array, PyTree
 
 BATCH = "qjax_batch"
 """The name of the axis over which the program of one sample is mapped."""
@@ -24,7 +24,7 @@ BATCH = "qjax_batch"
 class LivePlayer(Player):
     """Plays the tape of training mode for one sample, under a `vmap` over `BATCH`."""
 
-    def __init__(self, replay: Replay, params: object, stats: object, gains: Gains, key: jax.Array) -> None:
+    def __init__(self, replay: Replay, params: PyTree, stats: PyTree, gains: Gains, key: jax.Array) -> None:
         super().__init__(replay.views, replay.model.gather(params, stats) if replay.model else {}, gains)
         self._replay, self._params, self._key = replay, params, key
         self._positions = replay.model.stats if replay.model else {}
@@ -32,7 +32,7 @@ class LivePlayer(Player):
         """The statistics with which each call normalises."""
 
     @property
-    def stats(self) -> object:
+    def stats(self) -> PyTree:
         """The model's running statistics, as far as they have been updated."""
         return jax.tree.map(self._leaves.__getitem__, self._positions)
 

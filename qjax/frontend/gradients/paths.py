@@ -102,7 +102,8 @@ class GradientPaths:
 
     def _has_gradient_of(self, output: Tensor, term: Term) -> bool:
         """Whether the graph gives an output the gradient of this term by itself."""
-        nodes, sources = [], [output]
+        nodes: list[Node] = []
+        sources = [output]
         if output not in self.owners:
             nodes, sources = nodes_between(self._graph, self.owners, output, real_only=True)
         if any(self.operands.get(node) for node in nodes) or [self._tensors.get(term)] != sources:

@@ -1,1 +1,1 @@
-"""Stage 2: that function's jaxpr, read into terms."""
+"""Terms, and the reading of a jaxpr into them."""

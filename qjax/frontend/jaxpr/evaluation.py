@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import jax
 import numpy as np
 
-Meaning = Callable[..., Any]
+from ...typing import Array
+
+Meaning = Callable[..., Array]
 
 
 def _named(name: str) -> Meaning:
@@ -19,17 +21,17 @@ def _special(name: str) -> Meaning:
     return lambda xp, x: in_numpy(x) if xp is np else getattr(jax.lax, name)(x)
 
 
-def _logistic(xp: Any, x: Any) -> Any:
+def _logistic(xp: ModuleType, x: Array) -> Array:
     return 1 / (1 + np.exp(-x)) if xp is np else jax.nn.sigmoid(x)
 
 
-def _gelu(xp: Any, x: Any, approximate: bool) -> Any:
+def _gelu(xp: ModuleType, x: Array, approximate: bool) -> Array:
     if approximate:
         return x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
     return x * _special("erfc")(xp, -x / math.sqrt(2)) / 2
 
 
-def _softmax(xp: Any, x: Any, axes: tuple[int, ...]) -> Any:
+def _softmax(xp: ModuleType, x: Array, axes: tuple[int, ...]) -> Array:
     powers = xp.exp(x - x.max(axes, keepdims=True))
     return powers / powers.sum(axes, keepdims=True)
 

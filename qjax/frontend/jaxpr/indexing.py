@@ -8,10 +8,10 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.extend import core
 
 from .terms import (
     INDEX,
@@ -30,6 +30,7 @@ from .terms import (
     reverse,
     section,
     transpose,
+    type_of,
 )
 from .windows import resize
 
@@ -106,7 +107,7 @@ def _look_up(x: Term, indices: Term, axis: int) -> Term:
     return make("take", [x, flat], replaced(x.shape, axis, indices.size), axis=axis)
 
 
-def gather(equation: Any, x: Term, indices: Term) -> Term | None:
+def gather(equation: core.JaxprEqn, x: Term, indices: Term) -> Term | None:
     params = equation.params
     if indices.fixed and x.live:
         filling = {**params, "fill_value": -1} if params["fill_value"] is not None else params
@@ -124,7 +125,7 @@ def gather(equation: Any, x: Term, indices: Term) -> Term | None:
     x = section(x, [range(x.shape[a] if a == axis else size) for a, size in enumerate(sizes)])
     rows = _look_up(x, along(indices, indices.ndim - 1, column, column + 1), axis)
     rows = transpose(rows, [axis, *(a for a in range(x.ndim) if a != axis)])
-    shape = equation.outvars[0].aval.shape
+    shape = type_of(equation.outvars[0]).shape
     order = [a for a in range(len(shape)) if a not in numbers.offset_dims] + list(numbers.offset_dims)
     return transpose(reshape(rows, [shape[a] for a in order]), np.argsort(order).tolist())
 
@@ -138,7 +139,7 @@ def _box(x: Term, starts: Sequence[Term], sizes: Sequence[int]) -> list[range]:
     return box
 
 
-def dynamic_slice(equation: Any, x: Term, *starts: Term) -> Term | None:
+def dynamic_slice(equation: core.JaxprEqn, x: Term, *starts: Term) -> Term | None:
     sizes = equation.params["slice_sizes"]
     moving = [axis for axis, start in enumerate(starts) if not start.fixed and sizes[axis] != x.shape[axis]]
     if any(sizes[axis] != 1 or not starts[axis].live for axis in moving):
@@ -157,7 +158,7 @@ def _overwritten(x: Term, update: Term, box: Sequence[range]) -> Term:
     return update
 
 
-def dynamic_update_slice(equation: Any, x: Term, update: Term, *starts: Term) -> Term | None:
+def dynamic_update_slice(equation: core.JaxprEqn, x: Term, update: Term, *starts: Term) -> Term | None:
     moving = [
         axis for axis, start in enumerate(starts) if not start.fixed and update.shape[axis] != x.shape[axis]
     ]
@@ -181,7 +182,7 @@ def _is_at(start: Term, x: Term, axis: int) -> Term:
     return apply("and", apply("ge", start, literal(first, INDEX)), apply("le", start, literal(last, INDEX)))
 
 
-def _set_at(numbers: Any, x: Term, indices: Term, updates: Term) -> Term | None:
+def _set_at(numbers: lax.ScatterDimensionNumbers, x: Term, indices: Term, updates: Term) -> Term | None:
     """One write at computed indices, as to a ring buffer. One that lies outside is dropped."""
     axes = numbers.scatter_dims_to_operand_dims
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
@@ -196,7 +197,7 @@ def _set_at(numbers: Any, x: Term, indices: Term, updates: Term) -> Term | None:
     )
 
 
-def scatter(equation: Any, x: Term, indices: Term, updates: Term) -> Term | None:
+def scatter(equation: core.JaxprEqn, x: Term, indices: Term, updates: Term) -> Term | None:
     drops = equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     if indices.live and equation.primitive.name == "scatter" and drops:
         return _set_at(equation.params["dimension_numbers"], x, indices, updates)

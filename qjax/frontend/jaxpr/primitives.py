@@ -3,9 +3,9 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from jax.extend import core
 
 from . import indexing, windows
 from .evaluation import ELEMENTWISE
@@ -31,6 +31,7 @@ from .terms import (
     section,
     spread,
     transpose,
+    type_of,
 )
 
 _IDENTITIES = {
@@ -50,7 +51,7 @@ _REDUCTIONS = {
 }
 
 
-def translate(equation: Any, args: list[Term]) -> list[Term] | None:
+def translate(equation: core.JaxprEqn, args: list[Term]) -> list[Term] | None:
     """The results of an equation, or None if no terms say what it does."""
     name, params = equation.primitive.name, equation.params
     if name in _IDENTITIES or (name == "stop_gradient" and not args[0].leaves):
@@ -61,8 +62,9 @@ def translate(equation: Any, args: list[Term]) -> list[Term] | None:
         return _SEVERAL_RESULTS[name](*args, **params)
     if len(equation.outvars) != 1:
         return None
-    out = equation.outvars[0].aval
-    if any(not isinstance(x.dtype, np.dtype) or x.dtype.kind == "c" for x in (*args, out)):
+    out = type_of(equation.outvars[0])
+    types = [out.dtype, *(arg.dtype for arg in args)]
+    if any(not isinstance(dtype, np.dtype) or dtype.kind == "c" for dtype in types):
         return None
     result: Term | None = None
     if name in _RULES:
@@ -75,25 +77,25 @@ def translate(equation: Any, args: list[Term]) -> list[Term] | None:
     return None if result is None else [reshape(result, out.shape)]
 
 
-def _broadcast(equation: Any, x: Term) -> Term:
+def _broadcast(equation: core.JaxprEqn, x: Term) -> Term:
     shape, axes = equation.params["shape"], list(equation.params["broadcast_dimensions"])
     sizes = dict(zip(axes, x.shape, strict=True))
     x = transpose(x, np.argsort(axes).tolist())
     return expand(reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
-def _reshape(equation: Any, x: Term) -> Term:
+def _reshape(equation: core.JaxprEqn, x: Term) -> Term:
     order = equation.params["dimensions"]
     return x if order is None else transpose(x, order)
 
 
-def _slice(equation: Any, x: Term) -> Term:
+def _slice(equation: core.JaxprEqn, x: Term) -> Term:
     params = equation.params
     steps = params["strides"] or (1,) * x.ndim
     return section(x, list(map(range, params["start_indices"], params["limit_indices"], steps)))
 
 
-def _pad(equation: Any, x: Term, fill: Term) -> Term | None:
+def _pad(equation: core.JaxprEqn, x: Term, fill: Term) -> Term | None:
     if fill.live:
         return None
     for axis, (_, _, interior) in enumerate(equation.params["padding_config"]):
@@ -101,18 +103,18 @@ def _pad(equation: Any, x: Term, fill: Term) -> Term | None:
     return pad(x, fill, [widths[:2] for widths in equation.params["padding_config"]])
 
 
-def _iota(equation: Any) -> Term:
+def _iota(equation: core.JaxprEqn) -> Term:
     shape, axis = equation.params["shape"], equation.params["dimension"]
     steps = np.arange(shape[axis]).reshape(replaced((1,) * len(shape), axis, -1))
     return expand(literal(steps, held_as(equation.params["dtype"])), shape)
 
 
-def _stack(equation: Any, *pieces: Term) -> Term:
+def _stack(equation: core.JaxprEqn, *pieces: Term) -> Term:
     axis = equation.params["axis"]
     return concat([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis)
 
 
-def _tile(equation: Any, x: Term) -> Term:
+def _tile(equation: core.JaxprEqn, x: Term) -> Term:
     ones = [size for length in x.shape for size in (1, length)]
     many = [size for pair in zip(equation.params["reps"], x.shape, strict=True) for size in pair]
     return expand(reshape(x, ones), many)
@@ -128,7 +130,7 @@ def _unstack(x: Term, axis: int) -> list[Term]:
     return [reshape(piece, shape) for piece in _split(x, [1] * x.shape[axis], axis)]
 
 
-def convert(x: Term, dtype: Any) -> Term:
+def convert(x: Term, dtype: np.dtype) -> Term:
     dtype = held_as(dtype)
     if x.dtype == dtype or (x.live and x.dtype.kind in "iu" and dtype.kind in "iu"):
         return x
@@ -146,7 +148,7 @@ def convert(x: Term, dtype: Any) -> Term:
     return apply("convert", x, to=dtype)
 
 
-def _select(equation: Any, which: Term, *cases: Term) -> Term:
+def _select(equation: core.JaxprEqn, which: Term, *cases: Term) -> Term:
     if which.dtype == BOOL:
         return apply("select", which, cases[1], cases[0])
     result = cases[0]
@@ -168,15 +170,15 @@ def power(x: Term, exponent: float) -> Term:
     return apply("mul", apply("mul", half, half), x if exponent % 2 else 1)
 
 
-def _pow(equation: Any, x: Term, exponent: Term) -> Term:
+def _pow(equation: core.JaxprEqn, x: Term, exponent: Term) -> Term:
     if x.live and exponent.number is not None:
         return power(x, exponent.number)
     return apply("pow", x, convert(exponent, x.dtype))
 
 
-def _dot(equation: Any, a: Term, b: Term) -> Term:
+def _dot(equation: core.JaxprEqn, a: Term, b: Term) -> Term:
     contracted, batch = equation.params["dimension_numbers"]
-    dtype = equation.outvars[0].aval.dtype
+    dtype = type_of(equation.outvars[0]).dtype
     a, b = convert(a, dtype), convert(b, dtype)
     if (resized := windows.interpolation(a, b, contracted, batch)) is not None:
         return resized
@@ -189,7 +191,7 @@ def _dot(equation: Any, a: Term, b: Term) -> Term:
     return matmul(*operands)
 
 
-def _cumsum(equation: Any, x: Term) -> Term | None:
+def _cumsum(equation: core.JaxprEqn, x: Term) -> Term | None:
     """A product with a triangle of ones, which every NPU runs. Indices are summed in doubling steps."""
     if not x.live:
         return None
@@ -205,11 +207,11 @@ def _cumsum(equation: Any, x: Term) -> Term | None:
     return move_axis(reshape(sums, moved.shape), -1, axis)
 
 
-def _remainder(equation: Any, a: Term, b: Term) -> Term | None:
+def _remainder(equation: core.JaxprEqn, a: Term, b: Term) -> Term | None:
     return None if a.dtype == REAL else apply("sub", a, apply("mul", apply("div", a, b), b))
 
 
-def _product(equation: Any, x: Term) -> Term | None:
+def _product(equation: core.JaxprEqn, x: Term) -> Term | None:
     if not x.live:
         return None
     for axis in equation.params["axes"]:

@@ -5,9 +5,12 @@ import os
 import sys
 import sysconfig
 import traceback
-from typing import Any
+from collections.abc import Iterable
+from types import FrameType
 
-_LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "einops", "jaxtyping", "numpy", "qjax")
+from jax.extend import core
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "keras", "einops", "jaxtyping", "numpy", "qjax")
 
 
 @functools.cache
@@ -24,13 +27,15 @@ def _place(file: str, line: int | None) -> str:
     return f"{file.removeprefix(here)}:{line}"
 
 
-def of_equation(equation: Any, outer: str) -> str:
+def of_equation(equation: core.JaxprEqn, outer: str) -> str:
     """`outer` stands in where the function that was being traced has no line of the user's.
 
     Frames beyond that function are ignored: JAX caches its trace, and they may be of an earlier call.
     """
     frames = equation.source_info.traceback
-    for code, instruction in zip(*(frames.raw_frames() if frames else ((), ())), strict=True):
+    if not frames:
+        return outer
+    for code, instruction in zip(*frames.raw_frames(), strict=True):
         if _is_users(code.co_filename):
             return _place(code.co_filename, frames.code_addr2line(code, instruction))
         if code.co_name.startswith("trace_to_jaxpr"):
@@ -38,7 +43,7 @@ def of_equation(equation: Any, outer: str) -> str:
     return outer
 
 
-def _innermost(frames: Any) -> str | None:
+def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str | None:
     places = ((frame.f_code.co_filename, line) for frame, line in frames)
     return next((_place(file, line) for file, line in places if _is_users(file)), None)
 
@@ -49,3 +54,7 @@ def of_caller() -> str:
 
 def of_exception(error: BaseException) -> str:
     return _innermost(reversed(list(traceback.walk_tb(error.__traceback__)))) or of_caller()
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -9,16 +9,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.typing import ArrayLike
+from numpy.typing import DTypeLike
 
 from ...typing import Array
 from .evaluation import ELEMENTWISE, MEANINGS, PREDICATES
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
 REAL, INDEX, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(bool)
 LAYOUTS = ("reshape", "transpose", "expand")
@@ -33,7 +37,8 @@ class Term:
     args: tuple["Term", ...]
     params: dict[str, Any]
     shape: Shape
-    dtype: Any
+    dtype: np.dtype
+    """A key of random numbers has one of JAX's own types instead."""
     live: bool = False
     """It depends on an input."""
     leaves: frozenset[int] = frozenset()
@@ -64,7 +69,7 @@ class Term:
         return not self.live and not self.leaves
 
     @property
-    def value(self) -> Any:
+    def value(self) -> np.ndarray:
         assert self.fixed, self
         if self.known is None:
             for term in ordered([self], lambda term: term.known is None):
@@ -88,7 +93,7 @@ class Term:
         return self
 
 
-def held_as(dtype: Any) -> Any:
+def held_as(dtype: np.dtype) -> np.dtype:
     return REAL if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
@@ -97,7 +102,7 @@ def type_of(atom: core.Var | core.Literal) -> jax.core.ShapedArray:
     return atom.aval if isinstance(atom.aval, jax.core.ShapedArray) else jax.core.ShapedArray((), BOOL)
 
 
-def compute(term: Term, xp: Any, args: Sequence[Any], real: Any) -> Any:
+def compute(term: Term, xp: ModuleType, args: Sequence[Array], real: DTypeLike) -> Array:
     """The value of one term, in NumPy or `jax.numpy`, with floats of type `real`."""
     with np.errstate(all="ignore"):
         result = MEANINGS[term.op](xp, *args, **term.params)
@@ -107,7 +112,7 @@ def compute(term: Term, xp: Any, args: Sequence[Any], real: Any) -> Any:
 
 
 def ordered(roots: Iterable[Term], wanted: Callable[[Term], bool] = lambda term: True) -> list[Term]:
-    """The wanted terms that `roots` reach through wanted terms, operands first."""
+    """The wanted terms that lie under `roots` by way of wanted terms, operands first."""
     order, seen = [], set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -125,7 +130,9 @@ def live_terms(roots: Iterable[Term]) -> list[Term]:
     return ordered(roots, lambda term: term.live)
 
 
-def evaluate(roots: Sequence[Term], given: dict[Term, Any], xp: Any, real: Any) -> list[Any]:
+def evaluate(
+    roots: Sequence[Term], given: Mapping[Term, Array], xp: ModuleType, real: DTypeLike
+) -> list[Array]:
     """The values of `roots`, from those of the terms in `given`."""
     values = dict(given)
     for term in ordered(roots, lambda term: term not in given and not term.fixed):
@@ -139,7 +146,7 @@ def constants_of(roots: Sequence[Term], leaves: Mapping[int, Array]) -> list[Arr
     return evaluate(roots, {leaf: jnp.asarray(leaves[leaf["index"]], REAL) for leaf in needed}, jnp, REAL)
 
 
-def _operand(term: Term, values: dict[Term, Any], real: Any) -> Any:
+def _operand(term: Term, values: Mapping[Term, Array], real: DTypeLike) -> Array:
     if not term.fixed:
         return values[term]
     return term.value.astype(real) if term.dtype == REAL else term.value
@@ -152,8 +159,8 @@ def stamp(term: Term, source: str | None) -> Term:
     return term
 
 
-def literal(value: Any, dtype: Any = None) -> Term:
-    if jnp.issubdtype(getattr(value, "dtype", float), jax.dtypes.extended):
+def literal(value: ArrayLike, dtype: np.dtype | None = None) -> Term:
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.extended):
         return Term("literal", (), {}, value.shape, value.dtype, known=value)
     value = np.asarray(value, dtype)
     value = value.astype(held_as(value.dtype), copy=False)
@@ -164,11 +171,13 @@ def scalar(value: float, like: Term) -> Term:
     return literal(np.full((1,) * like.ndim, value, like.dtype))
 
 
-def full(value: float, shape: Shape, dtype: Any = REAL) -> Term:
+def full(value: float, shape: Shape, dtype: np.dtype = REAL) -> Term:
     return expand(literal(np.full((1,) * len(shape), value, dtype)), shape)
 
 
-def make(op: str, args: Sequence[Term], result: Sequence[int], dtype: Any = None, /, **params: Any) -> Term:
+def make(
+    op: str, args: Sequence[Term], result: Sequence[int], dtype: np.dtype | None = None, /, **params: object
+) -> Term:
     """The term of shape `result`, with no simplification."""
     key = (op, tuple(arg.key for arg in args), tuple(params.items()))
     anchor = next((arg for arg in args if arg.key is arg), None)
@@ -214,7 +223,7 @@ def moves_units(term: Term) -> bool:
     return term.op == "reshape" and squeezed(term.shape) == squeezed(term.args[0].shape)
 
 
-def carried(values: Sequence[Any], old: Shape, new: Shape, default: Any) -> tuple[Any, ...]:
+def carried(values: Sequence[T], old: Shape, new: Shape, default: T) -> tuple[T, ...]:
     """One value per axis of `old`, placed on the axes of `new`, which differs only in axes of size 1."""
     moved = dict(zip(long_axes(new), (values[axis] for axis in long_axes(old)), strict=True))
     return tuple(moved.get(axis, default) for axis in range(len(new)))
@@ -267,7 +276,7 @@ def unexpanded(x: Term) -> Term:
     return x.args[0] if x.op == "expand" else x
 
 
-def replaced(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:
+def replaced(values: Sequence[T], axis: int, value: T) -> tuple[T, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
@@ -354,7 +363,7 @@ def spread(x: Term, fill: Term, axis: int, step: int) -> Term:
     return along(reshape(pairs, replaced(x.shape, axis, size * step)), axis, 0, (size - 1) * step + 1)
 
 
-def reduce(op: str, x: Term, axes: Iterable[int], dtype: Any = None) -> Term:
+def reduce(op: str, x: Term, axes: Iterable[int], dtype: np.dtype | None = None) -> Term:
     axes = tuple(sorted(int(axis) for axis in axes if x.shape[axis] != 1))
     if not axes:
         return x if dtype is None else full(0, x.shape, dtype)
@@ -375,16 +384,16 @@ def matmul(a: Term, b: Term) -> Term:
     return make("matmul", [a, b], shape)
 
 
-def apply(op: str, *operands: Term | float, to: Any = None, **params: Any) -> Term:
+def apply(op: str, *operands: Term | float, to: np.dtype | None = None, **params: object) -> Term:
     """An elementwise term. Numbers take the type of the last term among the operands."""
     assert op in ELEMENTWISE, op
     terms = [operand for operand in operands if isinstance(operand, Term)]
     args = [x if isinstance(x, Term) else scalar(x, terms[-1]) for x in operands]
     shape = np.broadcast_shapes(*(arg.shape for arg in args))
     args = [_compact(arg, len(shape)) for arg in args]
-    dtype = to if to is not None else BOOL if op in PREDICATES else args[-1].dtype
+    dtype = BOOL if op in PREDICATES else args[-1].dtype
     if to is not None:
-        params["dtype"] = held_as(to)
+        dtype = params["dtype"] = held_as(to)
     if (same := _trivial(op, args)) is not None:
         return expand(same, shape)
     outer = np.broadcast_shapes(*(arg.shape for arg in args))
@@ -407,7 +416,10 @@ def _compact(x: Term, rank: int) -> Term:
 def _trivial(op: str, args: Sequence[Term]) -> Term | None:
     """The operand that is the result, where there is one."""
     if op == "select":
-        return None if args[0].number is None else args[1] if args[0].number else args[2]
+        mask, if_true, if_false = args
+        if mask.number is None:
+            return None
+        return if_true if mask.number else if_false
     if len(args) != 2:
         return None
     a, b = args

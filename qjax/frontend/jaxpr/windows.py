@@ -7,9 +7,9 @@ at most two axes of any array.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from jax.extend import core
 
 from .terms import (
     REAL,
@@ -28,9 +28,11 @@ from .terms import (
     reverse,
     spread,
     transpose,
+    type_of,
 )
 
-Widths = tuple[tuple[int, int], ...]
+Sizes = Sequence[int]
+Widths = Sequence[tuple[int, int]]
 ZERO = literal(np.float32(0))
 HUGE = 1e4
 """A fill value or a mask that is this far below zero stands for minus infinity."""
@@ -44,23 +46,23 @@ def same_padding(sizes: Sequence[int], spans: Sequence[int], strides: Sequence[i
     return tuple((total // 2, total - total // 2) for total in totals)
 
 
-def _padded(x: Term, fill: Term, widths: Any, spans: Any, strides: Any) -> tuple[Term, str]:
+def _padded(x: Term, fill: Term, edges: Widths, spans: Sizes, strides: Sizes) -> tuple[Term, str]:
     """`x` with the padding that TFLite's SAME cannot express, and the name of the rest."""
-    widths = np.array(widths).reshape(-1, 2)
+    widths = np.array(edges).reshape(-1, 2)
     if x.op == "pad" and (inner := x.args[1].number) is not None and (widths >= 0).all():
         sliding = all(span > 1 or pair == (0, 0) for span, pair in zip(spans, x["widths"], strict=True))
         if sliding and (inner == fill.number or (inner <= -HUGE and fill.number == -np.inf)):
             x, widths = x.args[0], widths + x["widths"]
-    # Padding at the end matters only as far as the last window reaches.
+    # Padding at the end matters only up to the end of the last window.
     steps = (np.add(x.shape, widths.sum(1)) - spans) // strides
-    reach = steps * strides + spans - np.add(x.shape, widths[:, 0])
-    widths[:, 1] = np.where(widths[:, 1] < 0, widths[:, 1], np.maximum(reach, 0))
+    overhang = steps * strides + spans - np.add(x.shape, widths[:, 0])
+    widths[:, 1] = np.where(widths[:, 1] < 0, widths[:, 1], np.maximum(overhang, 0))
     if widths.any() and np.array_equal(widths, same_padding(x.shape, spans, strides)):
         return x, "SAME"
     return pad(x, fill, widths.tolist()), "VALID"
 
 
-def convolution(equation: Any, x: Term, weights: Term) -> Term | None:
+def convolution(equation: core.JaxprEqn, x: Term, weights: Term) -> Term | None:
     params = equation.params
     if not x.live or weights.live or params["batch_group_count"] != 1 or x.dtype != REAL:
         return None
@@ -68,7 +70,7 @@ def convolution(equation: Any, x: Term, weights: Term) -> Term | None:
     x = transpose(x, (data[0], *data[2:], data[1]))
     weights = transpose(weights, (kernel[0], *kernel[2:], kernel[1]))
     order = (result[0], *result[2:], result[1])
-    shape = [equation.outvars[0].aval.shape[axis] for axis in order]
+    shape = [type_of(equation.outvars[0]).shape[axis] for axis in order]
     geometry = [params[key] for key in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")]
     groups = params["feature_group_count"]
     while x.ndim > 4:
@@ -76,10 +78,9 @@ def convolution(equation: Any, x: Term, weights: Term) -> Term | None:
         geometry = [values[1:] for values in geometry]
     missing = 4 - x.ndim
     x, weights = (reshape(a, (a.shape[0], *(1,) * missing, *a.shape[1:])) for a in (x, weights))
-    defaults: list[Any] = [1, (0, 0), 1, 1]
-    stride, widths, spacing, dilation = (
-        (*(default,) * missing, *values) for default, values in zip(defaults, geometry, strict=True)
-    )
+    stride, widths, spacing, dilation = geometry
+    stride, spacing, dilation = ((1,) * missing + tuple(map(int, xs)) for xs in (stride, spacing, dilation))
+    widths = [(0, 0)] * missing + list(widths)
     if spacing != (1, 1):
         y = _transposed(x, _ungrouped(weights, groups), widths, spacing, dilation)
         y = along(along(y, 1, 0, y.shape[1], stride[0]), 2, 0, y.shape[2], stride[1])
@@ -87,23 +88,22 @@ def convolution(equation: Any, x: Term, weights: Term) -> Term | None:
         spans = [(size - 1) * step + 1 for size, step in zip(weights.shape[1:3], dilation, strict=True)]
         x, padding = _padded(x, ZERO, [(0, 0), *widths, (0, 0)], (1, *spans, 1), (1, *stride, 1))
         sizes = (x.shape[0], *(1,) * missing, *shape[1:][-3:])
-        stride, dilation = tuple(map(int, stride)), tuple(map(int, dilation))
         y = make("conv", [x, weights], sizes, stride=stride, dilation=dilation, padding=padding)
     return transpose(reshape(y, shape), np.argsort(order).tolist())
 
 
 def _first_axis_as_channels(
-    x: Term, weights: Term, groups: int, stride: int, widths: Any, spacing: int, dilation: int
+    x: Term, weights: Term, groups: int, stride: int, widths: tuple[int, int], spacing: int, dilation: int
 ) -> tuple[Term, Term]:
-    """One spatial axis fewer: its positions join the batch, and the taps along it join the channels."""
+    """One spatial axis fewer: its positions join the batch, and the kernel's offsets along it join the channels."""
     x = pad(spread(x, ZERO, 1, spacing), ZERO, replaced([(0, 0)] * x.ndim, 1, widths))
-    taps, reach = weights.shape[1], x.shape[1] - (weights.shape[1] - 1) * dilation
-    pieces = [along(x, 1, tap * dilation, tap * dilation + reach, stride) for tap in range(taps)]
+    size, length = weights.shape[1], x.shape[1] - (weights.shape[1] - 1) * dilation
+    pieces = [along(x, 1, at * dilation, at * dilation + length, stride) for at in range(size)]
     batch, sides = x.shape[0] * pieces[0].shape[1], x.shape[2:-1]
     pieces = [reshape(piece, (batch, *sides, groups, x.shape[-1] // groups)) for piece in pieces]
-    stacked = reshape(concat(pieces, x.ndim - 1), (batch, *sides, taps * x.shape[-1]))
+    stacked = reshape(concat(pieces, x.ndim - 1), (batch, *sides, size * x.shape[-1]))
     outputs, _, *kernel, inputs = weights.shape
-    return stacked, reshape(move_axis(weights, 1, -2), (outputs, *kernel, taps * inputs))
+    return stacked, reshape(move_axis(weights, 1, -2), (outputs, *kernel, size * inputs))
 
 
 def _ungrouped(weights: Term, groups: int) -> Term:
@@ -120,7 +120,7 @@ def _ungrouped(weights: Term, groups: int) -> Term:
     return concat(blocks, 0)
 
 
-def _transposed(x: Term, weights: Term, widths: Any, stride: Any, dilation: Any) -> Term:
+def _transposed(x: Term, weights: Term, widths: Widths, stride: Sizes, dilation: Sizes) -> Term:
     """Zeros around the kernel turn any padding into SAME, or into VALID and a crop."""
     for axis in (1, 2):
         weights = spread(weights, ZERO, axis, dilation[axis - 1])
@@ -141,7 +141,7 @@ def _transposed(x: Term, weights: Term, widths: Any, stride: Any, dilation: Any)
     return y if same else pad(y, ZERO, [(0, 0), *(-kept).tolist(), (0, 0)])
 
 
-def pool(equation: Any, x: Term, start: Term | None = None) -> Term | None:
+def pool(equation: core.JaxprEqn, x: Term, start: Term | None = None) -> Term | None:
     params, kind = equation.params, equation.primitive.name.rpartition("_")[2]
     if start is not None:
         steps = [step.primitive.name for step in params["jaxpr"].eqns]
@@ -156,22 +156,21 @@ def pool(equation: Any, x: Term, start: Term | None = None) -> Term | None:
     return y if start is None or kind == "sum" else apply(kind, y, start)
 
 
-def _pooled(kind: str, x: Term, window: Any, stride: Any, widths: Any, dilation: Any) -> Term:
+def _pooled(kind: str, x: Term, window: Sizes, stride: Sizes, widths: Widths, dilation: Sizes) -> Term:
     fill = ZERO if kind == "sum" else literal(np.float32(-np.inf))
     axes = [a for a in range(x.ndim) if (window[a], stride[a], *widths[a]) != (1, 1, 0, 0)]
     for axis in [axis for axis in axes if dilation[axis] > 1]:
         x = pad(x, fill, replaced([(0, 0)] * x.ndim, axis, widths[axis]))
-        reach = x.shape[axis] - (window[axis] - 1) * dilation[axis]
+        length = x.shape[axis] - (window[axis] - 1) * dilation[axis]
         starts = range(0, window[axis] * dilation[axis], dilation[axis])
-        taps = [along(x, axis, start, start + reach, stride[axis]) for start in starts]
-        x = functools.reduce(functools.partial(apply, "add" if kind == "sum" else "max"), taps)
+        shifted = [along(x, axis, start, start + length, stride[axis]) for start in starts]
+        x = functools.reduce(functools.partial(apply, "add" if kind == "sum" else "max"), shifted)
         axes.remove(axis)
     while axes:
         pair, axes = tuple(axes[-2:]), axes[:-2]
-        sides, steps, edges = (
-            tuple(values[axis] if axis in pair else default for axis in range(x.ndim))
-            for values, default in ((window, 1), (stride, 1), (widths, (0, 0)))
-        )
+        sides = tuple(window[axis] if axis in pair else 1 for axis in range(x.ndim))
+        steps = tuple(stride[axis] if axis in pair else 1 for axis in range(x.ndim))
+        edges = [widths[axis] if axis in pair else (0, 0) for axis in range(x.ndim)]
         shape = (np.add(x.shape, np.sum(edges, 1)) - sides) // steps + 1
         x, padding = _padded(x, fill, edges, sides, steps)
         x = make(f"window_{kind}", [x], shape, axes=pair, window=sides, stride=steps, padding=padding)
@@ -210,7 +209,7 @@ def resize(x: Term, axis: int, size: int, method: tuple[str, bool, bool]) -> Ter
     return make("resize", [x], shape, axes=(axis,), method=method)
 
 
-def interpolation(a: Term, b: Term, contracted: Any, batch: Any) -> Term | None:
+def interpolation(a: Term, b: Term, contracted: Sequence[Sizes], batch: Sequence[Sizes]) -> Term | None:
     """The product of `a` and `b` as a resize, if one of them is a matrix of linear interpolation."""
     side = int(a.live)
     matrix, x = (b, a) if side else (a, b)

@@ -1,1 +1,1 @@
-"""Stage 4: terms, lowered to the nodes of a float graph."""
+"""Terms, lowered to the nodes of a float graph."""

@@ -1,14 +1,15 @@
-"""From a builder's drafts to a graph with named constants."""
+"""From the drafts to a graph with named constants."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
 
-from ...graph import Graph, Node, Tensor
+from ...core.operator import Family
+from ...graph import Graph, Tensor
+from ...graph.builder import Builder
 from ..jaxpr.terms import INDEX, Term
 from ..models.model import Model
-from .builder import Builder, Draft
 from .constants import value_now
-from .linear import WEIGHTED
+from .drafts import Draft, Drafts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,9 +19,9 @@ class Assembled:
     """The constants that depend on parameters, by name."""
 
 
-def _needed(b: Builder, outputs: Sequence[Tensor]) -> list[Draft]:
+def _needed(d: Drafts, outputs: Sequence[Tensor]) -> list[Draft]:
     wanted, drafts = set(outputs), []
-    for draft in reversed(b.drafts.values()):
+    for draft in reversed(d.by_output.values()):
         if draft.output in wanted:
             drafts.append(draft)
             wanted.update(operand for operand in draft.operands if isinstance(operand, Tensor))
@@ -28,36 +29,36 @@ def _needed(b: Builder, outputs: Sequence[Tensor]) -> list[Draft]:
 
 
 def _role(draft: Draft, position: int) -> str:
-    if draft.op in WEIGHTED:
-        weights, _, bias = WEIGHTED[draft.op]
-        return {weights: "weights", bias: "bias"}.get(position, "shape")
+    operator = draft.operator
+    if operator.weights is not None and operator.bias is not None:
+        return {operator.weights[0]: "weights", operator.bias: "bias"}.get(position, "shape")
     if isinstance(draft.operands[position], Term):
-        return "table" if draft.op == "GATHER" and position == 0 else "constant"
+        return "table" if operator.family is Family.GATHER and position == 0 else "constant"
     return f"operand{position}"
 
 
-def assemble(b: Builder, model: Model, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Assembled:
+def assemble(d: Drafts, model: Model, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Assembled:
     shared: dict[Hashable, Tensor] = {}
-    trained, nodes = {}, []
+    trained, graph = {}, Builder()
 
     def tensor(draft: Draft, position: int) -> Tensor | None:
         operand, role = draft.operands[position], _role(draft, position)
         if operand is None or isinstance(operand, Tensor):
             return operand
         if not isinstance(operand, Term):
-            return Tensor.constant(b.names.unique(f"{draft.output.name}/{role}"), operand)
+            return Tensor.constant(d.names.unique(f"{draft.output.name}/{role}"), operand)
         # A small fixed operand is repeated, so that each copy can take the scale that its operator wants.
         alone = operand.fixed and operand.size == 1 and role == "constant"
-        key = operand.key, role, draft.output if alone else draft.op if role == "weights" else None
+        key = operand.key, role, draft.output if alone else None, draft.op if role == "weights" else None
         if key not in shared:
-            name = b.names.unique(f"{draft.output.name}/{role}")
+            name = d.names.unique(f"{draft.output.name}/{role}")
             dtype = INDEX if operand.dtype.kind in "iu" else operand.dtype
             shared[key] = Tensor.constant(name, value_now(model, operand), dtype)
             if operand.leaves:
                 trained[name] = operand
         return shared[key]
 
-    for draft in _needed(b, outputs):
+    for draft in _needed(d, outputs):
         operands = [tensor(draft, position) for position in range(len(draft.operands))]
-        nodes.append(Node(draft.op, tuple(operands), (draft.output,), draft.attrs, source=draft.source))
-    return Assembled(Graph(tuple(inputs), tuple(outputs), tuple(nodes)), trained)
+        graph.add(draft.op, operands, [draft.output], draft.attrs, source=draft.source)
+    return Assembled(Graph(tuple(inputs), tuple(outputs), tuple(graph.nodes)), trained)

@@ -10,7 +10,7 @@ from ..jaxpr.terms import INDEX, REAL, Term, live_terms
 from ..models.model import Model
 from ..patterns.simplify import Program, simplify
 from .assembly import Assembled, assemble
-from .builder import Builder
+from .drafts import Drafts
 from .lowering import lower
 from .views import View
 
@@ -22,7 +22,7 @@ QUANTIZED_INPUTS = ("int8", "uint8", "int16")
 class Built:
     assembled: Assembled
     program: Program
-    builder: Builder
+    drafts: Drafts
     masks: list[int]
     """The positions of the inputs that hold zeros and ones."""
 
@@ -32,7 +32,7 @@ class Built:
         views = {term: View.of(tensor, term.shape) for term, tensor in pairs}
         for term, twin in twins.items():
             image = self.program.image(twin)
-            view = None if image is None else self.builder.holding(image)
+            view = None if image is None else self.drafts.holding(image)
             if view is not None and not view.repeats:
                 views.setdefault(term, view)
         return views
@@ -45,15 +45,15 @@ def build(
     layers = {index: model.leaves[index].path[:-1] for index in jax.tree.leaves(model.stats)}
     program = simplify(program, layers, low_precision)
 
-    b = Builder(lambda term: _layer_of(model, term))
+    d = Drafts(lambda term: _layer_of(model, term))
     graph_inputs: list[Tensor] = []
     for name, term in zip(names, inputs, strict=True):
-        graph_inputs.append(b.input(name, term.shape, term.dtype))
-        b.views[term] = View.of(graph_inputs[-1], term.shape)
+        graph_inputs.append(d.input(name, term.shape, term.dtype))
+        d.views[term] = View.of(graph_inputs[-1], term.shape)
     sizes = [y.shape if y.shape[:1] == (1,) else (1, *y.shape) for y in outputs]
-    assembled = assemble(b, model, graph_inputs, lower(b, program, sizes))
+    assembled = assemble(d, model, graph_inputs, lower(d, program, sizes))
     masks = [index for index, term in enumerate(inputs) if term.params.get("binary")]
-    return Built(assembled, program, b, masks)
+    return Built(assembled, program, d, masks)
 
 
 def _with_real_inputs(program: Program, inputs: Sequence[Term]) -> tuple[Program, list[Term]]:

@@ -4,20 +4,12 @@ import math
 
 import numpy as np
 
-from ...core.operator import ACTIVATIONS
+from ...core.operator import ACTIVATIONS, Operator
 from ..jaxpr.terms import Term, apply, full, long_axes, reshape, scalar, squeezed, transpose
-from .builder import Builder, Draft, indices
+from .drafts import Draft, Drafts, Operand, indices
 from .elementwise import broadcasting, unary
 from .views import Run, View, frame_order, merged
 
-WEIGHTED = {
-    "CONV_2D": (1, 0, 2),
-    "DEPTHWISE_CONV_2D": (1, 3, 2),
-    "FULLY_CONNECTED": (1, 0, 2),
-    "TRANSPOSE_CONV": (1, 0, 3),
-}
-"""The operand that holds the weights, their axis of output channels, and the operand that holds the bias."""
-_FUSING = (*WEIGHTED, "ADD", "SUB", "MUL")
 _FUSED = {bounds: name for name, bounds in ACTIVATIONS.items()}
 
 
@@ -29,74 +21,83 @@ def convolution_of(term: Term) -> tuple[str, tuple[int, ...]]:
     return "CONV_2D", (0, 1, 2, 3)
 
 
-def conv(b: Builder, term: Term) -> View:
+def conv(d: Drafts, term: Term) -> View:
     x, weights = term.args
     op, order = convolution_of(term)
-    data, weights = b.arranged(b.views[x], None, x.shape), transpose(weights, order)
-    return View.of(b.emit(op, [data, weights, None], term.shape, layer=weights, **term.params), term.shape)
+    data, weights = d.arranged(d.views[x], None, x.shape), transpose(weights, order)
+    return View.of(d.emit(op, [data, weights, None], term.shape, layer=weights, **term.params), term.shape)
 
 
-def transpose_conv(b: Builder, term: Term) -> View:
+def transpose_conv(d: Drafts, term: Term) -> View:
     x, weights = term.args
-    operands = [indices(*term.shape), weights, b.arranged(b.views[x], None, x.shape), None]
-    return View.of(b.emit("TRANSPOSE_CONV", operands, term.shape, layer=weights, **term.params), term.shape)
+    operands: list[Operand] = [indices(*term.shape), weights, d.arranged(d.views[x], None, x.shape), None]
+    return View.of(d.emit("TRANSPOSE_CONV", operands, term.shape, layer=weights, **term.params), term.shape)
 
 
-def matmul(b: Builder, term: Term) -> View:
+def matmul(d: Drafts, term: Term) -> View:
     x, y = term.args
     if term.shape[0] == 1 and not y.live:
-        return _dense(b, b.views[x], reshape(transpose(y, (0, 2, 1)), y.shape[:0:-1]))
+        return _dense(d, d.views[x], reshape(transpose(y, (0, 2, 1)), (y.shape[2], y.shape[1])))
     if term.shape[0] == 1 and not x.live:
-        return _dense(b, b.views[y].transposed((0, 2, 1)), reshape(x, x.shape[1:])).transposed((0, 2, 1))
+        return _dense(d, d.views[y].transposed((0, 2, 1)), reshape(x, x.shape[1:])).transposed((0, 2, 1))
     if not x.live:
-        return _batched(b, b.views[y].transposed((0, 2, 1)), transpose(x, (0, 2, 1))).transposed((0, 2, 1))
-    return _batched(b, b.views[x], y)
+        return _batched(d, d.views[y].transposed((0, 2, 1)), transpose(x, (0, 2, 1))).transposed((0, 2, 1))
+    return _batched(d, d.views[x], y)
 
 
-def _batched(b: Builder, x: View, y: Term) -> View:
-    adjoint = y.live and any(run.stride == 1 for run in b.views[y].axes[1])
+def _batched(d: Drafts, x: View, y: Term) -> View:
+    adjoint = y.live and any(run.stride == 1 for run in d.views[y].axes[1])
     operands = [
-        b.arranged(x, None, (1, *x.shape)),
-        b.in_frame(y, [None, 0, *((2, 1) if adjoint else (1, 2))]),
+        d.arranged(x, None, (1, *x.shape)),
+        d.operand(y, [None, 0, *((2, 1) if adjoint else (1, 2))]),
     ]
     shape = (*x.shape[:2], y.shape[2])
-    return View.of(b.emit("BATCH_MATMUL", operands, (1, *shape), adj_y=adjoint), shape)
+    return View.of(d.emit("BATCH_MATMUL", operands, (1, *shape), adj_y=adjoint), shape)
 
 
-def _dense(b: Builder, view: View, weights: Term) -> View:
+def _dense(d: Drafts, view: View, weights: Term) -> View:
     """[1, rows, depth] by [units, depth]. Rows and depth may lie in any order: the weights adapt."""
     units, depth = weights.shape
     _, rows, columns = view.axes
     if view.repeats or any(run.stride >= depth for run in columns) or any(r.stride < depth for r in rows):
-        view = View.of(b.arranged(view, None, view.shape), view.shape)
+        view = View.of(d.arranged(view, None, view.shape), view.shape)
         _, rows, columns = view.axes
     runs = merged(columns)
     order = sorted(range(len(runs)), key=lambda index: -runs[index].stride)
     split = transpose(reshape(weights, (units, *(run.size for run in runs))), (0, *(i + 1 for i in order)))
     weights, x = reshape(split, (units, depth)), view.tensor
     if x.shape[-1:] != (depth,) or x.size == depth or not 2 <= len(x.shape) <= 4:
-        x = b.reshaped(x, (1, depth) if x.size == depth else (1, x.size // depth, depth))
+        x = d.reshaped(x, (1, depth) if x.size == depth else (1, x.size // depth, depth))
     shape, keep = (*x.shape[:-1], units), len(x.shape) > 2
-    y = b.emit("FULLY_CONNECTED", [x, weights, None], shape, layer=weights, keep_num_dims=keep)
+    y = d.emit("FULLY_CONNECTED", [x, weights, None], shape, layer=weights, keep_num_dims=keep)
     rows = tuple(Run(run.size, run.stride // depth * units) for run in rows)
     return View(y, ((), rows, (Run(units, 1),) if units > 1 else ()))
 
 
-def _open(b: Builder, view: View, ops: tuple[str, ...]) -> Draft | None:
+def _open(d: Drafts, view: View) -> Draft | None:
     """The node behind a view, if it can take one more step."""
-    draft = b.unshared(view)
-    return draft if draft and draft.op in ops and "activation" not in draft.attrs else None
+    draft = d.unshared(view)
+    return draft if draft and "activation" not in draft.attrs else None
 
 
-def _folded(b: Builder, view: View, scale: Term, shift: Term) -> bool:
-    if (draft := _open(b, view, tuple(WEIGHTED))) is None:
+def _fuses_clamps(operator: Operator) -> bool:
+    """Layers, sums and products. A pool or a concatenation could too, but has no range of its own to narrow."""
+    is_arithmetic = operator.is_elementwise and operator.combines is not None
+    return "activation" in operator.attrs and (operator.bias is not None or is_arithmetic)
+
+
+def _folded(d: Drafts, view: View, scale: Term, shift: Term) -> bool:
+    """Fold an affine step into the weights and the bias of the layer behind a view, if that can be done."""
+    draft = _open(d, view)
+    if draft is None or draft.operator.weights is None or draft.operator.bias is None:
         return False
-    at, axis, bias_at = WEIGHTED[draft.op]
+    (at, axis), bias_at = draft.operator.weights, draft.operator.bias
     weights, bias = draft.operands[at], draft.operands[bias_at]
+    assert isinstance(weights, Term) and isinstance(bias, Term | None)
     factor, offset = (view.along_channels(part, weights.shape[axis]) for part in (scale, shift))
     if factor is None or offset is None:
         return False
-    b.overwrite(view.tensor)
+    d.overwrite(view.tensor)
     shape = [size if index == axis else 1 for index, size in enumerate(weights.shape)]
     draft.operands[at] = apply("mul", weights, reshape(factor, shape))
     bias = offset if bias is None else apply("add", apply("mul", bias, factor), offset)
@@ -104,7 +105,7 @@ def _folded(b: Builder, view: View, scale: Term, shift: Term) -> bool:
     return True
 
 
-def _per_channel(b: Builder, view: View, scale: Term, shift: Term) -> View | None:
+def _per_channel(d: Drafts, view: View, scale: Term, shift: Term) -> View | None:
     """A 1x1 depthwise convolution that changes nothing, for a step to fold into.
 
     Its scales are per channel and its bias has 32 bits, where MUL and ADD would round both to 8.
@@ -114,56 +115,56 @@ def _per_channel(b: Builder, view: View, scale: Term, shift: Term) -> View | Non
         # An image with its channels first is about to be transposed in any case.
         order = sorted(frame_order(view.frame(), len(view.axes)), key=lambda axis: axis in axes)
         sizes = squeezed(tuple(view.shape[axis] for axis in order))
-        view = View.of(b.arranged(view, order, (1, math.prod(sizes[:-2]), *sizes[-2:])), view.shape, order)
+        view = View.of(d.arranged(view, order, (1, math.prod(sizes[:-2]), *sizes[-2:])), view.shape, order)
     varying = view.runs(axes)
     channels = max(run.size * run.stride for run in varying)
     if view.repeats or channels != math.prod(run.size for run in varying):
         return None
     x = view.tensor
     if len(x.shape) != 4 or x.shape[3] != channels:
-        x = b.reshaped(x, (1, 1, x.size // channels, channels))
-    operands, layer = [x, full(1, (1, 1, 1, channels)), None], scale if scale.leaves else shift
-    return view.over(b.emit("DEPTHWISE_CONV_2D", operands, x.shape, layer=layer, padding="VALID"))
+        x = d.reshaped(x, (1, 1, x.size // channels, channels))
+    ones, layer = full(1, (1, 1, 1, channels)), scale if scale.leaves else shift
+    return view.over(d.emit("DEPTHWISE_CONV_2D", [x, ones, None], x.shape, layer=layer, padding="VALID"))
 
 
-def affine(b: Builder, term: Term) -> View:
+def affine(d: Drafts, term: Term) -> View:
     x, scale, shift = term.args
-    view = b.views[x]
+    view = d.views[x]
     if x.shape == term.shape:
-        if _folded(b, view, scale, shift):
+        if _folded(d, view, scale, shift):
             return view
-        if scale.size > 1 and (own := _per_channel(b, view, scale, shift)) is not None:
-            _folded(b, own, scale, shift)
+        if scale.size > 1 and (own := _per_channel(d, view, scale, shift)) is not None:
+            _folded(d, own, scale, shift)
             return own
-        if scale.number != 1 and _folded(b, view, scale, scalar(0, x)):
+        if scale.number != 1 and _folded(d, view, scale, scalar(0, x)):
             scale = scalar(1, x)
-    return _multiplied_and_added(b, view, scale, shift)
+    return _multiplied_and_added(d, view, scale, shift)
 
 
-def _multiplied_and_added(b: Builder, view: View, scale: Term, shift: Term) -> View:
+def _multiplied_and_added(d: Drafts, view: View, scale: Term, shift: Term) -> View:
     for op, constant, neutral in (("MUL", scale, 1), ("ADD", shift, 0)):
         if constant.number != neutral:
-            view = broadcasting(b, op, [view, constant])
+            view = broadcasting(d, op, [view, constant])
     return view
 
 
-def clamp(b: Builder, term: Term) -> View:
+def clamp(d: Drafts, term: Term) -> View:
     x, low, high = term.args[0], term["low"], term["high"]
-    view, name = b.views[x], _FUSED.get((low, high))
-    if name and (draft := _open(b, view, _FUSING)):
+    view, name = d.views[x], _FUSED.get((low, high))
+    if name and (draft := _open(d, view)) and _fuses_clamps(draft.operator):
         draft.attrs["activation"] = name
-        b.overwrite(view.tensor)
+        d.overwrite(view.tensor)
         return view
-    if name in ("RELU", "RELU6"):
-        return unary(b, name, view)
+    if name and low == 0:
+        return unary(d, name, view)
     # Other bounds fuse after a change of units, so that no integer is spent on values outside them.
     name, step, origin = _as_fused(low, high)
-    if _folded(b, view, scalar(1 / step, x), scalar(-origin / step, x)):
-        b.drafts[view.tensor].attrs["activation"] = name
-        return _multiplied_and_added(b, view, scalar(step, x), scalar(origin, x))
+    if _folded(d, view, scalar(1 / step, x), scalar(-origin / step, x)):
+        d.by_output[view.tensor].attrs["activation"] = name
+        return _multiplied_and_added(d, view, scalar(step, x), scalar(origin, x))
     for op, bound in (("MAXIMUM", low), ("MINIMUM", high)):
         if np.isfinite(bound):
-            view = broadcasting(b, op, [view, scalar(bound, x)])
+            view = broadcasting(d, op, [view, scalar(bound, x)])
     return view
 
 

@@ -8,10 +8,10 @@ from ..jaxpr.evaluation import ELEMENTWISE
 from ..jaxpr.terms import INDEX, Term, live_terms
 from ..patterns.simplify import Program
 from . import elementwise, linear, shapes
-from .builder import Builder, Refusal, indices
+from .drafts import Drafts, Refusal, indices
 from .views import View
 
-_LOWERINGS: dict[str, Callable[[Builder, Term], View]] = {
+_LOWERINGS: dict[str, Callable[[Drafts, Term], View]] = {
     **dict.fromkeys(elementwise.UNARY, elementwise.function),
     **dict.fromkeys(elementwise.ARITHMETIC, elementwise.arithmetic),
     **dict.fromkeys(elementwise.COMPARISONS, elementwise.comparison),
@@ -79,37 +79,37 @@ RANDOM = (
 )
 
 
-def _lowered(b: Builder, term: Term) -> View:
+def _lowered(d: Drafts, term: Term) -> View:
     if term.op in ELEMENTWISE and any(arg.random for arg in term.args):
         raise Refusal(*RANDOM)
     if term.op not in _LOWERINGS:
         name = term.params.get("name", term.op)
         raise Refusal(*_REFUSALS.get(name, ("it has no integer operator", _OUTSIDE)))
-    return _LOWERINGS[term.op](b, term)
+    return _LOWERINGS[term.op](d, term)
 
 
 def _is_complex(term: Term) -> bool:
     return getattr(term.dtype, "kind", None) == "c"
 
 
-def lower(b: Builder, program: Program, sizes: Sequence[tuple[int, ...]]) -> list[Tensor]:
-    """The output tensors, of the given `sizes`. The builder already has a view of each input."""
+def lower(d: Drafts, program: Program, sizes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    """The output tensors, of the given `sizes`. `d` already has a view of each input."""
     uses = program.uses()
     refusals: dict[tuple[str | None, str], str] = {}
     around_fft: dict[tuple[str | None, str], str] = {}
     for term in live_terms(program.outputs):
-        b.source = term.source
+        d.source = term.source
         if term.op != "input":
             try:
-                b.place(term, _lowered(b, term))
+                d.place(term, _lowered(d, term))
             except Refusal as refusal:
                 name, (cause, fix) = term.params.get("name", term.op), refusal.args
                 is_complex = name != "fft" and any(_is_complex(x) for x in (term, *term.args))
                 found = around_fft if is_complex else refusals
                 found[term.source, name] = f"{term.source}  {name}: {cause}\n  fix: {fix}"
-                b.views[term] = View.of(b.input("refused", term.shape, INDEX), term.shape)
-        tensor = b.views[term].tensor
-        b.claims[tensor] += uses[term] - any(arg.live and b.views[arg].tensor is tensor for arg in term.args)
+                d.views[term] = View.of(d.input("refused", term.shape, INDEX), term.shape)
+        tensor = d.views[term].tensor
+        d.readers[tensor] += uses[term] - any(arg.live and d.views[arg].tensor is tensor for arg in term.args)
     # The complex numbers that go into an FFT and come out of it are not faults of their own.
     if all(name != "fft" for _, name in refusals):
         refusals |= around_fft
@@ -118,9 +118,9 @@ def lower(b: Builder, program: Program, sizes: Sequence[tuple[int, ...]]) -> lis
         raise QjaxError("\n".join([f"the model has {count} that qjax cannot trace:", *refusals.values()]))
     outputs: list[Tensor] = []
     for term, shape in zip(program.outputs, sizes, strict=True):
-        b.source = term.source
-        tensor = b.arranged(b.views[term], None, shape)
-        if tensor in outputs or tensor not in b.drafts:
-            tensor = b.emit("RESHAPE", [tensor, indices(*shape)], shape)
+        d.source = term.source
+        tensor = d.arranged(d.views[term], None, shape)
+        if tensor in outputs or tensor not in d.by_output:
+            tensor = d.emit("RESHAPE", [tensor, indices(*shape)], shape)
         outputs.append(tensor)
     return outputs

@@ -46,6 +46,10 @@ def frame_order(frame: Frame, rank: int) -> list[int]:
     return [axis for axis in range(rank) if axis not in frame] + [axis for axis in frame if axis is not None]
 
 
+def constant_in_frame(term: Term, frame: Frame) -> Term:
+    return reshape(transpose(term, frame_order(frame, term.ndim)), framed_shape(frame, term.shape))
+
+
 @dataclasses.dataclass(frozen=True)
 class View:
     tensor: Tensor
@@ -125,9 +129,8 @@ class View:
                 frame.insert(place, axis)
         while len(frame) > 4 and None in frame:
             del frame[max(place for place, held in enumerate(frame) if held is None)]
-        return (
-            frame if len(frame) >= 4 or (len(frame) > 1 and frame[0] is None) else [None, *(frame or [None])]
-        )
+        has_batch_axis = len(frame) >= 4 or (len(frame) > 1 and frame[0] is None)
+        return frame if has_batch_axis else [None, *(frame or [None])]
 
     def along_channels(self, constant: Term, channels: int) -> Term | None:
         """A constant that broadcasts with the term, as one value for each of the tensor's innermost

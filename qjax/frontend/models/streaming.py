@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from ...typing import Array, PyTree
 from ..jaxpr import sources
 from ..jaxpr.reading import Reader
 from ..jaxpr.terms import live_terms
-from .model import Model, Role, Writing
+from .model import Forward, Model, Path, Role, Writing, Written
 from .tracing import Inputs, explaining, input_terms, leaf_terms, real_leaves
 
 
@@ -31,34 +32,37 @@ def with_state_passed(model: Model, inputs: Inputs) -> tuple[Model, Inputs, list
     leaves = [(single if index in positions else model).leaves[index] for index in range(len(model.leaves))]
     model = dataclasses.replace(model, leaves=leaves)
     shapes = {index: np.shape(model.leaves[index].value) for index in positions}
-    initial = [_with_batch_axis(np.asarray(model.leaves[index].value)) for index in positions]
+    initial = [np.asarray(_with_batch_axis(np.asarray(model.leaves[index].value))) for index in positions]
     names = ["/".join(map(str, model.leaves[index].path)) for index in positions]
     arguments = inputs.tree.unflatten(inputs.examples), initial
-    inputs = Inputs(jax.tree.structure(arguments), inputs.names + names, inputs.examples + initial)
+    inputs = Inputs(jax.tree.structure(arguments), inputs.names + names, [*inputs.examples, *initial])
 
-    def forward(values: Sequence[Any], arguments: Sequence[Any]) -> Any:
-        def one_stream(arguments: Any) -> Any:
+    def forward(values: Sequence[PyTree], arguments: Sequence[PyTree]) -> PyTree:
+        def one_stream(arguments: Sequence[PyTree]) -> PyTree:
             return _passing(shapes, writing, values, arguments)[0]
 
-        if len(arguments[1][0]) == 1:
+        if len(jax.tree.leaves(arguments[1])[0]) == 1:
             return one_stream(arguments)
         results = jax.vmap(one_stream)(jax.tree.map(lambda x: x[:, None], arguments))
         return jax.tree.map(lambda y: y[:, 0] if y.shape[1:2] == (1,) else y, results)
 
-    def in_training(_: Any, frozen: Any) -> Writing:
+    def in_training(_: Forward, frozen: Collection[Path]) -> Writing:
         return functools.partial(_passing, shapes, model.in_training(model.forwards[0], frozen))
 
     passing = dataclasses.replace(model, forwards=[forward], in_training=in_training)
     return passing.with_role(Role.STATE, positions), inputs, initial
 
 
-def _with_batch_axis(x: Any) -> Any:
+def _with_batch_axis(x: Array) -> Array:
     return x if x.shape[:1] == (1,) else x[None]
 
 
 def _passing(
-    shapes: Mapping[int, tuple[int, ...]], writing: Writing, values: Sequence[Any], arguments: Sequence[Any]
-) -> tuple[Any, dict[int, jax.Array]]:
+    shapes: Mapping[int, tuple[int, ...]],
+    writing: Writing,
+    values: Sequence[PyTree],
+    arguments: Sequence[Any],
+) -> Written:
     inputs, state = arguments
     before = {index: x.reshape(shapes[index]) for index, x in zip(shapes, state, strict=True)}
     outputs, written = writing([before.get(index, value) for index, value in enumerate(values)], inputs)
@@ -79,7 +83,7 @@ def _for_one_stream(model: Model, batch: int) -> Model:
 def _carried(model: Model, writing: Writing, inputs: Inputs) -> list[int]:
     """The positions of the leaves that a call changes, and that a later call's outputs depend on."""
 
-    def call(real: Mapping[int, Any], state: Mapping[int, Any], flat: Sequence[Any]) -> Any:
+    def call(real: Mapping[int, Array], state: Mapping[int, Array], flat: Sequence[Array]) -> PyTree:
         values = [state.get(index, value) for index, value in enumerate(model.values(real))]
         outputs, written = writing(values, inputs.tree.unflatten(flat))
         return written, outputs

@@ -3,13 +3,15 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
+from jax.tree_util import KeyPath, PyTreeDef
 
 from ...errors import QjaxError
+from ...typing import Array, PyTree
 from ..jaxpr import sources
 from ..jaxpr.terms import REAL, Term, held_as
 from .model import Forward, Model
@@ -24,12 +26,12 @@ _ON_DATA = (
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    tree: Any
+    tree: PyTreeDef
     names: list[str]
-    examples: list[Any]
+    examples: list[Array | jax.ShapeDtypeStruct]
 
     @classmethod
-    def of(cls, inputs: Sequence[Any]) -> "Inputs":
+    def of(cls, inputs: Sequence[PyTree]) -> "Inputs":
         flat, tree = jax.tree.flatten_with_path(tuple(inputs))
         if not flat:
             raise QjaxError("tracing needs an example of each input: `qjax.trace(model, x[:1])`")
@@ -51,26 +53,26 @@ class Inputs:
             raise QjaxError(f"axis 0 of every input is the batch, but its sizes differ: {sizes}")
         return cls(tree, names, [x for _, x in flat])
 
-    def abstract(self, batch: int) -> list[Any]:
+    def abstract(self, batch: int) -> list[jax.ShapeDtypeStruct]:
         return [
             jax.ShapeDtypeStruct((batch, *x.shape[1:]), jax.dtypes.canonicalize_dtype(np.dtype(x.dtype)))
             for x in self.examples
         ]
 
 
-def _input_name(path: Sequence[Any], count: int) -> str:
+def _input_name(path: KeyPath, count: int) -> str:
     keys = [str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", "")))) for key in path]
     if not all(key.isdigit() for key in keys):
         return "_".join(keys[1:])
     return "input" if count == 1 else "_".join(["input", *keys])
 
 
-def flat_function(model: Model, forward: Forward, inputs: Inputs) -> Callable[..., Any]:
+def flat_function(model: Model, forward: Forward, inputs: Inputs) -> Callable[..., PyTree]:
     """A new function of the real-valued leaves, by position, and the flat inputs."""
     return lambda real, flat: forward(model.values(real), inputs.tree.unflatten(flat))
 
 
-def real_leaves(model: Model) -> dict[int, Any]:
+def real_leaves(model: Model) -> dict[int, Array]:
     return {index: leaf.value for index, leaf in enumerate(model.leaves) if leaf.is_real}
 
 
@@ -82,17 +84,19 @@ def leaf_terms(model: Model) -> list[Term]:
     ]
 
 
-def input_terms(examples: Sequence[Any], caller: str) -> list[Term]:
+def input_terms(examples: Sequence[Array | jax.ShapeDtypeStruct | Term], caller: str) -> list[Term]:
     return [Term("input", (), {}, x.shape, held_as(x.dtype), live=True, source=caller) for x in examples]
 
 
-def jaxpr_of(model: Model, forward: Forward, inputs: Inputs) -> tuple[Any, Any]:
-    """The jaxpr at batch 1, and the tree of its results."""
+def jaxpr_of(
+    model: Model, forward: Forward, inputs: Inputs, batch: int = 1
+) -> tuple[core.ClosedJaxpr, PyTree]:
+    """The jaxpr, and the tree of its results."""
     function = flat_function(model, forward, inputs)
-    return jax.make_jaxpr(function, return_shape=True)(real_leaves(model), inputs.abstract(1))
+    return jax.make_jaxpr(function, return_shape=True)(real_leaves(model), inputs.abstract(batch))
 
 
-def first_that_traces(model: Model, inputs: Inputs) -> tuple[Forward, Any, Any]:
+def first_that_traces(model: Model, inputs: Inputs) -> tuple[Forward, core.ClosedJaxpr, PyTree]:
     errors = []
     for forward in model.forwards:
         try:
@@ -117,7 +121,7 @@ def explaining(inputs: Inputs) -> Iterator[None]:
 
 def _explanation(error: Exception, inputs: Inputs) -> str:
     place, kind = sources.of_exception(error), type(error).__name__
-    summary = str(error).strip().partition("\n")[0]
+    summary = sources.first_line(error)
     if isinstance(error, _ON_DATA):
         return (
             f"{place}  Python control flow, a shape or a NumPy call depends on the data ({kind})\n"

@@ -1,1 +1,1 @@
-"""Stage 3: groups of terms, recognised as the layers that they are."""
+"""Groups of terms, recognised as the layers that they are."""

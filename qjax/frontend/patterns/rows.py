@@ -75,7 +75,7 @@ def _inverse(x: Term) -> Term | None:
     """`1 / x` without a division, which few NPUs have."""
     if x.op in LAYOUTS:
         inner = _inverse(x.args[0])
-        return inner and remake(x, [inner])
+        return None if inner is None else remake(x, [inner])
     if x.op in ("sqrt", "rsqrt"):
         return apply("rsqrt" if x.op == "sqrt" else "sqrt", x.args[0])
     if x.op == "exp":

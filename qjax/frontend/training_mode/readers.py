@@ -17,7 +17,7 @@ from ..jaxpr.primitives import translate
 from ..jaxpr.reading import CALLS, Position, Reader, Visit
 from ..jaxpr.terms import Term, ordered, type_of
 from ..models.model import Model
-from ..models.training_switches import ANY_KEY, Mark
+from ..models.switches import ANY_KEY, Mark
 from ..patterns.statistics import leaf_behind
 from .replay import Behaviour, Norm
 

@@ -8,18 +8,18 @@ import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from ...errors import QjaxError
-from ...graph import Graph, Node
+from ...graph import Graph, Node, Tensor
 from ..jaxpr import sources
 from ..jaxpr.terms import ordered
 from ..lower.building import build
 from ..models.model import Forward, Model, Role, Writing
-from ..models.tracing import Inputs, flat_function, input_terms, leaf_terms, real_leaves
+from ..models.tracing import Inputs, input_terms, jaxpr_of, leaf_terms
 from ..patterns.statistics import means_and_variances
 from .readers import AsWritten, Callers, WithoutNoise, draws_in
 from .replay import Behaviour, Replay
@@ -55,14 +55,14 @@ class Training:
 
     def _replay_of(self, call: Writing) -> Replay:
         model, examples = self.model, self.inputs.abstract(1)
-        jaxpr, (_, written) = self._traced(call)
+        jaxpr, written = self._traced(call)
         leaves, given = leaf_terms(model), input_terms(examples, self.caller)
         plain = WithoutNoise()
         results = plain.read(jaxpr, [*leaves, *given], self.caller)
         count = len(results) - len(written)
         outputs = results[:count]
         used = {index for term in ordered(outputs, lambda term: not term.fixed) for index in term.leaves}
-        for index, term in zip(sorted(written), results[count:], strict=True):
+        for index, term in zip(written, results[count:], strict=True):
             if index in used and not (term.op == "leaf" and term["index"] == index):
                 raise QjaxError(
                     f"{term.source or self.caller}  in training mode the model updates "
@@ -102,30 +102,28 @@ class Training:
     def _freezing(self, index: int) -> str:
         return f"trace with `batch_norms={{{self.model.layer_names[index]!r}: 'frozen'}}`"
 
-    def _traced(self, call: Writing) -> tuple[Any, Any]:
-        function = flat_function(self.model, call, self.inputs)
+    def _traced(self, call: Writing) -> tuple[core.ClosedJaxpr, list[int]]:
+        """The jaxpr, and the positions of the leaves whose new values are its last results."""
         try:
-            return jax.make_jaxpr(function, return_shape=True)(
-                real_leaves(self.model), self.inputs.abstract(1)
-            )
+            jaxpr, results = jaxpr_of(self.model, call, self.inputs)
         except QjaxError:
             raise
         except Exception as error:
-            summary = str(error).strip().partition("\n")[0]
             raise QjaxError(
                 f"{sources.of_exception(error)}  in training mode the model raised "
-                f"{type(error).__name__}: {summary}\n"
+                f"{type(error).__name__}: {sources.first_line(error)}\n"
                 f"  fix: use Flax's BatchNorm and Dropout, which qjax can switch; or {_WAY_OUT}"
             ) from error
+        assert isinstance(results, tuple)
+        return jaxpr, sorted(results[1])
 
-    def _shared_draws(self, call: Writing, jaxpr: Any) -> set[Callers]:
+    def _shared_draws(self, call: Writing, jaxpr: core.ClosedJaxpr) -> set[Callers]:
         """Each equation that draws once for the whole batch, as attention's dropout does."""
         draws = draws_in(jaxpr)
         if not draws:
             return set()
-        function = flat_function(self.model, call, self.inputs)
         try:
-            for_two = draws_in(jax.make_jaxpr(function)(real_leaves(self.model), self.inputs.abstract(2)))
+            for_two = draws_in(jaxpr_of(self.model, call, self.inputs, batch=2)[0])
         except (TypeError, ValueError):
             return set()  # The model spells out a batch of 1, so its samples share nothing.
         return {path for path, shape in zip(draws, for_two.values(), strict=False) if draws[path] == shape}
@@ -145,12 +143,14 @@ class Training:
         )
 
 
-def _names(tensors: Sequence[Any]) -> list[Any]:
+def _names(tensors: Sequence[Tensor | None]) -> list[tuple[str, tuple[int, ...]]]:
     return [(tensor.name, tensor.shape) for tensor in tensors if tensor]
 
 
 def _same(a: Node, b: Node) -> bool:
     if (a.op, a.attrs, _names(a.inputs + a.outputs)) != (b.op, b.attrs, _names(b.inputs + b.outputs)):
         return False
-    constants = ((x, y) for x, y in zip(a.inputs, b.inputs, strict=True) if x and x.data is not None)
-    return all(np.allclose(x.data, y.data, rtol=1e-5, atol=0, equal_nan=True) for x, y in constants)
+    pairs = (
+        (x.data, y.data) for x, y in zip(a.inputs, b.inputs, strict=True) if x and y and x.data is not None
+    )
+    return all(np.allclose(x, y, rtol=1e-5, atol=0, equal_nan=True) for x, y in pairs)

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .gradients.gradient_pass import BoundRules, run_in_float
-from .gradients.rules import GradientRules
-from .gradients.tape import Leaves
-from .jaxpr.terms import constants_of
-from .lower.assembly import Assembled
-from .verify import Trial, compiled, plain_settings
+from ..gradients.gradient_pass import BoundRules, run_in_float
+from ..gradients.rules import GradientRules
+from ..gradients.tape import Leaves
+from ..jaxpr import sources
+from ..jaxpr.terms import constants_of
+from ..lower.assembly import Assembled
+from .values import Trial, compiled, plain_settings
 
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 0.02, 0.3
 """Of the norm of each parameter's gradient."""
@@ -46,9 +47,8 @@ def verified(rules: GradientRules, built: Assembled, trial: Trial) -> GradientRu
                 if all(_agree(*pair, tolerance) for pair in pairs):
                     return form
         except Exception as error:  # The user's rule may raise anything.
-            summary = str(error).strip().partition("\n")[0]
             return rules.refused(
-                f"differentiating it raised {type(error).__name__}: {summary}",
+                f"differentiating it raised {type(error).__name__}: {sources.first_line(error)}",
                 "it must work under `jax.grad(jax.jit(model))`; pass what it needs as arguments, not by closure",
             )
     return rules.refused(

@@ -1,19 +1,22 @@
-"""Collects nodes, names them, and moves data where an operator needs another layout."""
+"""Drafts nodes, names them, and moves data where an operator needs another layout."""
 
 import collections
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
+from ...core.operator import Operator
 from ...graph import Tensor
-from ..jaxpr.terms import INDEX, REAL, Shape, Term, reshape, squeezed, transpose
-from .views import Frame, Run, View, frame_order, framed_shape, merged
+from ...graph.builder import MOST_JOINED
+from ...graph.names import Names
+from ...ops.registry import lookup
+from ..jaxpr.terms import INDEX, REAL, Shape, Term, squeezed
+from .views import Frame, Run, View, constant_in_frame, frame_order, framed_shape, merged
 
-MOST_JOINED = 10
-"""TFLM concatenates no more tensors than this at once."""
+Operand = Tensor | Term | np.ndarray | None
+"""An activation, a constant that may train, a constant of shapes or axes, or nothing."""
 
 
 class Refusal(Exception):
@@ -22,44 +25,37 @@ class Refusal(Exception):
 
 @dataclasses.dataclass(eq=False)
 class Draft:
-    """A node that later steps may still be folded into. Constant operands are terms or arrays."""
+    """A node that later steps may still be folded into."""
 
     op: str
-    operands: list[Any]
+    operands: list[Operand]
     output: Tensor
-    attrs: dict[str, Any]
+    attrs: dict[str, object]
     source: str | None
 
-
-class Names:
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-        self._counts: collections.Counter[str] = collections.Counter()
-
-    def unique(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            self._counts[wanted] += 1
-            name = f"{wanted}_{self._counts[wanted]}"
-        self._taken.add(name)
-        return name
+    @property
+    def operator(self) -> Operator:
+        return lookup(self.op)
 
 
-def indices(*values: Any) -> np.ndarray:
+def indices(*values: int | Sequence[int]) -> np.ndarray:
     return np.array(values, INDEX)
 
 
-class Builder:
+class Drafts:
+    """The nodes so far, and where their tensors hold each term. `assembly.py` makes a graph of them."""
+
     def __init__(self, layer_of: Callable[[Term], str | None]) -> None:
-        self.drafts: dict[Tensor, Draft] = {}
+        self.by_output: dict[Tensor, Draft] = {}
         self.views: dict[Term, View] = {}
-        self.claims: collections.Counter[Tensor] = collections.Counter()
+        self.readers: collections.Counter[Tensor] = collections.Counter()
         """How many terms read each tensor. One that has a single reader may be changed in place."""
-        self.names = Names()
+        self.names = Names(first=1)
         self.source: str | None = None
         self._layer_of = layer_of
         self._layers: dict[Tensor, tuple[int, str]] = {}
         self._moved: dict[Hashable, Tensor] = {}
+        self._before_reshape: dict[Tensor, Tensor] = {}
         self._held: dict[Tensor, list[Term]] = collections.defaultdict(list)
         self._overwritten: set[Term] = set()
 
@@ -80,7 +76,7 @@ class Builder:
             return None
         return inner.reshaped(term.shape) if term.op == "reshape" else inner.transposed(term["order"])
 
-    def input(self, name: str, shape: Shape, dtype: Any) -> Tensor:
+    def input(self, name: str, shape: Shape, dtype: np.dtype) -> Tensor:
         tensor = Tensor(self.names.unique(name), shape, dtype)
         self._layers[tensor] = 0, tensor.name
         return tensor
@@ -88,11 +84,11 @@ class Builder:
     def emit(
         self,
         op: str,
-        operands: Sequence[Any],
+        operands: Sequence[Operand],
         shape: Sequence[int],
-        dtype: Any = None,
+        dtype: np.dtype | None = None,
         layer: Term | None = None,
-        **attrs: Any,
+        **attrs: object,
     ) -> Tensor:
         """Add a node. It is named after the parameters in `layer`, or else the latest layer that it reads."""
         data = [operand for operand in operands if isinstance(operand, Tensor)]
@@ -103,30 +99,34 @@ class Builder:
             name = self.names.unique(f"{origin[1]}/{op.lower()}")
         else:
             name = self.names.unique(self._layer_of(layer) or op.lower())
-            origin = len(self.drafts) + 1, name
+            origin = len(self.by_output) + 1, name
         output = Tensor(name, tuple(shape), data[0].dtype if dtype is None else dtype)
         self._layers[output] = origin
-        self.drafts[output] = Draft(op, list(operands), output, attrs, self.source)
+        self.by_output[output] = Draft(op, list(operands), output, attrs, self.source)
         return output
 
     def unshared(self, view: View) -> Draft | None:
         """The node that makes the view's tensor, if nothing else reads it."""
-        return self.drafts.get(view.tensor) if self.claims[view.tensor] <= 1 else None
+        return self.by_output.get(view.tensor) if self.readers[view.tensor] <= 1 else None
 
-    def _once(self, op: str, x: Tensor, operand: Sequence[int], shape: Shape, **attrs: Any) -> Tensor:
+    def _once(self, op: str, x: Tensor, operand: Sequence[int], shape: Shape) -> Tensor:
         key = op, x, tuple(operand)
         if key not in self._moved:
-            self._moved[key] = self.emit(op, [x, indices(*operand)], shape, **attrs)
+            self._moved[key] = self.emit(op, [x, indices(*operand)], shape)
         return self._moved[key]
 
     def reshaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         shape = tuple(shape)
-        if x.shape != shape and x in self.drafts and self.drafts[x].op == "RESHAPE":
-            x = self.drafts[x].operands[0]
-        return x if x.shape == shape else self._once("RESHAPE", x, shape, shape)
+        if x.shape != shape:
+            x = self._before_reshape.get(x, x)
+        if x.shape == shape:
+            return x
+        y = self._once("RESHAPE", x, shape, shape)
+        self._before_reshape[y] = x
+        return y
 
-    def joined(self, pieces: Sequence[Any], axis: int) -> Any:
-        if len(pieces) == 1:
+    def joined(self, pieces: Sequence[Tensor | Term], axis: int) -> Tensor:
+        if len(pieces) == 1 and isinstance(pieces[0], Tensor):
             return pieces[0]
         if len(pieces) > MOST_JOINED and all(isinstance(piece, Tensor) for piece in pieces[::MOST_JOINED]):
             starts = range(0, len(pieces), MOST_JOINED)
@@ -141,12 +141,13 @@ class Builder:
         x = self._in_order(view.tensor, [run for run in runs if run.stride])
         return self.reshaped(self._repeated(x, runs) if view.repeats else x, shape)
 
-    def in_frame(self, term: Term, frame: Frame) -> Any:
-        """A tensor for a live term, and a term for a constant."""
-        order, shape = frame_order(frame, term.ndim), framed_shape(frame, term.shape)
-        if term.live:
-            return self.arranged(self.views[term], order, shape)
-        return reshape(transpose(term, order), shape)
+    def in_frame(self, term: Term, frame: Frame) -> Tensor:
+        """A tensor that holds a live term in this layout."""
+        return self.arranged(self.views[term], frame_order(frame, term.ndim), framed_shape(frame, term.shape))
+
+    def operand(self, term: Term, frame: Frame) -> Tensor | Term:
+        """`in_frame` for a term that may be a constant."""
+        return self.in_frame(term, frame) if term.live else constant_in_frame(term, frame)
 
     def _in_order(self, x: Tensor, runs: list[Run]) -> Tensor:
         if len(merged(runs)) <= 1:
@@ -155,7 +156,8 @@ class Builder:
         if len(x.shape) > 4 or tuple(run.size for run in stored) != squeezed(x.shape):
             runs = merged(runs)
             stored = sorted(runs, key=lambda run: -run.stride)
-            x = self.reshaped(x, [1] * (len(runs) < 4) + [run.size for run in stored])
+            sizes = [run.size for run in stored]
+            x = self.reshaped(x, [1, *sizes] if len(sizes) < 4 else sizes)
         long = [axis for axis, size in enumerate(x.shape) if size != 1]
         order = [axis for axis in range(len(x.shape)) if axis not in long]
         order += [long[stored.index(run)] for run in runs]

@@ -9,19 +9,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..errors import QjaxError
-from ..graph import Graph
-from .gradients.gradient_pass import run_in_float
-from .jaxpr.windows import HUGE
-from .lower.assembly import Assembled
-from .lower.constants import value_now
-from .models.model import Model
-from .models.tracing import Inputs, real_leaves
+from ...core.operator import Family
+from ...errors import QjaxError
+from ...graph import Graph
+from ...typing import Array, PyTree
+from ..gradients.gradient_pass import run_in_float
+from ..jaxpr.windows import HUGE
+from ..lower.assembly import Assembled
+from ..lower.constants import value_now
+from ..models.model import Model
+from ..models.tracing import Inputs, real_leaves
 
 _BATCH = 2
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 5e-3, 0.15
 """Of the largest magnitude of an output."""
-_UNOPTIMISED = (
+_UNOPTIMISED: Sequence[dict[str, Any]] = (
     {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
     {"xla_backend_optimization_level": 0},
 )
@@ -29,7 +31,9 @@ _UNOPTIMISED = (
 
 
 def _index_limit(graph: Graph) -> int:
-    gathers = (node for node in graph.nodes if node.op == "GATHER" and node.inputs[1].data is None)
+    gathers = (
+        node for node in graph.nodes if node.operator.family is Family.GATHER and node.inputs[1].data is None
+    )
     return min((node.inputs[0].shape[node.attrs["axis"]] for node in gathers), default=4)
 
 
@@ -54,8 +58,8 @@ def _candidates(graph: Graph, inputs: Inputs, binary: Collection[int]) -> Iterat
     yield _draw(graph, inputs, binary, positive=False)
     positive = _draw(graph, inputs, binary, positive=True)
     yield positive
-    examples = inputs.examples
-    if all(isinstance(x, np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer) for x in examples):
+    examples = [x for x in inputs.examples if isinstance(x, Array) and not isinstance(x, jax.core.Tracer)]
+    if len(examples) == len(positive):
         pairs = zip(examples, positive, strict=True)
         yield [np.resize(np.asarray(x[:_BATCH], like.dtype), like.shape) for x, like in pairs]
     for factor in (-1, 1e2, 1e4):
@@ -90,7 +94,7 @@ def _runner(built: Assembled, model: Model) -> Callable[..., list[np.ndarray]]:
     )
 
 
-def compiled(lowered: Any) -> Callable[..., Any]:
+def compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     """It runs once, so optimising it would cost more than it saves."""
     for options in _UNOPTIMISED:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
@@ -98,7 +102,7 @@ def compiled(lowered: Any) -> Callable[..., Any]:
     return lowered.compile()
 
 
-def _arrays(tree: Any) -> list[np.ndarray]:
+def _arrays(tree: PyTree) -> list[np.ndarray]:
     return [np.asarray(y) for y in jax.tree.leaves(tree)]
 
 
@@ -126,9 +130,9 @@ def _finite_share(outputs: Sequence[np.ndarray]) -> float:
 class Trial:
     """Parameters and inputs on which the graph gave the model's outputs."""
 
-    function: Callable[..., Any]
+    function: Callable[..., PyTree]
     """From the real-valued leaves and the flat inputs to the outputs."""
-    leaves: dict[int, Any]
+    leaves: dict[int, Array]
     inputs: list[np.ndarray]
     """A batch of one if the model takes no other."""
     low_precision: bool
@@ -137,7 +141,7 @@ class Trial:
 def verify(
     built: Assembled,
     model: Model,
-    function: Callable[..., Any],
+    function: Callable[..., PyTree],
     inputs: Inputs,
     binary: Collection[int],
     low_precision: bool,

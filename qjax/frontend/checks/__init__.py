@@ -1,0 +1,1 @@
+"""The recognised graph against the model, in values and in gradients."""
