@@ -290,7 +290,7 @@ def test_a_rule_that_cannot_be_kept_is_refused_only_when_differentiated(block, c
 
 
 def test_jaxs_own_rules_cost_the_trace_nothing(monkeypatch):
-    monkeypatch.setattr(verify_gradients, "compiled", lambda _: pytest.fail("a gradient was compiled"))
+    monkeypatch.setattr(gradients, "compiled", lambda _: pytest.fail("a gradient was compiled"))
     functions = jax.nn.relu, jax.nn.relu6, jax.nn.softplus, jax.nn.softmax, jax.vmap(jax.nn.log_softmax)
     rules = recognise(lambda x: [function(x) for function in functions], [np.ones((1, 3), np.float32)]).rules
     assert not rules.found
