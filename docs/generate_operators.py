@@ -4,17 +4,16 @@ from pathlib import Path
 
 from qjax.core.operator import Operator, Scale
 from qjax.ops.registry import OPERATORS
-from qjax.ops.signatures import SIGNATURES
 
 MARKER = "<!-- The rest is written by generate_operators.py. -->\n"
 
 
 def types_of(operator: Operator) -> str:
-    return "; ".join(SIGNATURES.get(operator.name, ())).replace(",", " and ").replace(">", " to ")
+    return "; ".join(operator.signatures).replace(",", " and ").replace(">", " to ")
 
 
 def scale_of(operator: Operator) -> str:
-    signatures = SIGNATURES.get(operator.name)
+    signatures = operator.signatures
     if signatures and not any(signature.endswith(("int8", "int16")) for signature in signatures):
         return ""
     if isinstance(operator.scale, Scale):
@@ -39,9 +38,7 @@ def with_table(page: str) -> str:
         row("Operator", "Types", "Result's scale", "Options"),
         "|---|---|---|---|",
     ]
-    lines += [
-        row(op.name, types_of(op), scale_of(op), options_of(op)) for op in operators if op.name in SIGNATURES
-    ]
+    lines += [row(op.name, types_of(op), scale_of(op), options_of(op)) for op in operators if op.signatures]
     lines += [
         "",
         "### Conversions, data movement, state and custom operators",
@@ -49,7 +46,7 @@ def with_table(page: str) -> str:
         row("Operator", "Options"),
         "|---|---|",
     ]
-    lines += [row(op.name, options_of(op)) for op in operators if op.name not in SIGNATURES]
+    lines += [row(op.name, options_of(op)) for op in operators if not op.signatures]
     return page.partition(MARKER)[0] + MARKER + "\n".join(lines) + "\n"
 
 

@@ -13,14 +13,14 @@ from jax.core import ShapedArray
 from ..typing import Array
 from .kernel import OperatorKernel
 from .operator import Operator
-from .primitive import Levels, Tangents, batched_tangents, make_linear_primitive, plain_tangents
+from .primitive import Kernel, Levels, Tangents, batched_tangents, make_linear_primitive, plain_tangents
 
 HAS_CPU_BACKWARD: list[Callable[[Operator], bool]] = []
 """Tests for the operators without weights that gain from it too. `qjax.native` adds its own."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Derivative:
+class Derivative(Kernel):
     """The kernel of `qjax_derivative`: an operator's linear map from tangents, or its transpose.
 
     Its operands are the operator's own and its result, all without their real values, and then the

@@ -1,7 +1,6 @@
 """The straight-through gradient that all operators share."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,9 @@ from .operator import PASSES_CLIPPED, Call, Operator, Scale, Spec, as_tuple
 from .primitive import sparse_jvp
 from .qarray import QArray, along
 
+RangeTangents = Sequence[Array | None]
+"""Of a result's scale and zero point."""
+
 
 def straight_through(
     operator: Operator,
@@ -19,7 +21,7 @@ def straight_through(
     operands: Sequence[QArray | None],
     results: Sequence[Array],
     operand_tangents: Sequence[Array | None],
-    range_tangents: Sequence[tuple[Array | None, Array | None]],
+    range_tangents: Sequence[RangeTangents],
 ) -> list[Array | None]:
     """The tangent of each result's real value, or None where it has none.
 
@@ -33,17 +35,29 @@ def straight_through(
         return as_tuple(operator.real(call, *reals))
 
     values, tangents = sparse_jvp(surrogate, points, operand_tangents)
+    clamped = operator.as_clamped(call)
     return [
-        clip_tangent(operator, operator.as_clamped(call), *parts)
-        for parts in zip(call.outputs, results, values, tangents, range_tangents, strict=True)
+        clip_tangent(operator, clamped, spec, results[i], values[i], tangents[i], range_tangents[i])
+        if _is_real(spec)
+        else None
+        for i, spec in enumerate(call.outputs)
     ]
 
 
+def _is_real(spec: Spec) -> bool:
+    return spec.scale is not None or jnp.issubdtype(spec.dtype, jnp.floating)
+
+
 def clip_tangent(
-    operator: Operator, call: Call, spec: Spec, result: Array, value: Array, tangent: Array, moves: Any
-) -> Array | None:
-    if spec.scale is None and not jnp.issubdtype(spec.dtype, jnp.floating):
-        return None
+    operator: Operator,
+    call: Call,
+    spec: Spec,
+    result: Array,
+    value: Array | None,
+    tangent: Array,
+    range_tangents: RangeTangents,
+) -> Array:
+    """The tangent of one result, after its clamps. `value` is the result before rounding, where that is known."""
     if tangent.dtype == jax.dtypes.float0:
         tangent = jnp.zeros(result.shape, np.float32)
     low, high = call.activation
@@ -61,17 +75,20 @@ def clip_tangent(
     if operator.scale is not Scale.OWN:
         return tangent if active is None else jnp.where(active, tangent, 0)
 
-    def from_range(*slopes: Array) -> Array:
+    def from_range(*slopes: Array) -> Array | int:
         """The tangent of a value with these slopes in the scale and in the zero point."""
-        moved = ((slope, move) for slope, move in zip(slopes, moves, strict=True) if move is not None)
+        moved = (
+            (slope, move) for slope, move in zip(slopes, range_tangents, strict=True) if move is not None
+        )
         return sum(slope * along(move, spec.axis, result.ndim) for slope, move in moved)
 
     passed = tangent if call.attrs.get(PASSES_CLIPPED) else 0
     if operator.rounds_operand:
+        assert value is not None
         rounding_error = steps - value / scale
         inside = jnp.abs(rounding_error) <= tie + jnp.abs(steps) * 2.0**-20
         tangent = jnp.where(inside, tangent, passed)
-        if any(move is not None for move in moves):
+        if any(move is not None for move in range_tangents):
             tangent += from_range(jnp.where(inside, rounding_error, steps), jnp.where(inside, 0, -scale))
     else:
         # One tangent for each end leaves plain sums to the backward pass, which XLA runs faster than products.

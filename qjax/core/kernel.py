@@ -11,7 +11,7 @@ import numpy as np
 from ..typing import Array
 from .gradient import straight_through
 from .operator import Call, Operator, Spec
-from .primitive import Tangents
+from .primitive import Kernel, Tangents
 from .qarray import QArray
 
 
@@ -25,7 +25,7 @@ class Arguments(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class OperatorKernel:
+class OperatorKernel(Kernel):
     """An operator with its attributes, its types, and whichever operands and scales are constants."""
 
     operator: Operator

@@ -6,11 +6,13 @@ import functools
 import inspect
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ..errors import QjaxError
 from ..fixedpoint.scales import quantize_real
@@ -37,10 +39,11 @@ class Spec:
     None when the operator is called as a function.
     """
 
-    shape: Any
+    # `| Any` stands for `| None`, as in typeshed: each kernel knows which of its operands have these.
+    shape: tuple[int, ...] | Any
     dtype: np.dtype
-    scale: Array = None
-    zero_point: Array = None
+    scale: Array | Any = None
+    zero_point: Array | Any = None
     axis: int = 0
     passes_clipped: bool = False
     """Of a result: its clipped elements pass their gradient on, as well as to the end of the range."""
@@ -51,7 +54,7 @@ class Spec:
         info = np.iinfo(self.dtype)
         return max(info.min, -(2**31)), min(info.max, 2**31 - 1)
 
-    def quantize(self, real: Array) -> Array:
+    def quantize(self, real: ArrayLike) -> Array:
         """The int32 that stands for `real`, saturated."""
         return quantize_real(real, self.scale, self.zero_point, *self.limits)
 
@@ -61,7 +64,7 @@ class Call:
     """One use of an operator. `call["stride"]` is an attribute; an absent optional operand is None."""
 
     attrs: Mapping[str, Any]
-    inputs: tuple[Any, ...]
+    inputs: tuple[Spec | Any, ...]
     outputs: tuple[Spec, ...]
     arithmetic: str = "tflm"
 
@@ -88,7 +91,7 @@ class Call:
             raise QjaxError(f"the fused activation is {name}, and must be one of {', '.join(ACTIVATIONS)}")
         return ACTIVATIONS[name]
 
-    def bounds(self) -> tuple[Array, Array]:
+    def bounds(self) -> tuple[Array | int, Array | int]:
         """The integers that the result is clamped to, by its type and the fused activation."""
         low, high = (
             limit if np.isinf(bound) else self.output.quantize(bound)
@@ -104,6 +107,9 @@ class Scale(enum.Enum):
     SAME = "same as the input"
     """Shared by all real-valued operands and results."""
 
+
+Function = Callable[..., Array | Sequence[Array]]
+"""From a `Call` and the operands to the result, or to several."""
 
 FixedScale = Mapping[str, tuple[float, int]]
 """The scale and zero point that the runtimes require of a result, by type name."""
@@ -153,13 +159,13 @@ class Operator:
     """
 
     name: str
-    real: Callable[..., Any]
+    real: Function
     """The meaning on ordinary arrays: it runs float graphs, and is the surrogate that gives gradients."""
-    integer: Callable[..., Any] | None = None
+    integer: Function | None = None
     """The device's arithmetic, traced with 64-bit types on. Constant operands are NumPy arrays. A result
     wider than its type is saturated. None if `real` is right for the integers as they are."""
     scale: Scale | FixedScale = Scale.OWN
-    attrs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    attrs: Mapping[str, object] = dataclasses.field(default_factory=dict)
     """Every attribute, with its default."""
     family: Family = Family.ELEMENTWISE
 
@@ -283,7 +289,7 @@ class Operator:
         """Whether one of its signatures has a main input of this type."""
         return any(re.split("[,>]", signature)[0] == dtype.name for signature in self.signatures)
 
-    def evaluate(self, call: Call, *operands: Array) -> tuple[Array, ...]:
+    def evaluate(self, call: Call, *operands: Array | None) -> tuple[jax.Array, ...]:
         """The results as the device computes them. Quantized operands need 64-bit types on."""
         function = self.integer if call.quantized and self.integer else self.real
         results = as_tuple(function(call, *operands))
@@ -295,11 +301,11 @@ class Operator:
         return call if self.fuses_activation else dataclasses.replace(call, attrs={})
 
 
-def as_tuple(results: Any) -> tuple[Array, ...]:
-    return tuple(results) if isinstance(results, tuple | list) else (results,)
+def as_tuple(results: Array | Sequence[Array]) -> tuple[Array, ...]:
+    return tuple(results) if isinstance(results, Sequence) else (results,)
 
 
-def _finish(call: Call, spec: Spec, result: Array) -> Array:
+def _finish(call: Call, spec: Spec, result: Array) -> jax.Array:
     result = jnp.asarray(result)
     clamped = call.activation != ACTIVATIONS["NONE"]
     if spec.scale is not None and (clamped or result.dtype.itemsize > spec.dtype.itemsize):

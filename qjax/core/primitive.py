@@ -3,10 +3,11 @@
 What a primitive computes is its `Kernel`, a static parameter of each use.
 """
 
+import abc
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,14 +27,20 @@ Tangents = Sequence[Array | None]
 ArrayFunction = Callable[..., Sequence[Array]]
 
 
-class Kernel(Hashable, Protocol):
-    """The static part of one use of a primitive. Both methods see one sample, whatever `vmap` is around."""
+class Kernel(abc.ABC):
+    """The static, hashable part of one use of a primitive. It sees one sample, whatever `vmap` is around."""
 
+    @abc.abstractmethod
     def compute(self, *operands: Array) -> Sequence[Array]:
         """The results. Traced with 64-bit types on."""
 
+    @abc.abstractmethod
     def tangent(self, operands: Sequence[Array], results: Sequence[Array], tangents: Tangents) -> Tangents:
         """The results' tangents."""
+
+    def __call__(self, *operands: Array) -> Sequence[Array]:
+        # JAX's caches hold a parameter weakly only if it is callable, and a kernel may hold a graph's weights.
+        return self.compute(*operands)
 
 
 CPU_FORMS: dict[type, Callable[..., ArrayFunction | None]] = {}

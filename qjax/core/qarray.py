@@ -31,16 +31,22 @@ class QArray:
     Operators compute from `values` alone. `real` holds the same numbers as floats so that a gradient has
     something to attach to; under `jit` it is not computed unless it is read. Without a `scale`, `values`
     is an ordinary array.
+
+    Args:
+        values: The integers. Each stands for `(value - zero_point) * scale`.
+        scale: A float32 scalar, or a vector with one for each channel.
+        zero_point: The integer that stands for zero, in the shape of `scale`.
+        real: The same numbers as floats, or None if no gradient is needed.
+        axis: The axis that a scale for each channel runs along.
+        stored_as: The type on the device, where JAX holds `values` in a narrower one (int64 biases).
     """
 
     values: Array
-    scale: Array = None
-    zero_point: Array = None
-    real: Array = None
+    scale: Array | Any = None
+    zero_point: Array | Any = None
+    real: Array | None = None
     axis: int = dataclasses.field(default=0, metadata={"static": True})
-    """The axis that a per-channel scale runs along."""
-    stored_as: Any = dataclasses.field(default=None, metadata={"static": True})
-    """The type on the device, where JAX holds `values` in a narrower one (int64 biases)."""
+    stored_as: np.dtype | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:

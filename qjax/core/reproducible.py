@@ -9,11 +9,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ..typing import Array
-from .primitive import ArrayFunction, Tangents, make_primitive, plain_tangents
+from .primitive import ArrayFunction, Kernel, Tangents, make_primitive, plain_tangents
 
 
 @dataclasses.dataclass(frozen=True)
-class _ReproducibleKernel:
+class _ReproducibleKernel(Kernel):
     function: ArrayFunction
     in_float64: ArrayFunction
 
@@ -39,9 +39,7 @@ _reproducible_p = make_primitive("reproducible")
 
 
 def reproducible(
-    function: ArrayFunction,
-    *operands: Array,
-    in_float64: ArrayFunction | None = None,
+    function: ArrayFunction, *operands: Array, in_float64: ArrayFunction | None = None
 ) -> list[jax.Array]:
     """`function(*operands)` as float32, with the same bits eagerly, under `jit` and as folded constants.
 

@@ -40,26 +40,58 @@ def _look_up(results: Array, slopes: Array, raw: Array, tangent: Array) -> tuple
 def _apply(name: str, x: Fixed) -> Fixed:
     if not isinstance(x, Fixed):
         raise QjaxError(f"{name} takes a Fixed, and got {type(x).__name__}: use `Fixed.from_float` first")
-    return Fixed.tree_unflatten(
-        x.frac_bits, _look_up(*_tables(name, x.frac_bits, x.dtype), x.raw, x._tangent)
-    )
+    results, slopes = _tables(name, x.frac_bits, x.dtype)
+    raw, tangent = jax.tree.leaves(x)
+    return Fixed.tree_unflatten(x.frac_bits, _look_up(results, slopes, raw, tangent))
 
 
 def exp(x: Fixed) -> Fixed:
-    """e to the power of `x`, in its format."""
+    """e to the power of `x`.
+
+    ```python
+    exp(Fixed.from_float(1.0, 4)).to_float()    # 2.6875
+    ```
+
+    Args:
+        x: The numbers. The result has their format.
+    """
     return _apply("exp", x)
 
 
 def log(x: Fixed) -> Fixed:
-    """The natural logarithm. Where `x` is not positive, the lowest number of the format."""
+    """The natural logarithm. Where `x` is not positive, the lowest number of the format.
+
+    ```python
+    log(Fixed.from_float(2.0, 4)).to_float()    # 0.6875
+    ```
+
+    Args:
+        x: The numbers. The result has their format.
+    """
     return _apply("log", x)
 
 
 def inv_sqrt(x: Fixed) -> Fixed:
-    """`1 / sqrt(x)`. Where `x` is not positive, the highest number of the format."""
+    """`1 / sqrt(x)`. Where `x` is not positive, the highest number of the format.
+
+    ```python
+    inv_sqrt(Fixed.from_float(4.0, 4)).to_float()    # 0.5
+    ```
+
+    Args:
+        x: The numbers. The result has their format.
+    """
     return _apply("inv_sqrt", x)
 
 
 def tanh(x: Fixed) -> Fixed:
-    """The hyperbolic tangent, in the format of `x`."""
+    """The hyperbolic tangent.
+
+    ```python
+    tanh(Fixed.from_float(1.0, 4)).to_float()    # 0.75
+    ```
+
+    Args:
+        x: The numbers. The result has their format.
+    """
     return _apply("tanh", x)

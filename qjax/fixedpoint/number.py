@@ -1,18 +1,21 @@
 """Signed Q-format numbers of 8 and 16 bits, with saturating arithmetic."""
 
 import numbers
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from ..errors import QjaxError
 from ..typing import Array
 from .scales import round_half_away
 
 
-def _checked_type(frac_bits: Any, dtype: Any) -> np.dtype:
+def _checked_type(frac_bits: int, dtype: DTypeLike) -> np.dtype:
     try:
         known = np.dtype(dtype) in (np.int8, np.int16)
     except TypeError:
@@ -38,7 +41,11 @@ class Fixed:
 
     Results are computed from `raw` alone, are rounded to the nearest step with ties going up, and saturate.
     A gradient passes from `to_float` back to `from_float` as if nothing were rounded, except where a result
-    saturated. `Fixed(raw, frac_bits)` wraps integers that are in the format already.
+    saturated.
+
+    Args:
+        raw: int8 or int16 integers that are in the format already.
+        frac_bits: The bits after the binary point: from 1 to 6 for int8, and to 14 for int16.
     """
 
     raw: Array
@@ -54,11 +61,17 @@ class Fixed:
         self._tangent = jnp.zeros_like(self.raw, np.float32)
 
     @classmethod
-    def from_float(cls, x: Any, frac_bits: int, dtype: Any = "int8") -> "Fixed":
-        """The nearest numbers to `x`, with ties going away from zero. NaN is refused, or is 0 under `jit`."""
+    def from_float(cls, x: ArrayLike, frac_bits: int, dtype: DTypeLike = "int8") -> "Fixed":
+        """The nearest numbers to `x`, with ties going away from zero. NaN is refused, or is 0 under `jit`.
+
+        Args:
+            x: Real numbers. Those beyond the format's range saturate.
+            frac_bits: The bits after the binary point.
+            dtype: `"int8"` or `"int16"`.
+        """
         dtype = _checked_type(frac_bits, dtype)
         info, traced = np.iinfo(dtype), isinstance(x, jax.core.Tracer)
-        x = x if traced else np.asarray(x)
+        x = x if isinstance(x, jax.core.Tracer) else np.asarray(x)
         if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer)):
             raise QjaxError(f"the values have type {x.dtype}, and must be real numbers")
         x = x.astype(np.float32 if traced and x.dtype != np.float64 else np.float64)
@@ -76,8 +89,13 @@ class Fixed:
         """The numbers as float32, exactly."""
         return self._value + self._tangent
 
-    def convert(self, frac_bits: int, dtype: Any = None) -> "Fixed":
-        """The nearest numbers in another format."""
+    def convert(self, frac_bits: int, dtype: DTypeLike | None = None) -> "Fixed":
+        """The nearest numbers in another format.
+
+        Args:
+            frac_bits: The new count of bits after the binary point.
+            dtype: The new type. By default it stays.
+        """
         dtype = _checked_type(frac_bits, self.dtype if dtype is None else dtype)
         gained = int(frac_bits) - self.frac_bits
         steps = self._steps << gained if gained >= 0 else _shift_right(self._steps, -gained)
@@ -109,14 +127,14 @@ class Fixed:
     def __getitem__(self, index: Any) -> "Fixed":
         return jax.tree.map(lambda leaf: leaf[index], self)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator["Fixed"]:
         # Without this Python would index for ever: JAX clamps an index that is out of bounds.
         return (self[index] for index in range(len(self.raw)))
 
     def _like(self, steps: Array, tangent: Array) -> "Fixed":
         return _saturated(steps, tangent, self.frac_bits, self.dtype)
 
-    def _refuse(self, other: Any) -> NoReturn:
+    def _refuse(self, other: object) -> NoReturn:
         if isinstance(other, Fixed):
             raise QjaxError(
                 f"one format is {self._format} and the other {other._format}: `convert` one first"
@@ -125,7 +143,7 @@ class Fixed:
             f"a Fixed cannot be combined with {type(other).__name__}: use `Fixed.from_float` first"
         )
 
-    def _paired(self, other: Any) -> tuple["Fixed", "Fixed"]:
+    def _paired(self, other: object) -> tuple["Fixed", "Fixed"]:
         if not isinstance(other, Fixed) or other._format != self._format:
             self._refuse(other)
         try:
@@ -161,15 +179,15 @@ class Fixed:
 
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], int]:
-        return [
-            (jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("raw", "_tangent")
-        ], self.frac_bits
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Array]], int]:
+        key = jax.tree_util.GetAttrKey
+        return [(key("raw"), self.raw), (key("_tangent"), self._tangent)], self.frac_bits
 
     @classmethod
-    def tree_unflatten(cls, frac_bits: int, leaves: Any) -> "Fixed":
+    def tree_unflatten(cls, frac_bits: int, leaves: Sequence[Array]) -> "Fixed":
         number = object.__new__(cls)
-        number.frac_bits, (number.raw, number._tangent) = frac_bits, leaves
+        number.frac_bits = frac_bits
+        number.raw, number._tangent = leaves
         return number
 
 

@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from ..typing import Array
 from .rounding import shift_right_half_away
 
 ONE = 2**15 - 1
@@ -19,8 +20,8 @@ def _raw(real: float, integer_bits: int = 0) -> int:
     return round(real * 2 ** (15 - integer_bits))
 
 
-def _multiply(a: np.ndarray | int, b: np.ndarray) -> np.ndarray:
-    return (a * b + 2**14) >> 15
+def _multiply(a: Array | int, b: Array) -> np.ndarray:
+    return (np.multiply(a, b) + 2**14) >> 15
 
 
 def _saturated(x: np.ndarray) -> np.ndarray:

@@ -10,14 +10,7 @@ import numpy as np
 from jax import lax
 
 from ..typing import Array
-from .rounding import (
-    INT32_MAX,
-    leading_zeros,
-    narrow,
-    saturating_shift_left,
-    shift_right_half_away,
-    wide,
-)
+from .rounding import INT32_MAX, leading_zeros, narrow, saturating_shift_left, shift_right_half_away, wide
 from .rounding import doubling_high_multiply as multiply
 from .scales import fence, namespace
 

@@ -1,6 +1,7 @@
 """Integer products and shifts, each named for its rounding. They take NumPy or JAX arrays."""
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from ..typing import Array
 from .scales import namespace
@@ -8,35 +9,35 @@ from .scales import namespace
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 
-def wide(x: Array) -> Array:
+def wide(x: ArrayLike) -> Array:
     """`x` as int64."""
     return namespace(x).asarray(x).astype(np.int64)
 
 
-def narrow(x: Array) -> Array:
+def narrow(x: ArrayLike) -> Array:
     """The low 32 bits of `x`, as int32."""
     return namespace(x).asarray(x).astype(np.int32)
 
 
-def doubling_high_multiply(a: Array, b: Array) -> Array:
+def doubling_high_multiply(a: Array | int, b: Array | int) -> Array:
     """`a * b / 2**31` with ties going up. One of the two must be above -2**31."""
     return narrow((wide(a) * wide(b) + 2**30) >> 31)
 
 
-def shift_right_half_up(x: Array, shift: Array) -> Array:
+def shift_right_half_up(x: Array, shift: Array | int) -> Array:
     """`x / 2**shift` with ties going up, as int64."""
     shift = wide(shift)
     return (wide(x) + ((1 << shift) >> 1)) >> shift
 
 
-def shift_right_half_away(x: Array, shift: Array) -> Array:
+def shift_right_half_away(x: Array, shift: Array | int) -> Array:
     """int32 `x / 2**shift` with ties going away from zero, for shifts of 0 to 31."""
     x, shift = narrow(x), narrow(shift)
     mask = narrow((1 << wide(shift)) - 1)
     return (x >> shift) + narrow((x & mask) > (mask >> 1) - (x >> 31))
 
 
-def saturating_shift_left(x: Array, shift: Array) -> Array:
+def saturating_shift_left(x: Array, shift: Array | int) -> Array:
     """`x * 2**shift`, clamped to int32."""
     shifted = wide(x) << wide(shift)
     return narrow(namespace(shifted).clip(shifted, INT32_MIN, INT32_MAX))

@@ -5,32 +5,36 @@ Each function takes NumPy values (a frozen graph: the work is done once, on the 
 types, which are on inside the lowering of every qjax primitive.
 """
 
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from ..typing import Array
 
+T = TypeVar("T", bound=Array)
 
-def namespace(*values: Array) -> Any:
+
+def namespace(*values: object) -> ModuleType:
     """`jax.numpy` if any value is a JAX array, else `numpy`."""
     return jnp if any(isinstance(value, jax.Array) for value in values) else np
 
 
-def fence(x: Array) -> Array:
+def fence(x: T) -> T:
     """`x`, hidden from XLA's algebra: nothing is folded or reassociated across it."""
     return lax.optimization_barrier(x) if isinstance(x, jax.Array) else x
 
 
-def double(x: Array) -> Array:
+def double(x: ArrayLike) -> Array:
     """`x` as float64."""
     return namespace(x).asarray(x, np.float64)
 
 
-def single(x: Array) -> Array:
+def single(x: ArrayLike) -> Array:
     """`x` rounded to float32, and kept as float64.
 
     One float64 operation on float32 values, rounded like this, is the IEEE float32 operation. XLA's
@@ -39,11 +43,11 @@ def single(x: Array) -> Array:
     return double(fence(namespace(x).asarray(x, np.float32)))
 
 
-def divide(x: Array, y: Array) -> Array:
+def divide(x: ArrayLike, y: ArrayLike) -> Array:
     """The float64 quotient, never turned into a product with `1 / y`."""
     xp = namespace(x, y)
-    x, y = xp.broadcast_arrays(double(x), double(y))
-    return x / fence(y)
+    dividend, divisor = xp.broadcast_arrays(double(x), double(y))
+    return dividend / fence(divisor)
 
 
 def round_half_away(x: Array) -> Array:
@@ -53,7 +57,7 @@ def round_half_away(x: Array) -> Array:
     return whole + xp.trunc(2 * (x - whole))
 
 
-def quantize_real(x: Array, scale: Array, zero_point: Array, low: int, high: int) -> Array:
+def quantize_real(x: ArrayLike, scale: Array, zero_point: Array, low: int, high: int) -> Array:
     """`round(x / scale) + zero_point` with a float32 quotient, clamped to `low..high`, as int32."""
     xp = namespace(x, scale, zero_point)
     # The float64 quotient is so close that even a product with 1 / scale rounds to the same float32.
@@ -62,7 +66,7 @@ def quantize_real(x: Array, scale: Array, zero_point: Array, low: int, high: int
     return xp.clip(round_half_away(steps) + double(zero_point), low, high).astype(np.int32)
 
 
-def quantize_multiplier(real: Array) -> tuple[Array, Array]:
+def quantize_multiplier(real: Array | float) -> tuple[Array, Array]:
     """The Q31 `multiplier` and the `shift` for which `real` is `multiplier * 2**(shift - 31)`.
 
     Both are int32. A factor below 2**-32 becomes zero.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 import jax
 
 from ..core.operator import Family
-from ..core.primitive import CPU_FORMS, Levels, make_primitive
+from ..core.primitive import CPU_FORMS, Kernel, Levels, make_primitive
 from ..native import calls, chunks, library, operators, runs
 from ..native.steps import Link, pack
 from ..ops.registry import OPERATORS
@@ -64,7 +64,7 @@ def _plan(node: Node, arithmetic: str) -> Callable[[], runs.Steps] | None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Run:
+class Run(Kernel):
     """The kernel of `qjax_run`. Wherever the native kernels cannot be used, it is its operators in turn."""
 
     nodes: tuple[Node, ...]

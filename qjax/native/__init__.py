@@ -4,8 +4,8 @@ from ..core.derivative import HAS_CPU_BACKWARD, Derivative
 from ..core.kernel import OperatorKernel
 from ..core.primitive import CPU_FORMS
 from .calls import operator_form
-from .gradients import OPERATORS, gradient_form
+from .gradients import gradient_form, has_backward
 
 CPU_FORMS[OperatorKernel] = operator_form
 CPU_FORMS[Derivative] = gradient_form
-HAS_CPU_BACKWARD.append(lambda operator: operator.name in OPERATORS)
+HAS_CPU_BACKWARD.append(has_backward)

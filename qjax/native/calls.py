@@ -1,14 +1,14 @@
 """Calls into the kernels from a lowering: for a packed run, and for one operator of a training step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..core.kernel import OperatorKernel
-from ..core.primitive import Levels
+from ..core.primitive import ArrayFunction, Levels
 from ..fixedpoint.scales import namespace
 from ..typing import Array
 from . import library, operators
@@ -16,7 +16,7 @@ from .steps import Link, outline, pack
 
 
 def call(
-    target: str, fixed: Sequence[Array], inputs: Sequence[Array], results: Sequence[Array]
+    target: str, fixed: Sequence[Array], inputs: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]
 ) -> list[Array]:
     """Run a program on `inputs`. They and `results`, which give only shapes and types, end in one sample."""
     # Under vmap the kernels see more leading axes, and `fixed` is not copied for each sample.
@@ -36,7 +36,7 @@ def _copy_shared(size: int, mapped: Sequence[bool], *arrays: Array) -> tuple[lis
     return for_each_sample(*copies), [True] * len(arrays)
 
 
-def operator_form(kernel: OperatorKernel, levels: Levels) -> Callable[..., Sequence[Array]] | None:
+def operator_form(kernel: OperatorKernel, levels: Levels) -> ArrayFunction | None:
     """The native stand-in for `kernel.compute`."""
     operator = kernel.operator
     kernels = library.selected() if operators.has_kernel(operator) else None
@@ -46,12 +46,12 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> Callable[..., Seque
     def compute(*leaves: Array) -> list[Array]:
         use, operands = kernel.unpack(leaves)
         count = operators.data_operands(operator)
-        values: list[Array] = [operand and operand.values for operand in operands]
+        values = [None if operand is None else operand.values for operand in operands]
         if not operators.supports(operator, use, *values[count:]):
             return kernel.compute(*leaves)
         step = operators.describe(operator, use, *values[count:])
         sizes = zip(operators.reads(operator, use), (math.prod(step.input), step.second_size), strict=False)
-        inputs = [jnp.reshape(values[index], (-1, size)) for index, size in sizes]
+        inputs = [jnp.asarray(values[index]).reshape(-1, size) for index, size in sizes]
         results = [jax.ShapeDtypeStruct((len(inputs[0]), math.prod(step.output)), use.output.dtype)]
         links, buffers = [Link(step, tuple(range(count)), count)], range(count + 1)
         numbers = step.numbers()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from ..core.derivative import Derivative
 from ..core.gradient import clip_tangent, straight_through
 from ..core.operator import PASSES_CLIPPED, Call, Operator
-from ..core.primitive import Levels
+from ..core.primitive import ArrayFunction, Levels
 from ..core.qarray import QArray
 from ..typing import Array
 from . import library, operators
@@ -20,41 +20,37 @@ from .calls import maps_only_data
 from .chunks import backward_in_chunks
 from .steps import Kind, Link, Step, outline
 
-OPERATORS = frozenset(
-    {
-        "CONV_2D",
-        "DEPTHWISE_CONV_2D",
-        "MAX_POOL_2D",
-        "AVERAGE_POOL_2D",
-        *operators.ELEMENTWISE,
-        *operators.TABLES,
-    }
-)
-
 FEWEST_PIXELS = 4
 """The kernels take one sample at a time. For a smaller image, XLA's product over the batch is faster."""
 
 
-def gradient_form(derivative: Derivative, levels: Levels) -> Callable[..., Sequence[Array]] | None:
+def has_backward(operator: Operator) -> bool:
+    """Whether the kernels have a backward pass for some uses of this operator."""
+    return operators.has_kernel(operator) and (operator.is_elementwise or operators.slides(operator))
+
+
+def gradient_form(derivative: Derivative, levels: Levels) -> ArrayFunction | None:
     """The stand-in for a transposed derivative."""
     if not derivative.transposed:
         return None
     kernel = derivative.kernel
-    fits = kernel.operator.name in OPERATORS and all(
-        maps_only_data(kernel, level) for level in derivative.levels
-    )
+    fits = has_backward(kernel.operator) and all(maps_only_data(kernel, level) for level in derivative.levels)
     kernels = library.selected() if fits and PASSES_CLIPPED not in kernel.attrs else None
 
     def compute(*operands: Array) -> Sequence[Array]:
         leaves, result, (cotangent,) = derivative.split(operands)
-        cotangents = kernels and _cotangents(kernels, derivative, leaves, result, cotangent)
-        return cotangents or backward_in_chunks(derivative, *operands)
+        cotangents = None if kernels is None else _cotangents(kernels, derivative, leaves, result, cotangent)
+        return backward_in_chunks(derivative, *operands) if cotangents is None else cotangents
 
     return compute
 
 
 def _cotangents(
-    kernels: library.Library, derivative: Derivative, leaves: Sequence[Array], result: Array, cotangent: Array
+    kernels: library.Library,
+    derivative: Derivative,
+    leaves: Sequence[Array | None],
+    result: Array,
+    cotangent: Array,
 ) -> list[Array] | None:
     kernel = derivative.kernel
     operator, count = kernel.operator, operators.data_operands(kernel.operator)
@@ -68,18 +64,14 @@ def _cotangents(
     if step is None or (operator.weights and step.output[0] * step.output[1] < FEWEST_PIXELS):
         return None
 
-    # The position of each leaf among the primitive's operands, or -1 for a constant.
-    positions = iter(range(len(leaves)))
-    places, (range_places,) = kernel.structure.unflatten(
-        next(positions) if c is None else -1 for c in kernel.constants
-    )
+    places, (range_places,) = kernel.arrange(range(len(leaves)))
     moves = [place is not None and place.real in derivative.moving for place in places]
     backward = _Backward(kernels, operator, call, step, operands, result, cotangent)
     terms, of_range = backward.cotangents(moves)
     found = dict(zip(range_places, of_range, strict=True))
-    for place, term in zip(places, terms, strict=False):
-        if place is not None:
-            found[place.values if place.scale is None else place.real] = term
+    for operand, place, term in zip(operands, places, terms, strict=False):
+        if operand is not None:
+            found[place.values if operand.scale is None else place.real] = term
     shapes = [aval.shape for aval in derivative.tangents]
     return [
         found[index].reshape(shape) if index in found else jnp.zeros(shape, np.float32)
@@ -95,7 +87,7 @@ class _Backward:
     operator: Operator
     call: Call
     step: Step
-    operands: Sequence[Any]
+    operands: Sequence[QArray | Any]
     result: Array
     cotangent: Array
 
@@ -115,7 +107,7 @@ class _Backward:
             terms = [of_factors[index] for index in order]
         else:
             of_input, _, sums = self._run(np.zeros(1, np.float32), (0,))
-            terms = [of_input, -of_input if self.operator.name == "SUB" else of_input]
+            terms = [of_input, -of_input if operators.subtracts(self.operator) else of_input]
         return terms, _range_cotangents(self.operator, call, sums[:2])
 
     def _of_table(self) -> tuple[Sequence[Array], Sequence[Array]]:
@@ -124,10 +116,10 @@ class _Backward:
         inputs, results = operators.every_result(self.operator, call)
         operand = QArray(inputs, call.input.scale.reshape(()), call.input.zero_point.reshape(()))
 
-        def tangent(of_input: Array, *of_range: Any) -> Array:
+        def tangent(of_input: Array, *of_range: Array) -> Array | None:
             return straight_through(self.operator, call, [operand], [results], [of_input], [of_range])[0]
 
-        ones, one = np.ones(256, np.float32), np.float32(1)
+        ones, one = np.ones(256, np.float32), np.ones((), np.float32)
         pull_back = jax.vjp(tangent, ones, one, one)[1]
         of_input, by_byte, _ = self._run(pull_back(ones)[0], (256,))
         return [of_input], pull_back(by_byte)[1:]
@@ -165,7 +157,11 @@ def _unclipped(operator: Operator, call: Call) -> tuple[Array, Array]:
 
 def _range_cotangents(operator: Operator, call: Call, at_ends: Array) -> list[Array]:
     """Of the result's scale and zero point, from the summed cotangents at the two ends of its type."""
-    ends, still, one = np.array(call.output.limits, np.int32), np.zeros(2, np.float32), np.float32(1)
+    ends, still, one = (
+        np.array(call.output.limits, np.int32),
+        np.zeros(2, np.float32),
+        np.ones((), np.float32),
+    )
     slopes = [
         clip_tangent(operator, call, call.output, ends, None, still, move)
         for move in ((one, None), (None, one))

@@ -187,10 +187,9 @@ def _build_and_open(instruction_set: str, flags: list[str], path: Path) -> Libra
             if not _is_whole(path):
                 built = Path(folder) / path.name
                 _compile(*flags, "-I", jax.ffi.include_dir(), str(SOURCES / "library.cc"), "-o", str(built))
-                with built.open("ab") as file:
-                    file.write(
-                        hashlib.sha256(built.read_bytes()).digest() if sys.platform == "linux" else b""
-                    )
+                if sys.platform == "linux":
+                    code = built.read_bytes()
+                    built.write_bytes(code + hashlib.sha256(code).digest())
                 built.replace(path)  # Atomic, so no process ever sees half a file.
     return Library(instruction_set, path)
 

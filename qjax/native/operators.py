@@ -8,22 +8,33 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.operator import Call, Operator, Spec
+from ..core.operator import Call, Family, Operator, Spec
 from ..fixedpoint.scales import divide, double, namespace
 from ..ops.accumulate import output_multiplier
 from ..ops.binary import add_multipliers, product_multiplier
 from ..ops.reductions import mean_multiplier, resolve_axes
 from ..ops.windows import Window
 from ..typing import Array
-from .steps import Kind, Step
+from .steps import Image, Kind, Pair, Step
 
-TABLES = frozenset(
-    "ABS ELU EXP GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 "  # noqa: SIM905
-    "RSQRT SQRT TANH".split()
-)
-"""Functions of one element. They are looked up in a table that the operator itself fills."""
+KINDS = {
+    "CONV_2D": Kind.CONVOLUTION,
+    "FULLY_CONNECTED": Kind.CONVOLUTION,
+    "DEPTHWISE_CONV_2D": Kind.DEPTHWISE,
+    "MAX_POOL_2D": Kind.MAX_POOL,
+    "AVERAGE_POOL_2D": Kind.AVERAGE_POOL,
+    "MEAN": Kind.MEAN,
+    "ADD": Kind.ADD,
+    "SUB": Kind.ADD,
+    "MUL": Kind.MULTIPLY,
+    "CONCATENATION": Kind.JOIN,
+    "SOFTMAX": Kind.SOFTMAX,
+    "PAD": Kind.PAD,
+    "RESIZE_BILINEAR": Kind.RESIZE,
+}
+"""The kernel of each operator that has one. A function of one element needs no row."""
 
-ELEMENTWISE = {"ADD": Kind.ADD, "SUB": Kind.ADD, "MUL": Kind.MULTIPLY}
+BINARY = (Kind.ADD, Kind.MULTIPLY)
 
 MOST_GROUPS = 16
 """A grouped convolution runs as a full one with zeros, which pays only while the groups are few."""
@@ -32,21 +43,36 @@ LARGEST_TENSOR = 2**28
 """Bytes of one sample. The kernels count within a sample in 32 bits."""
 
 
+def kind_of(operator: Operator) -> Kind | None:
+    """A function of one element is looked up in a table that the operator itself fills."""
+    gives_floats = operator.kinds_of_result(0) == "f"
+    return Kind.TABLE if operator.is_lookup and not gives_floats else KINDS.get(operator.name)
+
+
+def subtracts(operator: Operator) -> bool:
+    return operator.name == "SUB"
+
+
+def slides(operator: Operator) -> bool:
+    """Whether it moves a window over an image."""
+    return operator.family in (Family.CONVOLUTION, Family.POOL)
+
+
 def data_operands(operator: Operator) -> int:
     """How many operands, from the first, change with each sample."""
-    return 2 if operator.name in ELEMENTWISE else 1
+    return 2 if kind_of(operator) in BINARY else 1
 
 
 def reads(operator: Operator, call: Call) -> tuple[int, ...]:
     """Those operands, in the order in which the step takes them: one that repeats comes second."""
-    if operator.name not in ELEMENTWISE:
+    if kind_of(operator) not in BINARY:
         return (0,)
     return (0, 1) if repeats_in(call.inputs[1], call.inputs[0]) else (1, 0)
 
 
 def repeats_in(row: Spec | None, whole: Spec | None) -> bool:
     """Whether `row` has the shape of `whole`, or broadcasts to it along the leading axes only."""
-    if row is None or whole is None or not (is_bytes(row) and row.scale.size == 1):
+    if row is None or whole is None or not is_feature_map(row):
         return False
     ends = (tuple(whole.shape[start:]) for start in range(len(whole.shape) + 1))
     return row.dtype == whole.dtype and any(
@@ -56,49 +82,50 @@ def repeats_in(row: Spec | None, whole: Spec | None) -> bool:
 
 def has_kernel(operator: Operator) -> bool:
     """Whether a call to the kernels can pay for this operator alone."""
-    return operator.name in _DESCRIBE
+    return kind_of(operator) in _DESCRIBE
 
 
-def supports(operator: Operator, call: Call, *constants: Array) -> bool:
+def supports(operator: Operator, call: Call, *constants: Array | None) -> bool:
     """Whether the kernels compute this call, if it is valid. `constants` are the operands after its data."""
-    name, data = operator.name, call.inputs[: data_operands(operator)]
-    if name not in _DESCRIBE or not all(
-        is_bytes(spec) and spec.scale.size == 1 for spec in (*data, call.output)
-    ):
+    kind, data = kind_of(operator), call.inputs[: data_operands(operator)]
+    if kind not in _DESCRIBE or not all(map(is_feature_map, (*data, call.output))):
         return False
-    if name in TABLES:
+    if kind is Kind.TABLE:
         return True
     if any(spec.dtype != call.output.dtype for spec in data):
         return False
-    if name in ELEMENTWISE:
-        return len(data) == 2 and (repeats_in(*data) or repeats_in(*data[::-1]))
-    if operator.weights is not None and not (
-        len(call.inputs) > 1 and _supports_weights(name, *call.inputs[:2])
-    ):
+    if kind in BINARY:
+        return len(data) == 2 and (repeats_in(data[0], data[1]) or repeats_in(data[1], data[0]))
+    if operator.weights is not None and not _supports_weights(operator, call):
         return False
-    if name.endswith("_2D"):
+    if slides(operator):
         return _padded_size(call) <= LARGEST_TENSOR
-    if name == "MEAN":
-        over = sorted({int(axis) % max(len(call.input.shape), 1) for axis in np.ravel(constants[:1])})
+    if kind is Kind.MEAN:
+        listed = np.ravel(np.asarray(constants[:1]))
+        over = sorted({int(axis) % max(len(call.input.shape), 1) for axis in listed})
         return bool(over) and over[-1] - over[0] + 1 == len(over)
     return True
 
 
 def _padded_size(call: Call) -> int:
-    """At least the elements of the image, with all that a window may reach beyond it."""
+    """At least the elements of the image, with the most padding that a window may need."""
     size = call["window"] if "window" in call.attrs else call.inputs[1].shape[1:3]
     steps = zip(call.input.shape[1:3], size, call.attrs.get("dilation", (1, 1)), call["stride"], strict=False)
-    sides = (side + int(taps) * int(dilation) + int(stride) for side, taps, dilation, stride in steps)
+    sides = (side + int(window) * int(dilation) + int(stride) for side, window, dilation, stride in steps)
     return math.prod((*sides, *call.input.shape[3:]))
 
 
-def _supports_weights(name: str, x: Spec, weights: Spec) -> bool:
-    if not is_bytes(weights) or weights.dtype != x.dtype:
+def _supports_weights(operator: Operator, call: Call) -> bool:
+    if len(call.inputs) < 2:
         return False
-    if name != "FULLY_CONNECTED":
+    x, weights = call.inputs[:2]
+    if not _is_bytes(weights) or weights.dtype != x.dtype:
+        return False
+    if slides(operator):
         if len(x.shape) != 4 or len(weights.shape) != 4:
             return False
-        depth = x.shape[3] if weights.shape[3] == x.shape[3] else weights.shape[3] if name == "CONV_2D" else 1
+        multiplies_channels = operator.is_depthwise and weights.shape[3] != x.shape[3]
+        depth = 1 if multiplies_channels else weights.shape[3]
         if x.shape[3] > MOST_GROUPS * depth:
             return False
     if weights.dtype == np.uint8:
@@ -106,23 +133,29 @@ def _supports_weights(name: str, x: Spec, weights: Spec) -> bool:
     return isinstance(weights.zero_point, jax.Array) or not weights.zero_point.any()
 
 
-def is_bytes(spec: Spec | None) -> bool:
+def is_feature_map(spec: Spec) -> bool:
+    """Whether the kernels take this tensor as data."""
+    return _is_bytes(spec) and spec.scale.size == 1
+
+
+def _is_bytes(spec: Spec | None) -> bool:
     """Whether this is a quantized 8-bit tensor of a size that the kernels take."""
     if spec is None or spec.scale is None or spec.dtype not in (np.int8, np.uint8):
         return False
     return spec.shape is None or 0 < math.prod(spec.shape) <= LARGEST_TENSOR
 
 
-def describe(operator: Operator, call: Call, *constants: Array) -> Step:
+def describe(operator: Operator, call: Call, *constants: Array | None) -> Step:
     """The step for a supported call, from the operands after its data."""
-    return _DESCRIBE[operator.name](operator, call, *constants)
+    return _DESCRIBE[kind_of(operator)](operator, call, *constants)
 
 
 def geometry(operator: Operator, call: Call) -> Step | None:
     """The step of a backward pass, without its weights, or None where the kernels have none."""
-    if operator.name in TABLES or operator.name in ELEMENTWISE:
+    kind = kind_of(operator)
+    assert kind is not None
+    if operator.is_elementwise:
         sizes = [math.prod(call.inputs[index].shape) for index in reads(operator, call)]
-        kind = ELEMENTWISE.get(operator.name, Kind.TABLE)
         if kind is Kind.ADD and sizes[0] != sizes[1]:
             return None
         return plain_step(call, kind, (sizes[0], 1, 1), (sizes[0], 1, 1), second_size=sizes[-1])
@@ -131,7 +164,6 @@ def geometry(operator: Operator, call: Call) -> Step | None:
     weights = call.inputs[1].shape
     if weights[3] != call.input.shape[3]:
         return None
-    kind = Kind.CONVOLUTION if operator.name == "CONV_2D" else Kind.DEPTHWISE
     step = _sliding(call, kind, weights[1:3], weights[operator.weights[1]])
     if kind is Kind.CONVOLUTION and step.kernel == (1, 1) == step.stride:  # One long row is copied fastest.
         (pixels, _, depth), filters = step.input, step.output[2]
@@ -139,7 +171,7 @@ def geometry(operator: Operator, call: Call) -> Step | None:
     return step
 
 
-def plain_step(call: Call, kind: Kind, image: Any, output: Any, **fields: Any) -> Step:
+def plain_step(call: Call, kind: Kind, image: Image, output: Image, **fields: Any) -> Step:
     """A step with the types, zero points and bounds of a call."""
     return Step(
         kind,
@@ -154,7 +186,7 @@ def plain_step(call: Call, kind: Kind, image: Any, output: Any, **fields: Any) -
     )
 
 
-def _sliding(call: Call, kind: Kind, size: Any, channels: int, **fields: Any) -> Step:
+def _sliding(call: Call, kind: Kind, size: Pair, channels: int, **fields: Any) -> Step:
     window = Window.of(call, call.input, tuple(size))
     if kind is Kind.CONVOLUTION and window.size == (1, 1) == tuple(window.stride):
         pixels = math.prod(window.image)
@@ -180,13 +212,14 @@ def _weighted(call: Call, weights: Array, bias: Array | None) -> dict[str, Any]:
 
 
 def _convolution(operator: Operator, call: Call, weights: Array, bias: Array | None = None) -> Step:
+    if not slides(operator):
+        return _dense(call, weights, bias)
     filters, height, width, depth = weights.shape
     groups = call.input.shape[3] // depth
     if groups > 1:
         xp = namespace(weights, call.inputs[1].zero_point)
-        own = (np.arange(filters) // (filters // groups))[:, None, None, None] == np.arange(
-            groups * depth
-        ) // depth
+        group_of_filter = np.arange(filters) // (filters // groups)
+        own = group_of_filter[:, None, None, None] == np.arange(groups * depth) // depth
         zero = call.inputs[1].zero_point.ravel()[0].astype(weights.dtype)
         weights = xp.where(own, xp.tile(weights, (1, 1, 1, groups)), zero)
     return _sliding(call, Kind.CONVOLUTION, (height, width), filters, **_weighted(call, weights, bias))
@@ -199,7 +232,7 @@ def _depthwise(operator: Operator, call: Call, weights: Array, bias: Array | Non
     return _sliding(call, Kind.DEPTHWISE, weights.shape[1:3], channels, **_weighted(call, weights, bias))
 
 
-def _dense(operator: Operator, call: Call, weights: Array, bias: Array | None = None) -> Step:
+def _dense(call: Call, weights: Array, bias: Array | None) -> Step:
     units, depth = weights.shape
     rows = math.prod(call.input.shape) // depth
     fields = _weighted(call, weights, bias)
@@ -216,22 +249,20 @@ def elementwise(operator: Operator, call: Call, whole: int | None = None) -> Ste
     first, second = call.inputs[whole], call.inputs[1 - whole]
     flat = (math.prod(first.shape), 1, 1)
     fields = {"second_size": math.prod(second.shape), "second_zero": second.zero_point}
-    if operator.name == "MUL":
+    kind = KINDS[operator.name]
+    if kind is Kind.MULTIPLY:
         multiplier, shift = product_multiplier(call)
     else:
         *addends, (multiplier, shift) = add_multipliers(call, spare_bits=20)
-        if operator.name == "SUB":
+        if subtracts(operator):
             addends[1] = (-addends[1][0], addends[1][1])
         fields["addend_rescaling"] = (*addends[whole], *addends[1 - whole])
-    step = plain_step(
-        call, ELEMENTWISE[operator.name], flat, flat, multiplier=multiplier, shift=shift, **fields
-    )
+    step = plain_step(call, kind, flat, flat, multiplier=multiplier, shift=shift, **fields)
     return dataclasses.replace(step, input_zero=first.zero_point)
 
 
 def _pool(operator: Operator, call: Call) -> Step:
-    kind = Kind.MAX_POOL if operator.name == "MAX_POOL_2D" else Kind.AVERAGE_POOL
-    return _sliding(call, kind, call["window"], call.input.shape[3])
+    return _sliding(call, KINDS[operator.name], call["window"], call.input.shape[3])
 
 
 def _mean(operator: Operator, call: Call, axes: np.ndarray) -> Step:
@@ -267,13 +298,14 @@ def _table(operator: Operator, call: Call) -> Step:
     return Step(Kind.TABLE, flat, flat, weights=every_result(operator, call)[1])
 
 
-_DESCRIBE: dict[str, Callable[..., Step]] = {
-    "CONV_2D": _convolution,
-    "DEPTHWISE_CONV_2D": _depthwise,
-    "FULLY_CONNECTED": _dense,
-    "MAX_POOL_2D": _pool,
-    "AVERAGE_POOL_2D": _pool,
-    "MEAN": _mean,
-    **dict.fromkeys(ELEMENTWISE, elementwise),
-    **dict.fromkeys(TABLES, _table),
+_DESCRIBE: dict[Kind | None, Callable[..., Step]] = {
+    Kind.CONVOLUTION: _convolution,
+    Kind.DEPTHWISE: _depthwise,
+    Kind.MAX_POOL: _pool,
+    Kind.AVERAGE_POOL: _pool,
+    Kind.MEAN: _mean,
+    Kind.ADD: elementwise,
+    Kind.MULTIPLY: elementwise,
+    Kind.TABLE: _table,
 }
+"""The other kinds are so cheap that they pay only within a run."""

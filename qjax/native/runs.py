@@ -10,12 +10,11 @@ from ..core.operator import Call, Operator
 from ..ops.axes import one_axis
 from ..ops.bilinear import whole_sides
 from ..ops.normalisation import SUM_BITS, exponentials
-from ..typing import Array
 from . import operators
-from .operators import is_bytes, plain_step
+from .operators import is_feature_map, plain_step
 from .steps import Kind, Step
 
-Constants = Sequence[Array | None]
+Constants = Sequence[np.ndarray | None]
 """For each operand, its value. None where it is computed, or absent."""
 
 Steps = list[tuple[Step, tuple[int, ...]]]
@@ -26,26 +25,26 @@ def plan(operator: Operator, call: Call, constants: Constants) -> Callable[[], S
     """A function that makes the steps of a valid call, or None if the kernels cannot compute it."""
     computed = [i for i, spec in enumerate(call.inputs) if spec is not None and constants[i] is None]
     specs = [call.output, *(call.inputs[i] for i in computed)]
-    if not computed or not all(is_bytes(spec) and spec.scale.size == 1 for spec in specs):
+    if not computed or not all(map(is_feature_map, specs)):
         return None
-    name = operator.name
-    if name not in operators.TABLES and any(spec.dtype != call.output.dtype for spec in specs):
+    kind = operators.kind_of(operator)
+    if kind is not Kind.TABLE and any(spec.dtype != call.output.dtype for spec in specs):
         return None
-    if name in operators.ELEMENTWISE:
+    if kind in operators.BINARY:
         return _plan_elementwise(operator, call, constants)
-    if name == "CONCATENATION":
+    if kind is Kind.JOIN:
         return (lambda: _join(call)) if len(computed) == len(constants) and _only_copies(call) else None
     if computed != [0]:
         return None
     # The sum of a longer row can overflow.
-    if name == "SOFTMAX" and call.input.shape and call.input.shape[-1] < 2**SUM_BITS:
+    if kind is Kind.SOFTMAX and call.input.shape and call.input.shape[-1] < 2**SUM_BITS:
         return lambda: [(_softmax(call), (0,))]
     one_image = call.input.shape[:1] == (1,)
-    if name == "PAD" and one_image and _pads_height_and_width(call, constants[1:]):
-        return lambda: [(_pad(call, constants[1]), (0,))]
-    if name == "RESIZE_BILINEAR" and one_image:
-        return _plan_resize(call, *constants[1:])
-    if operators.supports(operator, call, *constants[1:]) and (one_image or not name.endswith("_2D")):
+    if kind is Kind.PAD and one_image and _pads_height_and_width(call, constants[1:]):
+        return lambda: [(_pad(call, np.asarray(constants[1])), (0,))]
+    if kind is Kind.RESIZE and one_image:
+        return _plan_resize(call, np.asarray(constants[1]))
+    if operators.supports(operator, call, *constants[1:]) and (one_image or not operators.slides(operator)):
         return lambda: [(operators.describe(operator, call, *constants[1:]), (0,))]
     return None
 
@@ -62,14 +61,15 @@ def _plan_elementwise(operator: Operator, call: Call, constants: Constants) -> C
 
     def steps() -> Steps:
         step = operators.elementwise(operator, call, whole)
-        if constants[other] is None:
+        constant = constants[other]
+        if constant is None:
             return [(step, (whole, other))]
-        return [(dataclasses.replace(step, weights=constants[other], constant_second=True), (whole,))]
+        return [(dataclasses.replace(step, weights=constant, constant_second=True), (whole,))]
 
     return steps
 
 
-def _plan_resize(call: Call, size: Array) -> Callable[[], Steps] | None:
+def _plan_resize(call: Call, size: np.ndarray) -> Callable[[], Steps] | None:
     sides = whole_sides(call, call.input, size)
     if sides is None:
         return None
@@ -106,7 +106,7 @@ def _pads_height_and_width(call: Call, widths: Constants) -> bool:
     return bool(spatial and call.input.zero_point == call.output.zero_point)
 
 
-def _pad(call: Call, widths: Array) -> Step:
+def _pad(call: Call, widths: np.ndarray) -> Step:
     shape = call.input.shape
     height, width = (int(size) for size in shape[1:3] + widths[1:3].sum(axis=1))
     return plain_step(call, Kind.PAD, shape[1:], (height, width, shape[3]), before=tuple(widths[1:3, 0]))

@@ -4,15 +4,16 @@ import ctypes
 import enum
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from ..fixedpoint.scales import namespace
+from ..typing import Array
 from .library import Library
 
-Pair = tuple[int, int]
-Image = tuple[int, int, int]
+Integers = Array | int
+Pair = Sequence[int]
+Image = Sequence[int]
 """Height, width and channels. Element-wise steps see a tensor as (size, 1, 1)."""
 
 
@@ -54,30 +55,31 @@ class Step:
     """That operand is `weights`."""
 
     # `Numbers` in kernels/step.h. In training, these and all below are traced.
-    input_zero: Any = 0
-    second_zero: Any = 0
+    input_zero: Integers = 0
+    second_zero: Integers = 0
     """Of the weights, or of the second operand."""
-    output_zero: Any = 0
-    bounds: tuple[Any, Any] = (-128, 127)
-    addend_rescaling: tuple[Any, Any, Any, Any] = (0, 0, 0, 0)
+    output_zero: Integers = 0
+    bounds: tuple[Integers, Integers] = (-128, 127)
+    addend_rescaling: Sequence[Integers] = (0, 0, 0, 0)
     """Multiplier and shift for each addend. A negative multiplier subtracts."""
 
-    bias: Any = 0
-    multiplier: Any = 0
-    shift: Any = 0
-    weights: Any = field(default_factory=lambda: np.zeros(1, np.int8))
+    bias: Integers = 0
+    multiplier: Integers = 0
+    shift: Integers = 0
+    weights: Array = field(default_factory=lambda: np.zeros(1, np.int8))
     """OHWI for a convolution, HWC for a depthwise one, a table, or a constant operand."""
 
     def description(self) -> list[int]:
         # 255 less a zero point of 0 is the one weight that two int8 terms cannot hold.
         two_terms = isinstance(self.second_zero, int | np.ndarray | np.integer) and np.all(self.second_zero)
-        weight_terms = self.unsigned_weights * (2 if two_terms else 3)
+        unsigned_terms = 2 if two_terms else 3
+        weight_terms = unsigned_terms if self.unsigned_weights else 0
         window = (*self.kernel, *self.stride, *self.dilation, *self.before)
         types = (self.unsigned_input, self.unsigned_output, weight_terms)
         second = (self.second_size, self.constant_second)
         return [self.kind, *self.input, *self.output, *window, *types, self.in_float64, *second]
 
-    def numbers(self) -> Any:
+    def numbers(self) -> Array:
         scalars = (self.input_zero, self.second_zero, self.output_zero, *self.bounds, *self.addend_rescaling)
         parts = [(value, 1) for value in scalars]
         parts += [(value, self.output[2]) for value in (self.bias, self.multiplier, self.shift)]
@@ -85,7 +87,7 @@ class Step:
         return xp.concatenate([xp.broadcast_to(_flat_int32(value), (size,)) for value, size in parts])
 
 
-def _flat_int32(value: Any) -> Any:
+def _flat_int32(value: Integers) -> Array:
     return namespace(value).asarray(value).astype(np.int32).reshape(-1)
 
 

@@ -12,10 +12,8 @@ from ..fixedpoint.scales import divide, double, namespace, quantize_multiplier
 from ..typing import Array
 from .binary import broadcasting, product_multiplier
 from .conversion import centred, requantized
-from .signatures import define_for, follows_litert
+from .signatures import ALL_TYPES, define_for, follows_litert, unary
 from .tables import tabulate
-
-ALL_TYPES = "int8 uint8 int16 float32"
 
 
 def _relu(call: Call, x: Array) -> Array:
@@ -87,28 +85,13 @@ def _hard_swish(call: Call, x: Array) -> Array:
     return tabulate(entry, x)
 
 
-define_for(
-    ALL_TYPES,
-    "RELU",
-    lambda call, x: jax.nn.relu(x),
-    _relu,
-    bounds=(0, np.inf),
-    family=Family.CLAMP,
-    homogeneous=True,
-    max_gain=127,
-)
-define_for(
-    ALL_TYPES,
-    "RELU6",
-    functools.partial(_clamp_real, 0.0, 6.0),
-    _relu6,
-    Scale.SAME,
-    bounds=(0, 6),
-    family=Family.CLAMP,
-)
+_define_clamp = functools.partial(define_for, ALL_TYPES, family=Family.CLAMP)
+
+_define_clamp("RELU", unary(jax.nn.relu), _relu, bounds=(0, np.inf), homogeneous=True, max_gain=127)
+_define_clamp("RELU6", functools.partial(_clamp_real, 0.0, 6.0), _relu6, Scale.SAME, bounds=(0, 6))
 for _name, _low in (("RELU_N1_TO_1", -1.0), ("RELU_0_TO_1", 0.0)):
-    _real, _integer = (functools.partial(function, _low, 1.0) for function in (_clamp_real, _clamp))
-    define_for(ALL_TYPES, _name, _real, _integer, Scale.SAME, bounds=(_low, 1), family=Family.CLAMP)
+    _real, _integer = functools.partial(_clamp_real, _low, 1.0), functools.partial(_clamp, _low, 1.0)
+    _define_clamp(_name, _real, _integer, Scale.SAME, bounds=(_low, 1))
 define_for(
     ALL_TYPES,
     "LEAKY_RELU",
@@ -126,4 +109,4 @@ define_for(
     parameters=(1,),
     max_gain=127,
 )
-define_for("int8 uint8 float32", "HARD_SWISH", lambda call, x: jax.nn.hard_swish(x), _hard_swish, max_gain=64)
+define_for("int8 uint8 float32", "HARD_SWISH", unary(jax.nn.hard_swish), _hard_swish, max_gain=64)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..core.operator import Spec
 from ..errors import QjaxError
 from ..typing import Array
 
 
-def integers(operand: Array, what: str, count: int | None = None) -> tuple[int, ...]:
+def integers(operand: Array | int, what: str, count: int | None = None) -> tuple[int, ...]:
     """The elements of a constant operand, of which there must be `count`."""
     operand = np.asarray(operand)
     if operand.dtype.kind not in "iu" and operand.size:
@@ -18,9 +19,9 @@ def integers(operand: Array, what: str, count: int | None = None) -> tuple[int, 
     return tuple(int(value) for value in operand.ravel())
 
 
-def one_axis(axis: Array, rank: int) -> int:
+def one_axis(operand: Array | int, rank: int) -> int:
     """An axis of an array that has `rank` of them, counted from the front."""
-    (axis,) = integers(axis, "axis", 1)
+    (axis,) = integers(operand, "axis", 1)
     if not -rank <= axis < rank:
         raise QjaxError(f"the axis is {axis}, and there are only {rank}")
     return axis % rank
@@ -47,6 +48,6 @@ def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
         raise QjaxError(f"the shapes {', '.join(map(str, shapes))} do not broadcast") from None
 
 
-def require_nhwc(x: Array) -> None:
-    if x.ndim != 4:
+def require_nhwc(x: Array | Spec) -> None:
+    if len(x.shape) != 4:
         raise QjaxError(f"the input has shape {x.shape}, and must have four axes (NHWC)")

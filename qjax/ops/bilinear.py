@@ -11,13 +11,13 @@ from ..fixedpoint.floats import to_24_bits
 from ..fixedpoint.rounding import narrow, wide
 from ..fixedpoint.scales import fence
 from ..typing import Array
-from .signatures import define_for
+from .signatures import ALL_TYPES, define_for
 
 
 class Side(NamedTuple):
     """For each output position along one axis: its two neighbours in the input, and their weights."""
 
-    indices: tuple[np.ndarray, np.ndarray]
+    indices: tuple[Array, Array]
     weights: tuple[np.ndarray, np.ndarray]
 
 
@@ -30,9 +30,8 @@ def _side(call: Call, source: int, target: int, fixed_point: bool) -> Side:
         position = np.arange(target, dtype=np.int32) * step + centred * (step // 2 - 512)
     else:
         one, half = 1, np.float32(centred / 2)
-        position = (np.arange(target, dtype=np.float32) + half) * (
-            np.float32(span) / np.float32(steps)
-        ) - half
+        ratio = np.float32(span) / np.float32(steps)
+        position = (np.arange(target, dtype=np.float32) + half) * ratio - half
     lower, upper = (np.clip(index, 0, source - 1) for index in (position // one, -(-position // one)))
     fraction = position - lower * one
     return Side((narrow(lower), narrow(upper)), (one - fraction, fraction))
@@ -48,7 +47,7 @@ def _sides(call: Call, x: Array | Spec, size: np.ndarray, fixed_point: bool = Fa
     return [_side(call, x.shape[1 + i], int(target), fixed_point) for i, target in enumerate(size.ravel())]
 
 
-def _take(x: Array, index: np.ndarray, axis: int) -> Array:
+def _take(x: Array, index: Array, axis: int) -> Array:
     return jnp.take(x, index, axis=axis, mode="clip")
 
 
@@ -69,18 +68,18 @@ def _blend(x: Array, sides: list[Side]) -> Array:
 def _blend_as_float32(x: Array, rows: Side, columns: Side) -> Array:
     """LiteRT blends uint8 in float32. This gives its bits from integers, with 52 fraction bits."""
 
-    def split(axis: int, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def split(axis: int, weight: np.ndarray) -> tuple[Array, Array]:
         fraction, exponent = np.frexp(_down(axis, weight))
         return wide(fraction * 2**24), wide(exponent) - 24
 
-    total = 0
+    total: Array | int = 0
     for column, column_weight in zip(*columns, strict=True):
         for row, row_weight in zip(*rows, strict=True):
             (first, first_exponent), (second, second_exponent) = split(1, row_weight), split(2, column_weight)
             term = to_24_bits(_take(fence(to_24_bits(wide(_take(x, row, 1)) * first)), column, 2) * second)
             shift = jnp.add(first_exponent, second_exponent) + 52
             total = fence(to_24_bits(total + (term << jnp.maximum(shift, 0) >> jnp.maximum(-shift, 0))))
-    return narrow(to_24_bits(total + 2**51) >> 52)
+    return narrow(to_24_bits(wide(total) + 2**51) >> 52)
 
 
 def whole_sides(call: Call, x: Array | Spec, size: np.ndarray) -> list[Side] | None:
@@ -103,7 +102,7 @@ def _integer(call: Call, x: Array, size: np.ndarray) -> Array:
 
 
 define_for(
-    "int8 uint8 int16 float32",
+    ALL_TYPES,
     "RESIZE_BILINEAR",
     lambda call, x, size: _blend(x, _sides(call, x, size)),
     _integer,

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from ..core.operator import Call, Family, Scale
+from ..core.operator import Call, Family
 from ..errors import QjaxError
 from ..typing import Array
 from .axes import require_nhwc, size_pairs, sizes
 from .padding import pad_with, stored_zero
-from .registry import define
+from .registry import define_movement
 
 
 def _space_to_depth(call: Call, x: Array) -> Array:
@@ -37,7 +37,7 @@ def _block(x: Array, block_shape: np.ndarray) -> tuple[int, ...]:
     return block
 
 
-def _space_to_batch(x: Array, block_shape: np.ndarray, paddings: np.ndarray, fill: Array) -> Array:
+def _space_to_batch(x: Array, block_shape: np.ndarray, paddings: np.ndarray, fill: Array | int) -> Array:
     block = _block(x, block_shape)
     x = pad_with(x, [(0, 0), *size_pairs(paddings, "paddings", len(block)), (0, 0)], fill)
     batch, *image, depth = x.shape
@@ -57,7 +57,8 @@ def _space_to_batch_integer(call: Call, x: Array, block_shape: np.ndarray, paddi
 
 def _batch_to_space(call: Call, x: Array, block_shape: np.ndarray, crops: np.ndarray) -> Array:
     block = _block(x, block_shape)
-    (batch, left_over), counts, depth = divmod(x.shape[0], math.prod(block)), x.shape[1:-1], x.shape[-1]
+    batch, left_over = divmod(x.shape[0], math.prod(block))
+    counts, depth = x.shape[1:-1], x.shape[-1]
     image = [count * side for count, side in zip(counts, block, strict=True)]
     cuts = size_pairs(crops, "crops", len(block))
     if left_over or any(sum(cut) > size for cut, size in zip(cuts, image, strict=True)):
@@ -68,14 +69,13 @@ def _batch_to_space(call: Call, x: Array, block_shape: np.ndarray, crops: np.nda
     return x[:, *(slice(before, size - after) for (before, after), size in zip(cuts, image, strict=True))]
 
 
-define("SPACE_TO_DEPTH", _space_to_depth, scale=Scale.SAME, attrs={"block_size": 2}, family=Family.REARRANGE)
-define("DEPTH_TO_SPACE", _depth_to_space, scale=Scale.SAME, attrs={"block_size": 2}, family=Family.REARRANGE)
-define(
+define_movement("SPACE_TO_DEPTH", Family.REARRANGE, _space_to_depth, attrs={"block_size": 2})
+define_movement("DEPTH_TO_SPACE", Family.REARRANGE, _depth_to_space, attrs={"block_size": 2})
+define_movement(
     "SPACE_TO_BATCH_ND",
+    Family.REARRANGE,
     lambda call, x, block, paddings: _space_to_batch(x, block, paddings, 0),
     _space_to_batch_integer,
-    Scale.SAME,
     static=(1, 2),
-    family=Family.REARRANGE,
 )
-define("BATCH_TO_SPACE_ND", _batch_to_space, scale=Scale.SAME, static=(1, 2), family=Family.REARRANGE)
+define_movement("BATCH_TO_SPACE_ND", Family.REARRANGE, _batch_to_space, static=(1, 2))

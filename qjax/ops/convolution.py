@@ -19,6 +19,7 @@ from .windows import Window
 
 TYPES = "int8 uint8 int16,int8>int16 float32"
 WINDOW_ATTRS = {"stride": (1, 1), "dilation": (1, 1), "padding": "SAME", "activation": "NONE"}
+DENSE_ATTRS = {"activation": "NONE", "keep_num_dims": False, "weights_format": 0}
 
 
 def _plus(x: Array, bias: Array | None) -> Array:
@@ -65,7 +66,7 @@ def _conv_real(call: Call, x: Array, weights: Array, bias: Array | None = None) 
         )
         return _plus(functools.reduce(operator.add, products), bias)
     total = lax.conv_general_dilated(
-        x,
+        jnp.asarray(x),
         jnp.transpose(weights, (1, 2, 3, 0)),
         window.stride,
         window.padding,
@@ -105,7 +106,7 @@ def _shifted_products(call: Call, x: Array, weights: Array) -> Array:
     if multiplier > 1:
         x = jnp.repeat(x, multiplier, axis=3)
     rows = weights.reshape(-1, weights.shape[3])
-    products = (tap.astype(rows.dtype) * rows[i] for i, tap in enumerate(window.taps(x, 0)))
+    products = (copy.astype(rows.dtype) * rows[i] for i, copy in enumerate(window.shifted_copies(x, 0)))
     return functools.reduce(operator.add, products)
 
 
@@ -115,7 +116,8 @@ def _depthwise_real(call: Call, x: Array, weights: Array, bias: Array | None = N
 
 def _depthwise_integer(call: Call, x: Array, weights: Array, bias: Array | None = None) -> Array:
     may_overflow = x.dtype == np.int16 and weights.shape[1] * weights.shape[2] >= 512
-    centred_weights = (wide if may_overflow else narrow)(weights) - call.inputs[1].zero_point
+    accumulator = wide if may_overflow else narrow
+    centred_weights = accumulator(weights) - call.inputs[1].zero_point
     total = _shifted_products(call, (narrow(x) - call.input.zero_point).astype(np.int16), centred_weights)
     return requantize(call, total, bias)
 
@@ -138,37 +140,12 @@ def _dense_integer(call: Call, x: Array, weights: Array, bias: Array | None = No
     return requantize(call, total, bias, round_once=call.arithmetic == "litert")
 
 
-define_for(
-    TYPES,
-    "CONV_2D",
-    _conv_real,
-    _conv_integer,
-    attrs=WINDOW_ATTRS,
-    weights=(1, 0),
-    bias=2,
-    family=Family.CONVOLUTION,
-    max_gain=127,
+define_layer = functools.partial(
+    define_for, TYPES, family=Family.CONVOLUTION, weights=(1, 0), bias=2, max_gain=127
 )
-define_for(
-    TYPES,
-    "DEPTHWISE_CONV_2D",
-    _depthwise_real,
-    _depthwise_integer,
-    attrs=WINDOW_ATTRS,
-    weights=(1, 3),
-    bias=2,
-    family=Family.CONVOLUTION,
-    max_gain=127,
-)
-define_for(
-    TYPES,
-    "FULLY_CONNECTED",
-    _dense_real,
-    _dense_integer,
-    attrs={"activation": "NONE", "keep_num_dims": False, "weights_format": 0},
-    weights=(1, 0),
-    bias=2,
-    family=Family.MATMUL,
-    may_widen=True,
-    max_gain=127,
+
+define_layer("CONV_2D", _conv_real, _conv_integer, attrs=WINDOW_ATTRS)
+define_layer("DEPTHWISE_CONV_2D", _depthwise_real, _depthwise_integer, attrs=WINDOW_ATTRS, weights=(1, 3))
+define_layer(
+    "FULLY_CONNECTED", _dense_real, _dense_integer, attrs=DENSE_ATTRS, family=Family.MATMUL, may_widen=True
 )

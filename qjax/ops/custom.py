@@ -2,14 +2,13 @@
 
 import struct
 from collections.abc import Mapping
-from typing import Any
 
 from flatbuffers import flexbuffers
 
 from ..errors import QjaxError
 
 
-def custom_option(attrs: Mapping[str, Any], name: str, default: float | None = None) -> Any:
+def custom_option(attrs: Mapping[str, object], name: str, default: float | None = None) -> float:
     """A number or a flag. Only that entry is decoded, so damaged bytes cannot expand."""
     stored = attrs.get("custom_options")
     try:

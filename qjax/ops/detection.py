@@ -34,11 +34,9 @@ def _decode(call: Call, encodings: Array, anchors: Array) -> Array:
     """From offsets (y, x, height, width) against anchors to corners (top, left, bottom, right)."""
     scales = np.array([custom_option(call.attrs, f"{part}_scale") for part in "yxhw"], np.float32)
     offsets = _precise(encodings[:, :4]) / fence(_precise(np.broadcast_to(scales, anchors.shape)))
-    centres, sizes = jnp.split(_precise(anchors), 2, axis=1)
-    centres, halves = (
-        _rounded(offsets[:, :2] * sizes + centres),
-        _rounded(jnp.exp(offsets[:, 2:]) * sizes / 2),
-    )
+    anchor_centres, sizes = jnp.split(_precise(anchors), 2, axis=1)
+    centres = _rounded(offsets[:, :2] * sizes + anchor_centres)
+    halves = _rounded(jnp.exp(offsets[:, 2:]) * sizes / 2)
     return _rounded(jnp.concatenate([centres - halves, centres + halves], axis=1))
 
 
@@ -57,13 +55,13 @@ def _suppress(call: Call, boxes: Array, scores: Array, count: int) -> tuple[Arra
     low, high = jnp.split(boxes, 2, axis=1)
     areas = _area(low, high)
 
-    def pick(active: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+    def pick(active: jax.Array, _: None) -> tuple[jax.Array, tuple[Array, Array]]:
         best = lax.argmax(jnp.where(active, scores, -np.inf), 0, np.int32)
         shared = _area(jnp.maximum(low, low[best]), jnp.minimum(high, high[best]))
         overlap = _rounded(shared / _rounded(_rounded(areas + areas[best]) - shared))
         return active.at[best].set(False) & ~(overlap > most_overlap), (best, active[best])
 
-    return lax.scan(pick, scores >= least, length=count)[1]
+    return lax.scan(pick, jnp.asarray(scores >= least), length=count)[1]
 
 
 def _per_class(call: Call, boxes: Array, scores: Array, count: int) -> tuple[Array, ...]:

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Family, Scale
+from ..core.operator import Call, Family
 from ..core.qarray import QArray
 from ..errors import QjaxError
 from ..fixedpoint.scales import namespace
 from ..typing import Array
 from .axes import broadcast_shape, one_axis, sizes
-from .registry import define
+from .registry import define_movement
 
 
 def _within(indices: Array, limits: int | Sequence[int]) -> Array:
@@ -35,7 +35,7 @@ def _take(x: Array, indices: Array, axis: int) -> Array:
 
 def _gather(call: Call, x: Array, indices: Array) -> Array:
     axis = one_axis(call["axis"], x.ndim)
-    shared = call["batch_dims"] + indices.ndim * (call["batch_dims"] < 0)
+    shared = call["batch_dims"] if call["batch_dims"] >= 0 else call["batch_dims"] + indices.ndim
     if not 0 <= shared <= min(axis, indices.ndim) or x.shape[:shared] != indices.shape[:shared]:
         raise QjaxError(f"shapes {x.shape} and {indices.shape} do not share {shared} axes before axis {axis}")
     take: Callable[..., Array] = functools.partial(jnp.take, axis=axis - shared, mode="clip")
@@ -98,14 +98,15 @@ def _arg_extreme(largest: bool, call: Call, x: Array, axis_operand: np.ndarray) 
     if x.shape[axis] == 0:
         raise QjaxError(f"axis {axis} of shape {x.shape} is empty")
     if x.dtype.kind in "iu":
-        return (lax.argmax if largest else lax.argmin)(x, axis, np.int32)
+        return lax.argmax(x, axis, np.int32) if largest else lax.argmin(x, axis, np.int32)
     return first_extreme(x, axis, largest, leading_nan_wins=x.dtype.kind == "f" and call.arithmetic == "tflm")
 
 
 def first_extreme(x: Array, axis: int, largest: bool, leading_nan_wins: bool = False) -> Array:
     """The index of the first largest or smallest element that is not NaN, from two plain reductions."""
     places = lax.broadcasted_iota(np.int32, x.shape, axis)
-    wins = x == (jnp.nanmax if largest else jnp.nanmin)(x, axis, keepdims=True)
+    extreme = jnp.nanmax if largest else jnp.nanmin
+    wins = x == extreme(x, axis, keepdims=True)
     if leading_nan_wins:
         wins |= jnp.isnan(x) & (places == 0)
     return jnp.where(wins, places, x.shape[axis]).min(axis) % x.shape[axis]
@@ -124,39 +125,23 @@ def _one_hot(call: Call, indices: Array, depth: np.ndarray, on: Array, off: Arra
     return jnp.where(hot, jnp.reshape(on, ()), jnp.reshape(off, ()))
 
 
-define("GATHER", _gather, scale=Scale.SAME, attrs={"axis": 0, "batch_dims": 0}, family=Family.GATHER)
-define("GATHER_ND", _gather_nd, scale=Scale.SAME, family=Family.GATHER)
-define("SCATTER_ND", _scatter_nd, scale=Scale.SAME, static=(2,), data=1, family=Family.OTHER)
-define(
+define_movement("GATHER", Family.GATHER, _gather, attrs={"axis": 0, "batch_dims": 0})
+define_movement("GATHER_ND", Family.GATHER, _gather_nd)
+define_movement("SCATTER_ND", Family.OTHER, _scatter_nd, static=(2,), data=1)
+define_movement(
     "EMBEDDING_LOOKUP",
+    Family.GATHER,
     _look_up,
     _look_up_integer,
-    Scale.SAME,
     data=1,
-    family=Family.GATHER,
     parameters=(0,),
     result_kinds=("biuf",),
     channel_scales=True,
 )
-define("SELECT", _select, scale=Scale.SAME, data=1, family=Family.OTHER, same_type=(1, 2))
-define("SELECT_V2", _select_v2, scale=Scale.SAME, data=1, same_type=(1, 2))
-define(
-    "ARG_MAX",
-    functools.partial(_arg_extreme, True),
-    scale=Scale.SAME,
-    static=(1,),
-    family=Family.SEARCH,
-    axes=1,
-    result_kinds=("i",),
-)
-define(
-    "ARG_MIN",
-    functools.partial(_arg_extreme, False),
-    scale=Scale.SAME,
-    static=(1,),
-    family=Family.SEARCH,
-    axes=1,
-    result_kinds=("i",),
-)
-define("TOPK_V2", _top_k, scale=Scale.SAME, static=(1,), family=Family.SEARCH, result_kinds=(None, "biuf"))
-define("ONE_HOT", _one_hot, scale=Scale.SAME, attrs={"axis": -1}, static=(1,), data=2, family=Family.OTHER)
+define_movement("SELECT", Family.OTHER, _select, data=1, same_type=(1, 2))
+define_movement("SELECT_V2", Family.ELEMENTWISE, _select_v2, data=1, same_type=(1, 2))
+for _name, _largest in (("ARG_MAX", True), ("ARG_MIN", False)):
+    _search = functools.partial(_arg_extreme, _largest)
+    define_movement(_name, Family.SEARCH, _search, static=(1,), axes=1, result_kinds=("i",))
+define_movement("TOPK_V2", Family.SEARCH, _top_k, static=(1,), result_kinds=(None, "biuf"))
+define_movement("ONE_HOT", Family.OTHER, _one_hot, attrs={"axis": -1}, static=(1,), data=2)

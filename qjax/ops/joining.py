@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Family, Scale, Spec
+from ..core.operator import Call, Family, Spec
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow
 from ..fixedpoint.scales import divide, double, namespace, round_half_away, single
 from ..typing import Array
 from .axes import integers, one_axis
-from .registry import define
+from .registry import define_movement
 from .tables import look_up
 
 
@@ -77,15 +77,10 @@ def _split_unevenly(call: Call, x: Array, sizes: np.ndarray, axis_operand: np.nd
 
 
 # The counts that the file stores (`values_count`, `num`, `num_splits`) follow from the operands and results.
-define(
-    "CONCATENATION",
-    _concatenate,
-    _concatenate_integer,
-    Scale.SAME,
-    {"axis": 0, "activation": "NONE"},
-    family=Family.JOIN,
+define_movement(
+    "CONCATENATION", Family.JOIN, _concatenate, _concatenate_integer, attrs={"axis": 0, "activation": "NONE"}
 )
-define("PACK", _pack, scale=Scale.SAME, attrs={"axis": 0}, family=Family.JOIN)
-define("UNPACK", _unpack, scale=Scale.SAME, attrs={"axis": 0}, family=Family.SPLIT)
-define("SPLIT", _split, scale=Scale.SAME, static=(0,), data=1, family=Family.SPLIT, axes=0)
-define("SPLIT_V", _split_unevenly, scale=Scale.SAME, static=(1, 2), family=Family.SPLIT, axes=2)
+define_movement("PACK", Family.JOIN, _pack, attrs={"axis": 0})
+define_movement("UNPACK", Family.SPLIT, _unpack, attrs={"axis": 0})
+define_movement("SPLIT", Family.SPLIT, _split, static=(0,), data=1, axes=0)
+define_movement("SPLIT_V", Family.SPLIT, _split_unevenly, static=(1, 2), axes=2)

@@ -5,12 +5,12 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.operator import Call, Family, Scale
+from ..core.operator import Call, Family
 from ..errors import QjaxError
 from ..fixedpoint.scales import round_half_away
 from ..typing import Array
 from .axes import broadcast_shape, integers, one_axis, require_nhwc, sizes
-from .registry import define
+from .registry import define_movement
 
 
 def _reshape(call: Call, x: Array, shape: np.ndarray | None = None) -> Array:
@@ -19,7 +19,9 @@ def _reshape(call: Call, x: Array, shape: np.ndarray | None = None) -> Array:
     if wanted is None:
         wanted = integers(call["new_shape"] if shape is None else shape, "shape")
     known = math.prod(size for size in wanted if size != -1)
-    fits = x.size == known if -1 not in wanted else wanted.count(-1) == 1 and known and x.size % known == 0
+    fits = x.size == known
+    if -1 in wanted:
+        fits = wanted.count(-1) == 1 and known != 0 and x.size % known == 0
     if not fits or min(wanted, default=0) < -1:
         raise QjaxError(f"an array of shape {x.shape} cannot take the shape {wanted}")
     return x.reshape(wanted)
@@ -63,9 +65,8 @@ def nearest_sources(size: int, new_size: int, align_corners: bool, half_pixel_ce
     corners = int(align_corners and new_size > 1)
     step = np.float32(size - corners) / np.float32(new_size - corners)
     places = (np.arange(new_size, dtype=np.float32) + np.float32(half_pixel_centers / 2)) * step
-    return np.minimum(round_half_away(places) if align_corners else np.floor(places), size - 1).astype(
-        np.int32
-    )
+    nearest = round_half_away(places) if align_corners else np.floor(places)
+    return np.minimum(nearest, size - 1).astype(np.int32)
 
 
 def _resize_nearest(call: Call, x: Array, size: np.ndarray) -> Array:
@@ -84,27 +85,25 @@ def _resize_nearest(call: Call, x: Array, size: np.ndarray) -> Array:
     return x
 
 
-define(
+define_movement(
     "RESHAPE",
+    Family.RESHAPE,
     _reshape,
-    scale=Scale.SAME,
     attrs={"new_shape": None},
     static=(1,),
-    family=Family.RESHAPE,
     result_shape=1,
     homogeneous=True,
 )
-define("SQUEEZE", _squeeze, scale=Scale.SAME, attrs={"squeeze_dims": None}, family=Family.RESHAPE)
-define("EXPAND_DIMS", _expand_dims, scale=Scale.SAME, static=(1,), family=Family.RESHAPE, axes=1)
-define("TRANSPOSE", _transpose, scale=Scale.SAME, static=(1,), family=Family.REARRANGE)
-define("REVERSE_V2", _reverse, scale=Scale.SAME, static=(1,), family=Family.REARRANGE, axes=1)
-define("BROADCAST_TO", _broadcast_to, scale=Scale.SAME, static=(1,), family=Family.REARRANGE)
-define("TILE", _tile, scale=Scale.SAME, static=(1,), family=Family.REARRANGE)
-define(
+define_movement("SQUEEZE", Family.RESHAPE, _squeeze, attrs={"squeeze_dims": None})
+define_movement("EXPAND_DIMS", Family.RESHAPE, _expand_dims, static=(1,), axes=1)
+define_movement("TRANSPOSE", Family.REARRANGE, _transpose, static=(1,))
+define_movement("REVERSE_V2", Family.REARRANGE, _reverse, static=(1,), axes=1)
+define_movement("BROADCAST_TO", Family.REARRANGE, _broadcast_to, static=(1,))
+define_movement("TILE", Family.REARRANGE, _tile, static=(1,))
+define_movement(
     "RESIZE_NEAREST_NEIGHBOR",
+    Family.RESIZE,
     _resize_nearest,
-    scale=Scale.SAME,
     attrs={"align_corners": False, "half_pixel_centers": False},
     static=(1,),
-    family=Family.RESIZE,
 )

@@ -21,7 +21,7 @@ from ..typing import Array
 
 
 @functools.cache
-def _of_this_machine(name: str) -> Callable[[np.ndarray], np.ndarray]:
+def _of_this_machine(name: str) -> Callable[[Array], np.ndarray]:
     function = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)[f"{name}f"]
     function.argtypes, function.restype = [ctypes.c_float], ctypes.c_float
     return np.errstate(all="ignore")(np.vectorize(function, otypes=[np.float32]))

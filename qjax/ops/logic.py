@@ -12,7 +12,7 @@ from ..fixedpoint.scales import double, quantize_multiplier
 from ..typing import Array
 from .binary import NUMBERS, broadcasting, plain
 from .conversion import centred
-from .signatures import define_for
+from .signatures import define_for, unary
 
 
 def _compare(relation: Callable[[Array, Array], Array], call: Call, *operands: Array) -> Array:
@@ -27,18 +27,18 @@ def _compare(relation: Callable[[Array, Array], Array], call: Call, *operands: A
     return relation(a, b)
 
 
-for _name in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"):
-    _relation = getattr(jnp, _name.lower())
-    _types = [f"{name}>bool" for name in NUMBERS.split()] + ["bool"] * (_name in ("EQUAL", "NOT_EQUAL"))
-    define_for(
-        " ".join(_types),
-        _name,
-        plain(_relation),
-        broadcasting(functools.partial(_compare, _relation)),
-        family=Family.COMPARISON,
-        result_kinds=("b",),
-    )
+def _define_comparison(name: str, relation: Callable[[Array, Array], Array], more_types: str = "") -> None:
+    types = " ".join(f"{number}>bool" for number in NUMBERS.split()) + more_types
+    integer = broadcasting(functools.partial(_compare, relation))
+    define_for(types, name, plain(relation), integer, family=Family.COMPARISON, result_kinds=("b",))
 
+
+_define_comparison("EQUAL", jnp.equal, " bool")
+_define_comparison("NOT_EQUAL", jnp.not_equal, " bool")
+_define_comparison("LESS", jnp.less)
+_define_comparison("LESS_EQUAL", jnp.less_equal)
+_define_comparison("GREATER", jnp.greater)
+_define_comparison("GREATER_EQUAL", jnp.greater_equal)
 define_for("bool", "LOGICAL_AND", plain(jnp.logical_and))
 define_for("bool", "LOGICAL_OR", plain(jnp.logical_or))
-define_for("bool", "LOGICAL_NOT", lambda call, x: jnp.logical_not(x))
+define_for("bool", "LOGICAL_NOT", unary(jnp.logical_not))

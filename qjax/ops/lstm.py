@@ -6,12 +6,12 @@ peepholes, a projection or layer normalisation exists only in LiteRT, and so fol
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from ..core.operator import ACTIVATIONS, Call, Family, Spec
 from ..errors import QjaxError
@@ -28,6 +28,11 @@ from .tables import look_up
 PROJECTION, PROJECTION_BIAS, HIDDEN, CELL = 16, 17, 18, 19
 GATE_SCALE = 2.0**-12
 """Of the int16 sums that go into a gate."""
+
+_Present = dict[int | None, Array]
+"""The operands that are present, by position."""
+_Step = Callable[[Array, Array, Array], tuple[Array, Array]]
+"""From an input and the hidden and cell states to the next two states."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,36 +52,34 @@ INPUT, FORGET, CANDIDATE, OUTPUT = (
 )
 
 
-def _by_position(operands: Sequence[Any]) -> dict[int | None, Any]:
-    """The operands that are present."""
+def _by_position(operands: Sequence[Array | None]) -> _Present:
     if len(operands) not in (20, 24):
         raise QjaxError(f"it has {len(operands)} operands, and must have 20 or 24")
     return {index: x for index, x in enumerate(operands) if x is not None}
 
 
-def _is_plain(present: dict[int | None, Any]) -> bool:
+def _is_plain(present: _Present) -> bool:
     return INPUT.weights in present and present.keys().isdisjoint((9, 10, 11, 16, 17, 20, 21, 22, 23))
 
 
-def _over_time(call: Call, step: Callable[..., Any], present: dict[int | None, Any]) -> tuple[Array, ...]:
-    """`step(x, hidden, cell)` gives the next hidden and cell states."""
+def _over_time(call: Call, step: _Step, present: _Present) -> tuple[Array, ...]:
     x, hidden, cell = present[0], present[HIDDEN], present[CELL]
     if x.ndim != 3:
         raise QjaxError(f"the input has shape {x.shape}, and must have three axes")
     frames = x if call["time_major"] else x.swapaxes(0, 1)
 
-    def advance(state: tuple[Array, ...], frame: Array) -> tuple[Any, Array]:
+    def advance(state: tuple[Array, ...], frame: Array) -> tuple[tuple[Array, ...], Array]:
         new_hidden, new_cell = step(frame, *state)
         state = new_hidden.astype(hidden.dtype), new_cell.astype(cell.dtype)
         return state, state[0]
 
-    start = tuple(jnp.reshape(part, (frames.shape[1], -1)) for part in (hidden, cell))
+    start: tuple[Array, ...] = tuple(jnp.reshape(part, (frames.shape[1], -1)) for part in (hidden, cell))
     last, sequence = lax.scan(advance, start, frames)
     sequence = sequence if call["time_major"] else sequence.swapaxes(0, 1)
     return sequence, last[0].reshape(hidden.shape), last[1].reshape(cell.shape)
 
 
-def _clipped(x: Array, limit: Any, enabled: bool) -> Array:
+def _clipped(x: Array, limit: Array | float, enabled: bool) -> Array:
     return jnp.clip(x, -limit, limit) if enabled else x
 
 
@@ -106,7 +109,9 @@ def _real(call: Call, *operands: Array) -> tuple[Array, ...]:
         cell = forget * cell + admit * squash(total(CANDIDATE, cell))
         cell = _clipped(cell, call["cell_clip"], call["cell_clip"] > 0)
         always_tanh = call.arithmetic == "tflm" and _is_plain(present)
-        result = jax.nn.sigmoid(total(OUTPUT, cell)) * (jnp.tanh(cell) if always_tanh else squash(cell))
+        result: Array = jax.nn.sigmoid(total(OUTPUT, cell)) * (
+            jnp.tanh(cell) if always_tanh else squash(cell)
+        )
         if PROJECTION in present:
             result = times(result, present[PROJECTION]) + present.get(PROJECTION_BIAS, 0)
             result = _clipped(result, call["proj_clip"], call["proj_clip"] > 0)
@@ -124,7 +129,7 @@ def _cell_power(scale: Array) -> Array:
     return narrow(xp.round(xp.log2(double(scale))))
 
 
-def _tflm_step(call: Call, present: dict[int | None, Any]) -> Callable[..., Any]:
+def _tflm_step(call: Call, present: _Present) -> _Step:
     if call["activation"] != "TANH":
         raise QjaxError(f"the activation is {call['activation']}, and TFLM's integer LSTM takes only TANH")
     specs, out = call.inputs, call.inputs[HIDDEN]
@@ -132,7 +137,7 @@ def _tflm_step(call: Call, present: dict[int | None, Any]) -> Callable[..., Any]
     left = _cell_power(cell_scale) + 12
     limit = narrow(xp.minimum(divide(np.float32(call["cell_clip"]), cell_scale), 2**15 - 1))
 
-    def dense(x: Array, spec: Spec, weights: int, bias: Array) -> Array:
+    def dense(x: Array, spec: Spec, weights: int, bias: Array | int) -> Array:
         total = dot_with_zero_points(x, present[weights], spec, specs[weights]) + bias
         rounding = rescale_wide if x.dtype == np.int16 else rescale
         return _int16(rounding(total, *product_multiplier(spec.scale, specs[weights].scale, GATE_SCALE)))
@@ -159,7 +164,7 @@ def _tflm_step(call: Call, present: dict[int | None, Any]) -> Callable[..., Any]
     return step
 
 
-def _float32_multiplier(a: Array, b: Array, divisor: Array) -> tuple[Array, Array]:
+def _float32_multiplier(a: ArrayLike, b: ArrayLike, divisor: ArrayLike) -> tuple[Array, Array]:
     """As `product_multiplier`, in the precision of LiteRT's LSTM."""
     return quantize_multiplier(single(divide(single(double(a) * double(b)), divisor)))
 
@@ -175,7 +180,7 @@ def _layer_norm(z: Array, weights: Array, bias: Array, scale: Array) -> Array:
     return _int16(rescale(jnp.sign(weighted) * ((jnp.abs(weighted) + 512) >> 10), multiplier, shift + 12))
 
 
-def _litert_step(call: Call, present: dict[int | None, Any]) -> Callable[..., Any]:
+def _litert_step(call: Call, present: _Present) -> _Step:
     specs, out, formats = call.inputs, call.inputs[HIDDEN], call["intermediates"]
     normalised = FORGET.norm in present
     if len(formats) != 5 or any(scale is None for scale, _ in formats[0 if normalised else 4 :]):
@@ -191,7 +196,7 @@ def _litert_step(call: Call, present: dict[int | None, Any]) -> Callable[..., An
     def through(table: np.ndarray, x: Array) -> Array:
         return narrow(look_up(table, x + 2**15))
 
-    def dense(x: Array, spec: Spec, weights: int, bias: Array, scale: Array) -> Array:
+    def dense(x: Array, spec: Spec, weights: int, bias: Array | int, scale: ArrayLike) -> Array:
         total = dot_with_zero_points(x, present[weights], spec, specs[weights]) + bias
         return rescale(total, *_float32_multiplier(spec.scale, specs[weights].scale, scale))
 
@@ -255,5 +260,5 @@ define(
     fuses_activation=False,
     family=Family.RECURRENT,
     parameters=(*range(1, 18), *range(20, 24)),
-    state=(18, 19),
+    state=(HIDDEN, CELL),
 )

@@ -45,7 +45,7 @@ def _integer(call: Call, a: Array, b: Array) -> Array:
         for b_place, right in b_bytes
     )
     if call.output.dtype == np.int32:
-        return total
+        return jnp.asarray(total)
     a_zero, b_zero = (spec.zero_point for spec in call.inputs)
     rows = accumulator((accumulator(a) - a_offset).sum(axis=-1, keepdims=True))
     columns = accumulator((accumulator(b) - b_zero).sum(axis=-2, keepdims=True))

@@ -23,13 +23,14 @@ from ..fixedpoint.scales import divide, double, fence, namespace, quantize_multi
 from ..typing import Array
 from .conversion import centred
 from .sigmoids import PROBABILITY, SIGNED_UNIT, input_radius
-from .signatures import define_for, require_output
+from .signatures import define_for, require_output, unary
 from .tables import interpolate, look_up, segment_ends
 
 DIFFERENCE_BITS, SUM_BITS = 5, 12
 """Integer bits of the distance from the row's maximum, and of the sum of its exponentials."""
 
 LOG_PROBABILITY = {"int8": (1 / 16, 127), "uint8": (1 / 16, 255)}
+UNIT_BYTES = {name: SIGNED_UNIT[name] for name in ("int8", "uint8")}
 
 
 def _beta(call: Call) -> float:
@@ -67,7 +68,7 @@ def _softmax_of_bytes(call: Call, x: Array) -> Array:
 
 
 @functools.cache
-def int16_softmax_tables(arithmetic: str) -> tuple[np.ndarray, np.ndarray]:
+def int16_softmax_tables(arithmetic: str) -> tuple[Array, Array]:
     """exp on [-10, 0] and 1 / (1 + x) on [0, 1]. TFLM fills them in float32, and LiteRT in float64."""
     rounded = double if arithmetic == "litert" else single
     unit = (rounded(2 / 65535), 0)
@@ -113,10 +114,12 @@ def _log_softmax(call: Call, x: Array) -> Array:
     log_total = fence(q31.log_of_at_least_one(total, SUM_BITS, DIFFERENCE_BITS))
     # Beyond this distance the difference below would not fit its fixed-point type.
     to_steps = quantize_multiplier(divide(double(1 << wide(31 - shift)), double(multiplier)))
-    reach = jnp.minimum(input_radius(DIFFERENCE_BITS, shift) + 1, -rescale(log_total + INT32_MIN, *to_steps))
+    farthest = jnp.minimum(
+        input_radius(DIFFERENCE_BITS, shift) + 1, -rescale(log_total + INT32_MIN, *to_steps)
+    )
     steps = shift_right_half_away(rescale(-distance, multiplier, shift) - log_total, 31 - DIFFERENCE_BITS - 4)
     lowest, highest = call.output.limits
-    return jnp.where(distance < reach, steps + highest, lowest)
+    return jnp.where(distance < farthest, steps + highest, lowest)
 
 
 def _l2_normalise_real(call: Call, x: Array) -> Array:
@@ -132,30 +135,17 @@ def _l2_normalise(call: Call, x: Array) -> Array:
     return rescale(steps, multiplier, shift + 7)
 
 
-define_for(
+_define = functools.partial(define_for, family=Family.NORMALIZATION)
+
+_define(
     "int8 uint8 int16 int8>int16 uint8>int16 float32",
     "SOFTMAX",
     _softmax_real,
     _softmax,
     PROBABILITY,
     {"beta": 1.0},
-    family=Family.NORMALIZATION,
     may_widen=True,
     gives_probabilities=True,
 )
-define_for(
-    "int8 uint8 float32",
-    "LOG_SOFTMAX",
-    lambda call, x: jax.nn.log_softmax(x),
-    _log_softmax,
-    LOG_PROBABILITY,
-    family=Family.NORMALIZATION,
-)
-define_for(
-    "int8 uint8 float32",
-    "L2_NORMALIZATION",
-    _l2_normalise_real,
-    _l2_normalise,
-    {name: SIGNED_UNIT[name] for name in ("int8", "uint8")},
-    family=Family.NORMALIZATION,
-)
+_define("int8 uint8 float32", "LOG_SOFTMAX", unary(jax.nn.log_softmax), _log_softmax, LOG_PROBABILITY)
+_define("int8 uint8 float32", "L2_NORMALIZATION", _l2_normalise_real, _l2_normalise, UNIT_BYTES)

@@ -1,5 +1,6 @@
 """Pooling over height and width. Padding takes no part in a maximum, and is not counted in an average."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import lax
 from ..core.operator import Call, Family, Scale
 from ..fixedpoint.rounding import divide_half_away, narrow
 from ..typing import Array
-from .signatures import define_for
+from .signatures import ALL_TYPES, define_for
 from .windows import Window
 
 POOL_ATTRS = {"window": (2, 2), "stride": (2, 2), "padding": "VALID", "activation": "NONE"}
@@ -59,23 +60,8 @@ def _l2_pool(call: Call, x: Array) -> Array:
     return jnp.sqrt(_average_real(call, jnp.square(x)))
 
 
-define_for("float32", "L2_POOL_2D", _l2_pool, attrs=POOL_ATTRS, family=Family.POOL)
-define_for(
-    "int8 uint8 int16 float32",
-    "MAX_POOL_2D",
-    _max_pool,
-    scale=Scale.SAME,
-    attrs=POOL_ATTRS,
-    family=Family.POOL,
-    homogeneous=True,
-)
-define_for(
-    "int8 uint8 int16 float32",
-    "AVERAGE_POOL_2D",
-    _average_real,
-    _average_integer,
-    Scale.SAME,
-    POOL_ATTRS,
-    family=Family.POOL,
-    homogeneous=True,
-)
+_define = functools.partial(define_for, family=Family.POOL, attrs=POOL_ATTRS)
+
+_define("float32", "L2_POOL_2D", _l2_pool)
+_define(ALL_TYPES, "MAX_POOL_2D", _max_pool, scale=Scale.SAME, homogeneous=True)
+_define(ALL_TYPES, "AVERAGE_POOL_2D", _average_real, _average_integer, Scale.SAME, homogeneous=True)

@@ -1,8 +1,8 @@
 """Reductions and running sums over constant axes."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -67,33 +67,24 @@ def _running_sum(call: Call, x: Array, axis: np.ndarray) -> Array:
         moves = [(0, 0, 0)] * x.ndim
         moves[along] = (-1, 1, 0) if reverse else (1, -1, 0)
         x = lax.pad(x, np.zeros((), x.dtype), moves)
-    return lax.cumsum(x, along, reverse)
+    return lax.cumsum(jnp.asarray(x), along, reverse)
 
 
 def _running_sum_integer(call: Call, x: Array, axis: np.ndarray) -> Array:
     return rescale_total(call, _running_sum(call, centred(call, x), axis))
 
 
-def _define_reduction(
-    types: str,
-    name: str,
-    real: Callable[..., Array],
-    integer: Callable[..., Array] | None = None,
-    **traits: Any,
-) -> None:
-    attrs = {"keep_dims": False}
-    define_for(
-        types, name, real, integer, attrs=attrs, family=Family.REDUCTION, static=(1,), axes=1, **traits
-    )
+_define = functools.partial(
+    define_for, family=Family.REDUCTION, attrs={"keep_dims": False}, static=(1,), axes=1
+)
 
-
-_define_reduction(NUMBERS, "MEAN", _mean_real, _mean_integer, homogeneous=True, max_gain=1024)
-_define_reduction(NUMBERS, "SUM", _over_axes(jnp.sum), _rescaled_sum, homogeneous=True, max_gain=127)
-_define_reduction(NUMBERS, "REDUCE_MAX", _over_axes(jnp.max), scale=Scale.SAME, homogeneous=True)
-_define_reduction(NUMBERS, "REDUCE_MIN", _over_axes(jnp.min), scale=Scale.SAME)
-_define_reduction("int32 int64 float32", "REDUCE_PROD", _over_axes(jnp.prod))
-_define_reduction("bool", "REDUCE_ALL", _over_axes(jnp.all))
-_define_reduction("bool", "REDUCE_ANY", _over_axes(jnp.any))
+_define(NUMBERS, "MEAN", _mean_real, _mean_integer, homogeneous=True, max_gain=1024)
+_define(NUMBERS, "SUM", _over_axes(jnp.sum), _rescaled_sum, homogeneous=True, max_gain=127)
+_define(NUMBERS, "REDUCE_MAX", _over_axes(jnp.max), scale=Scale.SAME, homogeneous=True)
+_define(NUMBERS, "REDUCE_MIN", _over_axes(jnp.min), scale=Scale.SAME)
+_define("int32 int64 float32", "REDUCE_PROD", _over_axes(jnp.prod))
+_define("bool", "REDUCE_ALL", _over_axes(jnp.all))
+_define("bool", "REDUCE_ANY", _over_axes(jnp.any))
 define_for(
     "int8 int32 int64 float32",
     "CUMSUM",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ..core.operator import Call, Family, Operator
+from ..core.operator import Call, Family, Function, Operator, Scale
 from ..errors import QjaxError
 
 OPERATORS: dict[str, Operator] = {}
@@ -14,6 +14,13 @@ def define(name: str, *args: Any, **kwargs: Any) -> Operator:
     assert name not in OPERATORS, name
     OPERATORS[name] = Operator(name, *args, **kwargs)
     return OPERATORS[name]
+
+
+def define_movement(
+    name: str, family: Family, real: Function, integer: Function | None = None, **traits: Any
+) -> None:
+    """Add an operator that only moves values. It takes any type, and its results keep the input's scale."""
+    define(name, real, integer, Scale.SAME, family=family, **traits)
 
 
 def lookup(name: str) -> Operator:

@@ -5,11 +5,11 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.operator import Call, Family, Scale
+from ..core.operator import Call, Family
 from ..errors import QjaxError
 from ..typing import Array
 from .axes import broadcast_shape, sizes
-from .registry import define
+from .registry import define_movement
 
 
 def _broadcast_args(call: Call, a: np.ndarray, b: np.ndarray) -> Array:
@@ -44,17 +44,11 @@ def _cast_real(call: Call, x: Array) -> Array:
     return _cast_stored(call, x) if result.scale is None else (x - result.zero_point) * result.scale
 
 
-define(
-    "SHAPE",
-    lambda call, x: np.array(x.shape, np.int32),
-    scale=Scale.SAME,
-    family=Family.SHAPE,
-    result_kinds=("i",),
-)
-define("RANK", lambda call, x: np.int32(x.ndim), scale=Scale.SAME, family=Family.SHAPE, result_kinds=("i",))
-define("BROADCAST_ARGS", _broadcast_args, scale=Scale.SAME, static=(0, 1), family=Family.OTHER)
-define("FILL", _fill, scale=Scale.SAME, static=(0,), data=1, family=Family.OTHER)
-define("RANGE", _range, scale=Scale.SAME, static=(0, 1, 2), family=Family.OTHER)
+define_movement("SHAPE", Family.SHAPE, lambda call, x: np.array(x.shape, np.int32), result_kinds=("i",))
+define_movement("RANK", Family.SHAPE, lambda call, x: np.array(x.ndim, np.int32), result_kinds=("i",))
+define_movement("BROADCAST_ARGS", Family.OTHER, _broadcast_args, static=(0, 1))
+define_movement("FILL", Family.OTHER, _fill, static=(0,), data=1)
+define_movement("RANGE", Family.OTHER, _range, static=(0, 1, 2))
 # It gives the integer 0, whatever the zero point.
-define("ZEROS_LIKE", lambda call, x: jnp.zeros_like(x), scale=Scale.SAME)
-define("CAST", _cast_real, _cast_stored, Scale.SAME, family=Family.CAST, result_kinds=("biuf",))
+define_movement("ZEROS_LIKE", Family.ELEMENTWISE, lambda call, x: jnp.zeros_like(x))
+define_movement("CAST", Family.CAST, _cast_real, _cast_stored, result_kinds=("biuf",))

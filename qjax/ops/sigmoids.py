@@ -1,5 +1,6 @@
 """The logistic function and tanh. Their results have fixed scales."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -13,7 +14,7 @@ from ..fixedpoint.scales import divide, double, namespace, quantize_multiplier, 
 from ..typing import Array
 from .conversion import centred
 from .libm import libm
-from .signatures import define_for, follows_litert, require_output
+from .signatures import ALL_TYPES, define_for, follows_litert, require_output, unary
 from .tables import look_up, tabulate, through_table
 
 PROBABILITY = {"int8": (1 / 256, -128), "uint8": (1 / 256, 0), "int16": (1 / 32768, 0)}
@@ -67,18 +68,18 @@ def _along_curve(position: Array, fraction_bits: int, beyond: int) -> Array:
     return look_up(narrow(starts), index) + fraction * look_up(narrow(slopes), index)
 
 
-def _position(steps: Array, multiplier: Array, shift: Array) -> Array:
+def _position(steps: Array, multiplier: Array | int, shift: Array | int) -> Array:
     return narrow(jnp.clip(shift_right_half_up(steps.astype(np.int64) * multiplier, shift), -(2**30), 2**30))
 
 
-def logistic_int16(steps: Array, multiplier: Array, shift: Array) -> Array:
+def logistic_int16(steps: Array, multiplier: Array | int, shift: Array | int) -> Array:
     """The logistic function in Q15, with the numbers of `table_multiplier`."""
     position = _position(steps, multiplier, shift)
     upper = _along_curve(position, 9, 0x7FFF << 10)
     return jnp.where(position >= 0, upper + 2**9, 2**25 - upper + 2**9 - 1) >> 10
 
 
-def tanh_int16(steps: Array, multiplier: Array, shift: Array) -> Array:
+def tanh_int16(steps: Array, multiplier: Array | int, shift: Array | int) -> Array:
     """tanh in Q15, as 2 * logistic(2x) - 1, with the numbers of `table_multiplier`."""
     position = _position(steps, multiplier, shift)
     upper = _along_curve(position, 8, 0xFFFF << 8) - 2**23
@@ -103,24 +104,7 @@ def _tanh(call: Call, x: Array) -> Array:
     return _in_fixed_point(lambda v: shift_right_half_away(q31.tanh(v, 4), 24), call, x)
 
 
-define_for(
-    "int8 uint8 int16 float32",
-    "LOGISTIC",
-    lambda call, x: jax.nn.sigmoid(x),
-    _logistic,
-    PROBABILITY,
-    degree=0,
-    bounds=(0, 1),
-    family=Family.SIGMOID,
-    gives_probabilities=True,
-)
-define_for(
-    "int8 uint8 int16 float32",
-    "TANH",
-    lambda call, x: jnp.tanh(x),
-    _tanh,
-    SIGNED_UNIT,
-    degree=0,
-    bounds=(-1, 1),
-    family=Family.SIGMOID,
-)
+_define = functools.partial(define_for, ALL_TYPES, family=Family.SIGMOID, degree=0)
+
+_define("LOGISTIC", unary(jax.nn.sigmoid), _logistic, PROBABILITY, bounds=(0, 1), gives_probabilities=True)
+_define("TANH", unary(jnp.tanh), _tanh, SIGNED_UNIT, bounds=(-1, 1))

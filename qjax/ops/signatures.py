@@ -1,25 +1,29 @@
 """The types that each computing operator takes. Any other is refused, since no runtime defines its result."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.operator import Call, FixedScale, Operator, Spec
+from ..core.operator import Call, FixedScale, Function, Operator, Spec
 from ..errors import QjaxError
+from ..typing import Array
 from .registry import define
 
-SIGNATURES: dict[str, tuple[str, ...]] = {}
-"""By operator. `int8` is the type of all operands and the result; `int16,int8>int16` lists them in turn."""
-
+ALL_TYPES = "int8 uint8 int16 float32"
 QUANTIZED_TYPES = ("int8", "uint8", "int16")
 
 
 def follows_litert(call: Call) -> bool:
     """Whether LiteRT's kernel is the reference: on request, and for uint8, which TFLM lacks."""
     return call.arithmetic == "litert" or call.output.dtype == np.uint8
+
+
+def unary(function: Callable[[Array], Array]) -> Callable[[Call, Array], Array]:
+    """A function of one array, as the real meaning of an operator."""
+    return lambda call, x: function(x)
 
 
 def _type_name(spec: Spec) -> str:
@@ -30,9 +34,9 @@ def _type_name(spec: Spec) -> str:
 def _matches(signature: str, operands: list[str], result: str) -> bool:
     before, _, after = signature.partition(">")
     wanted = before.split(",")
-    return operands == (wanted * len(operands) if len(wanted) == 1 else wanted) and result == (
-        after or before
-    )
+    if len(wanted) == 1:
+        wanted *= len(operands)
+    return operands == wanted and result == (after or before)
 
 
 def _check(operator: Operator, call: Call) -> None:
@@ -40,7 +44,7 @@ def _check(operator: Operator, call: Call) -> None:
     data = {i: spec for i, spec in enumerate(call.inputs) if spec is not None and i not in skipped}
     order = sorted(data, key=lambda i: i != operator.data)
     operands, result = [_type_name(data[i]) for i in order], _type_name(call.output)
-    signatures = SIGNATURES[operator.name]
+    signatures = operator.signatures
     if not any(_matches(signature, operands, result) for signature in signatures):
         known = "; ".join(signatures).replace(",", " and ").replace(">", " to ")
         raise QjaxError(
@@ -59,29 +63,28 @@ def _check(operator: Operator, call: Call) -> None:
 
 
 def define_for(
-    types: str,
-    name: str,
-    real: Callable[..., Any],
-    integer: Callable[..., Any] | None = None,
-    *args: Any,
-    **kwargs: Any,
+    types: str, name: str, real: Function, integer: Function | None = None, *args: Any, **kwargs: Any
 ) -> Operator:
     """`define`, for the signatures in `types` alone. `integer` serves 8 and 16 bits, and `real` the rest."""
 
     @functools.wraps(real)
-    def checked_real(call: Call, *operands: Any) -> Any:
+    def checked_real(call: Call, *operands: Array) -> Array | Sequence[Array]:
         _check(operator, call)
         return real(call, *operands)
 
-    def checked_integer(call: Call, *operands: Any) -> Any:
+    def checked_integer(call: Call, *operands: Array) -> Array | Sequence[Array]:
         _check(operator, call)
         # The runtimes ignore a scale on a float or on a wider integer.
         quantized = _type_name(call.inputs[operator.data]) in QUANTIZED_TYPES
-        return (integer if integer and quantized else real)(call, *operands)
+        return integer(call, *operands) if integer and quantized else real(call, *operands)
 
-    SIGNATURES[name] = tuple(types.split())
     operator = define(
-        name, checked_real, integer and checked_integer, *args, signatures=SIGNATURES[name], **kwargs
+        name,
+        checked_real,
+        checked_integer if integer else None,
+        *args,
+        signatures=tuple(types.split()),
+        **kwargs,
     )
     return operator
 

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Family, Scale
+from ..core.operator import Call, Family
 from ..errors import QjaxError
+from ..fixedpoint.scales import namespace
 from ..typing import Array
 from .axes import integers
-from .registry import define
+from .registry import define_movement
 
 
 def _stated_shape(call: Call) -> tuple[int, ...]:
@@ -42,11 +43,11 @@ def _has(call: Call, mask: str, position: int) -> bool:
     return bool(call[f"{mask}_mask"] >> position & 1)
 
 
-def _first_index(call: Call, position: int, begin: Array, step: int, size: int) -> Array:
+def _first_index(call: Call, position: int, begin: Array | int, step: int, size: int) -> Array | int:
     if _has(call, "begin", position):
         return 0 if step > 0 else size - 1
-    xp = jnp if isinstance(begin, jax.Array) else np
-    return xp.clip(begin + size * (begin < 0), *((0, size) if step > 0 else (-1, size - 1)))
+    lowest, highest = (0, size) if step > 0 else (-1, size - 1)
+    return namespace(begin).clip(begin + size * (begin < 0), lowest, highest)
 
 
 def _slice_of_axis(call: Call, position: int, begin: int, end: int, step: int, size: int) -> int | slice:
@@ -112,14 +113,13 @@ def _update_slice(call: Call, x: Array, update: Array, begin: Array) -> Array:
 
 _MASKS = dict.fromkeys(["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
 
-define("SLICE", _slice, scale=Scale.SAME, static=(2,), family=Family.SLICE, parameters=(1,))
-define(
+define_movement("SLICE", Family.SLICE, _slice, static=(2,), parameters=(1,))
+define_movement(
     "STRIDED_SLICE",
+    Family.SLICE,
     _strided_slice,
-    scale=Scale.SAME,
     attrs={**_MASKS, "offset": False},
     static=(3,),
-    family=Family.SLICE,
     parameters=(1, 2),
 )
-define("DYNAMIC_UPDATE_SLICE", _update_slice, scale=Scale.SAME, family=Family.OTHER, same_type=(0, 1))
+define_movement("DYNAMIC_UPDATE_SLICE", Family.OTHER, _update_slice, same_type=(0, 1))

@@ -1,26 +1,22 @@
 """Operators that remember earlier frames. Each returns the new value of its state after its result."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Family, Scale, Spec
+from ..core.operator import Call, Family, Spec
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale
 from ..fixedpoint.scales import divide, double, quantize_multiplier
 from ..typing import Array
 from .accumulate import dot_with_zero_points
 from .custom import custom_option
-from .registry import define
-
-UPDATED_OPERANDS = {"SVDF": (4,), "UNIDIRECTIONAL_SEQUENCE_LSTM": (18, 19)}
-"""The variable tensors that the runtimes change in place."""
+from .registry import define, define_movement
 
 
-def product_multiplier(a: Array, b: Array, divisor: Array) -> tuple[Array, Array]:
+def product_multiplier(a: Array, b: Array, divisor: Array | float) -> tuple[Array, Array]:
     """The multiplier and shift of `a * b / divisor`."""
     return quantize_multiplier(divide(double(a) * double(b), divisor))
 
@@ -66,13 +62,15 @@ def _svdf_integer(
     return result + call.output.zero_point, history.reshape(state.shape)
 
 
-def frames_per_run(attrs: Mapping[str, Any], shape: tuple[int, ...]) -> int:
+def frames_per_run(attrs: Mapping[str, object], shape: tuple[int, ...]) -> int:
     """How many frames a CIRCULAR_BUFFER collects before the operators after it run."""
     stated = int(custom_option(attrs, "cycles_max", 0))
     if stated >= 2**31 or (stated <= 0 and shape[2:] == (2, 96)):
         raise QjaxError("its stride in time is not stated: give it the option cycles_max")
+    if stated > 0:
+        return stated
     # Without the option, TFLM goes by the count of slots.
-    return stated if stated > 0 else 1 if shape[1] in (5, 13, 25) else 2
+    return 1 if shape[1] in (5, 13, 25) else 2
 
 
 def _circular_buffer(call: Call, x: Array, buffer: Array) -> Array:
@@ -91,6 +89,4 @@ define(
     parameters=(1, 2, 3),
     state=(4,),
 )
-define(
-    "CIRCULAR_BUFFER", _circular_buffer, scale=Scale.SAME, attrs={"custom_options": b""}, family=Family.BUFFER
-)
+define_movement("CIRCULAR_BUFFER", Family.BUFFER, _circular_buffer, attrs={"custom_options": b""})

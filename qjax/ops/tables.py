@@ -15,7 +15,7 @@ from ..fixedpoint.scales import divide, double, fence, namespace, round_half_awa
 from ..typing import Array
 
 Function = Callable[[Array], Array]
-Format = tuple[Array, Array]
+Format = tuple[Array, Array | int]
 """A scale and a zero point."""
 
 SEGMENTS = 512
@@ -33,10 +33,12 @@ def tabulate(function: Function, x: Array) -> Array:
     return look_up(function(np.arange(info.min, info.max + 1, dtype=np.int32)), narrow(x) - info.min)
 
 
-def segment_ends(function: Function, source: Format, target: Format, rounded: Function = single) -> Array:
+def segment_ends(
+    function: Function, source: Format, target: Format, rounded: Callable[[Array | float], Array] = single
+) -> Array:
     """The 513 entries of an int16 table. Each is moved by half the error in the middle of its segment."""
 
-    def ends(scale: Array, zero_point: Array) -> list[Array]:
+    def ends(scale: Array, zero_point: Array | int) -> list[Array]:
         return [rounded(double(scale) * (limit - double(zero_point))) for limit in (-(2**15), 2**15 - 1)]
 
     (first, last), (lowest, highest) = ends(*source), ends(*target)

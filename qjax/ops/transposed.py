@@ -5,19 +5,17 @@ nothing is multiplied by an inserted zero.
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.operator import Call, Family, Spec
+from ..core.operator import Call, Function, Spec, as_tuple
 from ..errors import QjaxError
 from ..fixedpoint.scales import namespace
 from ..typing import Array
-from .convolution import TYPES, WINDOW_ATTRS
+from .convolution import WINDOW_ATTRS, define_layer
 from .registry import lookup
-from .signatures import define_for
 from .windows import Window
 
 
@@ -36,8 +34,8 @@ def _forward_window(call: Call, shape: np.ndarray, weights: Array, x: Array) -> 
     return Window(stated[1:3], weights.shape[1:3], call["stride"], (1, 1), call["padding"] == "SAME")
 
 
-def _by_phase(weights: Array, stride: tuple[int, int], zero: Array) -> Array:
-    """Filters for each phase, row by row and then by channel, with the taps in reading order."""
+def _by_phase(weights: Array, stride: tuple[int, int], zero: Array | int) -> Array:
+    """Filters for each phase, row by row and then by channel, with their elements in reading order."""
     xp = namespace(weights, zero)
     filters, height, width, depth = weights.shape
     rows, columns = -(-height // stride[0]), -(-width // stride[1])
@@ -52,12 +50,7 @@ def _repeated(per_channel: Array, phases: int) -> Array:
 
 
 def _transposed(
-    convolve: Callable[..., Array],
-    call: Call,
-    shape: np.ndarray,
-    weights: Array,
-    x: Array,
-    bias: Array | None,
+    convolve: Function, call: Call, shape: np.ndarray, weights: Array, x: Array, bias: Array | None
 ) -> Array:
     window = _forward_window(call, shape, weights, x)
     (down, across), phases = window.stride, window.stride[0] * window.stride[1]
@@ -68,7 +61,7 @@ def _transposed(
 
     starts = [before if window.same else 0 for before, _ in window.padding]
     sides = zip(starts, window.image, window.stride, filters.shape[1:3], x.shape[1:3], strict=True)
-    widths = [(taps - 1, -(-(start + end) // step) - size, 0) for start, end, step, taps, size in sides]
+    widths = [(side - 1, -(-(start + end) // step) - size, 0) for start, end, step, side, size in sides]
     fill = jnp.asarray(x_spec.zero_point if exact else 0).astype(x.dtype)
     x = lax.pad(x, fill, [(0, 0, 0), *widths, (0, 0, 0)])
 
@@ -84,7 +77,7 @@ def _transposed(
         specs.append(Spec(bias.shape, dtype))
     attrs = {**call.attrs, **WINDOW_ATTRS, "padding": "VALID"}
     output = dataclasses.replace(call.output, shape=None)
-    y = convolve(Call(attrs, tuple(specs), (output,), call.arithmetic), x, filters, bias)
+    (y,) = as_tuple(convolve(Call(attrs, tuple(specs), (output,), call.arithmetic), x, filters, bias))
 
     batch, rows, columns, _ = y.shape
     y = y.reshape(batch, rows, columns, down, across, -1).transpose(0, 1, 3, 2, 4, 5)
@@ -97,20 +90,16 @@ def _real(call: Call, shape: np.ndarray, weights: Array, x: Array, bias: Array |
 
 
 def _integer(call: Call, shape: np.ndarray, weights: Array, x: Array, bias: Array | None = None) -> Array:
-    return _transposed(lambda *args: lookup("CONV_2D").evaluate(*args)[0], call, shape, weights, x, bias)
+    return _transposed(lookup("CONV_2D").evaluate, call, shape, weights, x, bias)
 
 
-define_for(
-    TYPES,
+define_layer(
     "TRANSPOSE_CONV",
     _real,
     _integer,
     attrs={"stride": (1, 1), "padding": "SAME", "activation": "NONE"},
     static=(0,),
-    weights=(1, 0),
     bias=3,
     data=2,
-    family=Family.CONVOLUTION,
     result_shape=0,
-    max_gain=127,
 )

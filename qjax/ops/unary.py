@@ -17,7 +17,7 @@ from ..typing import Array
 from .binary import rescale_any_shift
 from .conversion import centred, requantized
 from .libm import libm
-from .signatures import define_for
+from .signatures import ALL_TYPES, define_for, unary
 from .tables import look_up, tabulate, through_table
 
 ROOT_BITS = 20
@@ -61,7 +61,7 @@ def _sqrt(call: Call, x: Array) -> Array:
 
 
 @functools.cache
-def _inverse_roots(count: int) -> np.ndarray:
+def _inverse_roots(count: int) -> Array:
     multiplier, shift = q31.inverse_sqrt(np.arange(count, dtype=np.int32))
     return rescale(np.ones(count, np.int32), multiplier, shift + ROOT_BITS)
 
@@ -101,11 +101,7 @@ def _gelu(call: Call, x: Array) -> Array:
     return through_table(approximate if call["approximate"] else exact, call, x)
 
 
-def _plain(function: Callable[[Array], Array]) -> Callable[[Call, Array], Array]:
-    return lambda call, x: function(x)
-
-
-define_for("int8 int16 int32 float32", "ABS", _plain(jnp.abs), _abs, bounds=(0, np.inf), max_gain=127)
+define_for("int8 int16 int32 float32", "ABS", unary(jnp.abs), _abs, bounds=(0, np.inf), max_gain=127)
 define_for("int8 int16 float32", "EXP", _exp_real, _exp, degree=0, bounds=(0, np.inf))
 define_for(
     "int8 int16 float32",
@@ -125,19 +121,19 @@ define_for(
     bounds=(0, np.inf),
     pole=lambda least: (0.0, least**-0.5),
 )
-define_for("int8 float32", "ELU", _plain(jax.nn.elu), _elu)
+define_for("int8 float32", "ELU", unary(jax.nn.elu), _elu)
 define_for(
-    "int8 uint8 int16 float32",
+    ALL_TYPES,
     "GELU",
     lambda call, x: jax.nn.gelu(x, approximate=bool(call["approximate"])),
     _gelu,
     attrs={"approximate": False},
 )
-define_for("int32 int64 float32", "NEG", _plain(jnp.negative))
-define_for("int32 float32", "SIGN", _plain(jnp.sign))
-define_for("float32", "SQUARE", _plain(jnp.square), degree=2, bounds=(0, np.inf))
-define_for("float32", "SIN", _plain(jnp.sin), degree=0, bounds=(-1, 1))
-define_for("float32", "COS", _plain(jnp.cos), degree=0, bounds=(-1, 1))
-define_for("float32", "FLOOR", _plain(jnp.floor))
-define_for("float32", "CEIL", _plain(jnp.ceil))
-define_for("float32", "ROUND", _plain(jnp.rint))
+define_for("int32 int64 float32", "NEG", unary(jnp.negative))
+define_for("int32 float32", "SIGN", unary(jnp.sign))
+define_for("float32", "SQUARE", unary(jnp.square), degree=2, bounds=(0, np.inf))
+define_for("float32", "SIN", unary(jnp.sin), degree=0, bounds=(-1, 1))
+define_for("float32", "COS", unary(jnp.cos), degree=0, bounds=(-1, 1))
+define_for("float32", "FLOOR", unary(jnp.floor))
+define_for("float32", "CEIL", unary(jnp.ceil))
+define_for("float32", "ROUND", unary(jnp.rint))

@@ -1,6 +1,7 @@
 """The geometry of a window that slides over the height and width of an NHWC array."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import lax
@@ -8,22 +9,23 @@ from jax import lax
 from ..core.operator import Call, Spec
 from ..errors import QjaxError
 from ..typing import Array
+from .axes import require_nhwc
 
 Pair = tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    image: Pair
-    size: Pair
+    image: Sequence[int]
+    """Like the next three, a height and a width."""
+    size: Sequence[int]
     stride: Pair
     dilation: Pair
     same: bool
 
     @classmethod
-    def of(cls, call: Call, x: Array | Spec, size: Pair) -> "Window":
-        if len(x.shape) != 4:
-            raise QjaxError(f"the input has shape {x.shape}, and must have four axes (NHWC)")
+    def of(cls, call: Call, x: Array | Spec, size: Sequence[int]) -> "Window":
+        require_nhwc(x)
         if call["padding"] not in ("SAME", "VALID"):
             raise QjaxError(f"the padding is {call['padding']!r}, and must be 'SAME' or 'VALID'")
         dilation = call.attrs.get("dilation", (1, 1))
@@ -60,7 +62,7 @@ class Window:
         )
         return [(total // 2, total - total // 2) for total in totals]
 
-    def pad(self, x: Array, fill: Array) -> Array:
+    def pad(self, x: Array, fill: Array | int) -> Array:
         if self.padding == [(0, 0), (0, 0)]:
             return x
         widths = [(0, 0, 0), *((before, after, 0) for before, after in self.padding), (0, 0, 0)]
@@ -69,17 +71,17 @@ class Window:
     def shifts(self, padded: Array, axis: int) -> list[Array]:
         """For each row (axis 1) or column (axis 2) of the window: what lies under it at each output."""
         side = axis - 1
-        stride, reach = self.stride[side], (self.output[side] - 1) * self.stride[side] + 1
+        stride, length = self.stride[side], (self.output[side] - 1) * self.stride[side] + 1
         starts = range(0, self.span[side], self.dilation[side])
-        return [lax.slice_in_dim(padded, start, start + reach, stride, axis) for start in starts]
+        return [lax.slice_in_dim(padded, start, start + length, stride, axis) for start in starts]
 
-    def taps(self, x: Array, fill: Array) -> list[Array]:
+    def shifted_copies(self, x: Array, fill: Array | int) -> list[Array]:
         """For each element of the window, row by row: what lies under it at every output position."""
-        return [tap for row in self.shifts(self.pad(x, fill), 1) for tap in self.shifts(row, 2)]
+        return [copy for row in self.shifts(self.pad(x, fill), 1) for copy in self.shifts(row, 2)]
 
-    def patch_rows(self, x: Array, fill: Array) -> list[Array]:
-        """For each row of the window: its taps, joined along the channels.
+    def patch_rows(self, x: Array, fill: Array | int) -> list[Array]:
+        """For each row of the window: its shifted copies of `x`, joined along the channels.
 
-        Joining the columns first copies longer runs than joining all taps at once, at twice the speed.
+        Joining the columns first copies longer runs than joining all copies at once, at twice the speed.
         """
         return self.shifts(jnp.concatenate(self.shifts(self.pad(x, fill), 2), axis=3), 1)

@@ -11,8 +11,9 @@ from native_cases import WITH_GRADIENTS, backend, function
 from qjax.core.binding import bind
 from qjax.core.qarray import QArray
 from qjax.graph import Tensor
-from qjax.native.operators import TABLES
-from qjax.ops.registry import OPERATORS
+from qjax.native.operators import kind_of
+from qjax.native.steps import Kind
+from qjax.ops.registry import OPERATORS, names_where
 from support.graphs import random_inputs, random_values, single_operator
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -73,7 +74,7 @@ def test_integers_and_gradients_are_those_of_xla(rng, family, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", sorted(TABLES))
+@pytest.mark.parametrize("op", sorted(names_where(lambda operator: kind_of(operator) is Kind.TABLE)))
 def test_the_gradient_of_each_table(rng, op):
     assert "qjax_gradient" in assert_as_in_xla(*trainable(rng, function(rng, "int8", op)))
 

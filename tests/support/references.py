@@ -1,9 +1,10 @@
 """Which runtime defines each computing operator in each type."""
 
-from qjax.ops.signatures import SIGNATURES
+from qjax.ops.registry import OPERATORS
 
 from .arithmetic import COMPARISONS
 
+SIGNATURES = {name: operator.signatures for name, operator in OPERATORS.items() if operator.signatures}
 CONVERSIONS = {
     "DEQUANTIZE": ("int8>float32", "uint8>float32", "int16>float32"),
     "QUANTIZE": (
