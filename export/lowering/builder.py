@@ -77,7 +77,7 @@ def unbroadcast(x: np.ndarray) -> np.ndarray:
     return x
 
 
-class Builder(abc.ABC):
+class FormatBuilder(abc.ABC):
     """Collects a file's operators. Apart from `cast` and `reshape`, a method needs a `Value` among its operands."""
 
     @abc.abstractmethod

@@ -16,7 +16,7 @@ from qjax.fixedpoint.scales import round_half_away
 from qjax.graph.builder import replaced
 from qjax.ops.indexing import first_extreme
 
-from .builder import IN_NUMPY, Builder, Geometry, Inexpressible, Operand, Results, Shape, Value
+from .builder import IN_NUMPY, FormatBuilder, Geometry, Inexpressible, Operand, Results, Shape, Value
 
 ELEMENTWISE = frozenset(
     """
@@ -27,7 +27,9 @@ ELEMENTWISE = frozenset(
 )
 
 
-def replay(builder: Builder, function: Callable[..., object], *operands: Operand | None) -> list[Operand]:
+def replay(
+    builder: FormatBuilder, function: Callable[..., object], *operands: Operand | None
+) -> list[Operand]:
     """The results of `function`. It gets constants as they are, and is traced with 64-bit types on."""
     computed = {index: x for index, x in enumerate(operands) if isinstance(x, Value)}
 
@@ -49,7 +51,7 @@ def _aval(atom: Var | Literal) -> ShapedArray:
 class _Replay:
     """A method for each primitive, which takes its operands and parameters."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: FormatBuilder) -> None:
         self.builder = builder
 
     def run(self, closed: ClosedJaxpr | Jaxpr, operands: Sequence[Operand]) -> list[Operand]:

@@ -17,7 +17,7 @@ from qjax.graph.state import Handle, stalls, with_updates
 from qjax.graph.verify import verify_runnable
 from qjax.ops.registry import lookup
 
-from .builder import Builder, Inexpressible, Operand, Results, Value
+from .builder import FormatBuilder, Inexpressible, Operand, Results, Value
 from .equations import replay
 
 Rule = Callable[..., Results]
@@ -27,7 +27,7 @@ Refusals = dict[Node, str]
 _PLACES_SHOWN = 3
 
 
-def from_definition(builder: Builder, op: str, call: Call, *operands: Operand | None) -> list[Operand]:
+def from_definition(builder: FormatBuilder, op: str, call: Call, *operands: Operand | None) -> list[Operand]:
     """The rule that suits any operator: its own code, replayed."""
     return replay(builder, functools.partial(lookup(op).evaluate, call), *operands)
 
@@ -65,7 +65,7 @@ def refuse(format_name: str, refusals: Refusals) -> None:
 
 def lower(
     graph: Graph,
-    builder: Builder,
+    builder: FormatBuilder,
     rules: Mapping[str, Rule],
     format_name: str,
     inputs: Sequence[Operand],

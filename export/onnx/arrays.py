@@ -13,7 +13,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
-from ..lowering.builder import Builder, Operand, Shape, Value, unbroadcast
+from ..lowering.builder import FormatBuilder, Operand, Shape, Value, unbroadcast
 
 Axes = tuple[int, ...]
 """The axes of a sample, in the order in which they follow the batch."""
@@ -43,7 +43,7 @@ def is_batched(*operands: Operand) -> bool:
     return any(isinstance(x, Array) and x.batched for x in operands)
 
 
-class ArrayBuilder(Builder):
+class ArrayBuilder(FormatBuilder):
     """The part of the ONNX builder that emits nodes, tracks layouts, and applies elementwise operators."""
 
     def __init__(self) -> None:

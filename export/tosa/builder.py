@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from qjax.graph.builder import replaced
 
-from ..lowering.builder import Builder, Inexpressible, Operand, Shape, Value, unbroadcast
+from ..lowering.builder import FormatBuilder, Inexpressible, Operand, Shape, Value, unbroadcast
 from .flatbuffer import DOUBLE_ROUND, SINGLE_ROUND, TYPE_CODES, Field, Operation
 from .level import MOST_PARTS, check_tensor, check_window
 
@@ -41,7 +41,7 @@ def held(value: ArrayLike, dtype: np.dtype) -> np.ndarray:
     return np.asarray(value).astype(dtype)
 
 
-class TosaBuilder(Builder):
+class TosaBuilder(FormatBuilder):
     def __init__(self) -> None:
         self.operations: dict[str, Operation] = {}
         self._known: dict[Hashable, Value] = {}

@@ -16,10 +16,11 @@ from .batches import batch_size, is_batched, joined, over_batch
 from .blame import blaming
 from .control import Control, callees, control_of
 from .dataflow import Dataflow
+from .folding import after_folding
 from .fusion import evaluate_fused
 from .interpret import interpret
 from .ir import Node, Tensor
-from .state import Handle, Memory, as_executed, cleared, handle_of, stalls
+from .state import Handle, Memory, cleared, handle_of, stalls, with_updates
 from .verify import verify_runnable
 
 State = dict[str, Array]
@@ -114,7 +115,7 @@ class _Sample:
     def run(
         self, graph: Dataflow, nodes: Sequence[Node], given: Mapping[Tensor, Value], wanted: Sequence[Tensor]
     ) -> list[Value]:
-        nodes, keys = as_executed(graph, nodes), self.memory.keys
+        nodes, keys = [with_updates(node) for node in after_folding(nodes, graph.folded)], self.memory.keys
         read = [*wanted, *(tensor for node in nodes for tensor in node.inputs if tensor)]
         constants = {tensor: graph.folded.get(tensor, tensor).data for tensor in read}
         values: dict[Tensor, Value] = {tensor: x for tensor, x in constants.items() if x is not None}

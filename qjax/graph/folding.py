@@ -59,6 +59,11 @@ def with_constants(node: Node, folded: Folded) -> Node:
     return node if tuple(inputs) == node.inputs else dataclasses.replace(node, inputs=tuple(inputs))
 
 
+def after_folding(nodes: Sequence[Node], folded: Folded) -> list[Node]:
+    """The nodes that are still to be computed, reading constants in place of the others' results."""
+    return [with_constants(node, folded) for node in nodes if folded.keys().isdisjoint(node.outputs)]
+
+
 def folded_tensors(nodes: Sequence[Node], arithmetic: str) -> dict[Tensor, Tensor]:
     """The plain integers that do not depend on the inputs' values, and what they are made from."""
     makers: dict[Tensor, Node] = {}

@@ -20,10 +20,7 @@ _run_p = make_primitive("run")
 
 
 def evaluate_fused(
-    nodes: Sequence[Node],
-    values: dict[Tensor, Array],
-    wanted: Collection[Tensor],
-    arithmetic: str,
+    nodes: Sequence[Node], values: dict[Tensor, Array], wanted: Collection[Tensor], arithmetic: str
 ) -> None:
     """Interpret the nodes, and add at least the `wanted` results to `values`."""
     if jax.default_backend() != "cpu":

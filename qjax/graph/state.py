@@ -1,7 +1,7 @@
 """What a streaming model remembers between calls, and how its subgraphs reach it."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +12,6 @@ from ..ops.streaming import frames_per_run
 from .blame import blaming
 from .control import Control, arguments, callees, control_of
 from .dataflow import Dataflow
-from .folding import with_constants
 from .ir import Node, Tensor
 from .names import Names
 
@@ -52,12 +51,6 @@ def with_updates(node: Node) -> Node:
     return dataclasses.replace(node, outputs=(*node.outputs, *filter(None, updated)), attrs=attrs)
 
 
-def as_executed(graph: Dataflow, nodes: Iterable[Node]) -> list[Node]:
-    """The nodes as they are defined, with constants in place of their shape arithmetic."""
-    folded = graph.folded
-    return [with_updates(with_constants(n, folded)) for n in nodes if folded.keys().isdisjoint(n.outputs)]
-
-
 def stalls(node: Node) -> bool:
     """On some frames the device stops at this node, and leaves the rest of the model as it was."""
     with blaming(node):
@@ -85,7 +78,7 @@ class Memory:
         self._visit(model, {}, 0)
         counters = [node for node in model.nodes if stalls(node)]
         for node in counters:
-            self._add(node, Tensor(f"{node.name}/frames", (), np.dtype(np.int32)))
+            self._add(node, Tensor(f"{node.name}/frames", (), np.int32))
         for position, tensor in enumerate(model.outputs if counters else ()):
             self._add(position, tensor)
 
@@ -141,9 +134,8 @@ class Memory:
             if node.inputs[0] not in handles:
                 raise QjaxError("operand 0 must come from a VAR_HANDLE")
             handle = handles[node.inputs[0]]
-            self._add(
-                handle, node.output if control is Control.READ_VARIABLE else node.inputs[1], handle.name
-            )
+            value = node.output if control is Control.READ_VARIABLE else node.inputs[1]
+            self._add(handle, value, handle.name)
         for callee in callees(self._model, node):
             pairs = zip(callee.inputs, arguments(node), strict=True)
             passed = {inner: handles[outer] for inner, outer in pairs if outer in handles}

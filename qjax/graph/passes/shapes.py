@@ -7,16 +7,15 @@ from ...errors import QjaxError
 from ...ops.registry import OPERATORS
 from ..abstract import result_shapes
 from ..blame import blaming
-from ..folding import can_fold, fold, with_constants
+from ..folding import after_folding, can_fold, fold, with_constants
 from ..graph import Graph
 from ..ir import Node, Tensor
 
 
 def fold_shapes(graph: Graph) -> Graph:
     """The same function, with constants in place of its shape arithmetic."""
-    folded = graph.folded
-    nodes = [with_constants(node, folded) for node in graph.nodes if folded.keys().isdisjoint(node.outputs)]
-    return graph.replace(nodes=nodes, outputs=[folded.get(tensor, tensor) for tensor in graph.outputs])
+    outputs = [graph.folded.get(tensor, tensor) for tensor in graph.outputs]
+    return graph.replace(nodes=after_folding(graph.nodes, graph.folded), outputs=outputs)
 
 
 def _has_open_result(node: Node) -> bool:
