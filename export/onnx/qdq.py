@@ -222,7 +222,7 @@ def _arranged(builder: OnnxBuilder, op: str, operands: Sequence[Operand]) -> lis
         return [builder.result(builder.rows(x), x.shape, x.dtype, (1,), x), *operands[1:]]
     alike = [y for y in operands if y is x or (isinstance(y, Array) and y.ndim == x.ndim)]
     axes = builder.layout(*alike)
-    if lookup(op).family in _ON_IMAGES and x.shape[0] == 1:
+    if op in FLOAT_RULES and lookup(op).family in _ON_IMAGES and x.shape[0] == 1:
         axes = CHANNELS_FIRST
     moved = {id(y): builder.result(builder.read(y, axes), y.shape, y.dtype, axes, y) for y in alike}
     return [moved.get(id(y), y) if isinstance(y, Array) else y for y in operands]
