@@ -38,8 +38,8 @@ class Emulator:
     target: str
     assumptions: tuple[str, ...]
     """Arithmetic that the result depends on, and that nothing published defines for the silicon."""
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
     cpu_operators: tuple[str, ...]
     """The operators that stay on the CPU."""
     verdict: Verdict

@@ -1,14 +1,27 @@
-"""Opening a model file."""
+"""Opening a `.tflite` model as a user brings it. The contents decide how it is read, not the suffix."""
 
+import contextlib
+import functools
+import gzip
+import io
 import os
+import re
+import zlib
+from pathlib import Path
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph
 
 from . import tflite
-from .model_files import read_model_bytes
+from .tflite import limits
+from .tflite.types import IDENTIFIER
 
-__all__ = ["load", "read_model_bytes"]
+_NO_MODEL = (
+    "it is neither a .tflite model (bytes 4 to 7 are not 'TFL3') nor UTF-8 text with a C array of one\n"
+    "  fix: download the raw file and not its web page, unpack an archive, save a C array as UTF-8, "
+    "or convert a Keras, ONNX or PyTorch model to .tflite"
+)
+_COMMENT_OR_STRING = re.compile(r'(//|#)[^\r\n]*+|/\*.*?(\*/|\Z)|"([^"\\\r\n]|\\.)*+"?', re.DOTALL)
 
 
 def load(path: str | os.PathLike[str], arithmetic: str = "tflm") -> Graph:
@@ -31,3 +44,82 @@ def load(path: str | os.PathLike[str], arithmetic: str = "tflm") -> Graph:
         return tflite.read(data, arithmetic)
     except QjaxError as error:
         raise QjaxError(f"cannot load {path}: {error}") from None
+
+
+def read_model_bytes(path: str | os.PathLike[str]) -> bytes:
+    """The `.tflite` flatbuffer in a file.
+
+    ```python
+    Path("model.tflite").write_bytes(read_model_bytes("model_data.cc"))
+    ```
+
+    Args:
+        path: A flatbuffer or a C array of one, either of which may be gzipped.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise QjaxError(f"a model's path is needed, and this is of type {type(path).__name__}")
+    try:
+        limits.require(Path(path).stat().st_size, limits.FILE_BYTES, "its size in bytes")
+        if Path(path).is_char_device() or Path(path).is_block_device():
+            raise QjaxError("it is a device, and not a file")
+        return model_bytes(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise QjaxError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    except QjaxError as error:
+        raise QjaxError(f"cannot load {path}: {error}") from None
+
+
+def model_bytes(data: bytes) -> bytes:
+    """As `read_model_bytes`, from the file's contents."""
+    if data[4:8] != IDENTIFIER and data.startswith(b"\x1f\x8b"):
+        data = _gunzipped(data)
+    if data[4:8] == IDENTIFIER:
+        return data
+    if not data:
+        raise QjaxError("it is empty")
+    if data.startswith(b"version https://git-lfs"):
+        raise QjaxError("it is a Git LFS pointer, and not the model itself: run `git lfs pull`")
+    if b"\0" in data:
+        raise QjaxError(_NO_MODEL)
+    return _from_c_array(data.decode("utf-8-sig", errors="replace"))
+
+
+def _gunzipped(data: bytes) -> bytes:
+    try:
+        unzipped = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limits.UNZIPPED_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise QjaxError(f"it is a gzip file that is cut short or damaged ({error})") from None
+    limits.require(len(unzipped), limits.UNZIPPED_BYTES, "its size in bytes when unzipped")
+    return unzipped
+
+
+def _from_c_array(source: str) -> bytes:
+    code = _COMMENT_OR_STRING.sub(" ", source)
+    if "{" not in code:
+        code = "{" + code + "}"  # `xxd -i < file` writes the elements alone.
+    arrays = re.findall(r"\{([^{}]*+)(\}?)", code)
+    models = [(elements, closed) for elements, closed in arrays if _is_model(elements)]
+    if not models:
+        raise QjaxError(_NO_MODEL)
+    if len(models) > 1:
+        raise QjaxError(f"it holds {len(models)} models as C arrays: keep one of them in a file of its own")
+    elements, closed = models[0]
+    if not closed:
+        raise QjaxError("it is cut short: its C array has no closing brace")
+    elements = elements.rstrip().removesuffix(",") + ","
+    return bytes(_byte(match[1]) for match in re.finditer(r"([^,]*+),", elements))
+
+
+def _is_model(elements: str) -> bool:
+    try:
+        return bytes(map(_byte, elements.split(",", 8)[4:8])) == IDENTIFIER
+    except QjaxError:
+        return False
+
+
+@functools.lru_cache(maxsize=2048)  # Millions of elements, and few different ones.
+def _byte(literal: str) -> int:
+    with contextlib.suppress(ValueError):
+        if -128 <= (value := int(literal.rstrip().rstrip("uU"), 0)) <= 255:
+            return value % 256
+    raise QjaxError(f"its C array holds {literal.strip()[:20]!r}, which is not a byte in hex or decimal")

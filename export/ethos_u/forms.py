@@ -277,8 +277,8 @@ def agreeing_matmul(b: Rewriter, node: Node) -> Result:
     if y.dtype != np.int8:
         return None
     index = _cheaper_to_copy(operands)
-    scale, other = operands[index].scale, operands[1 - index].scale
-    ratio = matching_scales.tflm_ratio(scale, other, y.scale)
+    scale, other = operands[index].scale, np.asarray(operands[1 - index].scale)
+    ratio = matching_scales.tflm_ratio(np.asarray(scale), other, np.asarray(y.scale))
     # Two float32 scales can give any Q31 multiplier. About one pair in a hundred gives this one.
     scales = _floats_from(scale, 997 * np.arange(4096))
     results = (matching_scales.vela_weighted_ratio(scales, other, np.ones(())) / ratio).astype(np.float32)

@@ -27,7 +27,6 @@ _TYPE_NAMES = names_of(schema.TensorType)
 
 
 def read(data: bytes, arithmetic: str = "tflm") -> Graph:
-    """The graph in the bytes of a `.tflite` file."""
     if data[4:8] != IDENTIFIER:
         raise QjaxError("it is not a TensorFlow Lite model: bytes 4 to 7 are not 'TFL3'")
     limits.require(len(data), limits.FILE_BYTES, "its size in bytes")

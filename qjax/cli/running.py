@@ -11,7 +11,8 @@ from qjax.core.operator import as_tuple
 from qjax.errors import QjaxError
 from qjax.export import Emulator
 from qjax.export.atomic import write_atomically
-from qjax.graph import Graph, Tensor
+from qjax.export.ethos_u import probes
+from qjax.graph import Graph
 from qjax.graph.batches import accept_inputs, is_batched
 from qjax.graph.names import unique_names
 from qjax.text import printable
@@ -52,16 +53,12 @@ def run_all(
 
 def random_inputs(graph: Graph, count: int) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
-
-    def values(tensor: Tensor) -> np.ndarray:
-        shape = (count, *tensor.shape[1:]) if is_batched(tensor) else tensor.shape
-        if tensor.scale is not None:
-            return rng.integers(*tensor.spec.limits, shape, tensor.dtype, endpoint=True)
-        if tensor.dtype.kind == "f":
-            return rng.standard_normal(shape).astype(tensor.dtype)
-        return np.zeros(shape, tensor.dtype)
-
-    return [values(tensor) for tensor in graph.inputs]
+    return [
+        probes.draw(rng, graph, tensor, count)[:, 0]
+        if is_batched(tensor)
+        else probes.draw(rng, graph, tensor, 1)[0]
+        for tensor in graph.inputs
+    ]
 
 
 def named(graph: Graph, outputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

@@ -162,7 +162,7 @@ def test_the_advice_on_feedback_can_be_followed(qjax):
     export.save(Graph([x, state], [after], nodes), "cell.tflite")
     np.savez("cell.npz", x=np.linspace(-1, 1, 8).reshape(2, 4), state=np.linspace(0, 9, 8).reshape(2, 4))
     command = ("convert", "cell.tflite", "--calibrate", "cell.npz", "-o", "out.tflite")
-    assert "feedback" in qjax(*command)[2]
+    assert "--feedback 1:0" in qjax(*command)[2]
     for feedback, shared in (("1:0", True), ("none", False)):
         status, _, errors = qjax(*command, "--feedback", feedback)
         graph = export.load("out.tflite")

@@ -12,9 +12,9 @@ import atheris
 
 sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("", "movement", "tflite")]
 
-with atheris.instrument_imports(include=["qjax.export.tflite", "qjax.export.model_files", "qjax.graph"]):
+with atheris.instrument_imports(include=["qjax.export.tflite", "qjax.export.loading", "qjax.graph"]):
     from qjax import QjaxError
-    from qjax.export import model_files, tflite
+    from qjax.export import loading, tflite
 
 
 def seeds():
@@ -40,7 +40,7 @@ def seeds():
 
 def one_input(data):
     try:
-        tflite.publish(tflite.read(model_files.model_bytes(data)))
+        tflite.publish(tflite.read(loading.model_bytes(data)))
     except QjaxError:
         return
 

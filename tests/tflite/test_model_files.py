@@ -12,8 +12,8 @@ from ai_edge_litert import schema_py_generated as schema
 from small_models import classifier, edited, packed, unpacked
 
 from qjax import QjaxError, export
-from qjax.export import model_files, tflite
-from qjax.export.loading import read_model_bytes
+from qjax.export import tflite
+from qjax.export.loading import model_bytes, read_model_bytes
 from qjax.export.tflite import limits
 from qjax.graph import Graph, Node, Tensor
 from support.graphs import indices
@@ -189,7 +189,7 @@ def test_a_huge_file_is_refused_before_it_is_read(tmp_path):
 def test_a_gzip_bomb_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "UNZIPPED_BYTES", 2**21)
     with pytest.raises(QjaxError, match="when unzipped: 2,097,153 is above"):
-        model_files.model_bytes(gzip.compress(bytes(2**20)) * 10_000)
+        model_bytes(gzip.compress(bytes(2**20)) * 10_000)
 
 
 def test_weights_may_follow_the_flatbuffer():
