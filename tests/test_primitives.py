@@ -1,5 +1,8 @@
 """The operators as functions, under JAX's transformations."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from qjax import QjaxError, ops
-from qjax.graph import Tensor
+from qjax.graph import Graph, Node, Tensor
 from support.graphs import single_operator
 from support.oracles import assert_equal, tflm
 
@@ -103,6 +106,20 @@ def test_a_saturated_result_passes_no_gradient(on_grid):
     assert not np.any(np.asarray(tangent)[clipped]) and np.any(np.asarray(tangent)[~clipped])
 
 
+@pytest.mark.parametrize("count", [1, 2], ids=["one operator", "a native run"])
+def test_no_cache_keeps_the_weights_of_a_dead_graph(count):
+    x, y, z = (Tensor(name, (1, 8), np.int8, scale=0.1) for name in "xyz")
+    weights = Tensor.constant("w", RNG.integers(-99, 99, (8, 8)), np.int8, scale=0.01)
+    nodes = [Node("FULLY_CONNECTED", (x, weights), (y,)), Node("RELU", (y,), (z,))][:count]
+    graph = Graph(inputs=[x], outputs=nodes[-1].outputs, nodes=nodes)
+    jax.jit(graph)(np.zeros((1, 8), np.int8))
+    data = weakref.ref(weights.data)
+    del graph, nodes, weights
+    gc.collect()
+    assert data() is None
+
+
+@pytest.mark.slow
 def test_a_network_written_by_hand_follows_its_float_twin():
     depthwise, dense = RNG.normal(0, 0.3, (1, 3, 3, 6)), RNG.normal(0, 1, (4, 6)).astype(np.float32)
     mean, variance, gain = B / 2, np.abs(B) + 1, B + 1

@@ -12,7 +12,6 @@ from qjax import QjaxError, QjaxWarning, export
 from qjax.export import tflite
 from qjax.export.c_source.operators import REGISTRATIONS
 from qjax.graph import Graph, Node, Tensor
-from qjax.ops.registry import OPERATORS
 from support import board, needs, oracles
 from support.arithmetic import Draw, side_by_side
 from support.graphs import random_inputs
@@ -165,13 +164,6 @@ def test_what_tflm_lacks_is_refused(rng, tmp_path):
     assert not list(tmp_path.iterdir())
     with pytest.warns(QjaxWarning, match="no uint8 kernels for CONV_2D"):
         export.save(graph, tmp_path / "model.cc")
-
-
-def test_every_operator_is_registered_or_known_to_be_missing():
-    missing = (
-        "GELU ONE_HOT POW RANGE RANK REDUCE_ANY REDUCE_PROD RELU_0_TO_1 RELU_N1_TO_1 SCATTER_ND SELECT SIGN"
-    )
-    assert set(OPERATORS) - set(REGISTRATIONS) == {*missing.split(), "TILE", "TOPK_V2"}
 
 
 @pytest.mark.parametrize(

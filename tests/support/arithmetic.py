@@ -9,7 +9,7 @@ import numpy as np
 from qjax.core.binding import bind
 from qjax.core.qarray import QArray
 from qjax.graph import Graph, Node, Tensor
-from qjax.ops.registry import OPERATORS
+from qjax.ops.registry import OPERATORS, names_where
 
 from .graphs import indices, random_format, random_values
 
@@ -293,13 +293,14 @@ def _each(names, value):
     return dict.fromkeys(names.split(), value)
 
 
-_ELEMENTWISE = (
-    "ABS CEIL COS ELU EXP FLOOR GELU HARD_SWISH LEAKY_RELU LOG LOGICAL_NOT LOGISTIC NEG RELU RELU6 "
-    "RELU_0_TO_1 RELU_N1_TO_1 ROUND RSQRT SIGN SIN SQRT SQUARE TANH"
-)
-_BINARY = (
-    "ADD DIV FLOOR_DIV FLOOR_MOD LOGICAL_AND LOGICAL_OR MAXIMUM MINIMUM MUL POW PRELU SQUARED_DIFFERENCE SUB "
-) + " ".join(COMPARISONS)
+def _elementwise_names(operands):
+    names = names_where(
+        lambda o: o.is_elementwise and o.signatures and o.operand_counts == (operands, operands)
+    )
+    return " ".join(sorted(names))
+
+
+_ELEMENTWISE, _BINARY = _elementwise_names(1), _elementwise_names(2)
 _REDUCTIONS = "MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM"
 _POOLS = "AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D"
 
