@@ -11,6 +11,7 @@ import qjax
 from qjax import export, training
 from qjax.graph import Graph, Node, Tensor
 from qjax.net.plan.planner import plan_float_graph
+from qjax.targets.legalize.dilation import fold_dilations
 from support import oracles
 from support.board import self_test
 from support.graphs import indices, single_operator
@@ -228,7 +229,7 @@ def dilated(shape, pads, crops, dtype=np.float32, format_=(), sequence_axis=None
     ],
 )
 def test_tensorflows_dilation_becomes_one_convolution(graph, ops):
-    folded, _ = qjax.targets.dilation.fold_dilations(graph)
+    folded, _ = fold_dilations(graph)
     assert [node.op for node in folded.nodes] == ops.split()
     x = normal(*graph.inputs[0].shape)
     np.testing.assert_allclose(oracles.litert(folded, x), oracles.litert(graph, x), atol=1e-5)

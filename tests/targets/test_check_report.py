@@ -16,7 +16,8 @@ from qjax import QjaxError, export
 from qjax.export import tflite
 from qjax.export.tflite.options import OPERATOR_NAMES
 from qjax.graph import Graph, Node, Tensor
-from qjax.targets import TARGETS, tables
+from qjax.graph.passes.variables import with_variables
+from qjax.targets import TARGETS, rule, tables
 from qjax.targets.legalize.search import fit
 from support.random_operators import random_operator
 
@@ -259,6 +260,50 @@ def test_one_cause_is_one_warning():
     ]
     (warning,) = qjax.check(Graph(tensors[:1], tensors[-1:], nodes), "ethos-u85-128").warnings
     assert (warning.index, warning.others) == (0, (1, 2, 3, 4))
+
+
+def test_nothing_is_on_the_npu_where_the_compiler_stops():
+    x, y, z = (Tensor(name, (1, 4), np.int16, 0.1) for name in "xyz")
+    report = qjax.check(Graph([x], [z], [Node("ADD", [x, x], [y]), Node("HARD_SWISH", [y], [z])]), U55)
+    assert [finding.op for finding in report.fatal] == ["HARD_SWISH"]
+    assert report.placement == ["cpu", "cpu"]
+
+
+def test_the_state_of_a_streaming_model_gets_a_fix_that_can_be_followed():
+    x, state, y, following = (int8(name, 1, 4) for name in ("x", "state", "y", "following"))
+    nodes = [Node("ADD", [x, state], [following]), Node("ADD", [x, following], [y])]
+    report = qjax.check(with_variables(Graph([x, state], [y, following], nodes), [np.zeros((1, 4))]), U55)
+    assert len(report.violations) == 4 and all("feedback=" in finding.fix for finding in report.violations)
+
+
+@pytest.mark.parametrize("target", [U55, "ethos-u85-128"])
+def test_check_warns_of_what_compile_repairs_and_says_so(target, tmp_path):
+    x, y = int8("x", 1, 3, 4, 2), int8("y", 1, 1, 1, 2)
+    graph = Graph(
+        [x], [y], [Node("SUM", [x, Tensor.constant("axes", [1, 2], np.int32)], [y], {"keep_dims": True})]
+    )
+    (warning,) = qjax.check(graph, target).warnings
+    assert warning.rule == "differs.sum-axes" and "`export.compile` repairs" in warning.fix
+    assert export.compile(graph, tmp_path / "model.tflite", target).repairs
+
+
+def test_a_predicates_docstring_is_the_sentence_of_its_rule():
+    @rule("mine", "CONV_2D")
+    def never(node):
+        """It is
+        no convolution.
+        """
+        return False
+
+    (violation,) = qjax.check(convolution(), qjax.Target("mine", "CONV_2D", [never])).violations
+    assert violation.message == "it breaks the rule: It is no convolution."
+
+
+def test_replace_changes_one_part_of_a_target_and_keeps_the_others():
+    old = qjax.target(U55, flash="1M")
+    new = old.replace(sram=1024, cpu_rules=(), scales=qjax.ScalePolicy(per_tensor_weights="FULLY_CONNECTED"))
+    assert (new.sram, new.flash, new.toolchain.cpu_rules) == (1024, 2**20, ())
+    assert new.toolchain.matching is old.toolchain.matching and new.accelerator == U55
 
 
 def test_a_scalar_result_in_a_file_is_on_the_cpu_of_2020():

@@ -50,7 +50,9 @@ def test_random_operators_around_the_limits(family):
 def assert_agreement_on_a_model(graph, target):
     report, left = qjax.check(graph, target), left_on_cpu(graph, target)
     assert (left is None) == any(violation.rule.startswith("vela.") for violation in report.violations)
-    if left is not None:
+    if left is None:
+        assert "npu" not in report.placement
+    else:
         names = unique_names(dict.fromkeys((*graph.inputs, *graph.outputs, *graph.tensors)))
         on_cpu = [node for part in report.partition if part.device == "cpu" for node in part.nodes]
         assert sorted(names[node.output] if node.outputs else "" for node in on_cpu) == sorted(left)

@@ -83,7 +83,7 @@ def plan_integer_graph(graph: Graph, formats: Formats, pins: Pins) -> tuple[Plan
     sources: dict[Tensor, Tensor] = {}
     weights: dict[Tensor, Weights] = {}
     biases: dict[Tensor, Bias] = {}
-    entries = {}
+    entries: dict[str, ranges.Entry] = {}
     for node in graph.nodes:
         if (slots := _trainable_slots(node)) is None:
             continue
@@ -107,7 +107,9 @@ def plan_integer_graph(graph: Graph, formats: Formats, pins: Pins) -> tuple[Plan
                 range_.tensors[0].scale, range_.tensors[0].zero_point
             )
     inputs = tuple(map(_as_real, graph.inputs))
-    return Plan(graph, graph.outputs, sources, shared, weights, biases, inputs, formats, pinned), entries
+    return Plan(
+        graph, tuple(graph.outputs), sources, shared, weights, biases, inputs, formats, pinned
+    ), entries
 
 
 def _as_real(tensor: Tensor) -> Tensor:
@@ -208,7 +210,9 @@ def _weights(node: Node, formats: Formats) -> tuple[Weights, Array]:
         zero_point = 128 if kernel.dtype == np.uint8 else 0
         levels = zero_point - top, zero_point + top
     weights = Weights(levels, axis if per_channel else None, zero_point, lowest_scale)
-    return weights, scale if top == 127 else ranges.least_error_scale(weights, kernel.dequantize(kernel.data))
+    if top != 127:
+        scale = ranges.least_error_scale(weights, np.asarray(kernel.dequantize(kernel.data)))
+    return weights, scale
 
 
 def _bias(node: Node, x: Tensor, kernel: Tensor, bias: Tensor) -> tuple[Tensor, Bias]:
@@ -218,7 +222,9 @@ def _bias(node: Node, x: Tensor, kernel: Tensor, bias: Tensor) -> tuple[Tensor, 
         raise QjaxError(f"{node.place}: its bias reaches {largest:.0f}, and training holds biases in 32 bits")
     scale = x.spec.scale * kernel.spec.scale
     values = (integers * scale.astype(np.float64)).astype(np.float32)
-    remainder = np.asarray(integers - quantize_real(values, scale, 0, -(2**31), 2**31 - 1)).astype(np.int32)
+    remainder = np.asarray(
+        integers - quantize_real(values, scale, np.zeros((), np.int32), -(2**31), 2**31 - 1)
+    ).astype(np.int32)
     limit = max(Bias.limit, largest * MARGIN)
     planned = Bias(x, kernel, node.output, limit, remainder if remainder.any() else None)
     return Tensor.constant(bias.name, values), planned

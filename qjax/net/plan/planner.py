@@ -49,18 +49,17 @@ def plan_float_graph(
     ranges = planner.groups.ranges(typed, planner.rules.scale_bounds)
     masks = [tensor for tensor, source in planner.sources.items() if np.isneginf(source.data).any()]
     ranges = with_headroom(typed, ranges, masks)
-    pinned = tuple(outputs[position] for position in pinned_outputs)
     return Plan(
-        typed,
-        typed.outputs,
-        planner.sources,
-        ranges,
-        planner.weights,
-        planner.biases,
-        graph.inputs,
-        formats,
-        pinned,
-        tuple(planner.agreeing_matmuls),
+        graph=typed,
+        results=tuple(outputs),
+        sources=planner.sources,
+        ranges=ranges,
+        weights=planner.weights,
+        biases=planner.biases,
+        real_inputs=tuple(graph.inputs),
+        formats=formats,
+        pinned_outputs=tuple(outputs[position] for position in pinned_outputs),
+        agreeing_matmuls=tuple(planner.agreeing_matmuls),
     )
 
 

@@ -10,6 +10,7 @@ give the same bits for both. They have no gradient.
 from collections.abc import Callable
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from ...fixedpoint.scales import divide, double, namespace, quantize_multiplier, single
 from ...graph import Node
@@ -18,24 +19,24 @@ from ..rules.operands import WEIGHTED
 from ..toolchain import MovedScale, ScaleMatching
 
 # Steps to the next float32, uneven so that no ratio of scales keeps time with them. The first 4,096 stay within
-# 0.2%. The rest reach a factor of two, for the one product in ten that float32 rounds too far for those.
+# 0.2%. The rest go up to a factor of two, for the one product in ten that float32 rounds too far for those.
 _COUNT = np.arange(4096)
 _STEPS = np.concatenate([4 * _COUNT + _COUNT**2 // 3 % 4, 16384 + 2040 * _COUNT + _COUNT**2 % 251]).astype(
     np.int32
 )
 
 
-def vela_product_ratio(first: Array, second: Array, output: Array) -> Array:
+def vela_product_ratio(first: ArrayLike, second: ArrayLike, output: ArrayLike) -> Array:
     """`first * second / output`, as Vela works it out for MUL, RELU, LEAKY_RELU and PRELU."""
     return single(divide(single(double(first) * double(second)), output))
 
 
-def vela_weighted_ratio(data: Array, weights: Array, output: Array) -> Array:
+def vela_weighted_ratio(data: ArrayLike, weights: ArrayLike, output: ArrayLike) -> Array:
     """`data * weights / output`, as Vela works it out for uint8, and for a dense layer with one weight scale."""
     return divide(single(double(data) * double(weights)), output)
 
 
-def tflm_ratio(first: Array, second: Array, output: Array) -> Array:
+def tflm_ratio(first: ArrayLike, second: ArrayLike, output: ArrayLike) -> Array:
     return divide(double(first) * double(second), output)
 
 

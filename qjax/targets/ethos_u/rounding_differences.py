@@ -13,6 +13,7 @@ from ...core.operator import Call
 from ...errors import QjaxError
 from ...fixedpoint.scales import quantize_multiplier, round_half_away, single
 from ...graph import Node, Tensor
+from ...typing import Array
 from ..rules import operands as on
 from ..rules.rule import rule
 from .matching_scales import tflm_ratio, vela_product_ratio, vela_weighted_ratio
@@ -42,7 +43,7 @@ def _steps(tensor: Tensor) -> np.ndarray:
     return _values(tensor) - tensor.zero_point
 
 
-def _rescaled(node: Node, steps: np.ndarray, ratio: float, twice: bool = True) -> np.ndarray:
+def _rescaled(node: Node, steps: np.ndarray, ratio: Array | float, twice: bool = True) -> np.ndarray:
     """The node's results for `steps * ratio`, rounded twice or once."""
     multiplier, shift = map(int, quantize_multiplier(ratio))
     product, shift = steps * multiplier, max(31 - shift, 1)
@@ -52,11 +53,13 @@ def _rescaled(node: Node, steps: np.ndarray, ratio: float, twice: bool = True) -
     return np.clip(rounded + node.output.zero_point, *_call(node).bounds())
 
 
-def _differ(node: Node, steps: np.ndarray, vela: float, tflm: float, twice: bool = True) -> bool:
+def _differ(
+    node: Node, steps: np.ndarray, vela: Array | float, tflm: Array | float, twice: bool = True
+) -> bool:
     return not np.array_equal(_rescaled(node, steps, vela, twice), _rescaled(node, steps, tflm))
 
 
-def _critical(node: Node, ratio: float, largest: float) -> np.ndarray:
+def _critical(node: Node, ratio: Array | float, largest: float) -> np.ndarray:
     """The accumulators, up to `largest` in size, on either side of each step of the result."""
     multiplier, shift = map(int, quantize_multiplier(ratio))
     levels = np.arange(1, 2 ** (8 * node.output.dtype.itemsize))
@@ -177,7 +180,7 @@ def _gelu(node: Node, x: np.ndarray) -> np.ndarray:
     return x / 2 * np.vectorize(math.erfc)(-x / math.sqrt(2))
 
 
-_TABLES: dict[str, Callable[[Node, np.ndarray], np.ndarray]] = {
+_TABLES: dict[str, Callable[[Node, np.ndarray], Array]] = {
     "LOGISTIC": lambda node, x: np.where(np.abs(x) < 8, 1 / (1 + np.exp(-x)), x > 0),
     "TANH": lambda node, x: np.tanh(x),
     "ELU": lambda node, x: np.where(x > 0, x, np.exp(x) - 1),
@@ -193,7 +196,7 @@ def unrounded_table(node: Node, input_scale: float) -> np.ndarray:
     """The result for each 8-bit input as Vela works it out, in steps, if it is told this scale."""
     with np.errstate(all="ignore"):
         real = _TABLES[node.op](node, _steps(node.inputs[0]) * input_scale)
-        return node.output.zero_point + real / node.output.scale
+        return node.output.zero_point + np.asarray(real) / node.output.scale
 
 
 def vela_table(node: Node, input_scale: float) -> np.ndarray:

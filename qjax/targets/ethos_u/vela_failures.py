@@ -175,7 +175,8 @@ def _absorbed_padding(node: Node, producers: Producers) -> list[int]:
         before = producers.get(before.inputs[0])
     if not before or before.op != "PAD" or on.is_padded(node) or before.inputs[1].data is None:
         return []
-    *outer, down, across, deep = [[0, 0], [0, 0], *before.inputs[1].data.tolist()]
+    pads: list[list[int]] = [[0, 0], [0, 0], *before.inputs[1].data.tolist()]
+    *outer, down, across, deep = pads
     if np.any([*outer, deep]) or on.as_4d(before.output.shape)[-3:-1] != node.inputs[0].shape[1:3]:
         return []
     absorbed = []

@@ -125,7 +125,9 @@ def has_bias(node: Node) -> str | None:
 
 def pads_batches(node: Node) -> bool:
     """Whether a node is a SPACE_TO_BATCH_ND that pads."""
-    return node.op == "SPACE_TO_BATCH_ND" and node.inputs[2].data is not None and node.inputs[2].data.any()
+    if node.op != "SPACE_TO_BATCH_ND" or node.inputs[2].data is None:
+        return False
+    return bool(node.inputs[2].data.any())
 
 
 @rule(

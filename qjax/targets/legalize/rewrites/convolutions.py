@@ -9,7 +9,6 @@ import numpy as np
 from ....fixedpoint.scales import namespace
 from ....graph import Node, Tensor
 from ....graph.builder import Pads
-from ....typing import Array
 from ...rules import operands as on
 from .builder import Result, Rewriter, smallest_factor, strategy
 
@@ -65,7 +64,7 @@ def blocks_as_channels(b: Rewriter, node: Node) -> Result:
     x = b.transpose(b.reshape(x, (batch * rows, down, columns, across * channels)), (0, 2, 1, 3))
     x = b.reshape(x, (batch, rows, columns, down * across * channels))
 
-    def folded(w: Array) -> Array:
+    def folded(w: np.ndarray) -> np.ndarray:
         w = w.reshape(-1, high, down, wide, across * channels).transpose(0, 1, 3, 2, 4)
         return w.reshape(-1, high, wide, x.shape[3])
 
@@ -172,7 +171,7 @@ def one_group(b: Rewriter, node: Node) -> Result:
         return None
     own = np.arange(filters)[:, None] // (filters // groups) == np.arange(channels) // (channels // groups)
 
-    def spread(w: Array) -> Array:
+    def spread(w: np.ndarray) -> np.ndarray:
         return namespace(w).tile(w.transpose(3, 1, 2, 0) if depthwise else w, groups) * own[:, None, None, :]
 
     attrs = {name: node.attrs[name] for name in ("stride", "dilation", "padding", "activation")}
@@ -204,7 +203,7 @@ def sub_pixel(b: Rewriter, node: Node) -> Result:
     filters, out_sizes = node.output.shape[3], node.output.shape[1:3]
     high, wide = math.ceil(sides[0] / down), math.ceil(sides[1] / across)
 
-    def phases(w: Array) -> Array:
+    def phases(w: np.ndarray) -> np.ndarray:
         w = w.reshape(filters, high, down, wide, across, -1)[:, ::-1, :, ::-1]
         return w.transpose(2, 4, 0, 1, 3, 5).reshape(down * across * filters, high, wide, -1)
 
