@@ -23,6 +23,7 @@ from .runs.batches import Batches, call_with_batch, ran_out
 from .runs.checkpoints import Checkpoints, Progress
 from .runs.folder import Folder, local_path
 from .runs.history import History
+from .runs.holding import holding_frozen_ranges
 from .runs.loop import Loop, TrainingStopped, say
 from .runs.optimizer import Optimizer
 from .runs.parallel import Devices, Placement, on_first_host
@@ -131,7 +132,8 @@ def fit_with_stats(
     ```
 
     Args:
-        stats: What the loss carries from step to step, usually `net.stats`. `frozen` does not reach it.
+        stats: What the loss carries from step to step, usually `net.stats`. `frozen` holds its
+            moving ranges, and not the statistics of BatchNorm, which follow the model's own mode.
         loss: Returns `(loss, stats)` or `(loss, stats, metrics)`.
         key: Each step has its own key, made from this one and the step's number.
         evaluate: Takes `(params, stats)`. The other arguments are those of `fit`.
@@ -197,6 +199,9 @@ def _fit(
     if batches is None:
         raise TrainingStopped(ran_out(0, options.steps), 0, params, stats)
     nets = _trained_nets(loss, params, stats, key, batches.first) if folder or options.frozen else []
+    if options.frozen and stats is not None:
+        # `ranges="frozen"` stops what ranges learn, and not their averages.
+        loss = holding_frozen_ranges(loss, training_mask(params, "learned", options.frozen, nets))
     step = Step(loss, optimizer, training_mask(params, options.ranges, options.frozen, nets), key)
     progress, checkpoints = Progress(State(params, stats, optimizer.init(params))), None
 

@@ -18,7 +18,8 @@ from ..graph.interpret import float_spec, quantized_step
 from ..typing import Array, Params
 from .plan.plan import Plan
 from .prepare import ranges
-from .prepare.operands import Operands, quantize
+from .prepare.operands import Operands
+from .prepare.rounding import quantize
 
 
 def bound_rules(source: Recognised, plan: Plan, params: Params) -> BoundRules:

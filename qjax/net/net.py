@@ -19,7 +19,7 @@ from ..typing import Array, Params, PyTree, Stats
 from . import recipe, usage
 from .formats import Formats
 from .plan.plan import Plan
-from .prepare import moving, operands
+from .prepare import moving
 from .prepare.ranges import Entry
 from .prepare.skeleton import skeleton
 from .program import Program
@@ -161,7 +161,8 @@ class Net:
         averages = stats.get("ranges") if isinstance(stats, Mapping) else None
         if isinstance(averages, Mapping) and "size" not in averages and self.plan.formats.version > 1:
             return self.in_formats(self._first_version).with_stats(stats)
-        expected = {"model": self.source.stats, "ranges": moving.unseen(self.plan)}
+        holds = isinstance(averages, Mapping) and moving.HELD in averages
+        expected = {"model": self.source.stats, "ranges": moving.unseen(self.plan, holds)}
         stats = shaped_like(expected, stats)
         if difference := first_difference(stats, expected):
             raise QjaxError(f"these statistics are not this net's: stats{difference}; start from `net.stats`")
@@ -257,7 +258,7 @@ class Net:
                     f"params{jax.tree_util.keystr(path)} is not finite, so there is nothing to freeze: "
                     "go back to a checkpoint, and lower the learning rate"
                 )
-        return operands.filled(net.plan, jax.device_get(net._program.run(Program.frozen_values, params)))
+        return net._program.freeze(params)
 
     def flat_inputs(self, inputs: Sequence[PyTree], state: Mapping[str, Array] | None = None) -> list[Array]:
         """The graph's inputs. They end in those of `state`, or of the initial state."""

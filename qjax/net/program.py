@@ -7,9 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import jax
+import numpy as np
 
 from ..frontend.recognised import Recognised
-from ..graph import Tensor
+from ..graph import Graph, Tensor
 from ..typing import Array, Params, PyTree, Stats
 from . import forward, live, saturation
 from .plan.plan import Plan
@@ -79,8 +80,11 @@ class Program:
         results, stats = live.run_live(self.source, self.plan, params, stats, key, inputs, moving_ranges)
         return self._outputs(saturation.watched(self.plan, results)), stats
 
-    def frozen_values(self, params: Params) -> list:
-        return operands.frozen_values(self.plan, self._prepared(params))
+    def freeze(self, params: Params) -> Graph:
+        """In NumPy, and not under `run`, so that nothing is compiled."""
+        params, stats, averages = jax.tree.map(np.asarray, (params, self.source.stats, self.averages))
+        program = Program(dataclasses.replace(self.source, stats=stats), self.plan, averages)
+        return operands.frozen_graph(self.plan, program._prepared(params))
 
     def _prepared(self, params: Params) -> operands.Operands:
         return operands.prepare(self.plan, params["ranges"], self.constants(params["model"]), self.averages)

@@ -88,3 +88,30 @@ def test_ranges_stay_valid_whatever_the_optimizer_does(target, rng):
             lambda p, size=size: np.float32(p + rng.normal(0, size, p.shape)), params["ranges"]
         )
         assert qjax.check(assert_exact(net, {**params, "ranges": ranges}, x)).ok
+
+
+def test_freezing_compiles_nothing(caplog):
+    x = np.ones((1, 2, 2, 3), np.float32)
+    net = qjax.trace(as_if_trained(ConvBlock(3, 5, nnx.Rngs(0))), x)
+    params = training.calibrate(net, [x])
+    with jax.log_compiles():
+        net.freeze(params)
+    assert not caplog.records
+
+
+def test_ties_fall_alike_in_freeze_and_apply(rng):
+    """XLA regroups constant factors, and NumPy does not. Ends of equal size give a zero point of -0.5."""
+    ends = rng.uniform(0.1, 1, 8).astype(np.float32)
+
+    def model(params, x):
+        y = x @ (params["w"] / 6 * 9)
+        return [y * np.float32([end, -end] * 32) for end in ends]
+
+    x = rng.normal(size=(8, 4)).astype(np.float32)
+    net = qjax.trace(model, x[:1], params={"w": rng.normal(size=(4, 64)).astype(np.float32)})
+    params = training.calibrate(net, [x])
+    on_host, compiled = net.constants(jax.device_get(params["model"])), net.constants(params["model"])
+    for tensor, values in on_host.items():
+        assert isinstance(values, np.ndarray)
+        np.testing.assert_array_equal(values, compiled[tensor])
+    assert_exact(net, params, x)

@@ -10,7 +10,7 @@ from training_cases import classifier, convolve, correlated, error, integer_outp
 import qjax
 from qjax import training
 from qjax.graph import Node, Tensor
-from qjax.net import forward
+from qjax.graph.interpret import float_step
 from qjax.training.calibration import rounding
 from qjax.training.calibration.layers import Layer
 from support.models import ARCHITECTURES
@@ -32,7 +32,7 @@ def test_patches_times_matrices_is_the_layer(op, weights, output, attrs):
     y, shape = Tensor("y", (1, *output), np.float32), Tensor.constant("shape", (1, *output), np.int32)
     node = Node(op, (shape, kernel, x) if op == "TRANSPOSE_CONV" else (x, kernel), (y,), attrs)
     layer, values = Layer(node, x, kernel, None, 3 * op.startswith("DEPTH"), False), normal(1, *x.shape)
-    wanted = jax.jit(lambda v: forward.float_node(node, {x: v, kernel: kernel.data, shape: shape.data})[y])
+    wanted = jax.jit(lambda v: float_step(node, [v if t is x else t.data for t in node.inputs])[0])
     products = layer.patches(values[None]) @ layer.matrices(kernel.data)
     np.testing.assert_allclose(products.transpose(1, 0, 2).reshape(y.shape), wanted(values), atol=1e-5)
     np.testing.assert_array_equal(layer.from_matrices(layer.matrices(kernel.data)), kernel.data)

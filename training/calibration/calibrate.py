@@ -1,7 +1,6 @@
 """Post-training quantization."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,9 @@ from qjax.graph import Tensor
 from qjax.net import recipe
 from qjax.net.net import Net
 from qjax.net.prepare import ranges
+from qjax.net.prepare.operands import real_constants
 from qjax.net.steps import FULL_REACH
-from qjax.typing import Params
+from qjax.typing import Params, PyTree
 
 from ..samples import Reservoir, checked_batches, chunks, require_net
 from .equalisation import equalised
@@ -24,14 +24,14 @@ from .reconstruction import reconstructed
 
 def calibrate(
     net: Net,
-    batches: Iterable[Any],
+    batches: Iterable[PyTree],
     method: str = "mse",
     *,
     params: Params | None = None,
     equalise: bool | None = None,
     correct_bias: bool | None = None,
     adaround: bool | None = None,
-) -> dict[str, Any]:
+) -> Params:
     """Choose every range from unlabelled data, and return the `params` that `apply` and `freeze` take.
 
     ```python
@@ -41,6 +41,7 @@ def calibrate(
     The model's own parameters stay as they are: all that is found goes into `params["ranges"]`.
 
     Args:
+        net: What `qjax.trace` returned.
         batches: Yields an input array, or a tuple of them for several inputs. It is read once, in constant
             memory, and its batches may differ in size. For a streaming model each batch is the next frame,
             and each of its rows is a stream.
@@ -63,13 +64,15 @@ def calibrate(
         t.name for t in plan.weights if params is None and t.name in net.given_ranges and t not in narrow
     }
     coarse = any(t.dtype == np.uint8 and t.name not in settled for t in plan.weights)
-    adaptive = narrow if adaround is None else list(plan.weights) if adaround else []
+    adaptive = narrow
+    if adaround is not None:
+        adaptive = list(plan.weights) if adaround else []
     correct_bias = bool(narrow or coarse) if correct_bias is None else correct_bias
 
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         constants = unequalised = model_constants(net, model)
-        entries: dict[str, Any] = {}
-        if coarse if equalise is None else equalise:
+        entries: dict[str, ranges.Entry] = {}
+        if equalise or (equalise is None and coarse):
             constants, entries = equalised(plan, constants)
         sample = Reservoir(net)
         stream = chunks(net, checked_batches(net, batches, model))
@@ -82,7 +85,7 @@ def calibrate(
             entry = ranges.weight_entry(
                 weights, values, ranges.least_error_scale(weights, values) if clip else None
             )
-            entries[tensor.name] = entry | entries.get(tensor.name, {})
+            entries[tensor.name] = {**entry, **entries.get(tensor.name, {})}
         entries |= seen.entries(method)
         if adaptive or correct_bias:
             entries = reconstructed(net, constants, entries, sample.chunks, adaptive, correct_bias)
@@ -90,14 +93,10 @@ def calibrate(
     return jax.tree.map(jnp.asarray, {"model": model, "ranges": entries})
 
 
-def model_constants(net: Net, model: Any) -> dict[Tensor, np.ndarray]:
+def model_constants(net: Net, model: PyTree) -> dict[Tensor, np.ndarray]:
     """The float constants that these parameters give, with BatchNorm folded in."""
-
-    def constants(model: Any) -> list[Any]:
-        found = net.constants(model)
-        return [found[tensor] for tensor in net.plan.sources]
-
-    values = dict(zip(net.plan.sources, jax.device_get(jax.jit(constants)(model)), strict=True))
+    from_model = net.source.constants(*jax.tree.map(np.asarray, (model, net.source.stats)))
+    values = {tensor: np.array(x, order="C") for tensor, x in real_constants(net.plan, from_model).items()}
     for tensor, value in values.items():
         multiplies = tensor in net.plan.weights or tensor in net.plan.biases
         if np.isnan(value).any() or (multiplies and np.isinf(value).any()):

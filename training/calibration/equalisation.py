@@ -5,7 +5,6 @@ them commutes with a positive factor. Choosing the factors well evens out the ch
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -18,12 +17,11 @@ from .layers import Layer, layers_of
 
 SWEEPS = 20
 LARGEST_GAIN = 256.0
-HOMOGENEOUS = ("AVERAGE_POOL_2D", "LEAKY_RELU", "MAX_POOL_2D", "PAD", "QUANTIZE", "RELU", "RESHAPE")
 
 
 def equalised(
     plan: Plan, constants: Mapping[Tensor, np.ndarray]
-) -> tuple[dict[Tensor, np.ndarray], dict[str, Any]]:
+) -> tuple[dict[Tensor, np.ndarray], dict[str, ranges.Entry]]:
     """The constants after equalisation, and the entries that lead to them."""
     layers = {node: layer for node, layer in layers_of(plan).items() if not layer.shared}
     pairs = [(layer, layers[reader]) for layer in layers.values() if (reader := _reader(plan, layer, layers))]
@@ -38,7 +36,7 @@ def equalised(
             for tensor, _, factor in _factors(first, second, gain):
                 values[tensor] *= factor
             total *= gain
-    entries: dict[str, Any] = {}
+    entries: dict[str, ranges.Entry] = {}
     for (first, second), total in zip(pairs, totals, strict=True):
         for tensor, name, factor in _factors(first, second, total):
             entries[tensor.name] = ranges.with_corrections(entries.get(tensor.name), **{name: factor})
@@ -70,22 +68,21 @@ def _reader(plan: Plan, layer: Layer, layers: Mapping[Node, Layer]) -> Node | No
     while node.attrs.get("activation", "NONE") in ("NONE", "RELU"):
         tensor, range_ = node.output, plan.ranges.get(node.output)
         readers = plan.graph.consumers[tensor]
-        free = (
-            range_ is not None and range_.fixed is None and tensor not in (*plan.graph.outputs, *plan.results)
-        )
-        if not free or len(readers) != 1 or tensor.shape[-1:] != (layer.channels,):
+        if range_ is None or range_.fixed is not None or tensor in (*plan.graph.outputs, *plan.results):
+            return None
+        if len(readers) != 1 or tensor.shape[-1:] != (layer.channels,):
             return None
         node = readers[0]
         if node in layers:
-            whole = node.op == "DEPTHWISE_CONV_2D" or layers[node].weights.shape[-1] == layer.channels
+            whole = node.operator.is_depthwise or layers[node].weights.shape[-1] == layer.channels
             return node if whole and layers[node].input is tensor else None
-        if node.op not in HOMOGENEOUS and not _keeps_channels(node):
+        if not node.operator.homogeneous or _mixes_channels(node):
             return None
     return None
 
 
-def _keeps_channels(node: Node) -> bool:
-    if node.op not in ("MEAN", "SUM", "REDUCE_MAX") or node.inputs[1].data is None:
+def _mixes_channels(node: Node) -> bool:
+    if node.operator.axes is None:
         return False
-    rank = len(node.inputs[0].shape)
-    return rank - 1 not in np.ravel(node.inputs[1].data) % rank
+    axes, rank = node.inputs[node.operator.axes].data, len(node.inputs[0].shape)
+    return axes is None or rank - 1 in np.ravel(axes) % rank

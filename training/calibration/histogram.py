@@ -112,8 +112,8 @@ def _search(cost: Callable[[np.ndarray, np.ndarray], np.ndarray], span: Span, sy
 
     lowest, highest = span
     if symmetric:
-        reach = max(-lowest, highest)
-        return best(-reach * FACTORS, reach * FACTORS)
+        extent = max(-lowest, highest)
+        return best(-extent * FACTORS, extent * FACTORS)
     low, high = best(lowest * FACTORS, highest * FACTORS)
     if lowest < 0 < highest:
         low, high = best(low, highest * FACTORS)

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
+from qjax.core.operator import Family
 from qjax.graph import Node, Tensor
 from qjax.net.plan.plan import Plan
-from qjax.ops.registry import OPERATORS
 from qjax.ops.windows import Window
 
 MOST_ROWS, FEWEST_ROWS, MOST_ELEMENTS = 1 << 14, 1 << 11, 1 << 25
@@ -15,6 +15,8 @@ MOST_ROWS, FEWEST_ROWS, MOST_ELEMENTS = 1 << 14, 1 << 11, 1 << 25
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layer:
+    """A node with weights, and its operands."""
+
     node: Node
     input: Tensor
     weights: Tensor
@@ -30,7 +32,7 @@ class Layer:
 
     @property
     def groups(self) -> int:
-        if self.node.op == "FULLY_CONNECTED":
+        if self.node.operator.family is Family.MATMUL:
             return 1
         return self.input.shape[-1] // (1 if self.axis else self.weights.shape[-1])
 
@@ -44,21 +46,22 @@ class Layer:
 
     def patches(self, inputs: np.ndarray) -> np.ndarray:
         """What the weights multiply, as (group, position, term). The shape alone decides the positions."""
-        if self.node.op == "FULLY_CONNECTED":
+        if self.node.operator.family is Family.MATMUL:
             rows = inputs.reshape(-1, self.weights.shape[-1])
             return rows[_some(len(rows), rows.shape[1])][None]
         images = inputs.reshape(-1, *self.input.shape[1:])
-        positions, taps = (len(images), *self.node.output.shape[1:3]), math.prod(self.weights.shape[1:3])
-        image, y, x = np.unravel_index(_some(math.prod(positions), taps * images.shape[-1]), positions)
-        (rows, real_rows), (columns, real_columns) = self._under_taps(0, y), self._under_taps(1, x)
+        positions = (len(images), *self.node.output.shape[1:3])
+        area = math.prod(self.weights.shape[1:3])
+        image, y, x = np.unravel_index(_some(math.prod(positions), area * images.shape[-1]), positions)
+        (rows, real_rows), (columns, real_columns) = self._under_kernel(0, y), self._under_kernel(1, x)
         found = images[image[:, None, None], rows[:, :, None], columns[:, None, :]]
         found *= (real_rows[:, :, None] & real_columns[:, None, :])[..., None]
-        by_group = found.reshape(len(image), taps, self.groups, -1).transpose(2, 0, 1, 3)
+        by_group = found.reshape(len(image), area, self.groups, -1).transpose(2, 0, 1, 3)
         return by_group.reshape(self.groups, len(image), -1)
 
-    def _under_taps(self, side: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The input's row or column under each tap, and whether that is an element rather than padding."""
-        attrs, transposed = self.node.attrs, self.node.op == "TRANSPOSE_CONV"
+    def _under_kernel(self, side: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The input's row or column under each element of the kernel, and whether it lies in the image."""
+        attrs, transposed = self.node.attrs, self.node.operator.is_transposed
         _, height, width, _ = (self.node.output if transposed else self.input).shape
         size, same = (self.weights.shape[1], self.weights.shape[2]), attrs["padding"] == "SAME"
         window = Window((height, width), size, attrs["stride"], attrs.get("dilation", (1, 1)), same)
@@ -73,6 +76,7 @@ class Layer:
 
 
 def _some(count: int, width: int) -> np.ndarray:
+    """A fixed choice among `count` rows of this width, of as many as fit in memory."""
     wanted = int(np.clip(MOST_ELEMENTS // width, FEWEST_ROWS, MOST_ROWS))
     return np.sort(np.random.default_rng(0).choice(count, min(count, wanted), replace=False))
 
@@ -81,7 +85,7 @@ def layers_of(plan: Plan) -> dict[Node, Layer]:
     """The nodes whose weights are quantized with learned scales."""
     layers = {}
     for node in plan.graph.nodes:
-        operator = OPERATORS[node.op]
+        operator = node.operator
         if operator.weights is None or (weights := node.inputs[operator.weights[0]]) not in plan.weights:
             continue
         bias = next((tensor for tensor in node.inputs if tensor in plan.biases), None)

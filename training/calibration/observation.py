@@ -1,46 +1,42 @@
 """Runs the float model over calibration data, and chooses each activation's range from what it sees."""
 
-import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
 
+from qjax.core.operator import Family
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph import Tensor
 from qjax.net import forward
 from qjax.net.net import Net
 from qjax.net.plan.plan import Plan, Range
 from qjax.net.prepare import ranges
+from qjax.net.prepare.ranges import Entries, Entry
+from qjax.typing import Array
 
 from ..samples import Inputs, size_of, unpadded
 from .histogram import Histogram, Span, choose_span
-from .simulation import activation_grid
 
 FEW_LEVELS = 8
 ROOM = 2 / 255
 """Two steps of an 8-bit range."""
-POLES: dict[str, Callable[[float], Span]] = {
-    "RSQRT": lambda least: (0.0, least**-0.5),
-    "LOG": lambda least: (math.log(least), math.inf),
-}
-"""Functions without a bound at zero, and what they give for inputs from `least`."""
 
-_OBSERVERS: weakref.WeakKeyDictionary[Plan, Callable[..., Any]] = weakref.WeakKeyDictionary()
+Observer = Callable[[Sequence[Array], Inputs], Sequence[Array]]
+_OBSERVERS: weakref.WeakKeyDictionary[Plan, Observer] = weakref.WeakKeyDictionary()
 
 
 def _watched(plan: Plan) -> list[Tensor]:
     return [t for t, range_ in plan.ranges.items() if range_.fixed is None and t.data is None]
 
 
-def _observer(plan: Plan) -> Callable[..., Any]:
+def _observer(plan: Plan) -> Observer:
     if plan not in _OBSERVERS:
         alive = weakref.proxy(plan)  # The cache must not keep its own key alive.
 
-        def observe(constants: list[Any], inputs: Inputs) -> list[Any]:
+        def observe(constants: Sequence[Array], inputs: Inputs) -> Sequence[Array]:
             return forward.run_float(
                 alive, dict(zip(alive.sources, constants, strict=True)), inputs, _watched(alive)
             )
@@ -53,13 +49,13 @@ class Observations:
     """What each range of a net had to hold."""
 
     def __init__(
-        self, net: Net, constants: Mapping[Tensor, Any], stream: Iterable[tuple[Inputs, int]]
+        self, net: Net, constants: Mapping[Tensor, Array], stream: Iterable[tuple[Inputs, int]]
     ) -> None:
         self._plan = plan = net.plan
         self._histograms = {range_: Histogram() for range_ in plan.learned_ranges}
         self._spans: dict[Tensor, Span] = {}
         self._inner_spans: dict[Tensor, Span] = {}
-        """What every sample reached: the highest of their minima, and the lowest of their maxima."""
+        """What every sample spans: the highest of their minima, and the lowest of their maxima."""
         self._samples = 0
         for tensor, values in forward.float_constants(plan, constants).items():
             if tensor in plan.ranges:
@@ -97,37 +93,38 @@ class Observations:
         return [
             range_
             for range_ in self._plan.learned_ranges
-            if not any(any(self._spans.get(member, ())) for member in range_.tensors)
+            if not any(any(self._spans.get(tensor, ())) for tensor in range_.tensors)
         ]
 
-    def entries(self, method: str) -> dict[str, Any]:
+    def entries(self, method: str) -> dict[str, Entry]:
         """The activations' part of `params["ranges"]`."""
-        entries: dict[str, Any] = {}
+        entries: dict[str, Entry] = {}
         for range_ in self._plan.learned_ranges:
             self._forget_poles(range_, entries)
             low, high = self._with_room(range_, *self._span(range_, method))
-            entries[range_.name] = ranges.entry_covering(range_, np.float64(low), np.float64(high))
+            entries[range_.name] = ranges.entry_covering(range_, low, high)
             self._warn_of_crushed_branches(range_, float(entries[range_.name]["scale"]))
         return entries
 
-    def _forget_poles(self, range_: Range, entries: Mapping[str, Any]) -> None:
+    def _forget_poles(self, range_: Range, entries: Entries) -> None:
         """What comes of an input that rounds to zero saturates on the device, so it must not set the range.
 
         A token of padding in a LayerNorm would otherwise give 1,000, where all others give about 1.
         """
         node = self._plan.graph.producers.get(range_.tensors[0])
-        source = self._plan.ranges.get(node.inputs[0]) if node and node.op in POLES else None
-        if node and source and (source.fixed or source.name in entries):
-            step = float(activation_grid(source, entries)[0])
-            self._histograms[range_].keep_within(*POLES[node.op](step / 2))
+        if node is None or node.operator.pole is None:
+            return
+        source = self._plan.ranges.get(node.inputs[0])
+        if source is not None and (source.fixed or source.name in entries):
+            step = float(ranges.activation_grid(source, entries)[0])
+            self._histograms[range_].keep_within(*node.operator.pole(step / 2))
 
     def _span(self, range_: Range, method: str) -> Span:
         # The largest scores are the ones that count, so they are never clipped; nor is a constant.
         graph = self._plan.graph
-        scores = any(
-            member in graph.outputs or any(node.op == "SOFTMAX" for node in graph.consumers[member])
-            for member in range_.tensors
-        )
+        readers = [node.operator for tensor in range_.tensors for node in graph.consumers[tensor]]
+        is_softmax = any(reader.gives_probabilities and not reader.is_elementwise for reader in readers)
+        scores = is_softmax or any(tensor in graph.outputs for tensor in range_.tensors)
         spans = [choose_span(self._histograms[range_], "minmax" if scores else method, range_.dtype)]
         spans += [self._spans[m] for m in range_.tensors if m.data is not None and m in self._spans]
         return min(low for low, _ in spans), max(high for _, high in spans)
@@ -154,18 +151,13 @@ class Observations:
 
     def _warn_of_crushed_branches(self, range_: Range, scale: float) -> None:
         graph = self._plan.graph
-        for node in (graph.producers.get(member) for member in range_.tensors):
-            if node is None or node.op not in ("CONCATENATION", "PACK") or len(node.inputs) < 2:
+        for node in (graph.producers.get(tensor) for tensor in range_.tensors):
+            if node is None or node.operator.family is not Family.JOIN or len(node.inputs) < 2:
                 continue
-            crushed = [
-                (branch, high - low)
-                for branch in node.inputs
-                if branch.data is None and branch in self._spans
-                for low, high in [self._spans[branch]]
-                if 0 < high - low < scale * (FEW_LEVELS - 1)
-            ]
-            if crushed:
-                branch, width = min(crushed, key=lambda pair: pair[1])
+            spans = {t: self._spans[t] for t in node.inputs if t.data is None and t in self._spans}
+            widths = {tensor: high - low for tensor, (low, high) in spans.items() if high > low}
+            branch = min(widths, key=widths.__getitem__, default=None)
+            if branch is not None and (width := widths[branch]) < scale * (FEW_LEVELS - 1):
                 (low, high), (lowest, highest) = self._spans[branch], self._spans[node.output]
                 warnings.warn(
                     f"{node.place}: branch {node.inputs.index(branch)} ({self._origin(branch)}) spans "
@@ -181,6 +173,6 @@ class Observations:
         node = self._plan.graph.producers.get(tensor)
         if node is None:
             return f"input {tensor.name}"
-        if node.op in ("QUANTIZE", "RESHAPE") and node.inputs[0].data is None:
+        if node.operator.family in (Family.CONVERSION, Family.RESHAPE) and node.inputs[0].data is None:
             return self._origin(node.inputs[0])
         return node.place

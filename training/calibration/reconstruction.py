@@ -1,8 +1,7 @@
 """Goes through a net layer by layer, so that each makes up for the errors of those before it."""
 
 import collections
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -10,15 +9,20 @@ import numpy as np
 from qjax.core.qarray import along
 from qjax.graph import Node, Tensor
 from qjax.graph.batches import is_batched
+from qjax.graph.interpret import float_step
 from qjax.net import forward
 from qjax.net.net import Net
 from qjax.net.plan.plan import Plan
 from qjax.net.prepare import ranges
+from qjax.net.prepare.ranges import Entries, Entry
+from qjax.net.prepare.rounding import simulate_weights
+from qjax.typing import Array
 
 from ..samples import Inputs, size_of
 from .layers import Layer, layers_of
 from .rounding import round_adaptively
-from .simulation import activation_grid, rounded_weights
+
+Program = Callable[[list[Array], list[Array]], Sequence[Array]]
 
 MARGIN = 0.35
 """A nudged weight lies within this many steps of its integer, so that no last bit can change it."""
@@ -27,11 +31,11 @@ MARGIN = 0.35
 def reconstructed(
     net: Net,
     constants: Mapping[Tensor, np.ndarray],
-    entries: Mapping[str, Any],
+    entries: Entries,
     sample: Sequence[tuple[Inputs, int]],
     adaptive: Collection[Tensor],
     correct_bias: bool,
-) -> dict[str, Any]:
+) -> dict[str, Entry]:
     """`entries` with the `adaptive` weights rounded adaptively, and with corrected biases."""
     plan, entries = net.plan, dict(entries)
     layers = layers_of(plan)
@@ -49,7 +53,8 @@ def reconstructed(
                 pair = [patches - mean for patches, mean in zip(pair, means, strict=True)] if bias else pair
                 entries[name], result = _adapted(plan, layer, weights, entries[name], pair)
             else:
-                result = rounded_weights(plan.weights[layer.weights], weights, entries[name]["scale"])
+                scale = entries[name]["scale"]
+                result = simulate_weights(layer.weights, plan.weights[layer.weights], weights, scale)
             rounded.constants[layer.weights] = result
             if bias:
                 shift = (means[0] @ layer.matrices(weights) - means[1] @ layer.matrices(result)).reshape(-1)
@@ -64,8 +69,8 @@ def reconstructed(
 
 
 def _adapted(
-    plan: Plan, layer: Layer, values: np.ndarray, entry: Mapping[str, Any], inputs: Sequence[np.ndarray]
-) -> tuple[dict[str, Any], np.ndarray]:
+    plan: Plan, layer: Layer, values: np.ndarray, entry: Entry, inputs: Sequence[np.ndarray]
+) -> tuple[Entry, np.ndarray]:
     """The entry with which a layer's weights round adaptively, and what they round to."""
     weights = plan.weights[layer.weights]
     low, high = (level - weights.zero_point for level in weights.levels)
@@ -82,12 +87,14 @@ def _adapted(
     return updated, integers * step
 
 
-def _program(plan: Plan, node: Node, constants: Mapping[Tensor, Any], size: int) -> Any:
+def _program(plan: Plan, node: Node, constants: Mapping[Tensor, Array], size: int) -> Program:
     """A node in float, from its constants out of the model and a chunk of each computed operand."""
 
-    def one_sample(from_model: list[Any], computed: list[Any]) -> list[Any]:
-        given = zip([*_from_model(plan, node), *_computed(node)], [*from_model, *computed], strict=True)
-        return list(forward.float_node(node, {**constants, **dict(given)}).values())
+    def one_sample(from_model: list[Array], computed: list[Array]) -> Sequence[Array]:
+        values = dict(constants)
+        values.update(zip(_from_model(plan, node), from_model, strict=True))
+        values.update(zip(_computed(node), computed, strict=True))
+        return float_step(node, [None if tensor is None else values[tensor] for tensor in node.inputs])
 
     return jax.jit(jax.vmap(one_sample, in_axes=(None, 0), axis_size=size))
 
@@ -106,9 +113,9 @@ class _Stream:
     def __init__(
         self,
         net: Net,
-        constants: Mapping[Tensor, Any],
+        constants: Mapping[Tensor, Array],
         sample: Sequence[tuple[Inputs, int]],
-        entries: Mapping[str, Any] | None,
+        entries: Entries | None,
     ) -> None:
         self._plan, self._entries, self.constants = net.plan, entries, dict(constants)
         self._counts, size = [count for _, count in sample], size_of(net, sample[0][0])
@@ -120,10 +127,10 @@ class _Stream:
                 self._held(tensor, np.broadcast_to(x, (size, *tensor.shape))) for x in arrays
             ]
 
-    def _held(self, tensor: Tensor, values: Any) -> np.ndarray:
+    def _held(self, tensor: Tensor, values: Array) -> np.ndarray:
         if self._entries is None or tensor not in self._plan.ranges:
             return np.asarray(values)
-        scale, low, high = activation_grid(self._plan.ranges[tensor], self._entries)
+        scale, low, high = ranges.activation_grid(self._plan.ranges[tensor], self._entries)
         return np.clip(np.rint(np.asarray(values, np.float32) / scale), low, high) * scale
 
     def gathered(self, tensor: Tensor) -> np.ndarray:
@@ -133,7 +140,7 @@ class _Stream:
             [x[:count] for x, count in zip(self._values[tensor], self._counts, strict=True)]
         )
 
-    def advance(self, node: Node, program: Any) -> None:
+    def advance(self, node: Node, program: Program) -> None:
         from_model = jax.device_put([self.constants[tensor] for tensor in _from_model(self._plan, node)])
         self._values.update({tensor: [] for tensor in node.outputs})
         for chunk in range(len(self._counts)):

@@ -15,19 +15,18 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from qjax.core.qarray import along
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node
 from qjax.net.formats import Formats, Patterns, weights_of
 from qjax.net.net import Net
 from qjax.net.plan.plan import Range
 from qjax.net.prepare import ranges
+from qjax.net.prepare.skeleton import with_rounded_weights
 from qjax.targets import Target, check_graph
 from qjax.typing import Params, PyTree
 
 from ..calibration.calibrate import calibrate, model_constants
 from ..calibration.layers import layers_of
-from ..calibration.simulation import rounded_weights
 from ..samples import Reservoir, checked_batches, chunks, require_net, without_padding
 from .budget import Budget
 from .sensitivity import Sensitivity, outputs_on, relative_error
@@ -187,10 +186,9 @@ class _Search:
         skeleton = {tensor.name: tensor for tensor in net.skeleton.tensors}
         for tensor, weights in net.plan.weights.items():
             values = known.get(tensor.name, net.plan.sources[tensor].data)
-            scale = np.maximum(ranges.least_error_scale(weights, values), np.float32(2.0**-30))
-            steps = rounded_weights(weights, values, scale) / along(scale, tensor.axis, values.ndim)
-            data = (np.rint(steps) + weights.zero_point).astype(tensor.dtype)
-            filled[skeleton[tensor.name]] = dataclasses.replace(skeleton[tensor.name], data=data)
+            placeholder, scale = skeleton[tensor.name], ranges.least_error_scale(weights, values)
+            data = with_rounded_weights(tensor, weights, values, scale).data
+            filled[placeholder] = dataclasses.replace(placeholder, data=data)
         return _vela(net.skeleton.with_tensors(filled), net.target, verify=False)
 
     def _weight_errors(self) -> list[dict[int, float]]:

@@ -13,9 +13,9 @@ from qjax.net import forward
 from qjax.net.net import Net
 from qjax.net.plan.plan import Range, Weights
 from qjax.net.prepare import ranges
+from qjax.net.prepare.rounding import simulate_weights
 from qjax.typing import Array, PyTree
 
-from ..calibration.simulation import activation_grid, rounded_weights
 from ..samples import Inputs, size_of, unpadded
 
 Sample = Sequence[tuple[Inputs, int]]
@@ -55,11 +55,13 @@ class Sensitivity:
 
     def of_weights(self, tensor: Tensor, weights: Weights) -> float:
         values = self._constants[tensor]
-        rounded = rounded_weights(weights, values, ranges.least_error_scale(weights, values))
+        rounded = simulate_weights(tensor, weights, values, ranges.least_error_scale(weights, values))
         return relative_error(self._outputs({tensor: jnp.asarray(rounded)}, {}), self._reference)
 
     def of_range(self, range_: Range, entries: Mapping[str, ranges.Entry]) -> float:
-        return relative_error(self._outputs({}, {range_: activation_grid(range_, entries)}), self._reference)
+        return relative_error(
+            self._outputs({}, {range_: ranges.activation_grid(range_, entries)}), self._reference
+        )
 
     def _outputs(
         self, replaced: Mapping[Tensor, Array], grids: Mapping[Range, np.ndarray]

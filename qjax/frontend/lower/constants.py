@@ -1,13 +1,13 @@
 """The graph's constants, as values now and as functions of the parameters."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ...core.reproducible import reproducible
-from ...typing import Array
+from ...core.portable import in_float64, without_last_bits
+from ...fixedpoint.scales import namespace
+from ...typing import Array, PyTree
 from ..jaxpr.evaluation import MOVEMENTS
 from ..jaxpr.terms import Term, evaluate, ordered
 from ..models.model import Model
@@ -17,11 +17,14 @@ def _trained(roots: Sequence[Term]) -> list[Term]:
     return ordered(roots, lambda term: bool(term.leaves))
 
 
+def _leaves(roots: Sequence[Term]) -> list[Term]:
+    return [term for term in _trained(roots) if term.op == "leaf"]
+
+
 def value_now(model: Model, term: Term) -> np.ndarray:
     """In NumPy, which compiles nothing."""
     real = np.float32 if _only_moves(term) else np.float64
-    leaves = [leaf for leaf in _trained([term]) if leaf.op == "leaf"]
-    given = {leaf: np.asarray(model.leaves[leaf["index"]].value).astype(real) for leaf in leaves}
+    given = {leaf: np.asarray(model.leaves[leaf["index"]].value).astype(real) for leaf in _leaves([term])}
     return np.array(evaluate([term], given, np, real)[0], term.dtype, order="C")
 
 
@@ -30,28 +33,35 @@ def _only_moves(term: Term) -> bool:
 
 
 class Constants:
-    """From `(params, stats)` to the values of named terms."""
+    """From `(params, stats)` to the values of named terms. NumPy arrays and JAX arrays give the same bits."""
 
     def __init__(self, model: Model, terms: Mapping[str, Term]) -> None:
         self._model = model
         self._moved = {name: term for name, term in terms.items() if _only_moves(term)}
         self._computed = {name: term for name, term in terms.items() if name not in self._moved}
-        self._leaves, self._operands = (
-            [leaf for leaf in _trained(list(group.values())) if leaf.op == "leaf"]
-            for group in (terms, self._computed)
-        )
+        self._leaves = _leaves(list(terms.values()))
+        self._operands = _leaves(list(self._computed.values()))
+        self._needs_jax = any(term.op == "primitive" for term in _trained(list(self._computed.values())))
 
-    def __call__(self, params: Any, stats: Any) -> dict[str, Array]:
+    def __call__(self, params: PyTree, stats: PyTree) -> dict[str, Array]:
         real = self._model.gather(params, stats)
-        given = {leaf: jnp.asarray(real[leaf["index"]], np.float32) for leaf in self._leaves}
-        values = evaluate(list(self._moved.values()), given, jnp, np.float32)
+        xp = namespace(*real.values())
+        given = {leaf: xp.asarray(real[leaf["index"]], np.float32) for leaf in self._leaves}
+        values = evaluate(list(self._moved.values()), given, xp, np.float32)
         if self._computed:
-            values += reproducible(self._compute, *(given[leaf] for leaf in self._operands))
+            operands = [
+                jnp.asarray(given[leaf]) if self._needs_jax else given[leaf] for leaf in self._operands
+            ]
+            values += in_float64(self._compute, *operands)
         terms = (self._moved | self._computed).items()
         return {
-            name: jnp.asarray(value, term.dtype) for (name, term), value in zip(terms, values, strict=True)
+            name: xp.asarray(value, term.dtype) for (name, term), value in zip(terms, values, strict=True)
         }
 
     def _compute(self, *operands: Array) -> list[Array]:
-        given, real = dict(zip(self._operands, operands, strict=True)), operands[0].dtype
-        return [jnp.asarray(x, real) for x in evaluate(list(self._computed.values()), given, jnp, real)]
+        xp, real = namespace(*operands), operands[0].dtype
+        values = evaluate(
+            list(self._computed.values()), dict(zip(self._operands, operands, strict=True)), xp, real
+        )
+        # `w / 6 * 9` lies halfway between two float32 numbers for every other `w`.
+        return [without_last_bits(xp.asarray(x, real), 4) for x in values]

@@ -10,17 +10,16 @@ import math
 from collections.abc import Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from ...core.operator import Scale
+from ...core.portable import in_float64, joined, over_rows, scatter, stop_gradient
 from ...fixedpoint.scales import namespace
 from ...graph import Node, Tensor
-from ...ops.registry import OPERATORS
 from ...typing import Array
 from ..plan.plan import Plan, Range
 from . import ranges
+from .channels import Channels
+from .ranges import Entries, Entry
 
 ZERO, ONE = 0, 1
 """The first two slots of the vector of sizes. The learned ranges follow, in order of name."""
@@ -49,6 +48,8 @@ class Growth:
         self.plan, self.ranges = plan, plan.ranges_by_name
         self.weights = [tensor for tensor, weights in plan.weights.items() if weights.trained]
         self.constants = [tensor for tensor in plan.sources if tensor not in plan.weights]
+        operators = [plan.graph.consumers[tensor][0].operator for tensor in self.weights]
+        self.channels = Channels(self.weights, [o.weights[1] if o.weights else 0 for o in operators])
         holders: list[Range | Tensor] = [*self.ranges, *self.weights, *self.constants]
         self.slots = {holder: slot for slot, holder in enumerate(holders, ONE + 1)}
         self.other_sizes: list[float] = []
@@ -73,13 +74,13 @@ class Growth:
 
     def _constant_size(self, tensor: Tensor, range_: Range | None) -> float:
         if range_ is not None and range_.fixed is not None:
-            return float(ranges.extent(*range_.fixed, range_.dtype))
+            return ranges.extent(*range_.fixed, range_.dtype)
         if tensor.data is None or tensor in self.plan.weights:
             return 1.0
         return float(_magnitudes(tensor.dequantize(tensor.data)).max(initial=0))
 
     def _rules_of(self, node: Node) -> list[_Rule]:
-        operator, range_ = OPERATORS[node.op], self.plan.ranges.get(node.output)
+        operator, range_ = node.operator, self.plan.ranges.get(node.output)
         operands = [t for t in node.inputs if t is not None and (t.scale is not None or t.dtype.kind == "f")]
         follows = range_ in self.slots or (range_ is None and node.output.dtype.kind == "f")
         if not follows or not operands or (range_ and range_ is self.plan.ranges.get(operands[0])):
@@ -92,28 +93,27 @@ class Growth:
             return [_Rule(result, slots[0], slots[1])]
         if operator.combines == "sum":
             return [_Rule(result, slots[0], ONE, slot, operator.degree) for slot in slots[1:]]
-        if operator.scale is Scale.SAME:
+        if operator.keeps_scale:
             return [_Rule(result, slot) for slot in slots]
         return [_Rule(result, slots[0], degree=operator.degree)]
 
-    def _gain(self, tensor: Tensor, values: Array) -> Array:
-        """The largest norm of the weights that make one output channel."""
-        node = self.plan.graph.consumers[tensor][0]
-        _, channel_axis = OPERATORS[node.op].weights or (0, 0)
-        others = tuple(axis for axis in range(values.ndim) if axis != channel_axis)
-        return (values * values).sum(axis=others).max() ** 0.5
+    def _gains(self, blocks: Array) -> Array:
+        """For each of `self.weights`, the largest norm of those that make one output channel."""
+        squares = self.channels.sums(blocks * blocks)
+        largest = scatter(np.zeros(len(self.weights)), "max", self.channels.tensor_of_channel, squares)
+        return namespace(largest).sqrt(largest)
 
     def references(
         self,
-        entries: Mapping[str, ranges.Entry],
+        entries: Entries,
         constants: Mapping[Tensor, np.ndarray],
         silent: Sequence[Range] = (),
-    ) -> dict[str, dict[str, np.ndarray]]:
+    ) -> dict[str, dict[str, Array]]:
         """Fresh `entries`, with the norms and bounds that later growth is measured from.
 
         The `silent` ranges held only zeros, which say nothing of a size. Their bound is stored as zero.
         """
-        gains = [self._gain(tensor, constants[tensor].astype(np.float64)) for tensor in self.weights]
+        gains = self._gains(self.channels.blocks([constants[t] for t in self.weights]).astype(np.float64))
         extents = [
             ranges.extent(entries[r.name]["scale"], entries[r.name]["zero_point"], r.dtype)
             for r in self.ranges
@@ -130,81 +130,82 @@ class Growth:
 
         found = {name: dict(entry) for name, entry in entries.items()}
         for tensor, gain in zip(self.weights, gains, strict=True):
-            found[tensor.name]["norm"] = np.float32(gain)
+            found[tensor.name]["norm"] = np.asarray(gain, np.float32)
         for range_ in self.ranges:
             bound = max(bounds[self.slots[range_]], TINY)
-            found[range_.name]["bound"] = np.float32(0 if range_ in silent else bound)
+            found[range_.name]["bound"] = np.asarray(0 if range_ in silent else bound, np.float32)
         return found
 
-    def sizes(
-        self, activations: ranges.Entry, norms: ranges.Entry, constants: Sequence[Sequence[jax.Array]]
-    ) -> jax.Array:
-        """The size of each learned range now. Run it in float64.
+    def sizes(self, entries: Entries, constants: Mapping[Tensor, Array]) -> list[Array]:
+        """The size of each range when it was calibrated, or zero if it held only zeros; and its size now."""
+        fields = ("scale", "zero_point", "bound", "unit")
+        activations = ranges.stack([entries[range_.name] for range_ in self.ranges], fields)
+        norms = ranges.stack([entries[tensor.name] for tensor in self.weights], ("norm", "unit"))
+        weights = self.channels.blocks([stop_gradient(constants[tensor]) for tensor in self.weights])
+        others = joined([stop_gradient(constants[tensor]) for tensor in self.constants])
+        activations, norms = jax.tree.map(stop_gradient, (activations, norms))
+        return in_float64(self._sizes, activations, norms, weights, others)
 
-        Args:
-            activations: The entries of `self.ranges`, stacked.
-            norms: `norm` and `unit` of the entries of `self.weights`, stacked.
-            constants: The values of `self.weights`, and those of `self.constants`.
-        """
+    def _sizes(self, activations: Entry, norms: Entry, weights: Array, others: Array) -> list[Array]:
+        xp = namespace(weights)
         extents = ranges.stacked_extents(activations, [range_.dtype for range_ in self.ranges])
+        at_calibration = xp.where(activations["bound"] == 0, 0, extents)
         if not self.rules:
-            return extents
-        weights, others = constants
-        gains = ranges.joined([self._gain(t, x) for t, x in zip(self.weights, weights, strict=True)])
-        gains = self._without_drift(gains, jnp.abs(ranges.read(norms, "norm")))
-        owners = np.repeat(np.arange(len(others), dtype=np.int32), [x.size for x in others])
-        peaks = jnp.zeros(len(others)).at[owners].max(_magnitudes(ranges.joined(others)))
-        sizes = jnp.concatenate([np.array([0.0, 1.0]), extents, gains, peaks, np.array(self.other_sizes)])
+            return [at_calibration, extents]
+        gains = self._without_drift(self._gains(weights), xp.abs(ranges.read(norms, "norm")))
+        counts = [tensor.size for tensor in self.constants]
+        owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        peaks = scatter(np.zeros(len(counts)), "max", owners, _magnitudes(others))
+        sizes = xp.concatenate([np.array([0.0, 1.0]), extents, gains, peaks, np.array(self.other_sizes)])
+        return [at_calibration, self._propagated(sizes, xp.abs(ranges.read(activations, "bound")))]
+
+    def _propagated(self, sizes: Array, calibrated: Array) -> Array:
+        """The sizes of the learned ranges, after all rules. `calibrated` are the bounds that they had."""
+        xp, learned = namespace(sizes), slice(ONE + 1, ONE + 1 + len(self.ranges))
+
+        def by_slot(of_learned: Array, of_others: float) -> Array:
+            return xp.pad(of_learned, (learned.start, len(sizes) - learned.stop), constant_values=of_others)
 
         # A size is its bound, times the ratio that calibration found between the two.
-        learned = slice(ONE + 1, ONE + 1 + len(self.ranges))
-        calibrated = jnp.abs(ranges.read(activations, "bound"))
-        ratios = jnp.ones_like(sizes).at[learned].set(jnp.where(calibrated > 0, extents / calibrated, 1))
-        before = jnp.zeros_like(sizes).at[learned].set(calibrated)
-        at_least = jnp.zeros_like(sizes).at[learned].set(jnp.where(calibrated > 0, TINY, 0))
-        ceilings = np.full(len(sizes), HUGE)
-        ceilings[learned] = [min(range_.ceiling, HUGE) for range_ in self.ranges]
+        ratios = by_slot(xp.where(calibrated > 0, sizes[learned] / calibrated, 1), 1)
+        before = by_slot(calibrated, 0)
+        ceilings = by_slot(np.array([min(range_.ceiling, HUGE) for range_ in self.ranges], np.float64), HUGE)
 
         def follow(
-            carry: tuple[jax.Array, jax.Array], rule: Sequence[jax.Array]
-        ) -> tuple[tuple[jax.Array, ...], None]:
+            carry: tuple[Array, Array], result: Array, operands: Array, degree: Array, is_last: Array
+        ) -> tuple[Array, Array]:
             sizes, bounds = carry
-            result, operands, degree, is_last = rule
-            bound = jnp.maximum(bounds[result], _bound(sizes[operands], degree))
+            bound = xp.maximum(bounds[result], _bound(sizes[operands], degree))
             # Products partly cancel, which is what a ratio below one says. A bias that is new does not.
-            new_bias = jnp.maximum(sizes[operands[2]] - before[result], 0) * (degree == 1)
-            size = bound * ratios[result] + new_bias * jnp.maximum(1 - ratios[result], 0)
-            size = jnp.minimum(size, jnp.asarray(ceilings)[result])
-            return (
-                sizes.at[result].set(jnp.where(is_last, size, sizes[result])),
-                bounds.at[result].set(bound),
-            ), None
+            new_bias = xp.maximum(sizes[operands[2]] - before[result], 0) * (degree == 1)
+            size = bound * ratios[result] + new_bias * xp.maximum(1 - ratios[result], 0)
+            size = xp.where(is_last, xp.minimum(size, ceilings[result]), sizes[result])
+            return scatter(sizes, "set", result, size), scatter(bounds, "set", result, bound)
 
-        table = (
+        sizes, _ = over_rows(
+            follow,
+            (sizes, xp.where(before > 0, TINY, xp.zeros_like(before))),
             np.array([rule.result for rule in self.rules], np.int32),
             np.array([(rule.first, rule.second, rule.addend) for rule in self.rules], np.int32),
             np.array([rule.degree for rule in self.rules]),
             np.array([self.last_rules[rule.result] == index for index, rule in enumerate(self.rules)]),
         )
-        (sizes, _), _ = lax.scan(follow, (sizes, at_least), table)
         return sizes[learned]
 
-    def _without_drift(self, gains: jax.Array, calibrated: jax.Array) -> jax.Array:
+    def _without_drift(self, gains: Array, calibrated: Array) -> Array:
         """`gains`, each with less of its drift the more layers have changed as much."""
-        uses = np.array([len(self.plan.graph.consumers[tensor]) for tensor in self.weights])
-        drift = jnp.clip(jnp.log((gains + TINY) / (calibrated + TINY)), -DRIFT, DRIFT)
-        amount = jnp.abs(drift) + TINY
-        layers_alike = (uses * jnp.minimum(amount / amount[:, None], 1) ** 2).sum(axis=1)
-        return gains * jnp.exp(-drift * (1 - jnp.minimum(COMPOUNDING / layers_alike, 1)))
+        xp, uses = namespace(gains), np.array([len(self.plan.graph.consumers[t]) for t in self.weights])
+        drift = xp.clip(xp.log((gains + TINY) / (calibrated + TINY)), -DRIFT, DRIFT)
+        amount = xp.abs(drift) + TINY
+        layers_alike = (uses * xp.minimum(amount / amount[:, None], 1) ** 2).sum(axis=1)
+        return gains * xp.exp(-drift * (1 - xp.minimum(COMPOUNDING / layers_alike, 1)))
 
 
 def _magnitudes(values: Array) -> Array:
-    """Infinite masks and padding saturate, and have no part in a size."""
-    xp = namespace(values)
-    return xp.where(xp.isfinite(values), xp.abs(values), 0)
+    return abs(ranges.finite(values))
 
 
-def _bound(operands: Array, degree: Array) -> Array:
+def _bound(operands: Array, degree: Array | float) -> Array:
     xp = namespace(operands)
     total = operands[0] * operands[1] + operands[2]
     return xp.minimum(xp.maximum(total, xp.where(degree < 0, TINY, 0)) ** degree, HUGE)

@@ -9,21 +9,23 @@ The entry of a weight or a bias may also hold corrections to that constant; see 
 
 from collections.abc import Mapping, Sequence
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from ...core.portable import joined, stop_gradient, without_last_bits
 from ...core.qarray import along
 from ...fixedpoint.scales import namespace
 from ...typing import Array
 from ..plan.plan import HIGHEST_SCALE, LOWEST_SCALE, Plan, Range, Weights
 
 Entry = Mapping[str, Array]
+Entries = Mapping[str, Entry]
+"""By the name of the range, the weights or the bias."""
 
 LEARNED = "stretch"
 CORRECTIONS = ("gain", "input_gain", "nudge", "shift")
 LARGEST_STRETCH = 4.0
 """Of a stretch that is a logarithm: a factor of 55 either way."""
+LOWEST_PEAK = 2.0**-100
 ACTIVATION_FIELDS = ("scale", "zero_point", "stretch", "unit")
 WEIGHT_FIELDS = ("scale", "peak", "stretch", "unit")
 
@@ -45,97 +47,113 @@ def is_entry(node: object) -> bool:
     return LEARNED in node or is_correction(node) or any(str(key).startswith("version=") for key in node)
 
 
-def joined(arrays: Sequence[Array]) -> Array:
-    return jnp.concatenate([jnp.ravel(x) for x in arrays]) if arrays else jnp.zeros(0, np.float32)
+def stack(entries: Sequence[Entry], fields: Sequence[str]) -> dict[str, Array]:
+    """These fields of many entries, as one entry with a first axis."""
+    vectors = {name: joined([entry[name] for entry in entries]).astype(np.float32) for name in fields}
+    return {name: x.reshape(-1, 2) if name == LEARNED else x for name, x in vectors.items()}
+
+
+def finite(values: Array) -> Array:
+    """With zeros for infinite masks and padding, which saturate and must not decide a range."""
+    xp = namespace(values)
+    return xp.where(xp.isfinite(values), values, 0)
 
 
 def is_correction(entry: Entry) -> bool:
     return any(name in entry for name in CORRECTIONS)
 
 
-def _entry(**values: Array) -> dict[str, Array]:
+def _entry(**values: Array | float) -> dict[str, Array]:
     return {
         name: namespace(value).asarray(value, np.float32) for name, value in {**values, "unit": 1}.items()
     }
 
 
 def read(entry: Entry, name: str) -> Array:
-    unit = lax.stop_gradient(entry["unit"])
+    """The number that a field stands for. Only a stretch has a gradient."""
+    unit = stop_gradient(entry["unit"])
     # Stacked entries have one unit for the two stretches of each range.
     unit = unit[:, None] if np.ndim(unit) == 1 and np.ndim(entry[name]) == 2 else unit
-    value = jnp.nan_to_num(entry[name] / unit)
-    return value if name == LEARNED else lax.stop_gradient(value)
+    value = namespace(entry[name], unit).nan_to_num(entry[name] / unit)
+    return value if name == LEARNED else stop_gradient(value)
 
 
 def _factor(entry: Entry) -> Array:
     """What a stretch that is a logarithm stands for."""
-    return jnp.exp(jnp.clip(read(entry, LEARNED), -LARGEST_STRETCH, LARGEST_STRETCH))
+    stretch = read(entry, LEARNED)
+    return namespace(stretch).exp(stretch.clip(-LARGEST_STRETCH, LARGEST_STRETCH))
 
 
-def extent(scale: Array, zero_point: Array, dtype: np.dtype) -> Array:
+def _limits(dtypes: Sequence[np.dtype]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The lowest and highest integer that a range of each type spans, and whether it is symmetric."""
+    symmetric = np.array([dtype == np.int16 for dtype in dtypes], bool)
+    lowest = np.array([np.iinfo(dtype).min for dtype in dtypes], np.float32)
+    highest = np.array([np.iinfo(dtype).max for dtype in dtypes], np.float32)
+    return np.where(symmetric, -highest, lowest), highest, symmetric
+
+
+def extent(scale: Array | float, zero_point: Array | int, dtype: np.dtype) -> float:
     """The largest magnitude that a format holds."""
     info = np.iinfo(dtype)
-    return float(scale) * (
-        info.max if dtype == np.int16 else max(info.max - zero_point, zero_point - info.min)
-    )
-
-
-def format_covering(low: Array, high: Array, dtype: np.dtype) -> tuple[Array, Array]:
-    """The scale and zero point whose integers span `low..high` and zero. int16 is symmetric."""
-    xp = namespace(low, high)
-    info = np.iinfo(dtype)
-    low, high = xp.minimum(low, 0), xp.maximum(high, 0)
-    if dtype == np.int16:
-        scale = xp.clip(xp.maximum(-low, high) / info.max, LOWEST_SCALE, HIGHEST_SCALE)
-        return scale, xp.zeros_like(scale)
-    scale = xp.clip((high - low) / (info.max - info.min), LOWEST_SCALE, HIGHEST_SCALE)
-    zero_point = xp.clip(info.min - low / scale, info.min, info.max)
-    rounded = xp.round(zero_point)
-    return scale, rounded if xp is np else lax.stop_gradient(rounded) + (
-        zero_point - lax.stop_gradient(zero_point)
-    )
+    steps = info.max if dtype == np.int16 else max(info.max - zero_point, zero_point - info.min)
+    return float(float(scale) * steps)
 
 
 def formats_covering(low: Array, high: Array, dtypes: Sequence[np.dtype]) -> tuple[Array, Array]:
-    """`format_covering` for vectors, with a type for each element."""
-    high = jnp.where((low >= 0) & (high <= 0), 1, high)
-    scale, zero_point = low, low
-    for dtype in dict.fromkeys(dtypes):
-        chosen = np.array([other == dtype for other in dtypes])
-        its_scale, its_zero_point = format_covering(low, high, dtype)
-        scale, zero_point = jnp.where(chosen, its_scale, scale), jnp.where(chosen, its_zero_point, zero_point)
-    return scale, zero_point
+    """The scales and zero points whose integers span `low..high` and zero, with a type for each element."""
+    xp, (lowest, highest, symmetric) = namespace(low, high), _limits(dtypes)
+    high = xp.where((low >= 0) & (high <= 0), 1, high)
+    low, high = xp.minimum(low, 0), xp.maximum(high, 0)
+    # XLA would turn a division by a constant into this product, and NumPy would not.
+    per_step = 1 / np.where(symmetric, highest, highest - lowest).astype(high.dtype)
+
+    def scale_of(low: Array, high: Array) -> Array:
+        width = xp.where(symmetric, xp.maximum(-low, high), high - low)
+        return xp.clip(width * per_step, LOWEST_SCALE, HIGHEST_SCALE)
+
+    # Ends of equal size put the zero point halfway between two integers.
+    near_low, near_high = without_last_bits(low, 20), without_last_bits(high, 20)
+    zero_point = xp.clip(lowest - near_low / scale_of(near_low, near_high), lowest, highest)
+    zero_point = stop_gradient(xp.round(zero_point)) + (zero_point - stop_gradient(zero_point))
+    return scale_of(low, high), xp.where(symmetric, 0, zero_point)
 
 
-def activation_entry(scale: Array, zero_point: Array) -> dict[str, Array]:
+def activation_entry(scale: float, zero_point: float) -> dict[str, Array]:
     """The entry that starts at exactly this format. Each end of the range stretches by itself."""
     return _entry(scale=scale, zero_point=zero_point, stretch=np.zeros(2))
 
 
-def entry_covering(range_: Range, low: Array, high: Array) -> dict[str, Array]:
+def entry_covering(range_: Range, low: float, high: float) -> dict[str, Array]:
     """The entry for activations from `low` to `high`."""
-    low = low - range_.headroom
+    info, low, high = np.iinfo(range_.dtype), min(float(low) - range_.headroom, 0), max(float(high), 0)
     # Activations that were always zero say nothing about their range.
-    if low >= 0 >= high:
+    if low == high:
         low, high = -float(range_.signed), 1.0
-    return activation_entry(*format_covering(low, high, range_.dtype))
+    if range_.dtype == np.int16:
+        return activation_entry(np.clip(max(-low, high) / info.max, LOWEST_SCALE, HIGHEST_SCALE), 0)
+    scale = np.clip((high - low) / (info.max - info.min), LOWEST_SCALE, HIGHEST_SCALE)
+    return activation_entry(scale, np.round(np.clip(info.min - low / scale, info.min, info.max)))
+
+
+def activation_grid(range_: Range, entries: Entries) -> np.ndarray:
+    """The step of a freshly calibrated range, and its two ends in steps."""
+    scale, zero_point = range_.fixed or (entries[range_.name]["scale"], entries[range_.name]["zero_point"])
+    limits = np.iinfo(range_.dtype)
+    return np.array([scale, limits.min - float(zero_point), limits.max - float(zero_point)], np.float32)
 
 
 def _calibrated_ends(entries: Entry, dtypes: Sequence[np.dtype]) -> tuple[Array, Array]:
     """Those of stacked entries. They are valid whatever the entries hold."""
-    lowest, highest = (
-        np.array([getattr(np.iinfo(dtype), end) for dtype in dtypes]) for end in ("min", "max")
-    )
-    symmetric = np.array([dtype == np.int16 for dtype in dtypes], bool)
-    lowest, highest = np.where(symmetric, -highest, lowest).astype(np.float32), highest.astype(np.float32)
-    scale = jnp.clip(jnp.abs(read(entries, "scale")), LOWEST_SCALE, HIGHEST_SCALE)
-    zero_point = jnp.where(symmetric, 0, jnp.clip(jnp.round(read(entries, "zero_point")), lowest, highest))
+    xp, (lowest, highest, symmetric) = namespace(*entries.values()), _limits(dtypes)
+    scale = xp.clip(xp.abs(read(entries, "scale")), LOWEST_SCALE, HIGHEST_SCALE)
+    zero_point = xp.where(symmetric, 0, xp.clip(xp.round(read(entries, "zero_point")), lowest, highest))
     return scale * (lowest - zero_point), scale * (highest - zero_point)
 
 
 def stacked_extents(entries: Entry, dtypes: Sequence[np.dtype]) -> Array:
+    """The largest magnitude that each range held when it was calibrated."""
     low, high = _calibrated_ends(entries, dtypes)
-    return jnp.maximum(-low, high)
+    return namespace(low).maximum(-low, high)
 
 
 def activation_formats(plan: Plan, entries: Entry, sizes: Sequence[Array] | None) -> tuple[Array, Array]:
@@ -147,23 +165,24 @@ def activation_formats(plan: Plan, entries: Entry, sizes: Sequence[Array] | None
     dtypes = [range_.dtype for range_ in plan.ranges_by_name]
     low, high = _calibrated_ends(entries, dtypes)
     if sizes is None:
-        factor, symmetric = _factor(entries), np.array([dtype == np.int16 for dtype in dtypes], bool)
-        return formats_covering(jnp.where(symmetric, 0, low * factor[:, 0]), high * factor[:, 1], dtypes)
-    low, high = _following(plan, low, high, *map(lax.stop_gradient, sizes))
+        factor, (_, _, symmetric) = _factor(entries), _limits(dtypes)
+        low = namespace(low).where(symmetric, 0, low * factor[:, 0])
+        return formats_covering(low, high * factor[:, 1], dtypes)
+    low, high = _following(plan, low, high, *map(stop_gradient, sizes))
     return formats_covering(*_stretched(plan, low, high, read(entries, LEARNED)), dtypes)
 
 
 def _following(plan: Plan, low: Array, high: Array, before: Array, now: Array) -> tuple[Array, Array]:
     """The ends after a change of size. Nothing is known of the sign of what is new, so both make room."""
-    results = {*plan.graph.outputs, *plan.results}
+    xp, results = namespace(low), {*plan.graph.outputs, *plan.results}
     margins = [
         MARGIN if results.isdisjoint(range_.tensors) else OUTPUT_MARGIN for range_ in plan.ranges_by_name
     ]
-    known, size = before > 0, jnp.maximum(-low, high)
-    growth = now / jnp.where(known, before, 1)
-    added = jnp.where(known, size * jnp.maximum(growth / IGNORED_GROWTH - 1, 0), now) * np.float32(margins)
+    known, size = before > 0, xp.maximum(-low, high)
+    growth = now / xp.where(known, before, 1)
+    added = xp.where(known, size * xp.maximum(growth / IGNORED_GROWTH - 1, 0), now) * np.array(margins, "f4")
     # Where only zeros were seen, the entry is a placeholder until there is something else to hold.
-    kept = jnp.where(known, jnp.minimum(growth * IGNORED_SHRINKING, 1), now <= 0)
+    kept = xp.where(known, xp.minimum(growth * IGNORED_SHRINKING, 1), now <= 0)
     return _widened(plan, low * kept, high * kept, added, added)
 
 
@@ -173,28 +192,30 @@ def _stretched(plan: Plan, low: Array, high: Array, stretch: Array) -> tuple[Arr
     A stretch only widens. While outputs are still wrong, clipping them would lower the loss, and what is clipped
     stops learning. Its magnitude counts, so that a step past zero does not leave it without a gradient.
     """
-    size = jnp.minimum(jnp.maximum(-low, high), 1e10)[:, None]
-    stretch = STRETCH_SPEED * jnp.clip(stretch, -1e3, 1e3)
-    amount = jnp.where(stretch < 0, -stretch, stretch)
+    xp = namespace(low)
+    size = xp.minimum(xp.maximum(-low, high), 1e10)[:, None]
+    stretch = STRETCH_SPEED * xp.clip(stretch, -1e3, 1e3)
+    amount = xp.where(stretch < 0, -stretch, stretch)
     # Only the gradient is scaled, so that SGD moves the end of a large range no faster than that of a small one.
-    held = lax.stop_gradient(amount)
+    held = stop_gradient(amount)
     amount = held + (amount - held) / (1 + (STRETCH_SPEED * size) ** 2 / STIFFEST)
     outwards = size * (amount + amount**2)
     return _widened(plan, low, high, outwards[:, 0], outwards[:, 1])
 
 
 def _widened(plan: Plan, low: Array, high: Array, below: Array, above: Array) -> tuple[Array, Array]:
+    xp = namespace(low)
     signed = np.array([range_.signed for range_ in plan.ranges_by_name], bool)
     ceiling = np.array([range_.ceiling for range_ in plan.ranges_by_name], np.float32)
-    below, above = jnp.minimum(below, ceiling + low), jnp.minimum(above, ceiling - high)
-    return jnp.where(signed & (below >= 0), low - below, low), jnp.where(above >= 0, high + above, high)
+    below, above = xp.minimum(below, ceiling + low), xp.minimum(above, ceiling - high)
+    return xp.where(signed & (below >= 0), low - below, low), xp.where(above >= 0, high + above, high)
 
 
 def peak(weights: Weights, values: Array) -> Array:
     """The largest magnitude under each scale, and never zero."""
     xp = namespace(values)
     others = tuple(axis for axis in range(values.ndim) if axis != weights.axis)
-    return xp.maximum(xp.abs(values).max(axis=others), 2.0**-100)
+    return xp.maximum(xp.abs(values).max(axis=others), LOWEST_PEAK)
 
 
 def weight_entry(weights: Weights, values: Array, scale: Array | None = None) -> dict[str, Array]:
@@ -204,12 +225,14 @@ def weight_entry(weights: Weights, values: Array, scale: Array | None = None) ->
     return _entry(scale=scale, peak=largest, stretch=np.zeros(largest.shape))
 
 
-def weight_scale(entry: Entry, largest: Array, learned: Array) -> Array:
+def weight_scale(entry: Entry, largest: Array, learned: np.ndarray) -> Array:
     """The scale follows the largest weight, so that it stays right when BatchNorm's factor moves."""
-    steps_to_peak = jnp.clip(
-        jnp.nan_to_num(jnp.abs(read(entry, "peak") / read(entry, "scale"))), 2.0**-100, 2.0**20
+    xp = namespace(largest, *entry.values())
+    steps_to_peak = xp.clip(
+        xp.nan_to_num(xp.abs(read(entry, "peak") / read(entry, "scale"))), 2.0**-100, 2.0**20
     )
-    return largest / steps_to_peak * jnp.where(learned, _factor(entry), 1)
+    scale = xp.maximum(largest, LOWEST_PEAK) / steps_to_peak
+    return scale * xp.where(learned, _factor(entry), 1) if learned.any() else scale
 
 
 def least_error_scale(weights: Weights, values: np.ndarray) -> np.ndarray:
@@ -242,6 +265,6 @@ def corrected(entry: Entry, weights: Weights | None, values: Array) -> Array:
         if name in entry:
             values = values * read(entry, name)
     if weights is not None and "nudge" in entry:
-        largest = peak(weights, lax.stop_gradient(values))
+        largest = peak(weights, stop_gradient(values))
         values = values + read(entry, "nudge") * along(largest, weights.axis or 0, values.ndim)
     return values + read(entry, "shift") if "shift" in entry else values

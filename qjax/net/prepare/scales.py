@@ -6,23 +6,40 @@ kernels for every layer.
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ...core.operator import Spec
-from ...fixedpoint.scales import fence, single
+from ...core.portable import in_float64, joined, pieces, scatter, stop_gradient, while_loop
+from ...fixedpoint.scales import fence, namespace, single
 from ...graph import Tensor
 from ...typing import Array
-from ..plan.plan import HIGHEST_SCALE, Plan
+from ..plan.plan import HIGHEST_SCALE, Plan, Range
 from . import ranges
-from .ranges import joined
+from .channels import Channels
+from .ranges import Entries, Entry
 
 Format = tuple[Array, Array]
 """A scale and a zero point."""
+
+
+class _Measures(NamedTuple):
+    """All that decides the scales."""
+
+    activations: Entry | None
+    sizes: Sequence[Array] | None
+    """These two are the arguments of `ranges.activation_formats`."""
+    weights: Entry
+    """The weights' entries, with an element for each channel."""
+    peaks: Array
+    """The largest magnitude in each channel of the weights."""
+    lowest: Array
+    highest: Array
+    """The ends of each constant that has a scale of its own."""
+    biases: Array
+    fixed: Array
 
 
 class Scales:
@@ -33,53 +50,60 @@ class Scales:
     """
 
     def __init__(self, plan: Plan, settled: Mapping[Tensor, Spec] | None = None) -> None:
-        self.plan, self.settled = plan, settled
+        self.plan, self._settled = plan, settled
         own = [t for t in plan.sources if t.scale is not None and t not in plan.ranges]
-        self.constants = [t for t in own if t not in plan.weights and t not in plan.biases]
-        self.ranges = plan.learned_ranges if settled is None else []
+        self._constants = [t for t in own if t not in plan.weights and t not in plan.biases]
+        self._ranges = plan.learned_ranges if settled is None else []
         holders = [range_.tensors for range_ in plan.ranges_by_name] if settled is None else []
-        holders += [(tensor,) for tensor in (*self.constants, *plan.weights)]
-        self.adjustable = len(holders)
-        self.slots = {tensor: slot for slot, members in enumerate(holders) for tensor in members}
-        self.fixed: list[Array] = [1.0]
-        """The scales after the adjustable ones. The 1 stands in for a factor that a floor lacks."""
-        widths = [1 if w.axis is None else tensor.shape[w.axis] for tensor, w in plan.weights.items()]
-        ends = np.cumsum(widths, dtype=int)
-        self.channels = {
-            t: np.arange(end - n, end) for t, n, end in zip(plan.weights, widths, ends, strict=True)
-        }
-        self.owners = np.repeat([self.slots[tensor] for tensor in plan.weights], widths).astype(np.int32)
-        bounded = [(r, floor) for r in self.ranges for floor in r.scale_bounds]
-        self.floor_slots = self._slots([(r.tensors[0], *f.factors, None)[:3] for r, f in bounded], 3)
-        self.floor_gains = np.array([1 / floor.limit for _, floor in bounded])
-        self.products = [self._slots(wave, 3) for wave in self._products_in_waves()]
+        holders += [(tensor,) for tensor in (*self._constants, *plan.weights)]
+        self._adjustable = len(holders)
+        self._slot_of = {tensor: slot for slot, tensors in enumerate(holders) for tensor in tensors}
+        self._fixed: list[Array | float] = [1.0]
+        """The scales after the adjustable ones. The 1 stands in for a factor that a bound lacks."""
+
+        self._channels = Channels(list(plan.weights), [weights.axis for weights in plan.weights.values()])
+        layer_of_channel = self._channels.tensor_of_channel
+        self._slot_of_channel = layer_of_channel + self._adjustable - len(plan.weights)
+        channels_of = {tensor: np.flatnonzero(layer_of_channel == i) for i, tensor in enumerate(plan.weights)}
+        # These three have an element for each element of each bias in turn.
+        of_biases = [np.broadcast_to(channels_of[bias.weights], t.size) for t, bias in plan.biases.items()]
+        self._bias_channels = joined(of_biases).astype(np.int32)
+        slots = self._slots([(bias.input, bias.output) for bias in plan.biases.values()], 2)
+        self._bias_inputs, self._bias_outputs = np.repeat(slots, list(map(len, of_biases)), axis=1)
+
+        bounds = [(range_.tensors[0], bound) for range_ in self._ranges for bound in range_.scale_bounds]
+        self._bound_slots = self._slots([(result, *bound.factors, None)[:3] for result, bound in bounds], 3)
+        self._bound_gains = np.array([1 / bound.limit for _, bound in bounds])
+        self._products = [self._slots(level, 3) for level in self._products_by_depth()]
         agreeing = {bias.weights: bias for bias in plan.biases.values() if bias.must_agree}
         layers = [(bias.weights, bias.input, bias.output) for bias in agreeing.values()]
-        self.layers = self._slots([*layers, *self._matmuls()], 3)
-        self.bias_slots = self._slots([(b.input, b.output) for b in plan.biases.values()], 2)
+        self._layers = self._slots([*layers, *self._matmuls()], 3)
 
     def _slot(self, tensor: Tensor | None) -> int:
         if tensor is None:
-            return self.adjustable
-        if tensor not in self.slots:
+            return self._adjustable
+        if tensor not in self._slot_of:
             range_ = self.plan.ranges.get(tensor)
-            self.slots[tensor] = self.adjustable + len(self.fixed)
-            if self.settled is not None:
-                self.fixed.append(self.settled[tensor].scale)
+            self._slot_of[tensor] = self._adjustable + len(self._fixed)
+            if self._settled is not None:
+                self._fixed.append(self._settled[tensor].scale)
+            elif range_ is not None and range_.fixed is not None:
+                self._fixed.append(range_.fixed[0])
             else:
-                self.fixed.append(range_.fixed[0] if range_ and range_.fixed else float(np.max(tensor.scale)))
-        return self.slots[tensor]
+                self._fixed.append(float(np.max(tensor.scale)))
+        return self._slot_of[tensor]
 
     def _slots(self, rows: Sequence[Sequence[Tensor | None]], columns: int) -> np.ndarray:
+        """The slots of a table of tensors, column by column."""
         return np.array([list(map(self._slot, row)) for row in rows], np.int32).reshape(-1, columns).T
 
     def _matmuls(self) -> list[tuple[Tensor, ...]]:
         """For each matrix product that must agree: an operand whose scale may move, the other, and the result."""
-        in_products = {slot for wave in self.products for slot in wave.ravel()}
+        in_products = {slot for level in self._products for slot in level.ravel()}
 
         def may_move(tensor: Tensor) -> bool:
             slot = self._slot(tensor)
-            return slot < self.adjustable and slot not in in_products
+            return slot < self._adjustable and slot not in in_products
 
         rows: list[tuple[Tensor, ...]] = []
         for node in self.plan.agreeing_matmuls:
@@ -88,149 +112,155 @@ class Scales:
                 rows.append((moved, other, node.output))
         return rows
 
-    def _products_in_waves(self) -> list[list[tuple[Tensor, ...]]]:
-        """The result and operands of each MUL that must agree, after the MULs that feed it."""
-        depth: dict[Any, int] = {}
-        waves = collections.defaultdict(list)
-        for range_ in self.ranges:
+    def _products_by_depth(self) -> list[list[tuple[Tensor, ...]]]:
+        """The result and operands of each elementwise product that must agree, after those that feed it."""
+        depth: dict[Range | None, int] = {}
+        levels = collections.defaultdict(list)
+        for range_ in self._ranges:
             if range_.product_of:
                 depth[range_] = 1 + max(depth.get(self.plan.ranges.get(t), 0) for t in range_.product_of)
-                waves[depth[range_]].append((range_.tensors[0], *range_.product_of))
-        return [waves[level] for level in sorted(waves)]
+                levels[depth[range_]].append((range_.tensors[0], *range_.product_of))
+        return [levels[level] for level in sorted(levels)]
 
-    def arguments(self, entries: Mapping[str, Any], constants: Mapping[Tensor, Array]) -> dict[str, Any]:
-        """What `compute` needs of the weights' entries and the float constants. Nothing here rounds."""
-        plan = self.plan
-        constants = {tensor: lax.stop_gradient(values) for tensor, values in constants.items()}
-
-        def gathered(names: Sequence[str], fields: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> Any:
-            pairs = list(zip(names, shapes, strict=True))
-            return {f: joined([jnp.broadcast_to(entries[n][f], shape) for n, shape in pairs]) for f in fields}
-
-        shapes = [self.channels[tensor].shape for tensor in plan.weights]
-        finite = [jnp.where(jnp.isfinite(constants[t]), constants[t], 0) for t in self.constants]
-        sizes = [jnp.abs(constants[tensor]) for tensor in plan.biases]
-        return {
-            "ends": [joined([x.min() for x in finite]), joined([x.max() for x in finite])],
-            "weights": gathered([tensor.name for tensor in plan.weights], ranges.WEIGHT_FIELDS, shapes),
-            "peaks": joined([ranges.peak(weights, constants[t]) for t, weights in plan.weights.items()]),
-            "biases": joined(sizes),
-            "fixed": lax.stop_gradient(jnp.asarray(self.fixed, np.float32)),
-        }
-
-    def compute(
-        self, arguments: Mapping[str, Any], activations: ranges.Entry | None, sizes: Sequence[Array] | None
-    ) -> tuple[Array, Array, Array]:
-        """The scales and the zero points by slot, and the scales of the weights' channels.
-
-        `activations` and `sizes` are those of `ranges.activation_formats`.
-        """
-        formats = [ranges.activation_formats(self.plan, activations, sizes)] if activations else []
-        low, high = arguments["ends"]
-        formats.append(ranges.formats_covering(low, high, [t.dtype for t in self.constants]))
-        learned = [
-            self.plan.learns_scale(tensor) for tensor in self.plan.weights for _ in self.channels[tensor]
+    def resolve(
+        self,
+        entries: Entries,
+        constants: Mapping[Tensor, Array],
+        activations: Entry | None,
+        sizes: Sequence[Array] | None,
+    ) -> tuple[dict[Tensor, Format], Array]:
+        """The format of every activation and constant but the biases, and a scale for each element of those."""
+        plan, measures = self.plan, self._measures(entries, constants, activations, sizes)
+        # Gradients go straight through the adjustments.
+        scales, zero_points, channels = in_float64(self._adjusted, measures, surrogate=self._learned)
+        scalars = [()] * len(zero_points)
+        by_slot = list(zip(pieces(scales, scalars), pieces(zero_points, scalars), strict=True))
+        formats = {tensor: by_slot[slot] for tensor, slot in self._slot_of.items() if slot < len(by_slot)}
+        for tensor, range_ in plan.ranges.items():
+            if range_.fixed is not None and self._settled is None:
+                scale, zero_point = range_.fixed
+                formats[tensor] = np.asarray(scale, np.float32), np.asarray(zero_point, np.int32)
+        shapes = [() if w.axis is None else (tensor.shape[w.axis],) for tensor, w in plan.weights.items()]
+        for (tensor, weights), piece in zip(plan.weights.items(), pieces(channels, shapes), strict=True):
+            piece = piece if plan.learns_scale(tensor) else stop_gradient(piece)
+            formats[tensor] = piece, np.full(piece.shape, weights.zero_point, np.int32)
+        return formats, stop_gradient(scales)[self._bias_inputs] * stop_gradient(channels)[
+            self._bias_channels
         ]
-        channels = ranges.weight_scale(arguments["weights"], arguments["peaks"], np.array(learned, bool))
-        rest = [np.zeros(len(self.plan.weights), np.float32), arguments["fixed"]]
-        scales, zero_points = joined([f[0] for f in formats] + rest), joined([f[1] for f in formats])
-        # The float32 pass only gives gradients, which go straight through the adjustments.
-        if scales.dtype == np.float64:
-            if self.plan.formats.version > 1 and self.plan.biases and self.ranges:
-                scales = self._inputs_widened(channels, scales, arguments["biases"])
-            channels = self._widened(channels, scales, arguments["biases"])
-            scales, channels = self._adjusted(scales, channels)
+
+    def _measures(
+        self,
+        entries: Entries,
+        constants: Mapping[Tensor, Array],
+        activations: Entry | None,
+        sizes: Sequence[Array] | None,
+    ) -> _Measures:
+        """Nothing here rounds, so float32 will do."""
+        plan = self.plan
+        constants = {tensor: stop_gradient(values) for tensor, values in constants.items()}
+        of_weights = [entries[tensor.name] for tensor in plan.weights]
+        weights = {name: joined([entry[name] for entry in of_weights]) for name in ranges.WEIGHT_FIELDS}
+        weights["unit"] = weights["unit"][self._channels.tensor_of_channel]
+        peaks = self._channels.maxima(abs(self._channels.blocks([constants[t] for t in plan.weights])))
+        whole = Channels(self._constants, [None] * len(self._constants))
+        finite = ranges.finite(whole.blocks([constants[tensor] for tensor in self._constants]))
+        biases = joined([constants[tensor] for tensor in plan.biases])
+        fixed = stop_gradient(namespace(*self._fixed).asarray(self._fixed, np.float32))
+        lowest, highest = -whole.maxima(-finite), whole.maxima(finite)
+        return _Measures(activations, sizes, weights, peaks, lowest, highest, biases, fixed)
+
+    def _learned(self, measures: _Measures) -> tuple[Array, Array, Array]:
+        """The scales and the zero points by slot, and the scales of the weights' channels, as training has them."""
+        plan, formats = self.plan, []
+        if measures.activations is not None:
+            formats.append(ranges.activation_formats(plan, measures.activations, measures.sizes))
+        dtypes = [tensor.dtype for tensor in self._constants]
+        formats.append(ranges.formats_covering(measures.lowest, measures.highest, dtypes))
+        scales, zero_points = zip(*formats, strict=True)
+        learns = np.repeat(np.array(list(map(plan.learns_scale, plan.weights)), bool), self._channels.counts)
+        channels = ranges.weight_scale(measures.weights, measures.peaks, learns)
+        of_weights = np.zeros(len(plan.weights), np.float32)
+        return joined([*scales, of_weights, measures.fixed]), joined(zero_points), channels
+
+    def _adjusted(self, measures: _Measures) -> tuple[Array, Array, Array]:
+        """`_learned`, moved to where every runtime can rescale. Run it in float64."""
+        scales, zero_points, channels = self._learned(measures)
+        bias_sizes = abs(measures.biases)
+        if self.plan.formats.version > 1 and self.plan.biases and self._ranges:
+            scales = self._inputs_widened(channels, scales, bias_sizes)
+        channels = self._channels_widened(channels, scales, bias_sizes)
+        scales = scatter(scales, "max", self._slot_of_channel, channels)
+        scales = self._above_bounds(self._factors_shortened(scales))
+        if (matching := self.plan.matching) is not None:
+            for level in self._products:
+                scales = _agreeing(lambda s, a, b: matching.output_scale(a, b, s), scales, level)
+            if self._layers.size:
+                scales = _agreeing(lambda s, x, y: matching.weight_scale(x, s, y), scales, self._layers)
+                moved = np.isin(self._slot_of_channel, self._layers[0])
+                channels = namespace(scales).where(moved, scales[self._slot_of_channel], channels)
         return scales, zero_points, channels
 
-    def _least_products(self, scales: Array, bias_sizes: Array) -> tuple[np.ndarray, Array]:
-        """For each element of each bias: its input's slot, and the least input scale times weight scale.
+    def _least_products(self, scales: Array, bias_sizes: Array) -> Array:
+        """For each element of each bias, the least input scale times weight scale.
 
         At that product the bias fits, and the rescaling to the result is not zero.
         """
         biases, sizes = self.plan.biases.values(), [tensor.size for tensor in self.plan.biases]
         limits = np.repeat([bias.limit for bias in biases], sizes)
         multipliers = np.repeat([self.plan.weights[bias.weights].lowest_multiplier for bias in biases], sizes)
-        inputs, outputs = np.repeat(self.bias_slots, sizes, axis=1)
-        return inputs, jnp.maximum(bias_sizes / limits, scales[outputs] * multipliers)
+        return namespace(scales).maximum(bias_sizes / limits, scales[self._bias_outputs] * multipliers)
 
     def _inputs_widened(self, channels: Array, scales: Array, bias_sizes: Array) -> Array:
         """Where an input is all but zero, it gives way. Weights that round to zero would pass it no gradient."""
-        inputs, product = self._least_products(scales, bias_sizes)
-        largest = jnp.zeros_like(scales).at[self.owners].max(channels)[self.owners[self.bias_channels()]]
-        needed = jnp.minimum(product / jnp.maximum(largest, 1e-30), jnp.sqrt(product))
-        return scales.at[inputs].max(
-            jnp.where(inputs < len(self.ranges), jnp.minimum(needed, HIGHEST_SCALE), 0)
-        )
+        xp, product = namespace(scales), self._least_products(scales, bias_sizes)
+        by_slot = scatter(xp.zeros_like(scales), "max", self._slot_of_channel, channels)
+        largest = by_slot[self._slot_of_channel[self._bias_channels]]
+        needed = xp.minimum(product / xp.maximum(largest, 1e-30), xp.sqrt(product))
+        needed = xp.where(self._bias_inputs < len(self._ranges), xp.minimum(needed, HIGHEST_SCALE), 0)
+        return scatter(scales, "max", self._bias_inputs, needed)
 
-    def _widened(self, channels: Array, scales: Array, bias_sizes: Array) -> Array:
+    def _channels_widened(self, channels: Array, scales: Array, bias_sizes: Array) -> Array:
         """Weight scales at which each layer has its least product."""
-        plan = self.plan
-        lowest = [np.full(len(self.channels[t]), weights.lowest_scale) for t, weights in plan.weights.items()]
-        channels = jnp.maximum(channels, np.concatenate([[], *lowest]))
-        if plan.biases:
-            inputs, product = self._least_products(scales, bias_sizes)
-            channels = channels.at[self.bias_channels()].min(HIGHEST_SCALE / scales[inputs])
-            channels = channels.at[self.bias_channels()].max(product / scales[inputs])
-        return jnp.minimum(channels, HIGHEST_SCALE)
+        xp, lowest = namespace(channels), [weights.lowest_scale for weights in self.plan.weights.values()]
+        channels = xp.maximum(channels, np.repeat(lowest, self._channels.counts))
+        if self.plan.biases:
+            inputs, product = scales[self._bias_inputs], self._least_products(scales, bias_sizes)
+            channels = scatter(channels, "min", self._bias_channels, HIGHEST_SCALE / inputs)
+            channels = scatter(channels, "max", self._bias_channels, product / inputs)
+        return xp.minimum(channels, HIGHEST_SCALE)
 
-    def bias_channels(self) -> np.ndarray:
-        """For each element of each bias in turn, the channel of the weights that it belongs to."""
-        pairs = self.plan.biases.items()
-        return np.concatenate([np.broadcast_to(self.channels[bias.weights], t.size) for t, bias in pairs])
+    def _factors_shortened(self, scales: Array) -> Array:
+        """Rounds up the factors of products that must agree to twelve bits.
 
-    def _adjusted(self, scales: Array, channels: Array) -> tuple[Array, Array]:
-        scales = scales.at[self.owners].max(channels)
-        factors = np.concatenate([self.layers[:2].ravel(), *(wave[1:].ravel() for wave in self.products)])
-        short = np.isin(np.arange(len(scales)), factors[factors < self.adjustable])
-        scales = jnp.where(short, _in_twelve_bits(scales), scales) if short.any() else scales
-        scales = self._above_floors(scales)
-        if (matching := self.plan.matching) is None:
-            return scales, channels
-        for wave in self.products:
-            scales = _agreeing(lambda s, a, b: matching.output_scale(a, b, s), scales, wave)
-        if self.layers.size:
-            scales = _agreeing(lambda s, x, y: matching.weight_scale(x, s, y), scales, self.layers)
-            channels = jnp.where(np.isin(self.owners, self.layers[0]), scales[self.owners], channels)
-        return scales, channels
+        The product of two such scales is exact in float32, so it cannot be rounded in two ways.
+        """
+        factors = np.concatenate([self._layers[:2].ravel(), *(level[1:].ravel() for level in self._products)])
+        short = np.isin(np.arange(len(scales)), factors[factors < self._adjustable])
+        if not short.any():
+            return scales
+        bits = fence(scales.astype(np.float32)).view(np.int32)
+        shortened = ((bits + 0xFFF) & ~0xFFF).view(np.float32).astype(np.float64)
+        return namespace(scales).where(short, shortened, scales)
 
-    def _above_floors(self, scales: Array) -> Array:
-        """A raised scale can raise the floors after it, so this repeats until none moves."""
-        results, first, second = self.floor_slots
+    def _above_bounds(self, scales: Array) -> Array:
+        """A raised scale can raise the bounds after it, so this repeats until none moves."""
+        xp, (results, first, second) = namespace(scales), self._bound_slots
+        if not results.size:
+            return scales
+
+        def goes_on(carry: tuple[Array, Array, Array]) -> Array:
+            _, moved, turn = carry
+            return moved & (turn <= results.size)
 
         def raised(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             scales, _, turn = carry
-            needed = jnp.minimum(scales[first] * scales[second] * self.floor_gains, HIGHEST_SCALE)
-            return scales.at[results].max(needed), jnp.any(needed > scales[results]), turn + 1
+            needed = xp.minimum(scales[first] * scales[second] * self._bound_gains, HIGHEST_SCALE)
+            return scatter(scales, "max", results, needed), xp.any(needed > scales[results]), turn + 1
 
-        if not results.size:
-            return scales
-        return lax.while_loop(lambda carry: carry[1] & (carry[2] <= results.size), raised, (scales, True, 0))[
-            0
-        ]
-
-    def by_tensor(self, scales: Array, zero_points: Array, channels: Array) -> dict[Tensor, Format]:
-        """The format of every activation and constant but the biases, from the results of `compute`."""
-        by_slot = [(scales[slot], zero_points[slot]) for slot in range(len(zero_points))]
-        formats = {tensor: by_slot[slot] for tensor, slot in self.slots.items() if slot < len(by_slot)}
-        for tensor, range_ in self.plan.ranges.items():
-            if range_.fixed is not None and self.settled is None:
-                formats[tensor] = (
-                    np.asarray(range_.fixed[0], np.float32),
-                    np.asarray(range_.fixed[1], np.int32),
-                )
-        for tensor, weights in self.plan.weights.items():
-            start, count = int(self.channels[tensor][0]), len(self.channels[tensor])
-            scale = channels[start] if weights.axis is None else channels[start : start + count]
-            formats[tensor] = scale, np.full(scale.shape, weights.zero_point, np.int32)
-        return formats
-
-
-def _in_twelve_bits(scale: Array) -> Array:
-    """The product of two such scales is exact in float32, so it cannot be rounded in two ways."""
-    bits = fence(scale.astype(np.float32)).view(np.int32)
-    return ((bits + 0xFFF) & ~0xFFF).view(np.float32).astype(np.float64)
+        return while_loop(goes_on, raised, (scales, np.array(True), np.array(0)))[0]
 
 
 def _agreeing(search: Callable[..., Array], scales: Array, slots: np.ndarray) -> Array:
-    """Moves the scales in the first row of `slots` to where Vela's multiplier is TFLM's."""
-    return scales.at[slots[0]].set(jax.vmap(search)(*single(scales[slots])).astype(scales.dtype))
+    """Moves the scales in the first row of `slots` to where the compiler's multiplier is the runtime's."""
+    over_columns = np.vectorize if namespace(scales) is np else jax.vmap
+    return scatter(scales, "set", slots[0], over_columns(search)(*single(scales[slots])).astype(scales.dtype))

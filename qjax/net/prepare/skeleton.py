@@ -4,12 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from ...core.qarray import along
 from ...graph import Graph, Tensor
-from ..plan.plan import Plan
+from ..plan.plan import Plan, Weights
 from . import ranges
+from .rounding import quantize_weights
 
 PLACEHOLDER = 1 / 16, 0
+"""The scale and zero point of a range that calibration will choose."""
 
 
 def skeleton(plan: Plan) -> Graph:
@@ -20,19 +21,20 @@ def skeleton(plan: Plan) -> Graph:
         filled[tensor] = dataclasses.replace(tensor, scale=scale, zero_point=zero_point)
     for tensor, source in plan.sources.items():
         values = np.asarray(source.data, np.float32)
-        if tensor in plan.weights:
-            weights = plan.weights[tensor]
-            scale = np.maximum(ranges.peak(weights, values) / weights.max_magnitude, 2.0**-30)
-            data = np.round(values / along(scale, tensor.axis, values.ndim)) + weights.zero_point
-            filled[tensor] = dataclasses.replace(
-                tensor, scale=scale, zero_point=weights.zero_point, data=data.astype(tensor.dtype)
-            )
+        if weights := plan.weights.get(tensor):
+            widest = ranges.peak(weights, values) / weights.max_magnitude
+            filled[tensor] = with_rounded_weights(tensor, weights, values, widest)
         elif tensor not in plan.biases:
-            filled[tensor] = filled.get(tensor, tensor)
-            filled[tensor] = dataclasses.replace(
-                filled[tensor], data=filled[tensor].quantize(np.nan_to_num(values))
-            )
+            formatted = filled.get(tensor, tensor)
+            filled[tensor] = dataclasses.replace(formatted, data=formatted.quantize(np.nan_to_num(values)))
     for tensor, bias in plan.biases.items():
         product = filled[bias.input].spec.scale * filled[bias.weights].spec.scale
         filled[tensor] = dataclasses.replace(tensor, scale=product, zero_point=0)
     return plan.graph.with_tensors(filled)
+
+
+def with_rounded_weights(tensor: Tensor, weights: Weights, values: np.ndarray, scale: np.ndarray) -> Tensor:
+    """`tensor` holding `values` at this scale, or at one that is not too small beside the placeholders."""
+    scale = np.maximum(scale, np.float32(2.0**-30))
+    data = quantize_weights(tensor, weights, values, scale).values
+    return dataclasses.replace(tensor, scale=scale, zero_point=weights.zero_point, data=data)
