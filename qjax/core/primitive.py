@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ..typing import Array
+from .promotion import standard_promotion
 
 Levels = tuple[tuple[bool, ...], ...]
 """For each enclosing `vmap`, innermost first: which operands carry its axis, in front."""
@@ -59,7 +60,7 @@ def batched_tangents(
     function: Callable[..., Tangents] = kernel.tangent
     for level in levels:
         function = jax.vmap(function, in_axes=(_axes(level), 0, _axes(level)))
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with standard_promotion():
         return function(tuple(operands), tuple(results), tuple(tangents))
 
 
@@ -132,7 +133,7 @@ def _compute(
     for level in levels:
         function = jax.vmap(function, in_axes=_axes(level))
     # The caller's strict settings are for the caller's code.
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with standard_promotion():
         user_has_64_bits = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
         with jax.enable_x64(True):
             results = function(*operands)

@@ -13,7 +13,6 @@ from ..frontend.gradients.tape import Gains
 from ..frontend.recognised import Recognised
 from ..graph import Tensor
 from ..graph.batches import over_batch
-from ..graph.floats import float_node as float_node
 from ..graph.interpret import float_spec, quantized_step
 from ..typing import Array, Params
 from .plan.plan import Plan

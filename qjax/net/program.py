@@ -9,6 +9,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from ..core.promotion import standard_promotion
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Tensor
 from ..typing import Array, Params, PyTree, Stats
@@ -42,7 +43,7 @@ class Program:
             @functools.partial(jax.jit, inline=True)
             def function(stats: PyTree, averages: Moving | None, *arguments: object) -> Result:
                 program = Program(dataclasses.replace(source, stats=stats), plan, averages)
-                with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                with standard_promotion():
                     return method(program, *arguments, **static)
 
             self.compiled[key] = function

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qjax.core.promotion import standard_promotion
 from qjax.errors import QjaxError
 from qjax.graph import Tensor
 from qjax.net import recipe
@@ -69,7 +70,7 @@ def calibrate(
         adaptive = list(plan.weights) if adaround else []
     correct_bias = bool(narrow or coarse) if correct_bias is None else correct_bias
 
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with standard_promotion():
         constants = unequalised = model_constants(net, model)
         entries: dict[str, ranges.Entry] = {}
         if equalise or (equalise is None and coarse):

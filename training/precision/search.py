@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
+from qjax.core.promotion import standard_promotion
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node
 from qjax.net.formats import Formats, Patterns, weights_of
@@ -107,7 +108,7 @@ def search_precision(
     widths = _offered("weights", weights, [f"int{bits}" for bits in range(2, 9)])
     types = _offered("activations", activations, ["int8", "int16"])
     model = net.model_params(net.params if params is None else params)
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with standard_promotion():
         return _Search(net, model, batches, budget, widths, [8] if net.calibrated else types).best()
 
 

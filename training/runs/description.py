@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 import jax
 import numpy as np
 
+from qjax.core.promotion import standard_promotion
 from qjax.graph import Node, Tensor
 from qjax.net.net import Net
 from qjax.net.plan.plan import Plan
@@ -71,7 +72,7 @@ def constants_of(net: Net) -> Callable[[PyTree], dict[Tensor, np.ndarray]]:
 
     @jax.jit
     def listed(model: PyTree) -> list[Array]:
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        with standard_promotion():
             found = net.constants(model)
         return [found[tensor] for tensor in net.plan.sources]
 
