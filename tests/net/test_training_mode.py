@@ -257,6 +257,17 @@ def folded_by_hand(p, x):
     return x @ (p["w"] * factor) + (p["b"] - p["mu"] * factor)
 
 
+def with_unread_averages(variables, x):
+    """Keras's `Normalization` reads copies of its variables, and `renorm` has some for training alone."""
+    (kernel, gamma, beta), _ = variables
+    return x @ kernel * gamma + beta
+
+
+def with_a_moving_average(variables, x):
+    (kernel, gamma, beta), state = variables
+    return (x - state["ema"]["average"]) @ kernel * gamma + beta
+
+
 KERNEL = RNG.normal(size=(4, 4)).astype(np.float32)
 GAMMA, BETA, MEAN, VARIANCE = RNG.uniform(0.5, 2, (4, 4)).astype(np.float32)
 KERAS = [KERNEL, GAMMA, BETA], [MEAN, VARIANCE]
@@ -271,6 +282,11 @@ HAIKU = (
     [
         (like_keras, KERAS),
         (like_haiku, HAIKU),
+        (with_unread_averages, KERAS),
+        (
+            with_a_moving_average,
+            (KERAS[0], {"ema": {"average": MEAN, "hidden": VARIANCE, "counter": np.array(3)}}),
+        ),
         (folded_by_hand, {"w": KERNEL, "g": GAMMA, "b": BETA, "mu": MEAN, "sigma2": VARIANCE}),
     ],
 )

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..jaxpr.evaluation import MOVEMENTS
 from ..jaxpr.terms import Term, ordered
+from ..models import haiku, keras
 from ..models.model import MEANS, Model, Role
 
 _DEVIATIONS = ("std", "running_std", "moving_std")
-_HAIKU_AVERAGES = ("mean_ema", "var_ema")
 
 
 def with_statistics_found(model: Model, outputs: Sequence[Term]) -> Model:
@@ -15,12 +15,7 @@ def with_statistics_found(model: Model, outputs: Sequence[Term]) -> Model:
     if model.declares_roles:
         return model
     found = {index for pair in means_and_variances(model, outputs) for index in pair}
-    # Haiku keeps, beside each average, a sum that inference does not read.
-    found |= {
-        index
-        for index, leaf in enumerate(model.leaves)
-        if any(str(key).endswith(_HAIKU_AVERAGES) for key in leaf.path)
-    }
+    found |= haiku.state_in(model) | keras.state_in(model, leaves_under(outputs))
     siblings = {leaf.path: index for index, leaf in enumerate(model.leaves)}
     for path, index in siblings.items():
         means = [siblings[mean] for name in MEANS if (mean := (*path[:-1], name)) in siblings]
@@ -51,6 +46,11 @@ def means_and_variances(model: Model, outputs: Sequence[Term]) -> set[tuple[int,
         for mean in subtracted - factors - variances
         if model.leaves[mean].value.size == model.leaves[variance].value.size
     }
+
+
+def leaves_under(outputs: Sequence[Term]) -> set[int]:
+    """The positions of the leaves that some terms depend on."""
+    return {index for term in ordered(outputs, lambda term: not term.fixed) for index in term.leaves}
 
 
 def leaf_behind(term: Term) -> int | None:

@@ -16,11 +16,10 @@ from jax.extend import core
 from ...errors import QjaxError
 from ...graph import Graph, Node, Tensor
 from ..jaxpr import sources
-from ..jaxpr.terms import ordered
 from ..lower.building import build
 from ..models.model import Forward, Model, Role, Writing
 from ..models.tracing import Inputs, input_terms, jaxpr_of, leaf_terms
-from ..patterns.statistics import means_and_variances
+from ..patterns.statistics import leaves_under, means_and_variances
 from .readers import AsWritten, Callers, WithoutNoise, draws_in
 from .replay import Behaviour, Replay
 
@@ -61,7 +60,7 @@ class Training:
         results = plain.read(jaxpr, [*leaves, *given], self.caller)
         count = len(results) - len(written)
         outputs = results[:count]
-        used = {index for term in ordered(outputs, lambda term: not term.fixed) for index in term.leaves}
+        used = leaves_under(outputs)
         for index, term in zip(written, results[count:], strict=True):
             if index in used and not (term.op == "leaf" and term["index"] == index):
                 raise QjaxError(
