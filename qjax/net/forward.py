@@ -43,9 +43,9 @@ def channel_gains(plan: Plan, entries: Mapping[str, Mapping[str, Array]]) -> Gai
 
 def held(operands: Operands, tensor: Tensor, x: Array) -> QArray:
     """Real values as the tensor holds them: rounded, unless it has no scale."""
-    return (
-        tensor.holding(x) if tensor.scale is None else quantize(x.astype(np.float32), operands.specs[tensor])
-    )
+    if tensor.scale is None:
+        return tensor.holding(x)
+    return quantize(x.astype(np.float32), operands.specs[tensor])
 
 
 def with_nan_of(sample: Sequence[Array], results: Sequence[jax.Array]) -> list[jax.Array]:

@@ -2,17 +2,15 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 
 from ...errors import QjaxError
 from ...typing import PyTree
 from . import switches
-from .model import Leaf, Model
+from .model import Function, Leaf, Model
 from .pytree import from_pytree
-
-Function = Callable[..., PyTree]
 
 
 def adapt(model: object, params: PyTree) -> Model:

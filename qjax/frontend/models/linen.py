@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import jax
 from flax import linen
@@ -13,9 +13,18 @@ from flax.linen.module import InterceptorContext
 from ...errors import QjaxError
 from ...typing import Array, PyTree
 from . import switches
-from .model import Forward, Model, Path, Writing, Written, changed_leaves, plain_path
-
-Function = Callable[..., PyTree]
+from .model import (
+    Arguments,
+    Forward,
+    Function,
+    Model,
+    Path,
+    Values,
+    Writing,
+    Written,
+    changed_leaves,
+    plain_path,
+)
 
 _KEY_ARGUMENTS = {linen.Dropout: "rng", linen.MultiHeadDotProductAttention: "dropout_rng"}
 """The layers that drop values, and the argument that takes the key."""
@@ -49,14 +58,14 @@ def _with_collections(model: Model, variables: Collection[str], function: Functi
     if not others or not (is_apply or "params" in variables):
         return model
 
-    def run(values: Sequence[PyTree], inputs: Sequence[PyTree]) -> PyTree:
+    def run(values: Values, inputs: Arguments) -> PyTree:
         if is_apply and "mutable" not in getattr(function, "keywords", {}):
             results = function(model.rebuild(values), *inputs, mutable=others)
             assert isinstance(results, tuple)  # The outputs, and the collections.
             return results[0]
         return switches.call(function, model.rebuild(values), *inputs)
 
-    def watched(forward: Forward, values: Sequence[PyTree], inputs: Sequence[PyTree]) -> Written:
+    def watched(forward: Forward, values: Values, inputs: Arguments) -> Written:
         after: dict[Path, Array] = {}
         with switches.traced_anew(), linen.intercept_methods(functools.partial(_note_writes, after)):
             return forward(values, inputs), changed_leaves(model.leaves, values, after)

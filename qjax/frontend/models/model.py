@@ -17,11 +17,16 @@ from ...typing import Array, PyTree
 MEANS = ("mean", "running_mean", "moving_mean")
 VARIANCES = ("var", "variance", "running_var", "running_variance", "moving_var", "moving_variance")
 Path = tuple[str | int, ...]
-Forward = Callable[[Sequence[PyTree], Sequence[PyTree]], PyTree]
-"""From the values of all leaves and the tuple of inputs to the outputs."""
+Function = Callable[..., PyTree]
+"""The user's own: from any parameters and the inputs to the outputs."""
+Values = Sequence[object]
+"""One for each leaf of the model. Not all of them are arrays."""
+Arguments = Sequence[PyTree]
+"""The inputs, as the model takes them."""
+Forward = Callable[[Values, Arguments], PyTree]
 Written = tuple[PyTree, dict[int, Array]]
 """The outputs, and the new value of each leaf that the call may have written, by position."""
-Writing = Callable[[Sequence[PyTree], Sequence[PyTree]], Written]
+Writing = Callable[[Values, Arguments], Written]
 
 
 class Role(enum.Enum):
@@ -60,7 +65,7 @@ class Model:
     leaves: Sequence[Leaf]
     arrange: Callable[[Collection[int]], PyTree]
     """From the positions of some leaves to a tree of those positions, under the user's own paths."""
-    rebuild: Callable[[Sequence[PyTree]], PyTree]
+    rebuild: Callable[[Values], PyTree]
     """From the values of all leaves to the user's kind of model."""
     forwards: Sequence[Forward]
     """Ways to call the model, of which the first that works is used."""
@@ -102,7 +107,7 @@ class Model:
         positions = jax.tree.leaves((self.params, self.stats))
         return dict(zip(positions, jax.tree.leaves((params, stats)), strict=True))
 
-    def values(self, real: Mapping[int, Array]) -> list[PyTree]:
+    def values(self, real: Mapping[int, Array]) -> Values:
         """All leaves, in the user's types, with the real-valued ones replaced."""
         return [
             jnp.asarray(real[index], jax.dtypes.canonicalize_dtype(leaf.value.dtype))
@@ -134,9 +139,7 @@ def plain_path(path: KeyPath) -> Path:
     return tuple(next(getattr(key, a) for a in ("key", "name", "idx") if hasattr(key, a)) for key in path)
 
 
-def changed_leaves(
-    leaves: Sequence[Leaf], before: Sequence[PyTree], after: Mapping[Path, Array]
-) -> dict[int, Array]:
+def changed_leaves(leaves: Sequence[Leaf], before: Values, after: Mapping[Path, Array]) -> dict[int, Array]:
     """By position, the values in `after` that are not the very objects in `before`."""
     pairs = enumerate(zip(leaves, before, strict=True))
     return {index: after[leaf.path] for index, (leaf, old) in pairs if after.get(leaf.path, old) is not old}

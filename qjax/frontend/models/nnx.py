@@ -1,7 +1,7 @@
 """Flax NNX. Each call runs on a copy of the module, so the user's is never changed."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 from flax import nnx
@@ -9,7 +9,20 @@ from flax import nnx
 from ...errors import QjaxError
 from ...typing import PyTree
 from . import switches
-from .model import Forward, Leaf, Model, Path, Role, Writing, Written, changed_leaves, plain_path
+from .model import (
+    Arguments,
+    Forward,
+    Function,
+    Leaf,
+    Model,
+    Path,
+    Role,
+    Values,
+    Writing,
+    Written,
+    changed_leaves,
+    plain_path,
+)
 
 _FLAGS = ("deterministic", "use_running_average")
 _OTHER_VARIABLES = nnx.Not((nnx.Param, nnx.RngState))
@@ -27,26 +40,26 @@ def adapt(model: object, params: PyTree) -> Model | None:
     return _from_module(owner, getattr(model, "__func__", switches.call))
 
 
-def _from_module(module: nnx.Module, function: Callable[..., PyTree]) -> Model:
+def _from_module(module: nnx.Module, function: Function) -> Model:
     definition, state = nnx.split(module)
     structure, leaves = jax.tree.structure(state), _leaves(state)
 
-    def rebuild(values: Sequence[PyTree]) -> nnx.Module:
+    def rebuild(values: Values) -> nnx.Module:
         return nnx.merge(definition, jax.tree.unflatten(structure, values))
 
-    def run(copy: nnx.Module, values: Sequence[PyTree], inputs: Sequence[PyTree]) -> Written:
+    def run(copy: nnx.Module, values: Values, inputs: Arguments) -> Written:
         outputs = switches.call(function, copy, *inputs)
         _require_no_new_cache(copy, leaves)
         after = {leaf.path: leaf.value for leaf in _leaves(nnx.state(copy, _OTHER_VARIABLES))}
         return outputs, changed_leaves(leaves, values, after)
 
-    def writing(values: Sequence[PyTree], inputs: Sequence[PyTree]) -> Written:
+    def writing(values: Values, inputs: Arguments) -> Written:
         copy = rebuild(values)
         copy.eval()
         return run(copy, values, inputs)
 
     def in_training(_: Forward, frozen: Collection[Path]) -> Writing:
-        def call(values: Sequence[PyTree], inputs: Sequence[PyTree]) -> Written:
+        def call(values: Values, inputs: Arguments) -> Written:
             copy = rebuild(values)
             _set_to_training(copy, frozen)
             with switches.training():

@@ -7,10 +7,24 @@ import jax
 
 from ...typing import PyTree
 from . import switches
-from .model import MEANS, VARIANCES, Forward, Leaf, Model, Path, Role, Writing, Written, plain_path
+from .model import (
+    MEANS,
+    VARIANCES,
+    Arguments,
+    Forward,
+    Function,
+    Leaf,
+    Model,
+    Path,
+    Role,
+    Values,
+    Writing,
+    Written,
+    plain_path,
+)
 
 
-def from_pytree(tree: PyTree, functions: Sequence[Callable[..., PyTree]]) -> Model:
+def from_pytree(tree: PyTree, functions: Sequence[Function]) -> Model:
     """Each of `functions` is a way to call the model: `function(tree, *inputs)`."""
     flat, structure = jax.tree.flatten_with_path(tree)
     paths = [plain_path(path) for path, _ in flat]
@@ -24,16 +38,14 @@ def from_pytree(tree: PyTree, functions: Sequence[Callable[..., PyTree]]) -> Mod
     def arrange(positions: Collection[int]) -> PyTree:
         return _pruned(rebuild(index if index in positions else None for index in range(len(leaves))), tree)
 
-    def forward(
-        function: Callable[..., PyTree], values: Sequence[PyTree], inputs: Sequence[PyTree]
-    ) -> PyTree:
+    def forward(function: Function, values: Values, inputs: Arguments) -> PyTree:
         return switches.call(function, rebuild(values), *inputs)
 
     return Model(leaves, arrange, rebuild, [functools.partial(forward, f) for f in functions], _in_training)
 
 
 def _in_training(forward: Forward, frozen: Collection[Path]) -> Writing:
-    def writing(values: Sequence[PyTree], inputs: Sequence[PyTree]) -> Written:
+    def writing(values: Values, inputs: Arguments) -> Written:
         with switches.training():
             return forward(values, inputs), {}
 

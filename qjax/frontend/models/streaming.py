@@ -12,7 +12,7 @@ from ...typing import Array, PyTree
 from ..jaxpr import sources
 from ..jaxpr.reading import Reader
 from ..jaxpr.terms import live_terms
-from .model import Forward, Model, Path, Role, Writing, Written
+from .model import Arguments, Forward, Model, Path, Role, Values, Writing, Written
 from .tracing import Inputs, explaining, input_terms, leaf_terms, real_leaves
 
 
@@ -37,8 +37,8 @@ def with_state_passed(model: Model, inputs: Inputs) -> tuple[Model, Inputs, list
     arguments = inputs.tree.unflatten(inputs.examples), initial
     inputs = Inputs(jax.tree.structure(arguments), inputs.names + names, [*inputs.examples, *initial])
 
-    def forward(values: Sequence[PyTree], arguments: Sequence[PyTree]) -> PyTree:
-        def one_stream(arguments: Sequence[PyTree]) -> PyTree:
+    def forward(values: Values, arguments: Arguments) -> PyTree:
+        def one_stream(arguments: Arguments) -> PyTree:
             return _passing(shapes, writing, values, arguments)[0]
 
         if len(jax.tree.leaves(arguments[1])[0]) == 1:
@@ -60,7 +60,7 @@ def _with_batch_axis(x: Array) -> Array:
 def _passing(
     shapes: Mapping[int, tuple[int, ...]],
     writing: Writing,
-    values: Sequence[PyTree],
+    values: Values,
     arguments: Sequence[Any],
 ) -> Written:
     inputs, state = arguments

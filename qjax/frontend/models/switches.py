@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from ...typing import PyTree
+from .model import Function
 
 FLAGS = {
     "train": True,
@@ -75,12 +76,12 @@ def training() -> Iterator[None]:
         yield
 
 
-def call(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+def call(function: Function, *args: PyTree) -> PyTree:
     """`function(*args)`. Under `training`, a switch that it has, such as `train=False`, is turned over."""
     return function(*args, **_switches(function, len(args))) if _TRAINING.value else function(*args)
 
 
-def _switches(function: Callable[..., PyTree], given: int) -> dict[str, bool]:
+def _switches(function: Function, given: int) -> dict[str, bool]:
     parameters = list(inspect.signature(function).parameters.values())
     left = [p for i, p in enumerate(parameters) if i >= given or p.kind is p.KEYWORD_ONLY]
     return {p.name: FLAGS[p.name] for p in left if p.name in FLAGS and isinstance(p.default, bool)}

@@ -14,7 +14,7 @@ from ...errors import QjaxError
 from ...typing import Array, PyTree
 from ..jaxpr import sources
 from ..jaxpr.terms import REAL, Term, held_as
-from .model import Forward, Model
+from .model import Arguments, Forward, Model
 
 _ON_DATA = (
     jax.errors.ConcretizationTypeError,
@@ -31,7 +31,7 @@ class Inputs:
     examples: list[Array | jax.ShapeDtypeStruct]
 
     @classmethod
-    def of(cls, inputs: Sequence[PyTree]) -> "Inputs":
+    def of(cls, inputs: Arguments) -> "Inputs":
         flat, tree = jax.tree.flatten_with_path(tuple(inputs))
         if not flat:
             raise QjaxError("tracing needs an example of each input: `qjax.trace(model, x[:1])`")
