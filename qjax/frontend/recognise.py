@@ -56,21 +56,20 @@ def _recognised(model: Model, inputs: Inputs, state: Sequence[np.ndarray]) -> Re
     _require_outputs(outputs, results, caller)
     model = with_statistics_found(model, outputs)
     built = build(model, inputs.names, given, outputs, reader.low_precision)
-    graph, function = built.assembled.graph, flat_function(model, forward, inputs)
-    trial = verify(built.assembled, model, function, inputs, built.masks, reader.low_precision)
+    trial = verify(built, model, flat_function(model, forward, inputs), inputs)
     rules = read_rules(model, jaxpr, args, reader, built, caller)
     out_tree = jax.tree.structure(results)
     return Recognised(
-        graph=graph,
+        graph=built.graph,
         params=model.filled(model.params),
         stats=model.filled(model.stats),
-        constants=Constants(model, built.assembled.trained),
+        constants=Constants(model, built.trained),
         to_model=model.to_model,
         in_tree=jax.tree_util.treedef_children(inputs.tree)[0] if state else inputs.tree,
         out_tree=jax.tree_util.treedef_children(out_tree)[0] if state else out_tree,
-        rules=verified(rules, built.assembled, trial),
+        rules=verified(rules, built, trial),
         state=tuple(first.astype(held_as(jax.dtypes.canonicalize_dtype(first.dtype))) for first in state),
-        training=Training(model, forward, inputs, graph, caller),
+        training=Training(model, forward, inputs, built.graph, caller),
     )
 
 

@@ -65,13 +65,11 @@ def run_quantized(
     """The dequantized values of the `wanted` tensors for a batch."""
 
     def one_sample(*sample: Array) -> list[jax.Array]:
-        given = {
-            tensor: held(operands, tensor, x) for tensor, x in zip(plan.graph.inputs, sample, strict=True)
-        }
+        values = dict(operands.constants)
+        for tensor, x in zip(plan.graph.inputs, sample, strict=True):
+            values[tensor] = held(operands, tensor, x)
         step = quantized_step(operands.specs, plan.graph.arithmetic)
-        return with_nan_of(
-            sample, run_graph(plan.graph, {**operands.constants, **given}, step, wanted, bound)
-        )
+        return with_nan_of(sample, run_graph(plan.graph, values, step, wanted, bound))
 
     return over_batch(one_sample, plan.graph.inputs, inputs)
 
@@ -93,9 +91,8 @@ def run_float(
 
     def one_sample(*sample: Array) -> list[jax.Array]:
         values = float_constants(plan, constants)
-        values.update(
-            (t, x.astype(float_spec(t).dtype)) for t, x in zip(plan.graph.inputs, sample, strict=True)
-        )
+        for tensor, x in zip(plan.graph.inputs, sample, strict=True):
+            values[tensor] = x.astype(float_spec(tensor).dtype)
         return run_in_float(plan.graph, values, wanted, bound)
 
     return over_batch(one_sample, plan.graph.inputs, inputs)

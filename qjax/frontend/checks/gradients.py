@@ -12,7 +12,7 @@ from ..gradients.rules import GradientRules
 from ..gradients.tape import Leaves
 from ..jaxpr import sources
 from ..jaxpr.terms import constants_of
-from ..lower.assembly import Assembled
+from ..lower.building import Built
 from .values import Trial, compiled, plain_settings
 
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 0.02, 0.3
@@ -26,7 +26,7 @@ Function = Callable[[Leaves, Sequence[jax.Array]], object]
 """From the real-valued leaves and a batch of flat inputs to the outputs."""
 
 
-def verified(rules: GradientRules, built: Assembled, trial: Trial) -> GradientRules:
+def verified(rules: GradientRules, built: Built, trial: Trial) -> GradientRules:
     """`rules` in a form that gives the model's gradients, or with the reason why none does.
 
     A net whose rules cannot be kept is still right for inference, so nothing is raised here.
@@ -36,7 +36,7 @@ def verified(rules: GradientRules, built: Assembled, trial: Trial) -> GradientRu
     # Operators may share out the gradient of a tie in another way than the model, and after a binary
     # activation all is ties. The tape has no such difference, but is slower.
     forms = rules, dataclasses.replace(rules, replays_all=True)
-    tolerance = _LOW_PRECISION_TOLERANCE if trial.low_precision else _TOLERANCE
+    tolerance = _LOW_PRECISION_TOLERANCE if built.low_precision else _TOLERANCE
     with plain_settings():
         try:
             expected = _gradients(trial.function, trial)
@@ -57,7 +57,7 @@ def verified(rules: GradientRules, built: Assembled, trial: Trial) -> GradientRu
     )
 
 
-def _as_function(built: Assembled, rules: GradientRules) -> Function:
+def _as_function(built: Built, rules: GradientRules) -> Function:
     graph, terms = built.graph, list(built.trained.values())
 
     def function(leaves: Leaves, inputs: Sequence[jax.Array]) -> list[jax.Array]:

@@ -15,7 +15,7 @@ from ...graph import Graph
 from ...typing import Array, PyTree
 from ..gradients.gradient_pass import run_in_float
 from ..jaxpr.windows import HUGE
-from ..lower.assembly import Assembled
+from ..lower.building import Built
 from ..lower.constants import value_now
 from ..models.model import Model
 from ..models.tracing import Inputs, real_leaves
@@ -76,7 +76,7 @@ def _without_zeros(model: Model) -> Model:
     return dataclasses.replace(model, leaves=leaves)
 
 
-def _runner(built: Assembled, model: Model) -> Callable[..., list[np.ndarray]]:
+def _runner(built: Built, model: Model) -> Callable[..., list[np.ndarray]]:
     """Like calling the graph, but with the weights as arguments, which compiles much faster."""
     graph = built.graph
     weights = [tensor for tensor in graph.tensors if tensor.data is not None and tensor.dtype.kind == "f"]
@@ -135,21 +135,13 @@ class Trial:
     leaves: dict[int, Array]
     inputs: list[np.ndarray]
     """A batch of one if the model takes no other."""
-    low_precision: bool
 
 
-def verify(
-    built: Assembled,
-    model: Model,
-    function: Callable[..., PyTree],
-    inputs: Inputs,
-    binary: Collection[int],
-    low_precision: bool,
-) -> Trial:
-    """`function` takes the real-valued leaves and the flat inputs. Inputs at `binary` positions are masks."""
+def verify(built: Built, model: Model, function: Callable[..., PyTree], inputs: Inputs) -> Trial:
+    """`function` takes the real-valued leaves and the flat inputs."""
     graph, model = built.graph, _without_zeros(model)
     leaves, jitted = real_leaves(model), jax.jit(function)
-    tolerance = _LOW_PRECISION_TOLERANCE if low_precision else _TOLERANCE
+    tolerance = _LOW_PRECISION_TOLERANCE if built.low_precision else _TOLERANCE
 
     def one_by_one(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         samples = [jax.tree.leaves(jitted(leaves, [x[i : i + 1] for x in arrays])) for i in range(_BATCH)]
@@ -164,7 +156,7 @@ def verify(
             pending = pool.submit(compiled, lowered) if lowered else None
             run = _runner(built, model)
         tried = []
-        for arrays in _candidates(graph, inputs, binary):
+        for arrays in _candidates(graph, inputs, built.masks):
             expected = _arrays(pending.result()(leaves, arrays)) if pending else one_by_one(arrays)
             tried.append((arrays, expected))
             if _finite_share(expected) == 1:
@@ -173,7 +165,7 @@ def verify(
         _require_finite(graph, expected)
         found = run(arrays)
         if all(_error(*pair) <= tolerance for pair in zip(expected, found, strict=True)):
-            return Trial(function, leaves, arrays if pending else [x[:1] for x in arrays], low_precision)
+            return Trial(function, leaves, arrays if pending else [x[:1] for x in arrays])
         errors = [_error(*pair) for pair in zip(one_by_one(arrays), found, strict=True)]
     if max(errors) > tolerance:
         worst = graph.outputs[int(np.argmax(errors))]
@@ -189,7 +181,7 @@ def verify(
             "another, as in BatchNorm in training mode, or axis 0 of an input or output is not the batch\n"
             "  fix: call `model.eval()` or pass `use_running_average=True`; keep the batch on axis 0"
         )
-    return Trial(function, leaves, [x[:1] for x in arrays], low_precision)
+    return Trial(function, leaves, [x[:1] for x in arrays])
 
 
 def _require_finite(graph: Graph, outputs: Sequence[np.ndarray]) -> None:

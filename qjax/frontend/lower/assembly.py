@@ -1,6 +1,5 @@
 """From the drafts to a graph with named constants."""
 
-import dataclasses
 from collections.abc import Hashable, Sequence
 
 from ...core.operator import Family
@@ -10,13 +9,6 @@ from ..jaxpr.terms import INDEX, Term
 from ..models.model import Model
 from .constants import value_now
 from .drafts import Draft, Drafts
-
-
-@dataclasses.dataclass(frozen=True)
-class Assembled:
-    graph: Graph
-    trained: dict[str, Term]
-    """The constants that depend on parameters, by name."""
 
 
 def _needed(d: Drafts, outputs: Sequence[Tensor]) -> list[Draft]:
@@ -37,7 +29,10 @@ def _role(draft: Draft, position: int) -> str:
     return f"operand{position}"
 
 
-def assemble(d: Drafts, model: Model, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Assembled:
+def assemble(
+    d: Drafts, model: Model, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> tuple[Graph, dict[str, Term]]:
+    """The graph, and by name its constants that depend on parameters."""
     shared: dict[Hashable, Tensor] = {}
     trained, graph = {}, Builder()
 
@@ -61,4 +56,4 @@ def assemble(d: Drafts, model: Model, inputs: Sequence[Tensor], outputs: Sequenc
     for draft in _needed(d, outputs):
         operands = [tensor(draft, position) for position in range(len(draft.operands))]
         graph.add(draft.op, operands, [draft.output], draft.attrs, source=draft.source)
-    return Assembled(Graph(tuple(inputs), tuple(outputs), tuple(graph.nodes)), trained)
+    return Graph(tuple(inputs), tuple(outputs), tuple(graph.nodes)), trained

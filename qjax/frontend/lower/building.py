@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from ...graph import Tensor
+from ...graph import Graph, Tensor
 from ..jaxpr.terms import INDEX, REAL, Term, live_terms
 from ..models.model import Model
 from ..patterns.simplify import Program, simplify
-from .assembly import Assembled, assemble
+from .assembly import assemble
 from .drafts import Drafts
 from .lowering import lower
 from .views import View
@@ -20,15 +20,18 @@ QUANTIZED_INPUTS = ("int8", "uint8", "int16")
 
 @dataclasses.dataclass(frozen=True)
 class Built:
-    assembled: Assembled
+    graph: Graph
+    trained: dict[str, Term]
+    """The constants that depend on parameters, by name."""
     program: Program
     drafts: Drafts
     masks: list[int]
     """The positions of the inputs that hold zeros and ones."""
+    low_precision: bool
 
     def views(self, inputs: Sequence[Term], twins: Mapping[Term, Term]) -> dict[Term, View]:
         """Where the graph holds the terms of a tape, given its inputs and each term as it was first read."""
-        pairs = zip(inputs, self.assembled.graph.inputs, strict=True)
+        pairs = zip(inputs, self.graph.inputs, strict=True)
         views = {term: View.of(tensor, term.shape) for term, tensor in pairs}
         for term, twin in twins.items():
             image = self.program.image(twin)
@@ -51,9 +54,9 @@ def build(
         graph_inputs.append(d.input(name, term.shape, term.dtype))
         d.views[term] = View.of(graph_inputs[-1], term.shape)
     sizes = [y.shape if y.shape[:1] == (1,) else (1, *y.shape) for y in outputs]
-    assembled = assemble(d, model, graph_inputs, lower(d, program, sizes))
+    graph, trained = assemble(d, model, graph_inputs, lower(d, program, sizes))
     masks = [index for index, term in enumerate(inputs) if term.params.get("binary")]
-    return Built(assembled, program, d, masks)
+    return Built(graph, trained, program, d, masks, low_precision)
 
 
 def _with_real_inputs(program: Program, inputs: Sequence[Term]) -> tuple[Program, list[Term]]:
@@ -72,11 +75,8 @@ def _with_real_inputs(program: Program, inputs: Sequence[Term]) -> tuple[Program
             retyped[x] = Term("input", (), {}, x.shape, dtype, live=True, source=x.source)
 
     def retype(term: Term) -> Term:
-        return (
-            term.args[0]
-            if term.op == "convert" and term.args[0].dtype == term.dtype
-            else retyped.get(term, term)
-        )
+        is_idle_cast = term.op == "convert" and term.args[0].dtype == term.dtype
+        return term.args[0] if is_idle_cast else retyped.get(term, term)
 
     return program.rewritten(retype) if retyped else program, [retyped.get(x, x) for x in inputs]
 

@@ -72,7 +72,7 @@ class Training:
             built = build(model, self.inputs.names, given, outputs, plain.low_precision)
         except QjaxError as error:
             raise QjaxError(f"`train_apply` cannot follow the model: in training mode, {error}") from None
-        self._require_same(built.assembled.graph)
+        self._require_same(built.graph)
 
         pairs = means_and_variances(model, outputs)
         reader = AsWritten(plain, model, leaves, self.stated, pairs, self._shared_draws(call, jaxpr))
@@ -94,7 +94,7 @@ class Training:
             rules=reader.rules,
             norms=reader.norms,
             norms_read=reader.norms_read,
-            trained=built.assembled.trained,
+            trained=built.trained,
             refusal=reader.refusal,
         )
 
