@@ -15,13 +15,13 @@ from ..frontend.training_mode.replay import Norm, Replay
 from ..graph import Node, Tensor
 from .plan.plan import Plan
 
-FULL_REACH = 127
+INT8_MAGNITUDE = 127
 
 
 def narrow_weights(plan: Plan, nodes: Iterable[Node]) -> list[Tensor]:
     """Those of fewer than 8 bits."""
     weights = (tensor for node in nodes for tensor in node.inputs if tensor in plan.weights)
-    return [tensor for tensor in weights if plan.weights[tensor].max_magnitude < FULL_REACH]
+    return [tensor for tensor in weights if plan.weights[tensor].max_magnitude < INT8_MAGNITUDE]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

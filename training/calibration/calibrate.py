@@ -13,7 +13,7 @@ from qjax.net import recipe
 from qjax.net.net import Net
 from qjax.net.prepare import ranges
 from qjax.net.prepare.operands import real_constants
-from qjax.net.steps import FULL_REACH
+from qjax.net.steps import INT8_MAGNITUDE
 from qjax.typing import Params, PyTree
 
 from ..samples import Reservoir, checked_batches, chunks, require_net
@@ -59,7 +59,7 @@ def calibrate(
     if not isinstance(method, str) or method not in METHODS:
         raise QjaxError(f"there is no calibration method {method!r}; the methods are {', '.join(METHODS)}")
     plan, model = net.plan, net.model_params(net.params if params is None else params)
-    narrow = [tensor for tensor, weights in plan.weights.items() if weights.max_magnitude < FULL_REACH]
+    narrow = [tensor for tensor, weights in plan.weights.items() if weights.max_magnitude < INT8_MAGNITUDE]
     # The 8-bit weights of an integer graph lie on their grid already.
     settled = {
         t.name for t in plan.weights if params is None and t.name in net.given_ranges and t not in narrow

@@ -77,7 +77,7 @@ class Player:
         """Later terms are computed from these values of the term's tensor."""
         view = self._views[term]
         if view.tensor.name in self._gains:
-            x = _by_channel(x, 1 / self._gains[view.tensor.name])
+            x = x / self._gains[view.tensor.name]
         if term.dtype != REAL and x.dtype.kind == "f":
             x = jnp.round(x)  # An integer input that the graph takes as a real number.
         self._values[term] = view.read(jnp.asarray(x)).astype(term.dtype)
@@ -86,7 +86,7 @@ class Player:
         """A term's value, in the form in which its tensor holds it."""
         view = self._views[term]
         x = view.written(self.value(term))
-        return _by_channel(x, self._gains[view.tensor.name]) if view.tensor.name in self._gains else x
+        return x * self._gains[view.tensor.name] if view.tensor.name in self._gains else x
 
     def value(self, root: Term) -> jax.Array:
         if not root.live:
@@ -110,11 +110,6 @@ class Player:
             self._calls[key] = _run(term["run"], args)
         result = self._calls[key][term["index"]]
         return result.astype(REAL) if term.dtype == REAL else result
-
-
-def _by_channel(x: Array, factors: jax.Array) -> jax.Array:
-    """Channels are innermost, also where an image has been flattened."""
-    return (factors * x.reshape(-1, factors.size)).reshape(x.shape)
 
 
 def varying_axes(x: Array) -> frozenset[Hashable]:
