@@ -28,6 +28,22 @@ def _blends(node: Node) -> bool:
     return _moves(node) or is_arithmetic
 
 
+def _concatenates(node: Node) -> bool:
+    return node.op == "CONCATENATION"
+
+
+def _multiplies(node: Node) -> bool:
+    return node.operator.is_elementwise and node.operator.is_product
+
+
+def _is_gate(node: Node) -> bool:
+    return node.operator.family is Family.SIGMOID and node.operator.gives_probabilities
+
+
+def _is_tanh(node: Node) -> bool:
+    return node.operator.family is Family.SIGMOID and not _is_gate(node)
+
+
 def _made_of(graph: Graph, result: Tensor, through: Callable[[Node], bool]) -> set[Tensor]:
     """The activations that give `result` through such nodes alone."""
     found = {result}
@@ -44,9 +60,9 @@ def _last_step(graph: Graph, tensor: Tensor) -> Node | None:
     return node
 
 
-def _operator_of(graph: Graph, tensor: Tensor) -> str | None:
+def _is_made_by(graph: Graph, tensor: Tensor, kind: Callable[[Node], bool]) -> bool:
     node = _last_step(graph, tensor)
-    return node.op if node else None
+    return node is not None and kind(node)
 
 
 def _alike(graph: Graph) -> list[Pair]:
@@ -63,7 +79,7 @@ def possible_state(graph: Graph) -> list[Pair]:
     if len(graph.inputs) < 2:
         return []
     gated = any(node.operator.family is Family.SIGMOID for node in graph.nodes)
-    shifts = any(node.op == "CONCATENATION" for node in graph.nodes)
+    shifts = any(map(_concatenates, graph.nodes))
     through = _blends if gated else _moves
     carried = [
         (i, o)
@@ -74,7 +90,7 @@ def possible_state(graph: Graph) -> list[Pair]:
         (i, o)
         for i, o in _alike(graph)
         if gated
-        and _operator_of(graph, graph.outputs[o]) in ("TANH", "MUL")
+        and _is_made_by(graph, graph.outputs[o], lambda node: _is_tanh(node) or _multiplies(node))
         and all(i != state and o != result for state, result in carried)
     ]
     return carried + anew
@@ -114,22 +130,23 @@ def evident_state(graph: Graph) -> list[Pair]:
 def _is_buffer(graph: Graph, state: Tensor, result: Tensor) -> bool:
     """Part of it is dropped, and new values are joined on. Those share its range in any case."""
     parts = _made_of(graph, result, _moves)
-    joined = _made_of(graph, result, lambda node: _moves(node) and node.op != "CONCATENATION")
-    return state in parts and any(_operator_of(graph, part) == "CONCATENATION" for part in joined)
+    joined = _made_of(graph, result, lambda node: _moves(node) and not _concatenates(node))
+    return state in parts and any(_is_made_by(graph, part, _concatenates) for part in joined)
 
 
 def _is_memory(graph: Graph, state: Tensor, result: Tensor) -> bool:
     """Gates blend it with a tanh, and with nothing else."""
     parts = _made_of(graph, result, _blends)
-    others = {_operator_of(graph, part) for part in parts - {state}}
-    return state in parts and others == {"LOGISTIC", "TANH"}
+    gates = {part for part in parts - {state} if _is_made_by(graph, part, _is_gate)}
+    candidates = {part for part in parts - {state} if _is_made_by(graph, part, _is_tanh)}
+    return bool(gates and candidates) and parts == {state, *gates, *candidates}
 
 
 def _is_hidden_state(graph: Graph, result: Tensor, memory: Tensor) -> bool:
     """It is a gate times the tanh of `memory`, as an LSTM's hidden state is."""
     product = _last_step(graph, result)
-    if product is None or product.op != "MUL":
+    if product is None or not _multiplies(product):
         return False
     factors = [_last_step(graph, tensor) for tensor in product.inputs]
-    squashed = [node.inputs[0] for node in factors if node and node.op == "TANH"]
+    squashed = [node.inputs[0] for node in factors if node and _is_tanh(node)]
     return any(_last_step(graph, tensor) is _last_step(graph, memory) for tensor in squashed)

@@ -16,7 +16,7 @@ from ...graph.names import unique_names
 from ...graph.passes.shapes import fold_shapes
 from ...graph.verify import verify_runnable
 from ...ops.registry import OPERATORS
-from ...typing import Array
+from ...typing import Array, PyTree
 from ..formats import FLOAT, Formats, weights_of
 from ..prepare import ranges
 from .boundary import Pins, parse_pins
@@ -55,12 +55,17 @@ def is_quantized(graph: Graph) -> bool:
 
 def recognised(graph: Graph, constants: Mapping[Tensor, Tensor]) -> Recognised:
     """The model whose parameters are the float `constants`, by name. `to_model` gives their values."""
+
+    def by_name(params: PyTree, stats: PyTree) -> Mapping[str, Array]:
+        assert isinstance(params, Mapping)
+        return params
+
     outputs = tuple(range(len(graph.outputs)))
     return Recognised(
         graph=graph,
         params={source.name: source.data for source in constants.values()},
         stats={},
-        constants=lambda params, stats: params,
+        constants=by_name,
         to_model=lambda params, stats: params,
         in_tree=jax.tree.structure(tuple(range(len(graph.inputs)))),
         out_tree=jax.tree.structure(outputs if len(outputs) > 1 else 0),
