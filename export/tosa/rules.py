@@ -106,8 +106,8 @@ def _every_value(dtype: np.dtype) -> np.ndarray:
     return np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1).astype(dtype)
 
 
-def _interpolated(builder: TosaBuilder, table: np.ndarray, x: Operand) -> Value:
-    return builder.shift_right(builder.emit("TABLE", [x, table.astype(INT16)], x.shape, INT32), 7)
+def _interpolated(builder: TosaBuilder, table: Array, x: Operand) -> Value:
+    return builder.shift_right(builder.emit("TABLE", [x, np.asarray(table).astype(INT16)], x.shape, INT32), 7)
 
 
 def _segment_ends(results: np.ndarray) -> np.ndarray | None:

@@ -166,7 +166,7 @@ def transposed(
     (batch, height, width, depth), zero = x.shape, call.inputs[2].zero_point
     for axis, step in ((3, stride[1]), (2, stride[0])):
         widths = [(0, (step - 1) * x.shape[axis] if other == axis else 0) for other in range(4)]
-        x = builder.pad(x, widths, zero) if step > 1 else x
+        x = builder.pad(x, widths, np.asarray(zero)) if step > 1 else x
     x = builder.reshape(x, (batch, height * stride[0], width * stride[1], depth))
     for side in range(2):
         x = builder.along(x, 1 + side, 0, x.shape[1 + side] - stride[side] + 1)
