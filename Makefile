@@ -25,7 +25,7 @@ test-slow: $(VENV)/.has-test .venv-tosa
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(RUN) -m ruff check
 	$(RUN) -m ruff format --check
-	$(RUN) -m mypy qjax training export
+	$(RUN) .ci/check_types.py
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c "import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 14) else '$(WRONG_PYTHON)')"

@@ -14,6 +14,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import charset_normalizer
+
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.targets.board import Board, parse_size
 from qjax.targets.footprint import DRAM, FLASH, SRAM
@@ -129,7 +131,11 @@ class _IniFile:
             raise QjaxError(f"cannot read {label}: {error.strerror}") from None
         if len(data) > LARGEST_FILE:
             raise QjaxError(f"{label} has over {LARGEST_FILE:,} bytes, so it is no configuration for Vela")
-        text = data.decode("utf-8-sig", errors="replace")
+        text = str(
+            charset_normalizer.from_bytes(
+                data, cp_isolation=["utf_8", "utf_16", "latin_1"], threshold=1
+            ).best()
+        )
         # No setting holds a comment mark or runs over two lines, so both can go before parsing.
         lines = [re.split(r"[#;]|//", line)[0].strip() for line in text.splitlines()]
         parser = configparser.ConfigParser(interpolation=None)
@@ -137,7 +143,7 @@ class _IniFile:
             parser.read_file(lines, label)
         except configparser.Error as error:
             raise QjaxError(
-                f"{label} is not a valid .ini file in UTF-8: {' '.join(str(error).split())[:300]}"
+                f"{label} is not a valid .ini file: {' '.join(str(error).split())[:300]}"
             ) from None
         self.sections = {name.strip(): dict(parser[name]) for name in parser.sections()}
         if not self.names(_SYSTEM) and not self.names(_MODE):

@@ -112,6 +112,7 @@ def configuration(path, data):
     "saved",
     [
         INI.encode("utf-8-sig"),
+        INI.encode("utf-16"),
         INI.replace("\n", "\r\n"),
         ("; 400 \u00b5s, 50%\n" + INI).encode("latin-1"),
         INI.replace("\n", "\r"),
@@ -121,7 +122,7 @@ def configuration(path, data):
         .replace("Memory_Mode", "memory_mode"),
         INI.replace("\nSram", "\n\tSram").replace("=", " = ").replace("262144", "256K"),
     ],
-    ids=["BOM", "CRLF", "Latin-1", "CR", "comments", "case", "spaces"],
+    ids=["BOM", "UTF-16", "CRLF", "Latin-1", "CR", "comments", "case", "spaces"],
 )
 def test_an_ini_reads_alike_however_it_is_saved(saved, tmp_path):
     clean = configuration(tmp_path / "clean.ini", INI)
@@ -148,11 +149,6 @@ def test_an_ini_reads_alike_however_it_is_saved(saved, tmp_path):
 def test_a_faulty_ini_is_refused_with_the_cause(old, new, message, tmp_path):
     with pytest.raises(QjaxError, match=message):
         configuration(tmp_path / "board.ini", INI.replace(old, new))
-
-
-def test_an_ini_in_another_encoding_is_refused(tmp_path):
-    with pytest.raises(QjaxError, match="in UTF-8"):
-        configuration(tmp_path / "board.ini", INI.encode("utf-16"))
 
 
 def test_vela_compiles_with_every_setting_of_a_commented_ini(tmp_path):
