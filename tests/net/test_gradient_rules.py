@@ -12,6 +12,7 @@ from jax.lax import stop_gradient
 import qjax
 from qjax import training
 from qjax.frontend import recognise
+from qjax.frontend.checks import gradients
 from qjax.frontend.gradients import gradient_pass
 from qjax.frontend.lower import elementwise
 from support.models import Linear
