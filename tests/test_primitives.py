@@ -119,7 +119,6 @@ def test_no_cache_keeps_the_weights_of_a_dead_graph(count):
     assert data() is None
 
 
-@pytest.mark.slow
 def test_a_network_written_by_hand_follows_its_float_twin():
     depthwise, dense = RNG.normal(0, 0.3, (1, 3, 3, 6)), RNG.normal(0, 1, (4, 6)).astype(np.float32)
     mean, variance, gain = B / 2, np.abs(B) + 1, B + 1

@@ -132,12 +132,9 @@ def _compute(
     function = function or kernel.compute
     for level in levels:
         function = jax.vmap(function, in_axes=_axes(level))
-    # The caller's strict settings are for the caller's code.
-    with standard_promotion():
-        user_has_64_bits = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
-        with jax.enable_x64(True):
-            results = function(*operands)
-            return [result if user_has_64_bits else _to_32_bits(result) for result in results]
+    user_has_64_bits = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+    with standard_promotion(), jax.enable_x64(True):
+        return [result if user_has_64_bits else _to_32_bits(result) for result in function(*operands)]
 
 
 def _to_32_bits(x: Array) -> Array:

@@ -58,15 +58,14 @@ def rescale(x: Array, multiplier: Array, shift: Array) -> Array:
     return shift_right_half_away(doubling_high_multiply(x, multiplier), xp.maximum(-shift, 0))
 
 
-def rescale_once(x: Array, multiplier: Array, shift: Array) -> Array:
-    """As `rescale`, rounded once with ties going up."""
-    return narrow(shift_right_half_up(wide(x) * wide(multiplier), 31 - shift))
+def short_multiplier(multiplier: Array) -> Array:
+    """A Q31 multiplier in Q15, as int64."""
+    return namespace(multiplier).minimum(shift_right_half_up(multiplier, 16), 2**15 - 1)
 
 
 def rescale_wide(x: Array, multiplier: Array, shift: Array) -> Array:
     """The rescaling of a 48-bit accumulator: the multiplier is cut to 16 bits, and rounding is done once."""
-    short = namespace(multiplier).minimum(shift_right_half_up(multiplier, 16), 2**15 - 1)
-    return narrow(shift_right_half_up(wide(x) * short, 15 - shift))
+    return narrow(shift_right_half_up(wide(x) * short_multiplier(multiplier), 15 - shift))
 
 
 def leading_zeros(x: Array) -> Array:

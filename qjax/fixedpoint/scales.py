@@ -80,3 +80,8 @@ def quantize_multiplier(real: Array | float) -> tuple[Array, Array]:
     multiplier = xp.where(real < 0, -multiplier, multiplier)
     vanishes = shift < -31
     return xp.where(vanishes, 0, multiplier).astype(np.int32), xp.where(vanishes, 0, shift).astype(np.int32)
+
+
+def multiplier_of_product(a: ArrayLike, b: ArrayLike, divisor: ArrayLike) -> tuple[Array, Array]:
+    """The multiplier and shift of `a * b / divisor`. The runtimes combine scales in float64."""
+    return quantize_multiplier(divide(double(a) * double(b), divisor))

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from ..core.operator import Call, Family, Operator, Spec
+from ..core.promotion import standard_promotion
 from ..fixedpoint.scales import divide, double, namespace
-from ..ops.accumulate import output_multiplier
 from ..ops.binary import add_multipliers, product_multiplier
 from ..ops.reductions import mean_multiplier, resolve_axes
 from ..ops.windows import Window
@@ -199,7 +199,7 @@ def _sliding(call: Call, kind: Kind, size: Pair, channels: int, **fields: Any) -
 
 
 def _weighted(call: Call, weights: Array, bias: Array | None) -> dict[str, Any]:
-    multiplier, shift = output_multiplier(call, *call.inputs[:2])
+    multiplier, shift = product_multiplier(call)
     unsigned = weights.dtype == np.uint8
     return {
         "weights": weights,
@@ -286,8 +286,7 @@ def every_result(operator: Operator, call: Call) -> tuple[np.ndarray, Array]:
     with (
         jax.ensure_compile_time_eval(),
         jax.enable_x64(True),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
+        standard_promotion(),
         jax.transfer_guard("allow"),
     ):
         return inputs, np.asarray(operator.evaluate(call, inputs)[0])

@@ -6,7 +6,7 @@ from jax import lax
 from ..core.operator import Call, Spec
 from ..fixedpoint.floats import rescale_as_float64
 from ..fixedpoint.rounding import narrow, rescale, rescale_wide, wide
-from ..fixedpoint.scales import divide, double, quantize_multiplier
+from ..fixedpoint.scales import divide, double, multiplier_of_product
 from ..typing import Array
 
 INT32_CODE = 2
@@ -41,9 +41,8 @@ def dot_with_zero_points(x: Array, weights: Array, x_spec: Spec, weight_spec: Sp
 
 
 def output_multiplier(call: Call, x: Spec, weights: Spec) -> tuple[Array, Array]:
-    """The multiplier and shift from accumulator to result. The runtimes combine the scales in float64."""
-    product = double(x.scale) * double(weights.scale)
-    return quantize_multiplier(divide(product, call.output.scale))
+    """The multiplier and shift from accumulator to result."""
+    return multiplier_of_product(x.scale, weights.scale, call.output.scale)
 
 
 def has_wide_accumulator(x: Spec, bias: Spec | None, stated_type: int = 0) -> bool:

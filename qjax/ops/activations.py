@@ -7,10 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.operator import Call, Family, Scale
-from ..fixedpoint.rounding import narrow, rescale, shift_right_half_away, shift_right_half_up, wide
+from ..fixedpoint.rounding import (
+    narrow,
+    rescale,
+    shift_right_half_away,
+    shift_right_half_up,
+    short_multiplier,
+    wide,
+)
 from ..fixedpoint.scales import divide, double, namespace, quantize_multiplier
 from ..typing import Array
-from .binary import broadcasting, product_multiplier
+from .binary import define_binary, product_multiplier
 from .conversion import centred, requantized
 from .signatures import ALL_TYPES, define_for, follows_litert, unary
 from .tables import tabulate
@@ -49,22 +56,26 @@ def _leaky_relu(call: Call, x: Array) -> Array:
     )
 
 
+def _prelu_real(call: Call, x: Array, alpha: Array) -> Array:
+    return jnp.where(x >= 0, x, x * alpha)
+
+
 def _prelu(call: Call, x: Array, alpha: Array) -> Array:
     steps = centred(call, x)
     below = rescale(steps * centred(call, alpha, 1), *product_multiplier(call))
     return jnp.where(steps >= 0, requantized(call, steps), below) + call.output.zero_point
 
 
-def _short_multiplier(real: Array) -> tuple[Array, Array]:
+def _in_q15(real: Array) -> tuple[Array, Array]:
     multiplier, shift = quantize_multiplier(real)
-    return namespace(multiplier).minimum(shift_right_half_up(multiplier, 16), 2**15 - 1), wide(shift)
+    return short_multiplier(multiplier), wide(shift)
 
 
 def _hard_swish(call: Call, x: Array) -> Array:
     """x times a gate that rises from 0 at -3 to 1 at 3, all in 16-bit fixed point."""
     fine_scale = double(call.input.scale) / 128
-    to_output, output_shift = _short_multiplier(divide(fine_scale, call.output.scale))
-    to_gate, gate_shift = _short_multiplier(divide(fine_scale, 3 / 2**15))
+    to_output, output_shift = _in_q15(divide(fine_scale, call.output.scale))
+    to_gate, gate_shift = _in_q15(divide(fine_scale, 3 / 2**15))
     xp = namespace(to_output, call.input.zero_point)
 
     def shifted_left(value: Array, shift: Array) -> Array:
@@ -101,12 +112,7 @@ define_for(
     homogeneous=True,
     max_gain=127,
 )
-define_for(
-    "int8 uint8 int16,int8>int16 float32",
-    "PRELU",
-    broadcasting(lambda call, x, alpha: jnp.where(x >= 0, x, x * alpha)),
-    broadcasting(_prelu),
-    parameters=(1,),
-    max_gain=127,
+define_binary(
+    "int8 uint8 int16,int8>int16 float32", "PRELU", _prelu_real, _prelu, parameters=(1,), max_gain=127
 )
 define_for("int8 uint8 float32", "HARD_SWISH", unary(jax.nn.hard_swish), _hard_swish, max_gain=64)

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +20,7 @@ from ..fixedpoint.rounding import (
     saturating_shift_left,
     shift_right_half_away,
 )
-from ..fixedpoint.scales import divide, double, fence, namespace, quantize_multiplier
+from ..fixedpoint.scales import divide, double, fence, multiplier_of_product, namespace, quantize_multiplier
 from ..typing import Array
 from .conversion import centred
 from .signatures import define_for
@@ -27,7 +28,7 @@ from .signatures import define_for
 Binary = Callable[[Call, Array, Array], Array]
 
 
-def broadcasting(function: Binary) -> Binary:
+def _broadcasting(function: Binary) -> Binary:
     """`function`, after a check that the shapes of its operands broadcast."""
 
     def checked(call: Call, a: Array, b: Array) -> Array:
@@ -43,8 +44,13 @@ def broadcasting(function: Binary) -> Binary:
 
 
 def plain(function: Callable[[Array, Array], Array]) -> Binary:
-    """A function of two arrays, as one of an operator."""
-    return broadcasting(lambda call, a, b: function(a, b))
+    """A function of two arrays, as the real meaning of an operator."""
+    return lambda call, a, b: function(a, b)
+
+
+def define_binary(types: str, name: str, real: Binary, integer: Binary | None = None, **traits: Any) -> None:
+    """`define_for`, for an operator whose two operands broadcast."""
+    define_for(types, name, _broadcasting(real), _broadcasting(integer) if integer else None, **traits)
 
 
 def rescale_any_shift(x: Array, multiplier: Array, shift: Array) -> Array:
@@ -94,9 +100,7 @@ def _add(subtracts: bool, call: Call, a: Array, b: Array) -> Array:
 
 def product_multiplier(call: Call) -> tuple[Array, Array]:
     """The multiplier and shift from the product of two operands to the result."""
-    return quantize_multiplier(
-        divide(double(call.inputs[0].scale) * double(call.inputs[1].scale), call.output.scale)
-    )
+    return multiplier_of_product(call.inputs[0].scale, call.inputs[1].scale, call.output.scale)
 
 
 def _multiply(call: Call, a: Array, b: Array) -> Array:
@@ -158,48 +162,33 @@ def _add_all(call: Call, *terms: Array) -> Array:
 
 NUMBERS = "int8 uint8 int16 int32 int64 float32"
 FUSES = {"activation": "NONE"}
+_SUM: dict[str, Any] = {"attrs": {**FUSES, "pot_scale_int16": False}, "combines": "sum", "max_gain": 127}
 
-for _name, _real in (("ADD", jnp.add), ("SUB", jnp.subtract)):
-    _integer = broadcasting(functools.partial(_add, _name == "SUB"))
-    define_for(
-        NUMBERS,
-        _name,
-        plain(_real),
-        _integer,
-        attrs={**FUSES, "pot_scale_int16": False},
-        combines="sum",
-        max_gain=127,
-    )
-define_for(
+define_binary(NUMBERS, "ADD", plain(jnp.add), functools.partial(_add, False), **_SUM)
+define_binary(NUMBERS, "SUB", plain(jnp.subtract), functools.partial(_add, True), **_SUM)
+define_binary(
     NUMBERS,
     "MUL",
     plain(jnp.multiply),
-    broadcasting(_multiply),
+    _multiply,
     attrs=FUSES,
     combines="product",
     may_widen=True,
     max_gain=127,
 )
-define_for(
-    "int8 uint8 int16 int32 float32",
-    "DIV",
-    broadcasting(_divide_real),
-    broadcasting(_divide),
-    attrs=FUSES,
-    degree=0,
-)
-define_for(
+define_binary("int8 uint8 int16 int32 float32", "DIV", _divide_real, _divide, attrs=FUSES, degree=0)
+define_binary(
     "int8 int16 int32 float32",
     "SQUARED_DIFFERENCE",
-    plain(lambda a, b: jnp.square(a - b)),
-    broadcasting(_squared_difference),
+    lambda call, a, b: jnp.square(a - b),
+    _squared_difference,
     combines="sum",
     degree=2,
     bounds=(0, np.inf),
 )
-define_for(NUMBERS, "MAXIMUM", plain(jnp.maximum), scale=Scale.SAME)
-define_for(NUMBERS, "MINIMUM", plain(jnp.minimum), scale=Scale.SAME)
-define_for("int32 float32", "FLOOR_DIV", plain(jnp.floor_divide))
-define_for("int32 int64 float32", "FLOOR_MOD", plain(jnp.mod))
-define_for("int32 float32", "POW", plain(jnp.power))
+define_binary(NUMBERS, "MAXIMUM", plain(jnp.maximum), scale=Scale.SAME)
+define_binary(NUMBERS, "MINIMUM", plain(jnp.minimum), scale=Scale.SAME)
+define_binary("int32 float32", "FLOOR_DIV", plain(jnp.floor_divide))
+define_binary("int32 int64 float32", "FLOOR_MOD", plain(jnp.mod))
+define_binary("int32 float32", "POW", plain(jnp.power))
 define_for("int8 int32 float32", "ADD_N", _add_all_real, _add_all, combines="sum", off_by_zero_point=True)

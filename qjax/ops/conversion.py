@@ -1,5 +1,7 @@
 """Between real numbers and integers, and from one integer format to another."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,9 +15,8 @@ from .registry import define
 
 
 def _conversion_real(call: Call, x: Array) -> Array:
-    if not call.quantized and not all(
-        jnp.issubdtype(s.dtype, jnp.floating) for s in (call.input, call.output)
-    ):
+    is_between_floats = all(jnp.issubdtype(spec.dtype, jnp.floating) for spec in (call.input, call.output))
+    if not call.quantized and not is_between_floats:
         raise QjaxError(
             f"it converts {call.input.dtype} to {call.output.dtype}, and the integer must have a scale"
         )
@@ -54,24 +55,17 @@ def _dequantize(call: Call, x: Array) -> Array:
     return QArray(x, call.input.scale, call.input.zero_point, axis=call.input.axis).to_float()
 
 
+_define = functools.partial(define, family=Family.CONVERSION, channel_scales=True)
+
 # `levels` narrows the type's range, for weights: (-7, 7) is int4. It never reaches a file.
-define(
+_define(
     "QUANTIZE",
     _conversion_real,
     _quantize,
     attrs={"levels": None},
-    rounds_operand=True,
-    family=Family.CONVERSION,
     result_kinds=("iu",),
-    channel_scales=True,
+    rounds_operand=True,
     homogeneous=True,
     max_gain=16384,
 )
-define(
-    "DEQUANTIZE",
-    _conversion_real,
-    _dequantize,
-    family=Family.CONVERSION,
-    result_kinds=("f",),
-    channel_scales=True,
-)
+_define("DEQUANTIZE", _conversion_real, _dequantize, result_kinds=("f",))

@@ -10,7 +10,7 @@ from ..core.operator import Call, Family
 from ..fixedpoint.rounding import rescale
 from ..fixedpoint.scales import double, quantize_multiplier
 from ..typing import Array
-from .binary import NUMBERS, broadcasting, plain
+from .binary import NUMBERS, define_binary, plain
 from .conversion import centred
 from .signatures import define_for, unary
 
@@ -29,8 +29,8 @@ def _compare(relation: Callable[[Array, Array], Array], call: Call, *operands: A
 
 def _define_comparison(name: str, relation: Callable[[Array, Array], Array], more_types: str = "") -> None:
     types = " ".join(f"{number}>bool" for number in NUMBERS.split()) + more_types
-    integer = broadcasting(functools.partial(_compare, relation))
-    define_for(types, name, plain(relation), integer, family=Family.COMPARISON, result_kinds=("b",))
+    integer = functools.partial(_compare, relation)
+    define_binary(types, name, plain(relation), integer, family=Family.COMPARISON, result_kinds=("b",))
 
 
 _define_comparison("EQUAL", jnp.equal, " bool")
@@ -39,6 +39,6 @@ _define_comparison("LESS", jnp.less)
 _define_comparison("LESS_EQUAL", jnp.less_equal)
 _define_comparison("GREATER", jnp.greater)
 _define_comparison("GREATER_EQUAL", jnp.greater_equal)
-define_for("bool", "LOGICAL_AND", plain(jnp.logical_and))
-define_for("bool", "LOGICAL_OR", plain(jnp.logical_or))
+define_binary("bool", "LOGICAL_AND", plain(jnp.logical_and))
+define_binary("bool", "LOGICAL_OR", plain(jnp.logical_or))
 define_for("bool", "LOGICAL_NOT", unary(jnp.logical_not))

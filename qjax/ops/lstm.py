@@ -17,12 +17,11 @@ from ..core.operator import ACTIVATIONS, Call, Family, Spec
 from ..errors import QjaxError
 from ..fixedpoint import q15, q31
 from ..fixedpoint.rounding import narrow, rescale, rescale_wide, shift_right_half_away, wide
-from ..fixedpoint.scales import divide, double, namespace, quantize_multiplier, single
+from ..fixedpoint.scales import divide, double, multiplier_of_product, namespace, quantize_multiplier, single
 from ..typing import Array
 from .accumulate import dot_with_zero_points
 from .registry import define
 from .sigmoids import logistic_int16, tanh_int16
-from .streaming import product_multiplier
 from .tables import look_up
 
 PROJECTION, PROJECTION_BIAS, HIDDEN, CELL = 16, 17, 18, 19
@@ -140,13 +139,12 @@ def _tflm_step(call: Call, present: _Present) -> _Step:
     def dense(x: Array, spec: Spec, weights: int, bias: Array | int) -> Array:
         total = dot_with_zero_points(x, present[weights], spec, specs[weights]) + bias
         rounding = rescale_wide if x.dtype == np.int16 else rescale
-        return _int16(rounding(total, *product_multiplier(spec.scale, specs[weights].scale, GATE_SCALE)))
+        return _int16(rounding(total, *multiplier_of_product(spec.scale, specs[weights].scale, GATE_SCALE)))
 
     def step(x: Array, hidden: Array, cell: Array) -> tuple[Array, Array]:
         def opened(gate: _Gate, function: Callable[..., Array]) -> Array:
-            total = dense(x, specs[0], gate.weights, present[gate.bias]) + dense(
-                hidden, out, gate.recurrent, 0
-            )
+            total = dense(x, specs[0], gate.weights, present[gate.bias])
+            total += dense(hidden, out, gate.recurrent, 0)
             return function(_int16(total), 3, 0)
 
         kept = rescale(
@@ -165,7 +163,7 @@ def _tflm_step(call: Call, present: _Present) -> _Step:
 
 
 def _float32_multiplier(a: ArrayLike, b: ArrayLike, divisor: ArrayLike) -> tuple[Array, Array]:
-    """As `product_multiplier`, in the precision of LiteRT's LSTM."""
+    """As `multiplier_of_product`, in the precision of LiteRT's LSTM."""
     return quantize_multiplier(single(divide(single(double(a) * double(b)), divisor)))
 
 

@@ -78,14 +78,8 @@ def define_for(
         quantized = _type_name(call.inputs[operator.data]) in QUANTIZED_TYPES
         return integer(call, *operands) if integer and quantized else real(call, *operands)
 
-    operator = define(
-        name,
-        checked_real,
-        checked_integer if integer else None,
-        *args,
-        signatures=tuple(types.split()),
-        **kwargs,
-    )
+    checked = checked_integer if integer else None
+    operator = define(name, checked_real, checked, *args, signatures=tuple(types.split()), **kwargs)
     return operator
 
 

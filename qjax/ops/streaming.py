@@ -9,16 +9,11 @@ from jax import lax
 from ..core.operator import Call, Family, Spec
 from ..errors import QjaxError
 from ..fixedpoint.rounding import narrow, rescale
-from ..fixedpoint.scales import divide, double, quantize_multiplier
+from ..fixedpoint.scales import multiplier_of_product
 from ..typing import Array
 from .accumulate import dot_with_zero_points
 from .custom import custom_option
 from .registry import define, define_movement
-
-
-def product_multiplier(a: Array, b: Array, divisor: Array | float) -> tuple[Array, Array]:
-    """The multiplier and shift of `a * b / divisor`."""
-    return quantize_multiplier(divide(double(a) * double(b), divisor))
 
 
 def _remember(state: Array, newest: Array, time_weights: Array) -> Array:
@@ -53,12 +48,12 @@ def _svdf_integer(
     symmetric = Spec(features.shape, features.dtype, features.scale, np.int32(0))
     newest = rescale(
         dot_with_zero_points(x, weights, source, symmetric),
-        *product_multiplier(source.scale, features.scale, memory.scale),
+        *multiplier_of_product(source.scale, features.scale, memory.scale),
     )
     zero = 0 if call.arithmetic == "litert" and state.dtype == np.int16 else memory.zero_point
     history = _remember(state, jnp.clip(newest, *memory.limits) + zero, time_weights)
     total = _sum_over_time(call, (narrow(history) - zero) * narrow(time_weights), bias)
-    result = rescale(total, *product_multiplier(memory.scale, time.scale, call.output.scale))
+    result = rescale(total, *multiplier_of_product(memory.scale, time.scale, call.output.scale))
     return result + call.output.zero_point, history.reshape(state.shape)
 
 

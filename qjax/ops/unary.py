@@ -101,19 +101,13 @@ def _gelu(call: Call, x: Array) -> Array:
     return through_table(approximate if call["approximate"] else exact, call, x)
 
 
+_define = functools.partial(define_for, "int8 int16 float32")
+
 define_for("int8 int16 int32 float32", "ABS", unary(jnp.abs), _abs, bounds=(0, np.inf), max_gain=127)
-define_for("int8 int16 float32", "EXP", _exp_real, _exp, degree=0, bounds=(0, np.inf))
-define_for(
-    "int8 int16 float32",
-    "LOG",
-    _of_positive(jnp.log),
-    _log,
-    degree=0,
-    pole=lambda least: (math.log(least), math.inf),
-)
-define_for("int8 int16 float32", "SQRT", _of_positive(jnp.sqrt), _sqrt, degree=0.5, bounds=(0, np.inf))
-define_for(
-    "int8 int16 float32",
+_define("EXP", _exp_real, _exp, degree=0, bounds=(0, np.inf))
+_define("LOG", _of_positive(jnp.log), _log, degree=0, pole=lambda least: (math.log(least), math.inf))
+_define("SQRT", _of_positive(jnp.sqrt), _sqrt, degree=0.5, bounds=(0, np.inf))
+_define(
     "RSQRT",
     _of_positive(lax.rsqrt),
     _rsqrt,

@@ -1,7 +1,4 @@
-"""That no computing operator is missing, untested or undocumented, and that misuse is refused."""
-
-import runpy
-from pathlib import Path
+"""That no computing operator is missing or untested, and that misuse is refused."""
 
 import pytest
 
@@ -11,8 +8,6 @@ from qjax.ops.registry import OPERATORS
 from support.arithmetic import GENERATORS
 from support.graphs import indices, single_operator
 from support.references import USES
-
-ROOT = Path(__file__).parents[2]
 
 COMPUTING_IN_TFLM = """
 ABS ADD ADD_N AVERAGE_POOL_2D BATCH_MATMUL CEIL CONV_2D COS CUMSUM DEPTHWISE_CONV_2D DEQUANTIZE DIV ELU EQUAL
@@ -28,12 +23,6 @@ def test_every_computing_operator_is_defined_and_has_random_cases():
     tested = {op for op, _ in USES}
     assert {*COMPUTING_IN_TFLM.split(), *COMPUTING_IN_VELA_ALONE.split()} <= tested
     assert tested == set(GENERATORS) <= set(OPERATORS)
-
-
-def test_the_table_of_operators_is_current():
-    script = runpy.run_path(str(ROOT / "docs" / "generate_operators.py"))
-    page = (ROOT / "docs" / "operators.md").read_text()
-    assert page == script["with_table"](page), "run `python docs/generate_operators.py`"
 
 
 INT8, INT16, UINT8, FLOAT = ("int8", 0.1, 0), ("int16", 0.1, 0), ("uint8", 0.1, 0), ("float32",)

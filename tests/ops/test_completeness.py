@@ -1,5 +1,8 @@
 """What a new operator needs beside its definition, and that its stated traits are true."""
 
+import runpy
+from pathlib import Path
+
 import jax
 import movement_cases
 import numpy as np
@@ -13,6 +16,7 @@ from qjax.ops.registry import OPERATORS, names_in, names_where
 from qjax.targets.runtimes.tflite import LITERT, TFLM
 from support.arithmetic import ESTIMATES, GENERATORS
 
+DOCS = Path(__file__).parents[2] / "docs"
 NOT_IN_TFLM = {
     *("GELU", "ONE_HOT", "POW", "RANGE", "RANK", "REDUCE_ANY", "REDUCE_PROD", "RELU_0_TO_1", "RELU_N1_TO_1"),
     *("SCATTER_ND", "SELECT", "SIGN", "TILE", "TOPK_V2"),
@@ -25,7 +29,9 @@ def test_every_table_has_a_row_for_every_operator():
     builtin = everything & set(OPERATOR_NAMES.values())
     in_tflm = everything - NOT_IN_TFLM
     functions = names_where(lambda operator: operator.is_lookup) - names_in(Family.CLAMP, Family.CONVERSION)
+    custom = names_where(lambda operator: "custom_options" in operator.attrs)
     missing = {
+        "the custom operators, by giving it the attribute custom_options": everything - builtin - custom,
         "VERSIONS in export/tflite/versions.py": builtin - set(VERSIONS),
         "_LITERT in qjax/targets/runtimes/tflite.py": builtin - LITERT.operators,
         "_TFLM in qjax/targets/runtimes/tflite.py, or NOT_IN_TFLM here": in_tflm - TFLM.operators,
@@ -39,6 +45,9 @@ def test_every_table_has_a_row_for_every_operator():
         "ESTIMATES in tests/support/arithmetic.py": set(GENERATORS) - set(ESTIMATES),
     }
     lines = [f"add {', '.join(sorted(names))} to {table}" for table, names in missing.items() if names]
+    page = (DOCS / "operators.md").read_text()
+    if page != runpy.run_path(str(DOCS / "generate_operators.py"))["with_table"](page):
+        lines.append("run `python docs/generate_operators.py`")
     assert not lines, "\n".join(lines)
     assert NOT_IN_TFLM.isdisjoint({*REGISTRATIONS, *TFLM.operators})
 
