@@ -117,7 +117,7 @@ class TosaBuilder(FormatBuilder):
         once: bool = False,
         unsigned: tuple[bool, bool] = (False, False),
     ) -> Operand:
-        """`rescale`, `rescale_once` or, for int48, `rescale_wide`, between zero points. It saturates."""
+        """`rescale`, the same rounded once or, for int48, `rescale_wide`, between zero points. It saturates."""
         dtype, (before, after) = np.dtype(dtype), map(int, zero_points)
         if dtype == INT32 and x.dtype.itemsize < 4 and self._is_slice(x):
             # Vela loses the offset of a slice where it cannot fuse a widening RESCALE.

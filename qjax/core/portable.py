@@ -35,7 +35,7 @@ def in_float64(
         with np.errstate(all="ignore"):
             return [_as_in_xla(x) for x in exact(*(_as_in_xla(x).astype(np.float64) for x in leaves))]
     operands = (jnp.asarray(leaf, np.float32) for leaf in leaves)
-    return reproducible(_OfLeaves(surrogate or function, structure), *operands, in_float64=exact)
+    return list(reproducible(_OfLeaves(surrogate or function, structure), *operands, in_float64=exact))
 
 
 @dataclasses.dataclass(frozen=True)

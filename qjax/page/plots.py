@@ -30,7 +30,6 @@ _SHORT_NAMES = {
     "DEQUANTIZE": "deq",
     "LOGISTIC": "sigm",
     "SOFTMAX": "smax",
-    "HARD_SWISH": "hswish",
     "RESHAPE": "shape",
     "TRANSPOSE": "perm",
     "BATCH_MATMUL": "matmul",
