@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from ..fixedpoint.scales import namespace
-from ..typing import Array, PyTree
+from ..typing import Array
 from .reproducible import reproducible
 
 Carry = TypeVar("Carry")
@@ -21,7 +21,7 @@ Carry = TypeVar("Carry")
 
 def in_float64(
     function: Callable[..., Sequence[Array]],
-    *arguments: PyTree,
+    *arguments: object,
     surrogate: Callable[..., Sequence[Array]] | None = None,
 ) -> list[Array]:
     """`reproducible` for pytrees of floats: float32 results, computed in float64.
@@ -63,6 +63,7 @@ def without_last_bits(x: Array, count: int) -> Array:
 
 
 def stop_gradient(x: Array) -> Array:
+    """`lax.stop_gradient`, which leaves a NumPy array as it is."""
     return lax.stop_gradient(x) if isinstance(x, jax.Array) else x
 
 
@@ -94,6 +95,7 @@ def scatter(x: Array, how: str, indices: Array, values: Array) -> Array:
 
 
 def while_loop(goes_on: Callable[[Carry], Array], turn: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """`lax.while_loop`, or Python's for a carry of NumPy arrays."""
     if namespace(*jax.tree.leaves(carry)) is not np:
         return lax.while_loop(goes_on, turn, carry)
     while goes_on(carry):

@@ -6,13 +6,12 @@ from jax.tree_util import KeyPath, keystr
 
 from qjax.errors import QjaxError
 from qjax.net.prepare import moving, ranges
-from qjax.typing import PyTree
 
 from .step import Loss
 from .trees import is_params
 
 
-def holding_frozen_ranges(loss: Loss, mask: PyTree) -> Loss:
+def holding_frozen_ranges(loss: Loss, mask: object) -> Loss:
     """`loss`, in which no batch moves a range whose stretch is False in `mask`.
 
     Only the loss sees the key that says so. The `stats` of the run keep their structure, and a later run
@@ -24,7 +23,7 @@ def holding_frozen_ranges(loss: Loss, mask: PyTree) -> Loss:
             activations = [entry for _, entry in sorted(node["ranges"].items()) if "zero_point" in entry]
             held_by_place[place] = tuple(not entry[ranges.LEARNED] for entry in activations)
 
-    def hold(place: KeyPath, node: PyTree) -> PyTree:
+    def hold(place: KeyPath, node: object) -> object:
         if not moving.is_moving(node):
             return node
         fitting = {at: held for at, held in held_by_place.items() if len(held) == len(node["low"])}
@@ -36,12 +35,12 @@ def holding_frozen_ranges(loss: Loss, mask: PyTree) -> Loss:
             )
         return {**node, moving.HELD: np.array(choices.pop(), np.float32)} if choices else node
 
-    def release(node: PyTree) -> PyTree:
+    def release(node: object) -> object:
         return (
             {name: x for name, x in node.items() if name != moving.HELD} if moving.is_moving(node) else node
         )
 
-    def held_loss(params: PyTree, stats: PyTree, key: jax.Array | None, batch: PyTree) -> tuple:
+    def held_loss(params: object, stats: object, key: jax.Array | None, batch: object) -> tuple:
         stats = jax.tree.map_with_path(hold, stats, is_leaf=moving.is_moving)
         value, stats, metrics = loss(params, stats, key, batch)
         return value, jax.tree.map(release, stats, is_leaf=moving.is_moving), metrics

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...core.operator import Spec
@@ -93,7 +94,7 @@ def prepare_again(
         weights={tensor: weights for tensor, weights in plan.weights.items() if tensor in changed},
         biases={tensor: bias for tensor, bias in plan.biases.items() if tensor in changed},
     )
-    constants = {tensor: jax.numpy.asarray(constants[tensor]) for tensor in part.sources}
+    constants = {tensor: jnp.asarray(constants[tensor]) for tensor in part.sources}
     specs, rounded = _rounded(Scales(part, before.specs), before.specs, entries, constants, None, None)
     return Operands(specs, {**before.constants, **rounded}, before.sizes)
 

@@ -60,6 +60,7 @@ def finite(values: Array) -> Array:
 
 
 def is_correction(entry: Entry) -> bool:
+    """Whether an entry changes its constant before that is rounded."""
     return any(name in entry for name in CORRECTIONS)
 
 
@@ -174,13 +175,16 @@ def activation_formats(plan: Plan, entries: Entry, sizes: Sequence[Array] | None
 
 def _following(plan: Plan, low: Array, high: Array, before: Array, now: Array) -> tuple[Array, Array]:
     """The ends after a change of size. Nothing is known of the sign of what is new, so both make room."""
-    xp, results = namespace(low), {*plan.graph.outputs, *plan.results}
+    xp = namespace(low)
+    results = {*plan.graph.outputs, *plan.results}
     margins = [
         MARGIN if results.isdisjoint(range_.tensors) else OUTPUT_MARGIN for range_ in plan.ranges_by_name
     ]
     known, size = before > 0, xp.maximum(-low, high)
     growth = now / xp.where(known, before, 1)
-    added = xp.where(known, size * xp.maximum(growth / IGNORED_GROWTH - 1, 0), now) * np.array(margins, "f4")
+    added = xp.where(known, size * xp.maximum(growth / IGNORED_GROWTH - 1, 0), now) * np.array(
+        margins, np.float32
+    )
     # Where only zeros were seen, the entry is a placeholder until there is something else to hold.
     kept = xp.where(known, xp.minimum(growth * IGNORED_SHRINKING, 1), now <= 0)
     return _widened(plan, low * kept, high * kept, added, added)
@@ -204,6 +208,7 @@ def _stretched(plan: Plan, low: Array, high: Array, stretch: Array) -> tuple[Arr
 
 
 def _widened(plan: Plan, low: Array, high: Array, below: Array, above: Array) -> tuple[Array, Array]:
+    """The ends moved outwards by these amounts, as far as values can lie there."""
     xp = namespace(low)
     signed = np.array([range_.signed for range_ in plan.ranges_by_name], bool)
     ceiling = np.array([range_.ceiling for range_ in plan.ranges_by_name], np.float32)
