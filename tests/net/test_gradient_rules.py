@@ -166,7 +166,7 @@ def quick_then_slow(cases, quick):
     return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
-@pytest.mark.parametrize("seed", quick_then_slow(range(6), quick=range(2)))
+@pytest.mark.parametrize("seed", quick_then_slow(range(6), quick=[1]))
 def test_random_models_have_the_float_gradients(seed):
     random = np.random.default_rng(seed)
     model, params, x = chain(*(BLOCKS[name] for name in random.choice(list(BLOCKS), 2)), seed=seed)
