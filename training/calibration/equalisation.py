@@ -45,7 +45,7 @@ def equalised(
 
 def _factors(first: Layer, second: Layer, gain: np.ndarray) -> list[tuple[Tensor, str, np.ndarray]]:
     inverse = np.repeat(1 / gain, second.weights.shape[-1] // first.channels)
-    factors = [(first.weights, "gain", along(gain, first.axis, len(first.weights.shape)))]
+    factors = [(first.weights, "gain", np.asarray(along(gain, first.axis, len(first.weights.shape))))]
     factors += [(first.bias, "gain", gain)] if first.bias else []
     return [*factors, (second.weights, "input_gain", inverse)]
 

@@ -132,8 +132,8 @@ class Growth:
         for tensor, gain in zip(self.weights, gains, strict=True):
             found[tensor.name]["norm"] = np.asarray(gain, np.float32)
         for range_ in self.ranges:
-            bound = max(bounds[self.slots[range_]], TINY)
-            found[range_.name]["bound"] = np.asarray(0 if range_ in silent else bound, np.float32)
+            stored = 0 if range_ in silent else max(bounds[self.slots[range_]], TINY)
+            found[range_.name]["bound"] = np.asarray(stored, np.float32)
         return found
 
     def sizes(self, entries: Entries, constants: Mapping[Tensor, Array]) -> list[Array]:
@@ -202,7 +202,7 @@ class Growth:
 
 
 def _magnitudes(values: Array) -> Array:
-    return abs(ranges.finite(values))
+    return namespace(values).abs(ranges.finite(values))
 
 
 def _bound(operands: Array, degree: Array | float) -> Array:

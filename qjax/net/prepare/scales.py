@@ -161,7 +161,8 @@ class Scales:
         of_weights = [entries[tensor.name] for tensor in plan.weights]
         weights = {name: joined([entry[name] for entry in of_weights]) for name in ranges.WEIGHT_FIELDS}
         weights["unit"] = weights["unit"][self._channels.tensor_of_channel]
-        peaks = self._channels.maxima(abs(self._channels.blocks([constants[t] for t in plan.weights])))
+        blocks = self._channels.blocks([constants[tensor] for tensor in plan.weights])
+        peaks = self._channels.maxima(namespace(blocks).abs(blocks))
         whole = Channels(self._constants, [None] * len(self._constants))
         finite = ranges.finite(whole.blocks([constants[tensor] for tensor in self._constants]))
         biases = joined([constants[tensor] for tensor in plan.biases])
@@ -185,7 +186,7 @@ class Scales:
     def _adjusted(self, measures: _Measures) -> tuple[Array, Array, Array]:
         """`_learned`, moved to where every runtime can rescale. Run it in float64."""
         scales, zero_points, channels = self._learned(measures)
-        bias_sizes = abs(measures.biases)
+        bias_sizes = namespace(scales).abs(measures.biases)
         if self.plan.formats.version > 1 and self.plan.biases and self._ranges:
             scales = self._inputs_widened(channels, scales, bias_sizes)
         channels = self._channels_widened(channels, scales, bias_sizes)
@@ -257,7 +258,8 @@ class Scales:
             needed = xp.minimum(scales[first] * scales[second] * self._bound_gains, HIGHEST_SCALE)
             return scatter(scales, "max", results, needed), xp.any(needed > scales[results]), turn + 1
 
-        return while_loop(goes_on, raised, (scales, np.array(True), np.array(0)))[0]
+        start: tuple[Array, Array, Array] = scales, np.array(True), np.array(0)
+        return while_loop(goes_on, raised, start)[0]
 
 
 def _agreeing(search: Callable[..., Array], scales: Array, slots: np.ndarray) -> Array:

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from ...graph import Graph, Tensor
+from ...typing import Array
 from ..plan.plan import Plan, Weights
 from . import ranges
 from .rounding import quantize_weights
@@ -33,7 +34,7 @@ def skeleton(plan: Plan) -> Graph:
     return plan.graph.with_tensors(filled)
 
 
-def with_rounded_weights(tensor: Tensor, weights: Weights, values: np.ndarray, scale: np.ndarray) -> Tensor:
+def with_rounded_weights(tensor: Tensor, weights: Weights, values: np.ndarray, scale: Array) -> Tensor:
     """`tensor` holding `values` at this scale, or at one that is not too small beside the placeholders."""
     scale = np.maximum(scale, np.float32(2.0**-30))
     data = quantize_weights(tensor, weights, values, scale).values
