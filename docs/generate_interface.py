@@ -45,7 +45,7 @@ def definition(value: object) -> ast.FunctionDef | ast.ClassDef:
 
 
 def signature(name: str, function: ast.FunctionDef) -> str:
-    arguments = re.sub(r"^(self|cls)(, )?", "", ast.unparse(function.args))
+    arguments = re.sub(r"^(self|cls)(, )?", "", ast.unparse(function.args)).replace("=", " = ")
     result = "" if function.returns is None else f" -> {ast.unparse(function.returns)}"
     return f"`{name}({arguments}){result}`"
 

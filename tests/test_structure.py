@@ -34,8 +34,8 @@ THIN_ENTRY = ("qjax.export.reporting", "qjax.page")
 """`export.report` is public, and the page stands above `export`."""
 
 GENERIC = ("qjax.graph", "qjax.net", "qjax.frontend", "qjax.native", "qjax.training")
-TABLES = set()
-"""In generic code, the tables that say which operator stands for what. They may name several."""
+LOWERINGS = ("qjax.frontend.lower", "qjax.native.operators")
+"""They say which operator a term becomes, or which kernel an operator, so their tables name several."""
 
 
 def module_name(package, path):
@@ -88,13 +88,9 @@ def test_no_import_cycle():
 
 
 def test_nothing_of_qjax_is_imported_through_a_string():
-    texts = [
-        (module, node.value)
-        for module, tree in TREES.items()
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Constant) and isinstance(node.value, str)
-    ]
-    assert [(module, text) for module, text in texts if "." in text and text.partition(":")[0] in TREES] == []
+    """Only the package itself does so, to load `training` and `export` when they are first used."""
+    by_name = r"import_module\(|resolve_name\(|__import__\(|[\"']qjax[\w.]*:\w+[\"']"
+    assert {name for name, path in FILES.items() if re.search(by_name, path.read_text())} == {"qjax.__init__"}
 
 
 def test_private_names_stay_in_their_module():
@@ -119,13 +115,13 @@ def operators_named(node):
 
 
 def test_generic_code_keeps_no_list_of_operators():
-    listing = set()
+    lists = []
     for module, tree in TREES.items():
-        for statement in tree.body if within(module, *GENERIC) else ():
-            if any(operators_named(node) > 1 for node in ast.walk(statement)):
-                name = re.match(r"(?:@.*\n)*(?:def |class )?(\w+)", ast.unparse(statement))[1]
-                listing.add(f"{module}.{name}")
-    assert listing == TABLES
+        nodes = list(ast.walk(tree)) if within(module, *GENERIC) else []
+        if within(module, *LOWERINGS):
+            nodes = [side for node in nodes if isinstance(node, ast.Compare) for side in node.comparators]
+        lists += [(module, ast.unparse(node)) for node in nodes if operators_named(node) > 1]
+    assert lists == []
 
 
 def test_net_knows_no_vendor():

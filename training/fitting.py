@@ -136,7 +136,9 @@ def fit_with_stats(
             moving ranges, and not the statistics of BatchNorm, which follow the model's own mode.
         loss: Returns `(loss, stats)` or `(loss, stats, metrics)`.
         key: Each step has its own key, made from this one and the step's number.
-        evaluate: Takes `(params, stats)`. The other arguments are those of `fit`.
+        evaluate: Takes `(params, stats)`.
+        params, data, optimizer, steps, ranges, frozen, best, history, checkpoint, resume, every, devices, progress:
+            As for `fit`.
     """
     _require_callable("loss", loss, "loss(params, stats, key, *batch)")
 
