@@ -2,20 +2,10 @@
 
 from .compilation import compile
 from .emulation import Emulator, emulate
-from .ethos_u import CompiledFile
+from .ethos_u.compiled import CompiledFile
 from .ethos_u.cost import Estimate, estimate
 from .loading import load
 from .reporting import report
 from .saving import save
 
-__all__ = [
-    "CompiledFile",
-    "Emulator",
-    "Estimate",
-    "compile",
-    "emulate",
-    "estimate",
-    "load",
-    "report",
-    "save",
-]
+__all__ = ["CompiledFile", "Emulator", "Estimate", "compile", "emulate", "estimate", "load", "report", "save"]

@@ -14,7 +14,9 @@ from . import c_source, outputs
 from .arguments import Model, TargetLike, as_graph, choose_target
 from .atomic import write_atomically
 from .emulation import Emulator
-from .ethos_u import CompiledFile, budgets, build
+from .ethos_u import budgets
+from .ethos_u.building import build
+from .ethos_u.compiled import CompiledFile
 from .ethos_u.verdict import UNVERIFIED
 from .options import SourceOptions, VelaOptions
 
@@ -72,7 +74,7 @@ def compile(
         runs = compiled.verdict.status != UNVERIFIED if verify else chosen.emulation == COMMAND_STREAM
         runner = Emulator(graph, chosen, compiled) if runs and test_inputs is not None else None
         contents = SourceOptions(name=name, section=section, test_inputs=test_inputs)
-        c_source.save(graph, compiled.model, path, contents, runner)
+        c_source.save(graph, compiled.model, Path(path), contents, runner)
     else:
         write_atomically(path, compiled.model)
     print(compiled, file=sys.stderr)

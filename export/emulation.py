@@ -10,23 +10,24 @@ import numpy as np
 from qjax import targets
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph import Graph, Tensor, batches
-from qjax.targets.ethos_u.compiled import ETHOS_U
+from qjax.targets.ethos_u.compiled import ETHOS_U, compiled_for
 from qjax.targets.toolchain import BY_OPERATOR, COMMAND_STREAM
 from qjax.text import printable
 from qjax.typing import Array, PyTree
 
 from .arguments import Model, TargetLike, as_graph, choose_target
-from .ethos_u import CompiledFile, Difference, Verdict, build, is_compiled
-from .ethos_u.building import run_vela
+from .ethos_u.building import build, run_vela
+from .ethos_u.compiled import CompiledFile
 from .ethos_u.operator import with_reshapes
 from .ethos_u.reference import computed_tensors
 from .ethos_u.schedule import Schedule, State
-from .ethos_u.verdict import UNVERIFIED
+from .ethos_u.verdict import UNVERIFIED, Difference, Verdict
 from .ethos_u.verification import difference
 from .options import VelaOptions
 
 _MEMORY_AT_ONCE = 1 << 27
 """Bytes. A larger batch runs in groups."""
+_OWN_OPERATORS = "qjax's own operators run, so qjax would be compared with itself"
 _NO_GRAPH = "a compiled file holds no graph to compare with: use the model it was compiled from"
 
 
@@ -60,9 +61,7 @@ class Emulator:
             runtime = "LiteRT's reference kernels" if graph.arithmetic == "litert" else "TFLM"
             self.assumptions = (f"every operator gives the integers of {runtime}",)
             on_cpu = [node for part in parts if part.device == "cpu" for node in part.nodes]
-            self.verdict = Verdict(
-                UNVERIFIED, "qjax's own operators run, so qjax would be compared with itself"
-            )
+            self.verdict = Verdict(UNVERIFIED, _OWN_OPERATORS)
         else:
             self._schedule = compiled.binary.schedule if compiled else Schedule(with_reshapes(graph))
             self.kind, self.assumptions = COMMAND_STREAM, self._schedule.assumptions
@@ -130,9 +129,8 @@ class Emulator:
         for start in range(0, samples, at_once):
             group = slice(start, start + at_once)
             some = {key: value[group] for key, value in state.items()}
-            results.append(
-                self._schedule.run(some, [x[group] for x in inputs], min(at_once, samples - start))
-            )
+            count = min(at_once, samples - start)
+            results.append(self._schedule.run(some, [x[group] for x in inputs], count))
         return jax.tree.map(lambda *groups: np.concatenate(groups), *results)
 
     def compare(self, *inputs: Array) -> Difference | None:
@@ -182,7 +180,7 @@ def emulate(
     """
     graph = as_graph(path_or_graph, "emulate")
     given = ", ".join(option for option, value in options.items() if value is not None)
-    if is_compiled(graph):
+    if compiled_for(graph):
         if given:
             raise QjaxError(f"Vela has compiled this model already, so {given} can have no effect")
         wanted = None if target is None else targets.target(target)

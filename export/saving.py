@@ -68,9 +68,8 @@ def save(graph: Model, path: str | os.PathLike[str], **options: Unpack[SaveOptio
         case ".cc":
             # Only the emulator can give the test vectors of a file that is compiled already.
             needs_emulator = compiled_for(graph) and options.get("test_inputs") is not None
-            c_source.save(
-                graph, tflite.write(graph), path, options, emulate(graph) if needs_emulator else None
-            )
+            runner = emulate(graph) if needs_emulator else None
+            c_source.save(graph, tflite.write(graph), Path(path), options, runner)
 
 
 def _as_onnx(graph: Graph, qdq: bool) -> bytes:

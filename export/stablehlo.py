@@ -10,7 +10,7 @@ from qjax.errors import QjaxError
 from qjax.graph import Graph, Tensor
 from qjax.graph.batches import is_batched
 
-from .lowering import refuse, unrunnable
+from .lowering.nodes import refuse, unrunnable
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 STABLEHLO_VERSION = "1.9.0"

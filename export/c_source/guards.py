@@ -3,7 +3,7 @@
 import warnings
 
 from qjax.errors import QjaxWarning
-from qjax.graph import Graph, Node
+from qjax.graph import Graph
 from qjax.targets.rules.applying import breaches
 from qjax.targets.runtimes import cmsis_nn
 
@@ -33,7 +33,8 @@ _CMSIS_NN = """
 def build_guards(name: str, written: Graph) -> str:
     """Lines for the header of `written`, the graph in the file. What CMSIS-NN gets wrong is also a warning."""
     nodes = [node for graph in (written, *written.subgraphs) for node in graph.nodes]
-    text = _PER_CHANNEL_DENSE.format(name=name) if any(map(_is_per_channel_dense, nodes)) else ""
+    per_channel = any(node.op == "FULLY_CONNECTED" and cmsis_nn.is_per_channel(node) for node in nodes)
+    text = _PER_CHANNEL_DENSE.format(name=name) if per_channel else ""
     # The reference kernels share the limit on a softmax, so a build without CMSIS-NN is no way out of it.
     for node in nodes:
         for fault in breaches([cmsis_nn.softmax_classes], node)[0]:
@@ -50,7 +51,3 @@ def build_guards(name: str, written: Graph) -> str:
         )
         text += _CMSIS_NN.format(macro=name.upper(), ops=", ".join(sorted({node.op for node, _ in faults})))
     return text
-
-
-def _is_per_channel_dense(node: Node) -> bool:
-    return node.op == "FULLY_CONNECTED" and cmsis_nn.is_per_channel(node)

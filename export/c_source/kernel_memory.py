@@ -182,10 +182,8 @@ def _transposed(step: Step, helium: bool) -> list[int]:
 def _dense(step: Step, helium: bool) -> list[int]:
     if step.dtype != "int8" or not _is_pointwise(step):
         return []
-    return [
-        0 if step.is_per_channel else 8 * step.channels,
-        0 if helium else 4 * int(step.inputs[1].shape[-1]),
-    ]
+    depth = int(step.inputs[1].shape[-1])
+    return [0 if step.is_per_channel else 8 * step.channels, 0 if helium else 4 * depth]
 
 
 _CMSIS_SCRATCH = {

@@ -1,7 +1,13 @@
 """The source of a self-test, which runs a model's test vectors in TFLM on a board."""
 
 import string
-from collections.abc import Sequence
+
+from ai_edge_litert import schema_py_generated as schema
+
+from qjax.graph import Graph
+
+from .arena import fast_scratch_size
+from .operators import operator_names
 
 _SOURCE = string.Template("""\
 // Runs the test vectors of $header on the board:
@@ -82,18 +88,12 @@ _FAST_MEMORY_CHECK = string.Template("""
 """)
 
 
-def self_test_source(
-    name: str,
-    header: str,
-    stamp_check: str,
-    ports: tuple[int, int],
-    operators: Sequence[str],
-    needs_fast_memory: bool,
-    computes_in_float: bool,
-) -> str:
-    """`ports` counts the model's inputs and outputs. `name` must be an identifier, and `header` a plain name."""
-    macro, on_npu = name.upper(), "ethos-u" in operators
-    inputs, outputs = map(range, ports)
+def self_test_source(name: str, header: str, stamp_check: str, graph: Graph, model: schema.ModelT) -> str:
+    """`graph` is read from `model`. `name` must be an identifier, and `header` a plain name."""
+    macro, on_npu = name.upper(), "ethos-u" in operator_names(model)
+    needs_fast_memory = fast_scratch_size(model) > 0
+    results = (tensor for node in graph.nodes if node.op != "DEQUANTIZE" for tensor in node.outputs)
+    computes_in_float = any(tensor.dtype == "float32" for tensor in results)
     differs = "differs; check the driver's cache hooks and the memory regions" if on_npu else "differs"
     return _SOURCE.substitute(
         name=name,
@@ -109,10 +109,10 @@ def self_test_source(
         copy_inputs="\n".join(
             f"    memcpy(interpreter.input({i})->data.raw, {name}_test_input_{i}[test], "
             f"sizeof {name}_test_input_{i}[test]);"
-            for i in inputs
+            for i in range(len(graph.inputs))
         ),
         compare_outputs="\n".join(
             f'    if (!Matches(interpreter.output({i}), {name}_test_output_{i}[test])) return "output {i} {differs}";'
-            for i in outputs
+            for i in range(len(graph.outputs))
         ),
     )

@@ -54,9 +54,8 @@ def _list(items: Iterable[str]) -> str:
 
 def _vector(name: str, port: str, values: np.ndarray) -> str:
     macro = name.upper()
-    return (
-        f"const {_c_type(values.dtype)} {name}_test_{port}[{macro}_TEST_COUNT][{macro}_{port.upper()}_SIZE]"
-    )
+    sizes = f"[{macro}_TEST_COUNT][{macro}_{port.upper()}_SIZE]"
+    return f"const {_c_type(values.dtype)} {name}_test_{port}{sizes}"
 
 
 def declarations(

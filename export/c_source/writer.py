@@ -13,7 +13,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qjax.errors import QjaxError, QjaxWarning
-from qjax.graph import Graph, Tensor
+from qjax.graph import Graph
 from qjax.graph.batches import accept_inputs, is_batched
 from qjax.typing import Array
 
@@ -21,7 +21,7 @@ from .. import tflite
 from ..atomic import write_together
 from ..options import SourceOptions
 from ..outputs import side_files
-from . import arena, text
+from . import text
 from .guards import build_guards
 from .operators import REGISTRATIONS, operator_names
 from .self_test import self_test_source
@@ -37,19 +37,12 @@ class Runner(Protocol):
     def step(self, state: Mapping[str, Array], *inputs: Array) -> tuple[Mapping[str, Array], object]: ...
 
 
-def save(
-    graph: Graph,
-    model: bytes,
-    path: str | os.PathLike[str],
-    options: SourceOptions,
-    runner: Runner | None = None,
-) -> None:
-    """Write `model`, the `.tflite` bytes of `graph` or what Vela made of them, to `path` and its `.h`.
+def save(graph: Graph, model: bytes, source: Path, options: SourceOptions, runner: Runner | None) -> None:
+    """Write `model`, the `.tflite` bytes of `graph` or what Vela made of them, to `source` and its `.h`.
 
     With `test_inputs`, a self-test is written too. It expects the outputs that `runner`, or else `graph`, gives.
     """
     name, test_inputs = options.get("name"), options.get("test_inputs")
-    source = Path(path)
     header, self_test = side_files(source)
     if re.search(r'["\\\x00-\x1f\x7f]|\?\?', header.name):
         raise QjaxError(f"C cannot include a file named {header.name!r}; choose a plainer name")
@@ -81,15 +74,7 @@ def save(
         source: f'#include "{header.name}"\n\n#include <math.h>\n\n{stamp_check}\n{definitions}',
     }
     if vectors:
-        files[self_test] = self_test_source(
-            name,
-            header.name,
-            stamp_check,
-            ports=(len(graph.inputs), len(graph.outputs)),
-            operators=operator_names(unpacked),
-            needs_fast_memory=arena.fast_scratch_size(unpacked) > 0,
-            computes_in_float=_computes_in_float(written),
-        )
+        files[self_test] = self_test_source(name, header.name, stamp_check, written, unpacked)
     write_together({file: os.fsencode(f"{_FIRST_LINE}\n{code}") for file, code in files.items()})
     if not vectors and _is_ours(self_test):
         self_test.unlink()  # It was for an earlier model, and would stop the build.
@@ -100,12 +85,6 @@ def _is_ours(path: Path) -> bool:
         return path.is_file() and path.read_bytes().startswith(_FIRST_LINE.encode())
     except OSError:
         return False
-
-
-def _computes_in_float(graph: Graph) -> bool:
-    return any(
-        node.op != "DEQUANTIZE" and t.dtype == np.float32 for node in graph.nodes for t in node.outputs
-    )
 
 
 def _check_runtime(graph: Graph, model: schema.ModelT) -> None:
@@ -119,18 +98,14 @@ def _check_runtime(graph: Graph, model: schema.ModelT) -> None:
             f"the graph has {graph.arithmetic!r} arithmetic, and a board computes TFLM's; "
             "load the model with arithmetic='tflm'"
         )
-    on_cpu = set(operator_names(model)) - {"QUANTIZE"}
-    if unsigned := {n.op for n in graph.nodes if n.op in on_cpu and _computes_in_uint8(n.op, n.outputs)}:
+    on_cpu = set(operator_names(model)) - {"QUANTIZE", "RESHAPE", "SQUEEZE"}
+    if unsigned := {n.op for n in graph.nodes for t in n.outputs if n.op in on_cpu and t.dtype == np.uint8}:
         warnings.warn(
             f"TFLM has no uint8 kernels for {', '.join(sorted(unsigned))}; "
             "use int8, or compile the model for an NPU with export.compile",
             QjaxWarning,
             stacklevel=4,
         )
-
-
-def _computes_in_uint8(op: str, outputs: Sequence[Tensor]) -> bool:
-    return op not in ("RESHAPE", "SQUEEZE") and any(tensor.dtype == np.uint8 for tensor in outputs)
 
 
 def _test_vectors(

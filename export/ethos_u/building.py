@@ -8,16 +8,16 @@ from qjax.emulator import NotEmulated
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Tensor
 from qjax.graph.builder import Builder
-from qjax.graph.verify import verify_runnable
 from qjax.targets import Target, partition
+from qjax.targets.ethos_u.compiled import compiled_for
 from qjax.targets.ethos_u.deviations import is_misread, is_rounding
 from qjax.targets.toolchain import COMMAND_STREAM
 
 from .. import tflite
+from ..lowering.nodes import unrunnable
 from ..options import VelaOptions
 from . import budgets
 from .compiled import CompiledFile
-from .operator import is_compiled
 from .reference import Reference
 from .repair import Compile, Repairer
 from .revision import Revision, with_exact_forms
@@ -26,6 +26,7 @@ from .verdict import DIFFERS, EQUAL, UNVERIFIED, Fault, Verdict
 from .verification import Binary
 
 _ALL_ON_CPU = "no operator runs on the NPU, so qjax would be compared with itself"
+_OTHER_INTEGERS = "the NPU would give other integers than the graph"
 _WAY_OUT = 'build the layer from other operators, or leave it to the CPU with flags=["--ignore-ops={op}"]'
 
 
@@ -51,16 +52,10 @@ def build(
 ) -> CompiledFile:
     """Compile a graph, run the result against it, and repair what Vela got wrong.
 
-    A file that nothing repairs is returned all the same, with `verdict.faults`.
-
-    Args:
-        graph: What is compiled.
-        target: The NPU and its board.
-        options: Vela's.
-        verify: If False, the file is what Vela makes of the graph as it is.
-        steps: Also get Vela's estimates for each operation.
+    A file that nothing repairs is returned all the same, with `verdict.faults`. Without `verify`, the file is
+    what Vela makes of the graph as it is. `steps` asks for Vela's estimates for each operation.
     """
-    if is_compiled(graph):
+    if compiled_for(graph):
         raise QjaxError("Vela has compiled this model already: use the model that it was compiled from")
     if not isinstance(verify, bool):
         raise QjaxError(f"verify is {verify!r}, and must be True or False")
@@ -104,9 +99,7 @@ def _judge(revision: Revision, target: Target, compile: Compile) -> tuple[Revisi
         return revision, binary, Verdict(status, reason, roundings, faults)
 
     if wrong := [fault for fault in known.values() if fault not in roundings]:
-        return concluded(
-            DIFFERS, "the NPU would give other integers than the graph, in whatever form", *wrong
-        )
+        return concluded(DIFFERS, f"{_OTHER_INTEGERS}, in whatever form", *wrong)
     if target.emulation != COMMAND_STREAM:
         return concluded(UNVERIFIED, "qjax executes the command streams of Ethos-U55 and U65 only")
     if not any(part.device == "npu" for part in partition(graph, target)):
@@ -124,9 +117,7 @@ def _judge(revision: Revision, target: Target, compile: Compile) -> tuple[Revisi
     revision = dataclasses.replace(part, original=graph)
     if fault:
         fault = dataclasses.replace(fault, fix=_WAY_OUT.format(op=fault.op))
-        return concluded(
-            DIFFERS, "the NPU would give other integers than the graph, and nothing repairs it", fault
-        )
+        return concluded(DIFFERS, f"{_OTHER_INTEGERS}, and nothing repairs it", fault)
     if obstacle or trial.binary is None:
         return concluded(UNVERIFIED, f"the other layers ran right when compiled without this one: {obstacle}")
     return revision, trial.binary, _verdict_of_run(trial.binary, reference, roundings)
@@ -150,12 +141,7 @@ def _verdict_of_run(binary: Binary, reference: Reference, roundings: tuple[Fault
 
 def _runnable_part(graph: Graph) -> tuple[Graph, str | None]:
     """The graph without the nodes that qjax cannot run, such as custom operators, and why not the first."""
-    obstacles = {}
-    for node in graph.nodes:
-        try:
-            verify_runnable(graph, [node])
-        except QjaxError as error:
-            obstacles[node] = str(error)
+    obstacles = unrunnable(graph)
     if not obstacles:
         return graph, None
     nodes = [node for node in graph.nodes if node not in obstacles]

@@ -192,11 +192,8 @@ def _layers(revision: Revision, steps: tuple[vela.Step, ...]) -> tuple[LayerCost
 
 def _layer(index: int, node: Node, steps: list[vela.Step]) -> LayerCost:
     on_npu = node.op not in STRUCTURAL and all(step.on_npu for step in steps)
-    constants = sum(
-        t.data.nbytes
-        for t in set(node.inputs)
-        if t and t.data is not None and (t.scale is not None or not on_npu)
-    )
+    constants = [t for t in set(node.inputs) if t and t.data is not None]
+    stored = sum(t.data.nbytes for t in constants if t.scale is not None or not on_npu)
     return LayerCost(
         index=index,
         name=node.name,
@@ -206,5 +203,5 @@ def _layer(index: int, node: Node, steps: list[vela.Step]) -> LayerCost:
         cycles=sum(step.cycles for step in steps),
         macs=sum(step.macs for step in steps),
         sram=max((step.sram for step in steps), default=0),
-        flash=sum(step.weights for step in steps) or (constants if steps else 0),
+        flash=sum(step.weights for step in steps) or (stored if steps else 0),
     )

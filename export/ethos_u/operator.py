@@ -12,17 +12,13 @@ from qjax.graph import Graph, Node, Tensor
 from qjax.graph.abstract import result_shapes
 from qjax.graph.folding import with_constants
 from qjax.ops.registry import OPERATORS
-from qjax.targets.ethos_u.compiled import ETHOS_U
 from qjax.targets.rules.applying import MALFORMED
 
+from ..c_source.kernel_memory import aligned
+
 _SCRATCH, _FAST_SCRATCH, _INPUTS, _OUTPUTS = 1, 2, 3, 4
-_ALIGNMENT = 16
 _LEFTOVER = 0xA5
 """What fresh memory holds. On a board it is not zero, and a stream that relies on that is wrong."""
-
-
-def is_compiled(graph: Graph) -> bool:
-    return any(node.op == ETHOS_U for each in (graph, *graph.subgraphs) for node in each.nodes)
 
 
 def with_reshapes(graph: Graph) -> Graph:
@@ -137,7 +133,7 @@ class NpuOperator:
         places, end = {}, 0
         for tensor in dict.fromkeys(tensors):
             places[tensor] = (region, end)
-            end += -(-_bytes_of(tensor) // _ALIGNMENT) * _ALIGNMENT
+            end += aligned(_bytes_of(tensor))
         self.sizes[region] = end
         return places
 

@@ -41,7 +41,9 @@ class Trial:
 
     @property
     def operations(self) -> list[str]:
-        return self.binary.operations if self.binary and not isinstance(self.problem, QjaxError) else []
+        if self.binary is None or isinstance(self.problem, QjaxError):
+            return []
+        return [line for each in self.binary.schedule.npu_operators for line in each.program.operations]
 
 
 class Repairer:
@@ -82,7 +84,8 @@ class Repairer:
             for change, changed in _changes(revision, count, self._suspects(count, trials[count])):
                 outcome = self.attempt(changed, count)
                 if not outcome.problem and outcome.binary and len(outcome.binary.cpu_nodes) <= on_cpu:
-                    revision = changed.noting(dataclasses.replace(fault, fix=change))
+                    repairs = (*changed.repairs, dataclasses.replace(fault, fix=change))
+                    revision = dataclasses.replace(changed, repairs=repairs)
                     break
             else:
                 return revision, trial, fault
@@ -125,43 +128,32 @@ def _quantizes_floats(node: Node, graph: Graph) -> bool:
     return node.op == "QUANTIZE" and node.inputs[0].dtype.kind == "f" and node.inputs[0] in graph.producers
 
 
-def _moves_values(node: Node) -> bool:
-    """Or chooses among them, as a maximum does."""
-    return node.operator.keeps_scale
-
-
 def _changes(revision: Revision, count: int, suspects: Sequence[Node]) -> Iterator[tuple[str, Revision]]:
     """What may repair the first `count` nodes, each with a description. The cheaper in cycles come first."""
     producers = revision.original.producers
 
     def kept_apart(nodes: Iterable[Node], copy: Copy) -> Revision:
-        apart = {node: _kept_apart(revision.nodes_for(node), copy) for node in nodes}
-        return dataclasses.replace(revision, replacements={**revision.replacements, **apart})
+        return revision.replacing({node: _kept_apart(revision.nodes_for(node), copy) for node in nodes})
 
     for copy in (pooled_copy, convolved_copy):
         for node in suspects:
             operands = tuple(t for t in dict.fromkeys(node.inputs) if can_be_copied(t) and t in producers)
-            # Vela reads through an operator that only moves values, so those are the likeliest.
-            moved = tuple(tensor for tensor in operands if _moves_values(producers[tensor]))
+            # Vela reads through an operator that only moves values or chooses among them, so those are the likeliest.
+            moved = tuple(tensor for tensor in operands if producers[tensor].operator.keeps_scale)
             for tensors in filter(None, dict.fromkeys([moved, operands])):
                 nodes = _reading_copies(revision.nodes_for(node), tensors, copy)
                 copied = " and ".join(tensor.name for tensor in tensors)
-                yield f"{node.name} reads a copy of {copied}", revision.replacing(node, nodes)
+                yield f"{node.name} reads a copy of {copied}", revision.replacing({node: nodes})
             yield f"copies stand before and after {node.name}", kept_apart([node], copy)
     # Some faults show only once later layers have changed how Vela cuts the earlier ones into stripes.
     parents = [producers[t] for node in suspects for t in node.inputs if t in producers]
-    movers = filter(_moves_values, revision.original.nodes[:count])
-    for nodes, which in (
-        ([*parents], "that it reads"),
-        ([*movers, *parents], "up to it that only move values"),
-    ):
+    movers = [node for node in revision.original.nodes[:count] if node.operator.keeps_scale]
+    for nodes, which in ((parents, "that it reads"), (movers + parents, "up to it that only move values")):
         yield f"copies stand round it and the layers {which}", kept_apart([*nodes, *suspects], pooled_copy)
     options = revision.options
     if options.get("optimise") is None:
-        yield (
-            'Vela was given optimise="Size"',
-            dataclasses.replace(revision, options={**options, "optimise": "Size"}),
-        )
+        smaller: VelaOptions = {**options, "optimise": "Size"}
+        yield 'Vela was given optimise="Size"', dataclasses.replace(revision, options=smaller)
     flags = list(options.get("flags") or ())
     if _LEGACY_CORE not in flags:
         legacy: VelaOptions = {**options, "flags": [*flags, _LEGACY_CORE]}

@@ -39,11 +39,8 @@ class Revision:
     def nodes_for(self, node: Node) -> Sequence[Node]:
         return self.replacements.get(node, (node,))
 
-    def replacing(self, node: Node, nodes: Sequence[Node]) -> "Revision":
-        return dataclasses.replace(self, replacements={**self.replacements, node: nodes})
-
-    def noting(self, repair: Fault) -> "Revision":
-        return dataclasses.replace(self, repairs=(*self.repairs, repair))
+    def replacing(self, replacements: Mapping[Node, Sequence[Node]]) -> "Revision":
+        return dataclasses.replace(self, replacements={**self.replacements, **replacements})
 
     def _revised(self, nodes: Sequence[Node]) -> list[Node]:
         return [new for node in nodes for new in self.nodes_for(node)]

@@ -142,16 +142,14 @@ class Schedule:
         handles = {node.output for node in graph.nodes if node.op == "VAR_HANDLE"}
         made = [t for node in nodes for t in node.outputs if t not in handles and t not in graph.variables]
         known = {*made, *handles, *graph.variables, *graph.folded}
-        given = list(
-            dict.fromkeys(t for n in nodes for t in n.inputs if t and t.data is None and t not in known)
-        )
+        read = dict.fromkeys(tensor for node in nodes for tensor in node.inputs)
+        given = [t for t in read if t and t.data is None and t not in known]
         members = set(nodes)
         wanted = [t for t in made if t in graph.outputs or not members.issuperset(graph.consumers[t])]
 
         def sample(state: execute.State, values: list[jax.Array]) -> tuple[execute.State, list[jax.Array]]:
-            state, results = execute.Executor(graph, graph.memory).run_nodes(
-                nodes, dict(zip(given, values, strict=True)), wanted, state
-            )
+            operands = dict(zip(given, values, strict=True))
+            state, results = execute.Executor(graph, graph.memory).run_nodes(nodes, operands, wanted, state)
             # The native kernels give flat results, and XLA would compile a copy to reshape each.
             return state, [jax.numpy.ravel(result) for result in results]
 

@@ -13,12 +13,14 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Unpack
 
 from qjax.errors import QjaxError
-from qjax.targets.board import Board, Size, parse_size
+from qjax.targets.board import Board, parse_size
 from qjax.targets.footprint import Footprint
 from qjax.text import printable
 
+from ..options import VelaOptions
 from ..tflite import boolean_ports
 from . import vela_config
 from .footprint import footprint
@@ -57,9 +59,7 @@ class Summary:
     cycles: int
     macs: int
     sram: int
-    dram: int
     flash: int
-    encoded_weights: int
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,6 @@ class Step:
     """Vela's estimates for one of the operations that it lowered an operator to."""
 
     operator: int | None  # its index in the model's main subgraph
-    kind: str
     tensor: str
     on_npu: bool
     cycles: int
@@ -78,12 +77,11 @@ class Step:
 
 @dataclass(frozen=True)
 class Compiled:
-    """A compiled `.tflite` file, Vela's figures for it, and all that Vela printed."""
+    """A compiled `.tflite` file, and Vela's figures for it."""
 
     model: bytes
     summary: Summary
     steps: tuple[Step, ...]
-    log: str
     configuration: vela_config.Configuration
 
     @functools.cached_property
@@ -93,64 +91,52 @@ class Compiled:
 
 
 def compile_bytes(
-    model: bytes,
-    accelerator: str,
-    *,
-    memory_mode: str | None = None,
-    system_config: str | None = None,
-    optimise: str | None = None,
-    arena_cache_size: Size | None = None,
-    config: str | os.PathLike[str] | None = None,
-    flags: Sequence[str] | None = None,
-    time_limit: float | None = None,
-    steps: bool = True,
+    model: bytes, accelerator: str, steps: bool = True, **options: Unpack[VelaOptions]
 ) -> Compiled:
     """Compiles a `.tflite` or `.tosa` flatbuffer. Options left at `None` keep Vela's defaults.
 
-    `optimise` is "Performance" or "Size". `config` is an `.ini` file that defines `system_config` and
-    `memory_mode`. `flags` go to Vela's command line as they are. Without `steps` the result has none, which is
-    quicker for a large model.
+    Without `steps` the result has none, which is quicker for a large model.
     """
     if accelerator not in ACCELERATORS:
         raise QjaxError(f"Vela does not compile for {accelerator!r}; it knows {', '.join(ACCELERATORS)}")
     suffix = {b"TFL3": ".tflite", b"TOSA": ".tosa"}.get(bytes(model[4:8]))
     if suffix is None:
         raise QjaxError("Vela takes a .tflite or .tosa flatbuffer, and these bytes are neither")
+    optimise, flags, time_limit = options.get("optimise"), options.get("flags"), options.get("time_limit")
     flags = () if flags is None else flags
     time_limit = TIME_LIMIT if time_limit is None else time_limit
     _require_valid(optimise, flags, time_limit)
     named, flags = _board_among(flags)
+    config, cache = options.get("config"), options.get("arena_cache_size")
     board = Board(
-        memory_mode=named.memory_mode or memory_mode,
-        system_config=named.system_config or system_config,
+        memory_mode=named.memory_mode or options.get("memory_mode"),
+        system_config=named.system_config or options.get("system_config"),
         config=named.config or (os.fspath(config) if isinstance(config, os.PathLike) else config),
     )
     configuration = vela_config.configuration(accelerator, board)
-    if arena_cache_size is not None:
-        arena_cache_size = parse_size("arena_cache_size", arena_cache_size, least=0)
-    options = {
+    settings = {
         "accelerator-config": accelerator,
         "config": "./board.ini",
         "memory-mode": configuration.mode.name,
         "system-config": configuration.system.name,
         "optimise": None if optimise is None else optimise.capitalize(),
-        "arena-cache-size": arena_cache_size,
+        "arena-cache-size": None if cache is None else parse_size("arena_cache_size", cache, least=0),
     }
-    arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    arguments = [f"--{name}={value}" for name, value in settings.items() if value is not None]
     arguments += ["--verbose-performance", "--enable-debug-db"] if steps else []
     arguments += [*flags, "--output-dir=.", f"model{suffix}"]
     hidden = boolean_ports.find(model) if suffix == ".tflite" and "u85" not in accelerator else []
     try:
         with tempfile.TemporaryDirectory(prefix="qjax-vela-") as name:
             folder = Path(name)
-            (folder / f"model{suffix}").write_bytes(boolean_ports.hide(model, hidden))
+            (folder / f"model{suffix}").write_bytes(boolean_ports.with_type(model, hidden, "INT8"))
             (folder / "board.ini").write_text(configuration.as_ini(), encoding="utf-8")
             log = _run(arguments, folder, accelerator, time_limit)
             result = folder / "model_vela.tflite"
             if not result.exists():
                 raise VelaError(f"Vela wrote no .tflite file for {accelerator}:{_end_of(log)}")
-            compiled = boolean_ports.restore(result.read_bytes(), hidden)
-            return Compiled(compiled, _read_summary(folder), _read_steps(folder), log, configuration)
+            compiled = boolean_ports.with_type(result.read_bytes(), hidden, "BOOL")
+            return Compiled(compiled, _read_summary(folder), _read_steps(folder), configuration)
     except OSError as error:
         raise VelaError(f"Vela could not be run in a temporary folder: {error}") from error
 
@@ -182,7 +168,6 @@ def _run(arguments: list[str], folder: Path, accelerator: str, time_limit: float
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             timeout=min(time_limit, _LONGEST_WAIT),
-            check=False,
         )
     except subprocess.TimeoutExpired:
         raise VelaTimeout(
@@ -219,9 +204,7 @@ def _read_summary(folder: Path) -> Summary:
         cycles=count("cycles_total"),
         macs=count("nn_macs"),
         sram=count("sram_memory_used", 1024),
-        dram=count("dram_memory_used", 1024),
         flash=count("on_chip_flash_memory_used", 1024) + count("off_chip_flash_memory_used", 1024),
-        encoded_weights=count("total_npu_encoded_weights"),
     )
 
 
@@ -247,7 +230,5 @@ def _read_steps(folder: Path) -> tuple[Step, ...]:
             weights = int(row["weight_total_bytes"]) + _SCALE_BYTES * channels
         tensor = name[1:-1] if name.startswith('"') else name
         on_npu = kind != "Passthrough"
-        steps.append(
-            Step(operators.get(source), kind, tensor, on_npu, int(cycles), int(macs), int(sram), weights)
-        )
+        steps.append(Step(operators.get(source), tensor, on_npu, int(cycles), int(macs), int(sram), weights))
     return tuple(steps)

@@ -21,6 +21,7 @@ from qjax.targets.board import Board, parse_size
 from qjax.targets.footprint import DRAM, FLASH, SRAM
 
 LARGEST_FILE = 2**20
+_ENCODINGS = ["utf_8", "utf_16", "latin_1"]
 _SYSTEM, _MODE = "System_Config", "Memory_Mode"
 _OPTIONS = {_SYSTEM: "system_config", _MODE: "memory_mode"}
 _MEMORIES = {"Sram": SRAM, "Dram": DRAM, "OnChipFlash": FLASH, "OffChipFlash": FLASH}
@@ -131,11 +132,8 @@ class _IniFile:
             raise QjaxError(f"cannot read {label}: {error.strerror}") from None
         if len(data) > LARGEST_FILE:
             raise QjaxError(f"{label} has over {LARGEST_FILE:,} bytes, so it is no configuration for Vela")
-        text = str(
-            charset_normalizer.from_bytes(
-                data, cp_isolation=["utf_8", "utf_16", "latin_1"], threshold=1
-            ).best()
-        )
+        decodings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1)
+        text = str(decodings.best())
         # No setting holds a comment mark or runs over two lines, so both can go before parsing.
         lines = [re.split(r"[#;]|//", line)[0].strip() for line in text.splitlines()]
         parser = configparser.ConfigParser(interpolation=None)
@@ -187,10 +185,9 @@ class _IniFile:
         if found in heirs:
             raise QjaxError(f"[{found}] of {self.label} inherits from itself")
         settings = dict(self.sections[found])
-        parent = settings.pop("inherit", None)
-        return (
-            settings if parent is None else self._inherited(parent.strip("\"'"), (*heirs, found)) | settings
-        )
+        if (parent := settings.pop("inherit", None)) is None:
+            return settings
+        return self._inherited(parent.strip("\"'"), (*heirs, found)) | settings
 
 
 def _clean_value(key: str, value: str, place: str) -> str:

@@ -17,6 +17,8 @@ from .reference import Reference, Values, exposing
 from .schedule import Schedule
 from .verdict import Difference
 
+Frames = Sequence[Values]
+
 _HASH_FACTOR = np.uint32(0x9E3779B1)
 _SPARE_BITS, _MOST_BITS = 8, 26
 """A wrong element passes for a right one once in 2**8, or more often in a model of millions."""
@@ -48,10 +50,6 @@ class Binary:
     def cpu_nodes(self) -> list[Node]:
         return [node for node in self.loaded.nodes if node.op != ETHOS_U]
 
-    @property
-    def operations(self) -> list[str]:
-        return [line for operator in self.schedule.npu_operators for line in operator.program.operations]
-
 
 def difference(
     graph: Graph, tensor: Tensor, found: np.ndarray, expected: np.ndarray, tolerance: float = 0
@@ -69,19 +67,14 @@ def difference(
     return Difference(tensor.name, *layer, int(differs.sum()), found.size, largest)
 
 
+@dataclasses.dataclass(frozen=True)
 class Verifier:
-    """Compares compiled files with one graph, whose tensors their own graphs share.
+    """Compares compiled files with the reference's graph, whose tensors their own graphs share."""
 
-    Args:
-        reference: The graph's values.
-        compile: Runs Vela.
-        rounded: Tensors that Vela is known to round otherwise, by one step at most.
-    """
-
-    def __init__(
-        self, reference: Reference, compile: Callable[[Graph], Binary], rounded: Collection[Tensor]
-    ) -> None:
-        self.reference, self.compile, self.rounded = reference, compile, rounded
+    reference: Reference
+    compile: Callable[[Graph], Binary]
+    rounded: Collection[Tensor]
+    """Tensors that Vela is known to round otherwise, by one step at most."""
 
     def first_difference(self, binary: Binary) -> Difference | None:
         """None if the file gives the graph's integers, but for the known roundings.
@@ -91,7 +84,7 @@ class Verifier:
         graph = binary.graph
         written = _Written()
         found = self._run(binary, written)
-        expected: Sequence[Values] = self.reference.frames
+        expected: Frames = self.reference.frames
         doubtful = self._unseen(binary, written, expected)
         if not doubtful and not _compare(graph, graph.outputs, found, expected):
             return None
@@ -126,7 +119,7 @@ class Verifier:
             outputs.append({ours: frame[theirs] for ours, theirs in pairs})
         return outputs
 
-    def _unseen(self, binary: Binary, written: "_Written", expected: Sequence[Values]) -> list[Tensor]:
+    def _unseen(self, binary: Binary, written: "_Written", expected: Frames) -> list[Tensor]:
         """The inner tensors that the stream should have written somewhere, and did not."""
         graph = self.reference.graph
         on_cpu = {tensor.name for node in binary.cpu_nodes for tensor in node.outputs}
@@ -142,11 +135,7 @@ class Verifier:
 
 
 def _compare(
-    graph: Graph,
-    tensors: Iterable[Tensor],
-    found: Sequence[Values],
-    expected: Sequence[Values],
-    tolerance: int = 0,
+    graph: Graph, tensors: Iterable[Tensor], found: Frames, expected: Frames, tolerance: int = 0
 ) -> Difference | None:
     for tensor in tensors:
         ours, theirs = (np.stack([frame[tensor] for frame in frames]) for frames in (found, expected))

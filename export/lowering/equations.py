@@ -15,16 +15,18 @@ from qjax.core.promotion import standard_promotion
 from qjax.fixedpoint.scales import round_half_away
 from qjax.graph.builder import replaced
 from qjax.ops.indexing import first_extreme
+from qjax.targets.rules.rule import names
 
 from .builder import IN_NUMPY, FormatBuilder, Geometry, Inexpressible, Operand, Results, Shape, Value
 
-ELEMENTWISE = frozenset(
+ELEMENTWISE = names(
     """
     abs add and ceil clz cos div eq erf erfc exp expm1 floor ge gt is_finite le log log1p logistic lt max min
     mul ne neg not or population_count pow rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sqrt sub tanh xor
-    """.split()  # noqa: SIM905
+    """
 )
+_DotAxes = Sequence[Sequence[Shape]]
 
 
 def replay(
@@ -237,16 +239,12 @@ class _Replay:
     ) -> Operand:
         """Indices are clamped. The indexed axes become one, which is then read with a single index."""
         numbers, places = dimension_numbers, indices.shape[:-1]
-        coordinates = {
-            axis: self._clamped(
-                self.shaped(self.builder.along(indices, indices.ndim - 1, i, i + 1), places),
-                x.shape[axis] - slice_sizes[axis],
-            )
-            for i, axis in enumerate(numbers.start_index_map)
-        }
-        for axis, shared in zip(
-            numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
-        ):
+        coordinates = {}
+        for i, axis in enumerate(numbers.start_index_map):
+            column = self.shaped(self.builder.along(indices, indices.ndim - 1, i, i + 1), places)
+            coordinates[axis] = self._clamped(column, x.shape[axis] - slice_sizes[axis])
+        batching = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+        for axis, shared in batching:
             coordinates[axis] = np.indices(places, np.int32)[shared]
         if any(slice_sizes[axis] != 1 for axis in coordinates):
             raise Inexpressible("it gathers slices that overlap")
@@ -309,21 +307,14 @@ class _Replay:
                 x = self._reduce_sum(self.builder.along(x, axis, 0, size), [axis], kind.replace("add", "sum"))
             else:
                 length = (count - 1) * stride + 1
-                shifted = [
-                    self.builder.along(x, axis, start, start + length, stride) for start in range(size)
-                ]
+                shifted = [self.builder.along(x, axis, i, i + length, stride) for i in range(size)]
                 x = functools.reduce(functools.partial(self.combine, kind), shifted)
         return x
 
     _reduce_window_max = functools.partialmethod(_reduce_window_sum, kind="max")
 
     def _dot_general(
-        self,
-        a: Operand,
-        b: Operand,
-        dimension_numbers: Sequence[Sequence[Shape]],
-        result: ShapedArray,
-        **_: object,
+        self, a: Operand, b: Operand, dimension_numbers: _DotAxes, result: ShapedArray, **_: object
     ) -> Operand:
         def as_stack(x: Operand, side: int) -> Operand:
             summed, shared = (list(axes[side]) for axes in dimension_numbers)

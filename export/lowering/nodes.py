@@ -1,7 +1,8 @@
 """Takes a graph through a format's table of rules, and refuses all that the format lacks at once."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from qjax.graph import Graph, Node, Tensor
 from qjax.graph.control import Control, control_of
 from qjax.graph.folding import with_constants
 from qjax.graph.interpret import interpret
+from qjax.graph.names import Names
 from qjax.graph.state import Handle, stalls, with_updates
 from qjax.graph.verify import verify_runnable
 from qjax.ops.registry import lookup
@@ -39,20 +41,21 @@ def table_of(op: str, call: Call, *operands: np.ndarray) -> np.ndarray:
 
 
 def unrunnable(graph: Graph) -> Refusals:
-    """The nodes that qjax itself cannot compute."""
+    """The nodes that qjax itself cannot compute, and why."""
     refusals = {}
     for node in graph.nodes:
         try:
             verify_runnable(graph, [node])
         except QjaxError as error:
-            refusals[node] = str(error).removeprefix(f"{node.place}: ")
+            refusals[node] = str(error)
     return refusals
 
 
 def refuse(format_name: str, refusals: Refusals) -> None:
     """Raise one error for all of `refusals`, if there are any."""
     places: dict[tuple[str, str], list[str]] = {}
-    for node, reason in refusals.items():
+    for node, message in refusals.items():
+        reason = message.removeprefix(f"{node.place}: ")
         places.setdefault((node.op, reason), []).append(" ".join(filter(None, (node.source, node.name))))
     lines = [f"{format_name} cannot express {', '.join(dict.fromkeys(op for op, _ in places))}:"]
     for (op, reason), where in places.items():
@@ -114,3 +117,26 @@ def lower(
         raise QjaxError(f"{format_name} cannot return {handles[0]}, a variable's handle; save a .tflite file")
     state.update({memory.keys[tensor]: results[tensor] for tensor in graph.variables})
     return [results[tensor] for tensor in graph.outputs], state
+
+
+class PortNames(NamedTuple):
+    inputs: list[str]
+    outputs: list[str]
+    state: list[str]
+    next_state: list[str]
+
+
+def port_names(graph: Graph) -> PortNames:
+    """The graph's own names, made distinct from each other and from those that a builder makes up."""
+    names = Names(first=1)
+
+    def distinct(wanted: Iterable[str]) -> list[str]:
+        printable = ("".join(c if c.isprintable() else "_" for c in name) or "tensor" for name in wanted)
+        return [names.unique(name.replace("qjax/", "qjax_")) for name in printable]
+
+    return PortNames(
+        distinct(tensor.name for tensor in graph.inputs),
+        distinct(tensor.name for tensor in graph.outputs),
+        distinct(f"state/{key}" for key in graph.memory.tensors),
+        distinct(f"next_state/{key}" for key in graph.memory.tensors),
+    )

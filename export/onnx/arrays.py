@@ -71,18 +71,14 @@ class ArrayBuilder(FormatBuilder):
         key = (op, inputs, repr(attributes))
         if key not in self._known:
             self._known[key] = name = next(self._names)
-            self.nodes.append(helper.make_node(op, inputs, [name], f"{name}/{op}"))
-            self.nodes[-1].attribute.extend(
-                helper.make_attribute(*pair) for pair in sorted(attributes.items())
-            )
+            node = helper.make_node(op, inputs, [name], f"{name}/{op}")
+            node.attribute.extend(helper.make_attribute(*pair) for pair in sorted(attributes.items()))
+            self.nodes.append(node)
         return self._known[key]
 
     def first_sizes(self, name: str, count: int) -> str:
         """The sizes of a value's first axes. Shape has no `end` before opset 15."""
         return self.node("Slice", self.node("Shape", name), self.ints([0]), self.ints([count]))
-
-    def convert(self, name: str, source: DTypeLike, target: DTypeLike) -> str:
-        return name if np.dtype(source) == target else self.node("Cast", name, to=type_code(target))
 
     def layout(self, *operands: Operand, keeping: Sequence[int] = ()) -> Axes:
         """The layout that costs these operands the least, and has the axes in `keeping`."""
@@ -99,11 +95,9 @@ class ArrayBuilder(FormatBuilder):
         if not isinstance(x, Value):
             return self.constant(x.transpose(0, *axes) if axes == CHANNELS_FIRST else x.reshape(1, *shape))
         if axes == CHANNELS_FIRST:
-            return (
-                x.name
-                if _stored(x).channels_first
-                else self.node("Transpose", self.rows(x), perm=[0, 3, 1, 2])
-            )
+            if _stored(x).channels_first:
+                return x.name
+            return self.node("Transpose", self.rows(x), perm=[0, 3, 1, 2])
         x = self._plain(x)
         return x.name if x.stored == shape else self.node("Reshape", x.name, self.ints((-1, *shape)))
 
@@ -128,10 +122,8 @@ class ArrayBuilder(FormatBuilder):
     def result(
         self, name: str, shape: Sequence[int], dtype: DTypeLike, axes: Axes, *sources: Operand
     ) -> Array:
-        stored = tuple(shape[axis] for axis in axes)
-        return Array(
-            name, tuple(shape), np.dtype(dtype), stored, is_batched(*sources), axes == CHANNELS_FIRST
-        )
+        stored, batched = tuple(shape[axis] for axis in axes), is_batched(*sources)
+        return Array(name, tuple(shape), np.dtype(dtype), stored, batched, axes == CHANNELS_FIRST)
 
     def _plain(self, value: Value) -> Array:
         x = _stored(value)
@@ -178,7 +170,8 @@ class ArrayBuilder(FormatBuilder):
     def cast(self, x: Operand, dtype: DTypeLike) -> Operand:
         if not isinstance(x, Value):
             return np.asarray(x).astype(dtype)
-        return dataclasses.replace(x, name=self.convert(x.name, x.dtype, dtype), dtype=np.dtype(dtype))
+        name = x.name if x.dtype == dtype else self.node("Cast", x.name, to=type_code(dtype))
+        return dataclasses.replace(x, name=name, dtype=np.dtype(dtype))
 
     def reshape(self, x: Operand, shape: Shape) -> Operand:
         if not isinstance(x, Value):

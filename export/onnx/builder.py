@@ -38,9 +38,8 @@ class OnnxBuilder(ArrayBuilder):
         axes = self.layout(x, keeping=cut)
         first, last, step = (self.ints(side[axis] for axis in cut) for side in (starts, stops, steps))
         where = self.ints(1 + axes.index(axis) for axis in cut)
-        return self.result(
-            self.node("Slice", self.read(x, axes), first, last, where, step), shape, x.dtype, axes, x
-        )
+        name = self.node("Slice", self.read(x, axes), first, last, where, step)
+        return self.result(name, shape, x.dtype, axes, x)
 
     def concatenate(self, parts: Sequence[Operand], axis: int) -> Operand:
         axes = self.layout(*parts, keeping=[axis])
@@ -77,10 +76,9 @@ class OnnxBuilder(ArrayBuilder):
             return self.transpose(self.take(x, indices, 0), np.argsort(order).tolist())
         axes = tuple(range(x.ndim))
         if is_batched(x):
-            places = self.for_each_sample(
-                self.reshape(self.cast(indices, np.int64), (indices.size, 1)), (0, 1)
-            )
-            name = self.node("GatherND", self.read(x, axes), places, batch_dims=1)
+            places = self.reshape(self.cast(indices, np.int64), (indices.size, 1))
+            column = self.for_each_sample(places, (0, 1))
+            name = self.node("GatherND", self.read(x, axes), column, batch_dims=1)
         else:
             name = self.node("Gather", self.rows(x), self.read(indices, (0,)))
         return self.result(name, shape, x.dtype, axes, x, indices)
@@ -125,12 +123,7 @@ class OnnxBuilder(ArrayBuilder):
         return self.result(name, (*a.shape[:2], b.shape[2]), dtype, axes, a, b)
 
     def convolve(
-        self,
-        x: Operand,
-        weights: Operand,
-        dtype: np.dtype,
-        geometry: Geometry,
-        zero_points: Sequence[int] = (0, 0),
+        self, x: Operand, weights: Operand, dtype: np.dtype, geometry: Geometry, zero_points: Shape = (0, 0)
     ) -> Operand:
         if is_batched(weights):
             raise Inexpressible("its weights are computed from the input, so each sample has its own")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..lowering import Inexpressible, Operand, Value
+from ..lowering.builder import Inexpressible, Operand, Value
 from .arrays import ArrayBuilder
 
 _SAME = {
@@ -116,9 +116,8 @@ def _of_bits(builder: ArrayBuilder, name: str, x: Operand, count: Operand | None
         ones = builder.cast(word, dtype)
         return apply(builder, "sub", np.asarray(bits, dtype), ones) if name == "clz" else ones
     if isinstance(count, Value):
-        count = apply(
-            builder, "min", builder.cast(builder.cast(count, np.uint8), np.int32), np.asarray(63, np.int32)
-        )
+        low_byte = builder.cast(builder.cast(count, np.uint8), np.int32)
+        count = apply(builder, "min", low_byte, np.asarray(63, np.int32))
     else:
         count = np.minimum(count.astype(np.uint8), 63)
     if not arithmetic:

@@ -11,8 +11,9 @@ from qjax.ops.registry import lookup, names_where
 from qjax.ops.windows import Window
 from qjax.typing import Array
 
-from ..lowering import Operand, Results, Rule, Value, from_definition, replay, table_of
-from ..lowering.builder import Geometry
+from ..lowering.builder import Geometry, Operand, Results, Value
+from ..lowering.equations import replay
+from ..lowering.nodes import Rule, from_definition, table_of
 from .builder import OnnxBuilder
 
 _LONGEST_SUM = 2**16
@@ -61,15 +62,15 @@ def _lookup(builder: OnnxBuilder, op: str, call: Call, x: Operand) -> Results:
 def _max_pool(builder: OnnxBuilder, op: str, call: Call, x: Operand) -> Results:
     if x.dtype not in (np.int8, np.uint8, np.float32) or call["activation"] != "NONE":
         return from_definition(builder, op, call, x)
-    return pool(builder, "MaxPool", call, x)
+    return pool(builder, op, call, x)
 
 
 def pool(builder: OnnxBuilder, op: str, call: Call, x: Operand) -> Operand:
     window = Window.of(call, call.input, call["window"])
     pads = np.transpose(window.padding).ravel().tolist()
-    name = builder.node(
-        op, builder.images(x), kernel_shape=list(window.size), pads=pads, strides=list(window.stride)
-    )
+    kind = "MaxPool" if op == "MAX_POOL_2D" else "AveragePool"
+    size, stride = list(window.size), list(window.stride)
+    name = builder.node(kind, builder.images(x), kernel_shape=size, pads=pads, strides=stride)
     return builder.from_images(name, call.output.shape, x.dtype, x)
 
 

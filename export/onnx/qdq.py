@@ -10,9 +10,11 @@ from qjax.core.operator import ACTIVATIONS, Call, Family, Spec
 from qjax.ops.reductions import resolve_axes
 from qjax.ops.registry import OPERATORS, lookup, names_in
 from qjax.ops.windows import Window
+from qjax.targets.rules.rule import names
 
-from ..lowering import Inexpressible, Operand, Results, Rule, Value, from_definition, replay
-from ..lowering.builder import transposed_crop
+from ..lowering.builder import Inexpressible, Operand, Results, Value, transposed_crop
+from ..lowering.equations import replay
+from ..lowering.nodes import Rule, from_definition
 from . import exact
 from .arrays import CHANNELS_FIRST, Array
 from .builder import OnnxBuilder
@@ -20,14 +22,7 @@ from .builder import OnnxBuilder
 FLOAT = np.dtype(np.float32)
 _SMALL = (np.int8, np.uint8, np.int16)
 _ON_IMAGES = (Family.CONVOLUTION, Family.POOL, Family.RESIZE)
-_ON_STORED_VALUES = (
-    "CAST",
-    "ZEROS_LIKE",
-    "SCATTER_ND",
-    "SVDF",
-    "UNIDIRECTIONAL_SEQUENCE_LSTM",
-    "CIRCULAR_BUFFER",
-)
+_ON_STORED_VALUES = names("CAST ZEROS_LIKE SCATTER_ND SVDF UNIDIRECTIONAL_SEQUENCE_LSTM CIRCULAR_BUFFER")
 """These have no float meaning that a scale on each side would capture, and stay in integers."""
 
 
@@ -144,10 +139,6 @@ def _dense(
     return dataclasses.replace(x, name=name, shape=(x.shape[0], weights.shape[0]), stored=(weights.shape[0],))
 
 
-def _pool(builder: OnnxBuilder, op: str, call: Call, x: Array) -> Results:
-    return exact.pool(builder, "MaxPool" if op == "MAX_POOL_2D" else "AveragePool", call, x)
-
-
 def _softmax(builder: OnnxBuilder, op: str, call: Call, x: Array) -> Results:
     if call.attrs.get("beta", 1) != 1:
         x = builder.each("Mul", x, np.asarray(call["beta"], FLOAT))
@@ -203,7 +194,7 @@ _ELEMENTWISE = {
 }
 FLOAT_RULES: dict[str, Rule] = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), _convolution),
-    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), _pool),
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), exact.pool),
     **dict.fromkeys(("SOFTMAX", "LOG_SOFTMAX"), _softmax),
     **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), _resize),
     **dict.fromkeys(names_in(Family.CLAMP), lambda builder, op, call, x: _clipped(builder, x, op)),
@@ -230,9 +221,7 @@ def _arranged(builder: OnnxBuilder, op: str, operands: Sequence[Operand]) -> lis
 
 def _between_conversions(builder: OnnxBuilder, op: str, call: Call, *operands: Operand) -> Results:
     operator = lookup(op)
-    specs = [
-        spec for index, spec in enumerate((*call.inputs, *call.outputs)) if spec and index != operator.bias
-    ]
+    specs = [spec for i, spec in enumerate((*call.inputs, *call.outputs)) if spec and i != operator.bias]
     scaled = [spec for spec in specs if spec.scale is not None and spec.dtype.kind != "f"]
     fits = all(spec.dtype in _SMALL for spec in scaled) and all(np.size(s.scale) == 1 for s in call.outputs)
     if op in _ON_STORED_VALUES or not fits or not (scaled or call.inputs[operator.data].dtype == FLOAT):

@@ -5,20 +5,26 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Tensor
 from qjax.graph.batches import is_batched
 
-from ..lowering import Operand, lower
-from ..lowering.ports import port_names
-from . import exact, opsets
+from ..lowering.builder import Operand
+from ..lowering.nodes import lower, port_names
+from . import exact
 from . import qdq as qdq_form
 from .arrays import Array, type_code
 from .builder import OnnxBuilder
 
 EXACT_OPSET = 20
+_OLDEST_OPSET = 13
+"""The first with a scale for each channel."""
+_INT16_OPSET = 21
+"""The first with int16 in QuantizeLinear. ONNX Runtime's optimiser breaks some of its int8 QDQ graphs."""
+_AXES_AS_INPUT = 18
+"""Before it, every reduction but ReduceSum has its axes as an attribute."""
 
 
 def _port(name: str, dtype: np.dtype, shape: Sequence[int | str]) -> onnx.ValueInfoProto:
@@ -64,6 +70,15 @@ def _needed(builder: OnnxBuilder, results: dict[str, str]) -> list[onnx.NodeProt
     return nodes
 
 
+def _qdq_opset(graph: Graph, nodes: Sequence[onnx.NodeProto]) -> int:
+    """The oldest that holds the nodes, since vendors' tools lag years behind."""
+    if any(tensor.dtype == np.int16 for tensor in graph.tensors):
+        return _INT16_OPSET
+    ops = {node.op_type for node in nodes}
+    opsets = range(_OLDEST_OPSET, onnx.defs.onnx_opset_version() + 1)
+    return next(opset for opset in opsets if all(onnx.defs.has(op, opset) for op in ops))
+
+
 def _metadata(graph: Graph, names: Sequence[str], state_names: Sequence[str]) -> dict[str, str]:
     formats = {
         name: {"scale": np.asarray(t.scale).tolist(), "zero_point": np.asarray(t.zero_point).tolist()}
@@ -90,18 +105,16 @@ def write(graph: Graph, qdq: bool = False) -> bytes:
     rules = qdq_form.RULES if qdq else exact.RULES
     outputs, next_state = lower(graph, builder, rules, "ONNX", [x for x, _ in pairs], state)
     results = [_output(builder, y) for y in outputs]
-    results += [
-        (builder.for_each_sample(y, tuple(range(y.ndim))), [rows, *y.shape]) for y in next_state.values()
-    ]
-    ports = list(
-        zip((*names.outputs, *names.next_state), results, (*graph.outputs, *memory.values()), strict=True)
-    )
+    for y in next_state.values():
+        results.append((builder.for_each_sample(y, tuple(range(y.ndim))), [rows, *y.shape]))
+    tensors = (*graph.outputs, *memory.values())
+    ports = list(zip((*names.outputs, *names.next_state), results, tensors, strict=True))
     nodes = _needed(builder, {name: value for name, (value, _), _ in ports})
-    opset = EXACT_OPSET
-    if qdq:
-        has_int16 = any(tensor.dtype == np.int16 for tensor in graph.tensors)
-        opset = opsets.INT16 if has_int16 else opsets.oldest_opset(nodes)
-    opsets.respell(nodes, builder.initializers, opset)
+    opset = _qdq_opset(graph, nodes) if qdq else EXACT_OPSET
+    for node in nodes:
+        if opset < _AXES_AS_INPUT and node.op_type.startswith("Reduce") and node.op_type != "ReduceSum":
+            axes = numpy_helper.to_array(builder.initializers[node.input.pop()])
+            node.attribute.append(helper.make_attribute("axes", axes.tolist()))
     read = {name for node in nodes for name in node.input}
     initializers = [tensor for name, tensor in builder.initializers.items() if name in read]
     if sum(len(tensor.raw_data) for tensor in initializers) >= onnx.checker.MAXIMUM_PROTOBUF:

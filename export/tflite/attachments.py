@@ -20,9 +20,7 @@ def read_attachments(data: bytes) -> dict[str, bytes]:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             entries = archive.infolist()
             limits.require(sum(entry.file_size for entry in entries), _LARGEST, "the bytes of attached files")
-            if any(
-                entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries
-            ):
+            if {entry.compress_type for entry in entries} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
                 raise ValueError("unusual compression")
             return {entry.filename: archive.open(entry).read(entry.file_size) for entry in entries}
     except _DAMAGE as error:

@@ -24,20 +24,12 @@ def find(model: bytes) -> list[int]:
     return [position for position, port in enumerate(_ports(model)) if port.Type() == schema.TensorType.BOOL]
 
 
-def _with_type(model: bytes, positions: Sequence[int], code: int) -> bytes:
+def with_type(model: bytes, positions: Sequence[int], file_type: str) -> bytes:
     """The same bytes but for the type of some ports, so that nothing in the file moves."""
     if not positions:
         return model
     changed, ports = bytearray(model), _ports(model)
     for position in positions:
         table = ports[position]._tab
-        changed[table.Pos + table.Offset(_TYPE_FIELD)] = code
+        changed[table.Pos + table.Offset(_TYPE_FIELD)] = getattr(schema.TensorType, file_type)
     return bytes(changed)
-
-
-def hide(model: bytes, positions: Sequence[int]) -> bytes:
-    return _with_type(model, positions, schema.TensorType.INT8)
-
-
-def restore(model: bytes, positions: Sequence[int]) -> bytes:
-    return _with_type(model, positions, schema.TensorType.BOOL)

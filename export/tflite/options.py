@@ -47,12 +47,10 @@ _TABLE_NAMES = {
     "L2_NORMALIZATION": "L2Norm",
     "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
 }
+_UNIONS = {"builtinOptions": schema.BuiltinOptions, "builtinOptions2": schema.BuiltinOptions2}
 _TABLES = {
     name.removesuffix("Options").lower(): (field, code, getattr(schema, f"{name}T"))
-    for field, union in (
-        ("builtinOptions", schema.BuiltinOptions),
-        ("builtinOptions2", schema.BuiltinOptions2),
-    )
+    for field, union in _UNIONS.items()
     for code, name in names_of(union).items()
     if code
 }

@@ -26,12 +26,12 @@ _Quantization = tuple[np.ndarray | None, np.ndarray | int | None, int]
 _TYPE_NAMES = names_of(schema.TensorType)
 
 
-def read(data: bytes, arithmetic: str = "tflm") -> Graph:
+def read(data: bytes, arithmetic: str) -> Graph:
     if data[4:8] != IDENTIFIER:
         raise QjaxError("it is not a TensorFlow Lite model: bytes 4 to 7 are not 'TFL3'")
     limits.require(len(data), limits.FILE_BYTES, "its size in bytes")
     try:
-        return _Reader(bytes(data), arithmetic).graph()
+        return _Reader(data, arithmetic).graph()
     except (struct.error, IndexError, OverflowError, TypeError, ValueError) as error:
         raise QjaxError("the model is cut short or damaged: part of it lies outside the file") from error
 
@@ -114,10 +114,10 @@ class _Reader:
             self.budget.spend(stored.size)
             if file_type in PACKED:
                 self.decoded[key] = unpack(stored, file_type)
+            elif dtype.kind == "b":
+                self.decoded[key] = stored != 0
             else:
-                self.decoded[key] = (
-                    stored != 0 if dtype.kind == "b" else np.require(stored.view(dtype), None, "A")
-                )
+                self.decoded[key] = np.require(stored.view(dtype), None, "A")
         return self.decoded[key][:size].reshape(shape)
 
     def quantization(self, table: schema.QuantizationParameters, name: str, rank: int) -> _Quantization:

@@ -26,17 +26,10 @@ VERSIONS: dict[str, Mapping[str, int]] = {
         " RIGHT_SHIFT ROUND SCATTER_ND SHAPE SQUARE SQUEEZE STABLEHLO_COMPOSITE VAR_HANDLE WHILE"
         " ZEROS_LIKE"
     ),
-    **_for(
-        "DEPTH_TO_SPACE GREATER L2_NORMALIZATION LESS_EQUAL LOG_SOFTMAX SPACE_TO_DEPTH SPLIT_V"
-        " SQUARED_DIFFERENCE SUM",
-        int8=2,
-    ),
-    **_for(
-        "AVERAGE_POOL_2D GREATER_EQUAL LESS LOGISTIC MAX_POOL_2D MEAN MIRROR_PAD REDUCE_MAX REDUCE_MIN RELU6"
-        " RSQRT TANH TOPK_V2",
-        int8=2,
-        int16=3,
-    ),
+    **_for("DEPTH_TO_SPACE GREATER L2_NORMALIZATION LESS_EQUAL LOG_SOFTMAX SPACE_TO_DEPTH", int8=2),
+    **_for("SPLIT_V SQUARED_DIFFERENCE SUM", int8=2),
+    **_for("AVERAGE_POOL_2D GREATER_EQUAL LESS LOGISTIC MAX_POOL_2D MEAN MIRROR_PAD", int8=2, int16=3),
+    **_for("REDUCE_MAX REDUCE_MIN RELU6 RSQRT TANH TOPK_V2", int8=2, int16=3),
     **_for("EXP FLOOR_MOD LOG REDUCE_PROD SQRT", int8=2, int16=2),
     **_for("ABS", int8=2, uint8=2, int16=3, plain_int16=4, int32=5),
     **_for("ADD", int8=2, general_int16=3, int64=4, plain_int16=5, float16=6),
@@ -44,14 +37,8 @@ VERSIONS: dict[str, Mapping[str, int]] = {
     **_for("BATCH_MATMUL", int8=2, int16=3),
     **_for("BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND", int8=2, rank_3=3, int16=4),
     **_for("BROADCAST_TO", always=2, int8=3, int16=3),
-    **_for(
-        "CAST",
-        **dict.fromkeys(["uint32", "to_uint32"], 2),
-        **dict.fromkeys(["int8", "to_int8"], 3),
-        **dict.fromkeys(["uint16", "to_uint16"], 4),
-        **dict.fromkeys(["float16", "to_float16", "float64", "to_float64"], 5),
-        int4=6,
-    ),
+    **_for("CAST", uint32=2, to_uint32=2, int8=3, to_int8=3, uint16=4, to_uint16=4, float16=5, to_float16=5,
+           float64=5, to_float64=5, int4=6),
     **_for("CONCATENATION", int8=2, int16=3, uint32=4, int4=5, float16=6),
     **_for("CONV_2D", int8=3, int16=4, grouped=6, by_int4=7, quantized_bias_type=8),
     **_for("COS SIN", float16=2),
@@ -63,18 +50,8 @@ VERSIONS: dict[str, Mapping[str, int]] = {
     **_for("EQUAL", int8=2, int16=5),
     **_for("FILL", bool=2, int8=3, int16=3, float16=4),
     **_for("FLOOR_DIV", float32=2, int8=3, int16=3),
-    **_for(
-        "FULLY_CONNECTED",
-        weights_format=2,
-        int8=4,
-        keep_num_dims=5,
-        two_operands=6,
-        int16=7,
-        by_int4=10,
-        quantized_bias_type=11,
-        int16_by_int4=13,
-        by_int2=14,
-    ),
+    **_for("FULLY_CONNECTED", weights_format=2, int8=4, keep_num_dims=5, two_operands=6, int16=7, by_int4=10,
+           quantized_bias_type=11, int16_by_int4=13, by_int2=14),
     **_for("GATHER", int8=2, bool=3, int16=4, batch_dims=5, by_int16=6, int4=7),
     **_for("GATHER_ND", int16=3, by_int16=4, bool=5),
     **_for("GELU", int8=2, uint8=2, float16=3),
@@ -96,27 +73,17 @@ VERSIONS: dict[str, Mapping[str, int]] = {
     **_for("SLICE", int8=2, int16=4, above_rank_4=5, uint32=6, int4=7, float16=8),
     **_for("SOFTMAX", int8=2, int16=3, float16=4),
     **_for("SPLIT", int8=2, int32=3, int16=4),
-    **_for(
-        "STRIDED_SLICE", int8=2, bool=3, above_rank_4=4, ellipsis_mask=6, new_axis_mask=6, uint32=7, offset=8
-    ),
+    **_for("STRIDED_SLICE", int8=2, bool=3, above_rank_4=4, ellipsis_mask=6, new_axis_mask=6, uint32=7,
+           offset=8),
     **_for("SUB", int8=2, wide_broadcast=3, int64=4, general_int16=5),
     **_for("SVDF", int8=3),
     **_for("TILE", int8=3),
-    **_for(
-        "TRANSPOSE",
-        int8=2,
-        bool=3,
-        above_rank_4=4,
-        int16=5,
-        above_rank_5=6,
-        int4=7,
-        above_rank_6=8,
-        float16=9,
-    ),
+    **_for("TRANSPOSE", int8=2, bool=3, above_rank_4=4, int16=5, above_rank_5=6, int4=7, above_rank_6=8,
+           float16=9),
     **_for("TRANSPOSE_CONV", by_int8=2, fourth_operand=3, fused=4, quantized_bias_type=5),
     **_for("UNIDIRECTIONAL_SEQUENCE_LSTM", diagonal_recurrent_tensors=4, int16=5),
     **_for("UNPACK", int8=2, uint8=2, bool=3, int16=4, float16=5),
-}
+}  # fmt: skip
 
 
 def _type_name(tensor: Tensor) -> str:

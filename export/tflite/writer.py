@@ -67,21 +67,17 @@ class _Writer:
             if getattr(stored.quantization, "detailsType", 0) > schema.QuantizationDetails.CustomQuantization:
                 raise QjaxError(f"{tensor.name} keeps its scales in other tensors, which qjax cannot write")
             return stored
-        stored = schema.TensorT()
-        stored.name, stored.shape = name, list(tensor.shape)
+        stored = schema.TensorT(name=name, shape=list(tensor.shape), isVariable=tensor.variable, hasRank=True)
         stored.buffer = self.buffer(_stored_bytes(tensor))
         stored.type = vars(schema.TensorType).get(tensor.file_type or "", TYPE_CODES.get(tensor.dtype))
         if stored.type is None:
             raise QjaxError(f"{tensor.name} has the type {tensor.dtype}, which a .tflite file cannot hold")
-        stored.isVariable, stored.hasRank = tensor.variable, True
         signature = tensor.shape_signature or ()
         if signature and tensor.shape[:1] != (1,):
             # Vela takes a leading -1 for 1, whatever the shape says. LiteRT works the size out anyway.
             signature = (*tensor.shape[:1], *signature[1:])
         if -1 in signature and len(signature) == len(tensor.shape):
-            stored.shapeSignature = [
-                -1 if s == -1 else n for s, n in zip(signature, tensor.shape, strict=True)
-            ]
+            stored.shapeSignature = np.where(np.equal(signature, -1), -1, tensor.shape).tolist()
         if tensor.scale is not None:
             stored.quantization = schema.QuantizationParametersT()
             stored.quantization.scale = np.atleast_1d(np.asarray(tensor.scale, np.float32))
@@ -134,8 +130,7 @@ class _Writer:
         ordered = (t for g in self.graphs for t in (*g.inputs, *g.outputs, *_stored_tensors(g)))
         names = unique_names(dict.fromkeys(ordered))
         tables, signatures = zip(*(self.subgraph(graph, names) for graph in self.graphs), strict=True)
-        model = schema.ModelT()
-        model.version, model.description, model.subgraphs = 3, self.main.description or "qjax", list(tables)
+        model = schema.ModelT(version=3, description=self.main.description or "qjax", subgraphs=list(tables))
         model.operatorCodes = [_operator_code(*key) for key in self.codes]
         model.signatureDefs = list(itertools.chain(*signatures))
         model.metadata = [schema.MetadataT(name, self.buffer(data)) for name, data in self.metadata().items()]
@@ -150,18 +145,13 @@ def _signature(signature: Signature, subgraph: schema.SubGraphT, index: int) -> 
             raise QjaxError(f"signature {signature.key} names an input or output that the graph lacks")
         return [schema.TensorMapT(name, tensors[position]) for name, position in positions.items()]
 
-    definition = schema.SignatureDefT()
-    definition.signatureKey, definition.subgraphIndex = signature.key, index
-    definition.inputs = entries(signature.inputs, subgraph.inputs)
-    definition.outputs = entries(signature.outputs, subgraph.outputs)
-    return definition
+    inputs, outputs = entries(signature.inputs, subgraph.inputs), entries(signature.outputs, subgraph.outputs)
+    return schema.SignatureDefT(inputs, outputs, signatureKey=signature.key, subgraphIndex=index)
 
 
 def _operator_code(builtin: int, custom: str | None, op_version: int) -> schema.OperatorCodeT:
-    code = schema.OperatorCodeT()
-    code.builtinCode, code.customCode, code.version = builtin, custom, op_version
-    code.deprecatedBuiltinCode = min(builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-    return code
+    old_code = min(builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+    return schema.OperatorCodeT(old_code, customCode=custom, version=op_version, builtinCode=builtin)
 
 
 def write(graph: Graph) -> bytes:

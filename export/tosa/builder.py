@@ -57,10 +57,9 @@ class TosaBuilder(FormatBuilder):
         return self._known[key]
 
     def constant(self, x: Operand, op: str = "CONST") -> Value:
-        if isinstance(x, Value):
-            check_type(x.dtype)
-            return x
         check_type(x.dtype)
+        if isinstance(x, Value):
+            return x
         data = held(x, x.dtype)
         key = (op, data.dtype, data.shape, data.tobytes())
         return self._add(key, Operation(op, (), "", data.shape, data.dtype, data=data))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..lowering import Inexpressible
+from ..lowering.builder import Inexpressible
 
 MOST_AXES, MOST_PARTS = 6, 64
 LARGEST_KERNEL, LARGEST_STRIDE, LARGEST_RESIZE = 8192, 8192, 256

@@ -33,6 +33,10 @@ class Product(Wide):
     addend: int = 0
     shift: int = 0
 
+    @property
+    def is_rounded_q31(self) -> bool:
+        return len(self.factors) == 2 and (self.addend, self.shift) == (2**30, 31)
+
 
 def _factors(x: Operand) -> tuple[Operand, ...]:
     if isinstance(x, Product):
@@ -203,18 +207,13 @@ class LimbBuilder(TosaBuilder):
         dtype = operands[-1].dtype
         if not _is_wide(dtype) or name in ("ne", "le"):
             return super().apply(name, *operands)
-        if (
-            dtype == np.int64
-            and len(operands) == 2
-            and (product := _as_product(name, operands[0], operands[1]))
-        ):
+        if dtype == np.int64 and len(operands) == 2 and (product := _as_product(name, *operands)):
             return product
         shape, signed = np.broadcast_shapes(*(x.shape for x in operands)), dtype.kind == "i"
         zero, one = np.zeros((), dtype), np.ones((), dtype)
         if name == "select_n":
-            return self._wide(
-                self._select(operands[0], self._limbs(operands[1]), self._limbs(operands[2])), dtype, shape
-            )
+            which, no, yes = operands
+            return self._wide(self._select(which, self._limbs(no), self._limbs(yes)), dtype, shape)
         a, b = self._limbs(operands[0]), self._limbs(operands[-1])
         match name:
             case "lt" | "gt":
@@ -259,12 +258,7 @@ class LimbBuilder(TosaBuilder):
             return super().cast(x, dtype)
         if dtype == np.int64 and not isinstance(x, Wide):
             return Product("", x.shape, dtype, (), (super().cast(x, INT32),))
-        if (
-            isinstance(x, Product)
-            and dtype == INT32
-            and len(x.factors) == 2
-            and (x.addend, x.shift) == (2**30, 31)
-        ):
+        if isinstance(x, Product) and dtype == INT32 and x.is_rounded_q31:
             y = self.multiply(x.factors[0], x.factors[1], 31)
             return self.broadcast(self.with_rank(y, x.ndim), x.shape)
         if _is_wide(dtype):

@@ -8,33 +8,29 @@ import numpy as np
 from qjax.core.operator import Call, Spec
 from qjax.graph.builder import replaced
 
-from ..lowering import Operand, Results, from_definition
-from ..lowering.builder import Shape
+from ..lowering.builder import Operand, Results, Shape
+from ..lowering.nodes import from_definition
 from .builder import INT8, INT16, INT32, INT48, TosaBuilder
 from .flatbuffer import BILINEAR, NEAREST, TYPE_CODES
 from .level import LARGEST_RESIZE
-from .windows import dense_window
+from .windows import window_attributes
 
 Side = tuple[Fraction, Fraction]
 """The step between the positions that are sampled along an axis, and the first of them."""
+Sums = tuple[Operand, int]
+"""Weighted sums of pixels, and their scale."""
 
 _LARGEST_FACTOR = 16
 
 
-def _resize(
-    builder: TosaBuilder, x: Operand, shape: Shape, sides: list[Side], mode: int
-) -> tuple[Operand, int] | None:
-    """RESIZE with a step and a first position for each side, and the scale of its sums. None if beyond it."""
+def _resize(builder: TosaBuilder, x: Operand, shape: Shape, sides: list[Side], mode: int) -> Sums | None:
+    """TOSA's RESIZE, or None if this is beyond it."""
     scale, offset, border = [], [], []
     for (step, first), source, target in zip(sides, x.shape[1:3], shape[1:3], strict=True):
         one = math.lcm(step.denominator, first.denominator)
         beyond = int((first + step * (target - 1) - (source - 1)) * one)
-        if (
-            one > 2048
-            or not 1 / LARGEST_RESIZE <= step < 16
-            or not -16 * one <= beyond < one
-            or max(source, target) >= 2**14
-        ):
+        fits = one <= 2048 and 1 / LARGEST_RESIZE <= step < 16 and -16 * one <= beyond < one
+        if not fits or max(source, target) >= 2**14:
             return None
         scale += [one, int(step * one)]
         offset.append(int(first * one))
@@ -55,9 +51,7 @@ def _repeated(builder: TosaBuilder, x: Operand, factors: list[int]) -> Operand:
     return builder.reshape(builder.concatenate([x] * factors[0], 2), shape)
 
 
-def _filtered(
-    builder: TosaBuilder, x: Operand, shape: Shape, sides: list[Side]
-) -> tuple[Operand, int] | None:
+def _filtered(builder: TosaBuilder, x: Operand, shape: Shape, sides: list[Side]) -> Sums | None:
     """As `_resize`, for whole factors: a box filter over repeated pixels is a linear blend."""
     factors = [step.denominator for step, _ in sides]
     if any(step.numerator != 1 or first not in (0, (step - 1) / 2) for step, first in sides):
@@ -71,15 +65,14 @@ def _filtered(
         places = np.arange(shape[axis] + len(filters[-1]) - 1) - before
         edges = [builder.along(x, axis, start, start + 1) for start in (0, size - 1)]
         middle = builder.along(x, axis, 0, min(size, places[-1] + 1))
-        x = builder.concatenate(
-            [*[edges[0]] * before, middle, *[edges[1]] * int(np.sum(places >= size))], axis
-        )
+        after = int(np.sum(places >= size))
+        x = builder.concatenate([*[edges[0]] * before, middle, *[edges[1]] * after], axis)
     kernel = np.outer(filters[0], filters[1]).astype(INT8)
     accumulator = INT48 if x.dtype == INT16 else INT32
     weights = np.broadcast_to(kernel[:, :, None, None], (*kernel.shape, shape[3], 1))
     x_zero = np.zeros(1, INT8 if x.dtype == np.uint8 else x.dtype)
     operands = [x, weights, np.zeros(shape[3], accumulator), x_zero, np.zeros(1, INT8)]
-    attributes = {**dense_window((0, 0, 0, 0)), "acc_type": TYPE_CODES[accumulator.name]}
+    attributes = {**window_attributes((0, 0, 0, 0)), "acc_type": TYPE_CODES[accumulator.name]}
     return builder.emit("DEPTHWISE_CONV2D", operands, shape, accumulator, **attributes), int(kernel.sum())
 
 

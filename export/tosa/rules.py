@@ -20,7 +20,8 @@ from qjax.ops.registry import lookup, names_where
 from qjax.ops.sigmoids import CURVE, table_multiplier
 from qjax.typing import Array
 
-from ..lowering import Inexpressible, Operand, Results, Rule, Value, from_definition, table_of
+from ..lowering.builder import Inexpressible, Operand, Results, Value
+from ..lowering.nodes import Rule, from_definition, table_of
 from . import resizing, windows
 from .builder import INT8, INT16, INT32, ONE, Factor, TosaBuilder
 from .windows import finish
@@ -57,9 +58,8 @@ def _fusable(call: Call, op: str, factors: Sequence[tuple[Array, Array]]) -> lis
     def results(spare: int, factors: Sequence[tuple[Array, Array]]) -> np.ndarray:
         first, second, last = factors
         a, b = rescale(steps[0] << spare, *first)[:, None], rescale(steps[1] << spare, *second)
-        return np.clip(
-            rescale(a - b if op == "SUB" else a + b, *last) + call.output.zero_point, *call.bounds()
-        )
+        total = rescale(a - b if op == "SUB" else a + b, *last)
+        return np.clip(total + call.output.zero_point, *call.bounds())
 
     # Between equal scales, an Ethos-U takes only factors of 16 bits.
     spare = 15 if call.inputs[0].scale == call.inputs[1].scale else 20
@@ -223,9 +223,8 @@ def _softmax(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Results:
     if x.shape[-1] >= 2**9:  # only then can the shift pass TOSA's limit of 31, where nothing is left
         shares = builder.multiply(shares, builder.clamp(builder.each("SUB", 32, shift), 0, 1))
         shift = builder.each("MINIMUM", shift, 31)
-    return builder.rescale(
-        builder.shift_right(shares, shift), dtype=out.dtype, zero_points=(0, out.limits[0])
-    )
+    shares = builder.shift_right(shares, shift)
+    return builder.rescale(shares, dtype=out.dtype, zero_points=(0, out.limits[0]))
 
 
 def _arg_extreme(builder: TosaBuilder, op: str, call: Call, x: Operand, axis_operand: np.ndarray) -> Results:
@@ -239,11 +238,10 @@ def _for_integers(rule: Rule, builder: TosaBuilder, op: str, call: Call, *operan
     """The rules above are for 8 and 16 bits with scales. Plain int32 needs no form of its own."""
     x = call.inputs[lookup(op).data]
     if "f" in (x.dtype.kind, call.output.dtype.kind):
-        way_out = "pass integer_io=True if it converts an input or an output, else quantize the layer"
-        converts = lookup(op).family is Family.CONVERSION
-        raise Inexpressible(
-            f"the integer profile has no floats; {way_out if converts else 'quantize the layer'}"
-        )
+        way_out = "quantize the layer"
+        if lookup(op).family is Family.CONVERSION:
+            way_out = f"pass integer_io=True if it converts an input or an output, else {way_out}"
+        raise Inexpressible(f"the integer profile has no floats; {way_out}")
     quantized = x.scale is not None and (x.dtype.itemsize < 4 or op == "QUANTIZE")
     return (rule if quantized else from_definition)(builder, op, call, *operands)
 

@@ -1,5 +1,6 @@
 """Convolutions, products of matrices and pooling in TOSA's own operators."""
 
+import dataclasses
 import math
 from typing import SupportsInt
 
@@ -11,8 +12,8 @@ from qjax.ops.accumulate import has_wide_accumulator, output_multiplier
 from qjax.ops.binary import product_multiplier
 from qjax.ops.windows import Window
 
-from ..lowering import Inexpressible, Operand, Results, Value, from_definition
-from ..lowering.builder import transposed_crop
+from ..lowering.builder import Inexpressible, Operand, Results, Shape, Value, transposed_crop
+from ..lowering.nodes import from_definition
 from .builder import INT16, INT32, INT48, Factor, TosaBuilder
 from .flatbuffer import TYPE_CODES, Field
 
@@ -36,9 +37,8 @@ def clamped_for_rescale(builder: TosaBuilder, x: Operand, factor: Factor, larges
     return builder.each("MINIMUM", x, (limit - 1).astype(INT32))
 
 
-def dense_window(pad: tuple[int, ...]) -> dict[str, Field]:
-    """The attributes of a convolution that has no stride and no dilation."""
-    return {"pad": pad, "stride": (1, 1), "dilation": (1, 1)}
+def window_attributes(pad: Shape, stride: Shape = (1, 1), dilation: Shape = (1, 1)) -> dict[str, Field]:
+    return {"pad": pad, "stride": stride, "dilation": dilation}
 
 
 def _fitted(builder: TosaBuilder, x: Operand, window: Window) -> tuple[Operand, tuple[int, ...]]:
@@ -68,26 +68,18 @@ def _weighted(
     accumulator = INT48 if x.dtype == INT16 else INT32
     sums = np.zeros(shape[3], accumulator) if bias is None else bias.ravel()[channels].astype(accumulator)
     zeros = [np.array([x_spec.zero_point], x.dtype), weight_zeros.astype(weights.dtype)]
-    total: Operand = builder.emit(
-        op,
-        [x, weights, sums, *zeros],
-        shape,
-        accumulator,
-        acc_type=TYPE_CODES[accumulator.name],
-        **attributes,
-    )
+    attributes = {"acc_type": TYPE_CODES[accumulator.name], **attributes}
+    total: Operand = builder.emit(op, [x, weights, sums, *zeros], shape, accumulator, **attributes)
     multiplier, shift = (
         part[channels] if np.ndim(part) else part for part in output_multiplier(call, x_spec, weight_spec)
     )
     factor = multiplier, shift
     bias_spec = None if bias is None else call.inputs[2]
     is_wide = has_wide_accumulator(x_spec, bias_spec, call.attrs.get("quantized_bias_type", 0))
-    if accumulator == INT48 and not is_wide:
-        total = builder.rescale(total)
     if not is_wide:
-        by_channel = (
-            weights.reshape(-1, shape[3]).T if op == "DEPTHWISE_CONV2D" else weights.reshape(shape[3], -1)
-        )
+        total = builder.rescale(total) if accumulator == INT48 else total
+        depthwise = op == "DEPTHWISE_CONV2D"
+        by_channel = weights.reshape(-1, shape[3]).T if depthwise else weights.reshape(shape[3], -1)
         largest = np.abs(by_channel.astype(np.int64) - weight_zeros).sum(axis=1) << 8 * x.dtype.itemsize
         total = clamped_for_rescale(builder, total, factor, largest + np.abs(sums.astype(np.int64)))
     return finish(builder, call, total, factor)
@@ -98,11 +90,7 @@ def convolution(
 ) -> Results:
     window = Window.of(call, call.input, call.inputs[1].shape[1:3])
     x, pad = _fitted(builder, x, window)
-    options: dict[str, Field] = {
-        "pad": pad,
-        "stride": tuple(window.stride),
-        "dilation": tuple(window.dilation),
-    }
+    options = window_attributes(pad, tuple(window.stride), tuple(window.dilation))
     shape, depth = call.output.shape, x.shape[3]
     if op == "CONV_2D" and weights.shape[3] == 1 < depth:
         op, weights = "DEPTHWISE_CONV_2D", builder.transpose(weights, (3, 1, 2, 0))
@@ -129,7 +117,7 @@ def dense(
     units, depth = weights.shape
     rows = x.size // depth
     operands = builder.reshape(x, (rows, 1, 1, depth)), weights.reshape(units, 1, 1, depth), bias
-    y = _weighted(builder, "CONV2D", call, operands, (rows, 1, 1, units), dense_window((0, 0, 0, 0)))
+    y = _weighted(builder, "CONV2D", call, operands, (rows, 1, 1, units), window_attributes((0, 0, 0, 0)))
     return builder.reshape(y, call.output.shape)
 
 
@@ -150,9 +138,7 @@ def transposed(
     before, after = transposed_crop(call, x.shape[1:3], size)
     # TFLM widens an int16 bias to 64 bits.
     bias_spec = None if bias is None else Spec(bias.shape, INT48 if bias.dtype == INT16 else bias.dtype)
-    as_convolution = Call(
-        call.attrs, (call.inputs[2], call.inputs[1], bias_spec), call.outputs, call.arithmetic
-    )
+    as_convolution = dataclasses.replace(call, inputs=(call.inputs[2], call.inputs[1], bias_spec))
     shape, out_pad = call.output.shape, -np.transpose([before, after])
     if x.dtype != INT16 and stride in ((1, 1), (2, 2)):
         # Vela miscompiles a negative padding before a concatenation, so the crop is an operator of its own.
@@ -172,7 +158,7 @@ def transposed(
         x = builder.along(x, 1 + side, 0, x.shape[1 + side] - stride[side] + 1)
     weights = weights if isinstance(weights, Value) else weights[:, ::-1, ::-1]  # computed ones are refused
     pad = tuple((out_pad + np.subtract(size, 1)[:, None]).ravel().tolist())
-    return _weighted(builder, "CONV2D", as_convolution, (x, weights, bias), shape, dense_window(pad))
+    return _weighted(builder, "CONV2D", as_convolution, (x, weights, bias), shape, window_attributes(pad))
 
 
 def batch_matmul(builder: TosaBuilder, op: str, call: Call, a: Operand, b: Operand) -> Results:

@@ -1,15 +1,14 @@
 """From a graph to a TOSA file."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import numpy as np
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Tensor
 
-from ..lowering import Inexpressible, Operand, Value, lower
-from ..lowering.ports import port_names
+from ..lowering.builder import Inexpressible, Operand, Value
+from ..lowering.nodes import lower, port_names
 from .builder import INT8, INT32, TosaBuilder
 from .flatbuffer import TYPE_CODES, Operation, pack
 from .level import MOST_AXES
@@ -88,14 +87,6 @@ def _needed(builder: TosaBuilder, names: dict[str, str]) -> list[Operation]:
     return operations[::-1]
 
 
-def _check_ports(tensors: Sequence[Tensor]) -> None:
-    for tensor in tensors:
-        if tensor.dtype.name not in TYPE_CODES or not tensor.size or len(tensor.shape) > MOST_AXES:
-            raise QjaxError(
-                f"TOSA's integer profile has no input or output like {tensor}; save a .tflite file"
-            )
-
-
 def write(graph: Graph, integer_io: bool = False) -> bytes:
     """The bytes of the `.tosa` file for a graph. A streaming model's state follows its inputs and outputs."""
     names, builder = port_names(graph), LimbBuilder()
@@ -106,7 +97,9 @@ def write(graph: Graph, integer_io: bool = False) -> bytes:
     count = len(graph.inputs)
     state = dict(zip(memory, received[count:], strict=True))
     outputs, state = lower(graph, builder, RULES, "TOSA", received[:count], state)
-    _check_ports([*ports.values(), *graph.outputs])
+    for port in (*ports.values(), *graph.outputs):
+        if port.dtype.name not in TYPE_CODES or not port.size or len(port.shape) > MOST_AXES:
+            raise QjaxError(f"TOSA's integer profile has no input or output like {port}; save a .tflite file")
     taken: set[str] = set()
     try:
         results = [_returned(builder, y, taken) for y in (*outputs, *state.values())]
