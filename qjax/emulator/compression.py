@@ -30,6 +30,9 @@ class _Bits:
             raise StreamError(f"the weights are truncated: their {self.size // 8} bytes end within a slice")
         self.position = position
 
+    def damaged(self, fault: str) -> StreamError:
+        return StreamError(f"the weights are damaged: {fault} before byte {self.position // 8}")
+
     def take(self, width: int) -> int:
         start = self.position
         self.seek(start + width)
@@ -65,19 +68,13 @@ def decompress(data: bytes, count: int) -> np.ndarray:
             bits.take(-bits.position % 8)
             palette = None
             continue
-        length, weight_bits, truncated, new_palette = (
-            bits.take(15) + 1,
-            bits.take(3),
-            bits.take(1),
-            bits.take(1),
-        )
+        length, weight_bits = bits.take(15) + 1, bits.take(3)
+        truncated, new_palette = bits.take(1), bits.take(1)
         has_runs = run_bits != _NO_RUNS
         if new_palette:
             palette = _read_palette(bits, has_runs)
         if palette is None or palette.has_runs != has_runs or run_bits in (4, 5) or weight_bits == 6:
-            raise StreamError(
-                f"the weights are damaged: an invalid slice header before byte {bits.position // 8}"
-            )
+            raise bits.damaged("an invalid slice header")
         indices, runs = _read_slice(
             bits,
             length,
@@ -94,9 +91,7 @@ def decompress(data: bytes, count: int) -> np.ndarray:
                 f"the weight stream holds more than the {count} weights that the operation needs"
             )
         if indices.max() >= len(palette.values):
-            raise StreamError(
-                f"the weights are damaged: an index beyond 9 bits before byte {bits.position // 8}"
-            )
+            raise bits.damaged("an index beyond 9 bits")
         weights = palette.values[indices]
         if has_runs:  # a run follows each weight, and one more comes first after a new palette
             zeros_before = np.cumsum(runs if new_palette else np.concatenate([[0], runs]))[:-1]
@@ -172,9 +167,8 @@ def _read_slice(
     if not run_count:
         return indices, indices[:0]
     digits = bits.gather(run_unary, 1)
-    return indices, bits.gather(run_remainders, run_bits) + (
-        _quotients(digits, digits == 0, run_count) << run_bits
-    )
+    quotients = _quotients(digits, digits == 0, run_count)
+    return indices, bits.gather(run_remainders, run_bits) + (quotients << run_bits)
 
 
 def _read_plain_slice(bits: _Bits, length: int, weight_bits: int) -> np.ndarray:
@@ -201,9 +195,8 @@ def _read_plain_slice(bits: _Bits, length: int, weight_bits: int) -> np.ndarray:
     # A chunk's remainders follow the next chunk's digits.
     places = np.append((starts + second_counts + 12)[1:], position)
     remainders = bits.gather(np.stack([places, counts], axis=1), weight_bits)
-    return remainders + (
-        _quotients(digits.ravel().astype(np.int64), digits.ravel() < 2, length) << weight_bits
-    )
+    quotients = _quotients(digits.ravel().astype(np.int64), digits.ravel() < 2, length)
+    return remainders + (quotients << weight_bits)
 
 
 def _quotients(digits: np.ndarray, is_last: np.ndarray, count: int) -> np.ndarray:

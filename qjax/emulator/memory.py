@@ -31,12 +31,9 @@ class Span:
     def check(self, what: str, sizes: Mapping[int, int]) -> None:
         if self.region not in sizes:
             raise StreamError(f"{what} is in region {self.region}, which the model does not provide")
-        start, end = self.address, self.address + self.dtype.itemsize
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                start += (size - 1) * stride
-            else:
-                end += (size - 1) * stride
+        extents = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        start = self.address + sum(extent for extent in extents if extent < 0)
+        end = self.address + sum(extent for extent in extents if extent > 0) + self.dtype.itemsize
         if start < 0 or end > sizes[self.region]:
             region = "SHRAM" if self.region == SHRAM else f"region {self.region}"
             raise StreamError(
@@ -52,16 +49,14 @@ class Span:
 
     def view(self, memory: Memory) -> np.ndarray:
         rows = memory[self.region]
-        return np.ndarray(
-            (len(rows), *self.shape), self.dtype, rows, self.address, (rows.shape[1], *self.strides)
-        )
+        strides = (rows.shape[1], *self.strides)
+        return np.ndarray((len(rows), *self.shape), self.dtype, rows, self.address, strides)
 
     def bytes_in(self, row: np.ndarray) -> np.ndarray:
         """The entries of `row`, which has one for each byte of the region, that this span covers."""
         strides = [stride * row.itemsize for stride in (*self.strides, 1)]
-        return np.ndarray(
-            (*self.shape, self.dtype.itemsize), row.dtype, row, self.address * row.itemsize, strides
-        )
+        shape = (*self.shape, self.dtype.itemsize)
+        return np.ndarray(shape, row.dtype, row, self.address * row.itemsize, strides)
 
 
 @dataclass(frozen=True)

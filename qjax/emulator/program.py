@@ -1,5 +1,6 @@
 """Decodes a command stream once, into steps that then run on any number of samples."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from qjax.emulator.activation import Activation, decode_activation
 from qjax.emulator.elementwise import Elementwise, decode_elementwise
 from qjax.emulator.memory import CONSTANTS, SHRAM, FeatureMap, Memory, Shadow, Span, feature_map
 from qjax.emulator.stream import NotEmulated, Registers, StreamError, operations, read_payload
-from qjax.emulator.windows import Convolution, Kernels, Pool, decode_convolution, decode_pool
+from qjax.emulator.weights import Kernels, joined_kernel
+from qjax.emulator.windows import Convolution, Pool, decode_convolution, decode_pool
 
 MAX_REGION_SIZE = 1 << 28
 _ELEMENTS_IN_CACHE = 1 << 16
@@ -44,9 +46,8 @@ class _Transfer:
     constants: np.ndarray | None  # what it moves, where that is the same for every sample
 
     def run(self, memory: Memory, samples: int) -> None:
-        self.destination.view(memory)[...] = (
-            self.source.view(memory) if self.constants is None else self.constants
-        )
+        moved = self.source.view(memory) if self.constants is None else self.constants
+        self.destination.view(memory)[...] = moved
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,8 @@ class Program:
         samples = len(next(iter(memory.values())))
         for region, size in self.sizes.items():
             rows = memory.get(region)
-            if (
-                rows is None
-                or rows.dtype != np.uint8
-                or rows.shape != (samples, size)
-                or not rows.flags.c_contiguous
-            ):
+            is_bytes = rows is not None and rows.dtype == np.uint8 and rows.flags.c_contiguous
+            if not is_bytes or memory[region].shape != (samples, size):
                 raise StreamError(f"region {region} must be a contiguous uint8 array of {samples}x{size}")
         if samples:
             for step in self._steps:
@@ -102,7 +99,7 @@ def decode(
     stream = read_payload(payload)
     registers = Registers(stream.npu)
     shadow = Shadow(constants, {**sizes, SHRAM: stream.npu.shram_size})
-    kernels = Kernels()
+    kernels = functools.cache(joined_kernel)  # The stripes of a cascade share their weight streams.
     steps: dict[int, _Operation | _Transfer] = {}
     for number, (offset, name, parameter) in enumerate(operations(stream.commands, registers), start=1):
         try:
@@ -182,9 +179,6 @@ def _decode_transfer(registers: Registers, shadow: Shadow, number: int) -> _Tran
 
 def _assumptions(steps: list[_Operation]) -> tuple[str, ...]:
     found = [step.compute.assumption for step in steps if step.compute.assumption]
-    found += [
-        f"the built-in int16 {step.activation.built_in} interpolates the table that TFLM uses"
-        for step in steps
-        if step.activation.built_in
-    ]
+    built_in = filter(None, (step.activation.built_in for step in steps))
+    found += [f"the built-in int16 {name} interpolates the table that TFLM uses" for name in built_in]
     return tuple(dict.fromkeys(found))

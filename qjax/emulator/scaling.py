@@ -6,6 +6,8 @@ import numpy as np
 
 from qjax.emulator.stream import Registers
 
+_Offsets = tuple[np.ndarray, np.ndarray | None]
+
 
 class Rounding(enum.IntEnum):
     DOUBLE = 0  # half up at bit 31, then half away from zero
@@ -35,13 +37,13 @@ class Scale:
         if self._is_identity:
             return values
         if max(int(values.max()), -int(values.min())) <= self._largest_in_64_bits:
-            return _scale(values, self._multiplier, self._shift, *self._offsets)
+            return _scale(values, self._multiplier, self._shift, self._offsets)
         values, multiplier, shift = (each.astype(object) for each in (values, self._multiplier, self._shift))
-        exact = _scale(values, multiplier, shift, *_offsets(shift, self.rounding))
+        exact = _scale(values, multiplier, shift, _offsets(shift, self.rounding))
         return exact.clip(-(1 << 60), 1 << 60).astype(np.int64)  # every output saturates long before
 
 
-def _offsets(shift: np.ndarray, rounding: Rounding) -> tuple[np.ndarray, np.ndarray | None]:
+def _offsets(shift: np.ndarray, rounding: Rounding) -> _Offsets:
     """What is added to a product before the shift, and what more if it is negative."""
     if rounding == Rounding.TRUNCATE:
         return np.zeros_like(shift), (1 << shift) - 1
@@ -52,13 +54,8 @@ def _offsets(shift: np.ndarray, rounding: Rounding) -> tuple[np.ndarray, np.ndar
     return half + first_half, -2 * first_half
 
 
-def _scale(
-    values: np.ndarray,
-    multiplier: np.ndarray,
-    shift: np.ndarray,
-    offset: np.ndarray,
-    if_negative: np.ndarray | None,
-) -> np.ndarray:
+def _scale(values: np.ndarray, multiplier: np.ndarray, shift: np.ndarray, offsets: _Offsets) -> np.ndarray:
+    offset, if_negative = offsets
     values *= multiplier
     if if_negative is not None:
         correction = values >> (127 if values.dtype == object else 63)  # all ones where negative

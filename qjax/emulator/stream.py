@@ -46,10 +46,9 @@ class Payload:
 
 def read_payload(payload: bytes) -> Payload:
     """Takes the `COP1` or `COP2` wrapping off a command stream."""
-    reader = {b"COP1": _read_cop1, b"COP2": _read_cop2}.get(payload[:4])
-    if reader is None:
+    if payload[:4] not in (b"COP1", b"COP2"):
         raise StreamError(f"the Ethos-U payload starts with {payload[:4]!r}, not with COP1 or COP2")
-    return reader(payload)
+    return _read_cop1(payload) if payload[:4] == b"COP1" else _read_cop2(payload)
 
 
 def _read_cop1(payload: bytes) -> Payload:

@@ -1,7 +1,7 @@
 """Puts weights from the order in which the NPU consumes them back into a kernel, and reads their scales."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,6 +50,21 @@ def _length(part: slice) -> int:
     return part.stop - part.start
 
 
+Streams = tuple[tuple[bytes, Traversal], ...]
+Kernels = Callable[[Streams, int], np.ndarray]
+
+
+def joined_kernel(streams: Streams, input_magnitude: int) -> np.ndarray:
+    """The kernel of all cores, with the outputs last, in a float type in which every sum is exact."""
+    parts = [decode_kernel(*stream) for stream in streams]
+    kernel = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), np.int16)
+    for core, part in enumerate(parts):
+        kernel[core :: len(parts)] = part
+    # No partial sum, in whatever order BLAS forms it, is larger than this.
+    largest = int(np.abs(kernel).sum(axis=(1, 2, 3), dtype=np.int64).max()) * input_magnitude
+    return np.ascontiguousarray(np.moveaxis(kernel, 0, 3), np.float32 if largest <= 1 << 24 else np.float64)
+
+
 def decode_kernel(data: bytes, traversal: Traversal) -> np.ndarray:
     """The kernel, as outputs x height x width x inputs, with its zero point already taken off."""
     if np.prod(traversal.shape, dtype=np.float64) > _MOST_WEIGHTS_PER_BYTE * len(data):
@@ -59,9 +74,8 @@ def decode_kernel(data: bytes, traversal: Traversal) -> np.ndarray:
     ends = np.cumsum([np.prod(size) for _, size in blocks])
     stored = np.split(decompress(data, int(ends[-1])), ends[:-1])
     kernel = np.empty(traversal.shape, np.int16)
-    for (place, (groups, lanes, elements, input_groups, input_lanes)), block in zip(
-        blocks, stored, strict=True
-    ):
+    for (place, size), block in zip(blocks, stored, strict=True):
+        groups, lanes, elements, input_groups, input_lanes = size
         if traversal.part_kernel_first:
             block = block.reshape(input_groups, groups, elements, lanes, input_lanes).transpose(1, 3, 2, 0, 4)
         else:

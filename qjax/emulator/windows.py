@@ -8,7 +8,7 @@ import numpy as np
 from qjax.emulator.memory import MAX_ELEMENTS, FeatureMap, Memory, Shadow, feature_map
 from qjax.emulator.scaling import Scale, rounding_of
 from qjax.emulator.stream import NotEmulated, Registers, StreamError
-from qjax.emulator.weights import Traversal, decode_kernel, decode_scales
+from qjax.emulator.weights import Kernels, Traversal, decode_scales
 
 _NEAREST, _ZEROS = 1, 2
 _MAX, _AVERAGE, _REDUCE_SUM = range(3)
@@ -56,22 +56,16 @@ class Window:
         """A view of samples x height x width x kernel rows x kernel columns x depth."""
         if self.padded != self.inside:
             (top, left), (height, width) = self.before, self.inside
-            values, inner = (
-                np.full((len(values), *self.padded, values.shape[3]), padding, values.dtype),
-                values,
-            )
+            inner = values
+            values = np.full((len(inner), *self.padded, inner.shape[3]), padding, inner.dtype)
             values[:, top : top + height, left : left + width] = inner
         values = np.ascontiguousarray(values)
         sample, row, column, channel = values.strides
         height, width = (
             (p - e) // s + 1 for p, e, s in zip(self.padded, self.extent, self.stride, strict=True)
         )
-        steps = (
-            row * self.stride[0],
-            column * self.stride[1],
-            row * self.dilation[0],
-            column * self.dilation[1],
-        )
+        (down, across), (kernel_down, kernel_across) = self.stride, self.dilation
+        steps = (row * down, column * across, row * kernel_down, column * kernel_across)
         shape = (len(values), height, width, *self.kernel_size, values.shape[3])
         return np.ndarray(shape, values.dtype, values, strides=(sample, *steps, channel))
 
@@ -82,14 +76,8 @@ def _decode_window(registers: Registers, ofm: FeatureMap, depth: int, shadow: Sh
         stride = 1 + registers.field("KERNEL_STRIDE", bit) + 2 * registers.field("KERNEL_STRIDE", high_bit, 3)
         before, after = registers[f"IFM_PAD_{first}"], registers[f"IFM_PAD_{last}"]
         padded = (size - 1) * stride + extent
-        return (
-            extent,
-            stride,
-            1 + registers.field("KERNEL_STRIDE", 3 + bit),
-            before,
-            padded - before - after,
-            padded,
-        )
+        dilation = 1 + registers.field("KERNEL_STRIDE", 3 + bit)
+        return extent, stride, dilation, before, padded - before - after, padded
 
     extent, stride, dilation, before, inside, padded = zip(
         axis(ofm.shape[0], "HEIGHT", "TOP", "BOTTOM", 1, 9),
@@ -168,26 +156,6 @@ class Convolution:
         return sums.reshape(*windows.shape[:3], outputs)
 
 
-class Kernels:
-    """Decodes each weight stream once, however many stripes of a cascade use it."""
-
-    def __init__(self) -> None:
-        self._decoded: dict[object, np.ndarray] = {}
-
-    def get(self, streams: tuple[tuple[bytes, Traversal], ...], input_magnitude: int) -> np.ndarray:
-        key = (streams, input_magnitude)
-        if key not in self._decoded:
-            parts = [decode_kernel(*stream) for stream in streams]
-            kernel = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), np.int16)
-            for core, part in enumerate(parts):
-                kernel[core :: len(parts)] = part
-            # No partial sum, in whatever order BLAS forms it, is larger than this.
-            largest = int(np.abs(kernel).sum(axis=(1, 2, 3), dtype=np.int64).max()) * input_magnitude
-            dtype = np.float32 if largest <= 1 << 24 else np.float64
-            self._decoded[key] = np.ascontiguousarray(np.moveaxis(kernel, 0, 3), dtype)
-        return self._decoded[key]
-
-
 def decode_convolution(
     registers: Registers, ofm: FeatureMap, shadow: Shadow, kernels: Kernels, *, depthwise: bool
 ) -> Convolution:
@@ -210,7 +178,7 @@ def decode_convolution(
             part_kernel_first=not depthwise and bool(registers.field("KERNEL_STRIDE", 2)),
         )
         streams.append((_stream(registers, shadow, "WEIGHT", core), traversal))
-    kernel = kernels.get(tuple(streams), window.ifm.magnitude)
+    kernel = kernels(tuple(streams), window.ifm.magnitude)
     return Convolution(window, kernel, depthwise, *_decode_scale(registers, channels, shadow))
 
 

@@ -30,9 +30,8 @@ def result_shapes(node: Node, arithmetic: str, *, stated: bool = True) -> list[t
     _refuse_absurd_image(node)
     operator, call = node.operator, node.call(arithmetic)
     if not stated:
-        call = dataclasses.replace(
-            call, outputs=tuple(dataclasses.replace(s, shape=None) for s in call.outputs)
-        )
+        unshaped = tuple(dataclasses.replace(spec, shape=None) for spec in call.outputs)
+        call = dataclasses.replace(call, outputs=unshaped)
     constants: dict[int, np.ndarray | None] = {}
     computed: dict[int, jax.ShapeDtypeStruct] = {}
     for index, tensor in enumerate(node.inputs):

@@ -47,9 +47,8 @@ class Executor:
     def initial_state(self, streams: int) -> dict[str, jax.Array]:
         if not isinstance(streams, int | np.integer) or streams < 0:
             raise QjaxError(f"the batch size is {streams!r}, and must be a count of streams")
-        return {
-            key: jnp.broadcast_to(x, (streams, *x.shape)) for key, x in self.initial_sample_state().items()
-        }
+        state = self.initial_sample_state()
+        return {key: jnp.broadcast_to(x, (streams, *x.shape)) for key, x in state.items()}
 
     def run(self, *inputs: Array) -> tuple[Array, ...]:
         """The outputs for a batch, from the initial state."""
@@ -96,9 +95,8 @@ class _Sample:
         outputs = _carried(self.call(self.model, inputs), self.model.outputs)
         for tensor, value in zip(self.model.outputs, outputs, strict=True):
             if value is None:
-                raise QjaxError(
-                    f"{self.model.producers[tensor].place}: a model cannot return a variable's handle"
-                )
+                place = self.model.producers[tensor].place
+                raise QjaxError(f"{place}: a model cannot return a variable's handle")
         arrays = tuple(map(_array, outputs))
         if not self.stops:
             return self.state, arrays
@@ -222,9 +220,7 @@ def _shaped(x: Array, tensor: Tensor) -> Array:
 
 
 def _each_shaped(values: Sequence[Value], like: Sequence[Tensor]) -> list[Value]:
-    return [
-        x if isinstance(x, Handle) else _shaped(x, tensor) for x, tensor in zip(values, like, strict=True)
-    ]
+    return [x if isinstance(x, Handle) else _shaped(x, t) for x, t in zip(values, like, strict=True)]
 
 
 def _carried(values: Sequence[Value], like: Sequence[Tensor]) -> Carried:

@@ -20,16 +20,12 @@ Folded = Mapping[Tensor, Tensor]
 """From a computed tensor to the constant that it always equals."""
 
 
-def _is_small_and_plain(tensor: Tensor) -> bool:
-    return tensor.scale is None and tensor.size <= LARGEST_FOLDED
-
-
 def can_fold(node: Node, known: Mapping[Tensor, object]) -> bool:
     operands = [] if node.operator.family is Family.SHAPE else [t for t in node.inputs if t is not None]
     return (
         node.op in OPERATORS
         and all(t in known or t.data is not None for t in operands)
-        and all(map(_is_small_and_plain, (*operands, *node.outputs)))
+        and all(t.scale is None and t.size <= LARGEST_FOLDED for t in (*operands, *node.outputs))
     )
 
 
@@ -49,12 +45,7 @@ def with_constants(node: Node, folded: Folded) -> Node:
     """The node, reading constants wherever that is possible."""
     inputs = [folded.get(tensor, tensor) for tensor in node.inputs]
     for index, tensor in enumerate(inputs):
-        if (
-            index == node.operator.result_shape
-            and tensor is not None
-            and tensor.data is None
-            and node.outputs
-        ):
+        if index == node.operator.result_shape and tensor and tensor.data is None and node.outputs:
             inputs[index] = Tensor.constant(tensor.name, node.output.shape, np.int32)
     return node if tuple(inputs) == node.inputs else dataclasses.replace(node, inputs=tuple(inputs))
 

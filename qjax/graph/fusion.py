@@ -94,10 +94,8 @@ class Run(Kernel):
             stored[node.output] = node.output
             steps = _plan(node, self.arithmetic)
             assert steps is not None
-            links += [
-                Link(step, tuple(stored[node.inputs[i]] for i in reads), node.output)
-                for step, reads in steps()
-            ]
+            for step, reads in steps():
+                links.append(Link(step, tuple(stored[node.inputs[i]] for i in reads), node.output))
         return links, stored
 
 

@@ -81,18 +81,12 @@ def frozen_step(arithmetic: str) -> Step[Array]:
 
 
 def _bound(
-    node: Node,
-    operands: Sequence[QArray | None],
-    outputs: Sequence[Spec],
-    arithmetic: str,
-    *,
-    differentiable: bool,
+    node: Node, operands: Sequence[QArray | None], specs: list[Spec], arithmetic: str, differentiable: bool
 ) -> list[QArray]:
     """Bind a node's primitive, and hold the results to the shapes that the graph states."""
     with blaming(node):
-        operator = lookup(node.op)
         results = bind(
-            operator, operands, outputs, node.attrs, arithmetic=arithmetic, differentiable=differentiable
+            lookup(node.op), operands, specs, node.attrs, arithmetic=arithmetic, differentiable=differentiable
         )
         for tensor, result in zip(node.outputs, results, strict=True):
             if result.shape != tensor.shape:

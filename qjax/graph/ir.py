@@ -210,9 +210,8 @@ class Node:
             name = outputs[0].name
         fields = vars(self)
         fields.update(op=op, inputs=tuple(inputs), outputs=outputs, intermediates=tuple(intermediates))
-        fields.update(
-            attrs={**traits_of(op).attrs, **(attrs or {})}, name=name, source=source, version=version
-        )
+        attrs = {**traits_of(op).attrs, **(attrs or {})}
+        fields.update(attrs=attrs, name=name, source=source, version=version)
 
     @property
     def operator(self) -> Operator:

@@ -220,18 +220,16 @@ def _verify_weights(node: Node, operator: Operator, index: int, axis: int) -> No
     is_float = data.dtype.kind == "f"
     if is_float != (weights.dtype.kind == "f") or (not is_float and data.dtype.itemsize > 2):
         raise QjaxError(f"it cannot multiply {data.dtype} inputs by {weights.dtype} weights")
-    if np.size(weights.scale) > 1 and np.size(weights.scale) != weights.shape[axis]:
-        raise QjaxError(
-            f"its weights have {np.size(weights.scale)} scales for {weights.shape[axis]} channels"
-        )
+    scales, channels = np.size(weights.scale), weights.shape[axis]
+    if scales > 1 and scales != channels:
+        raise QjaxError(f"its weights have {scales} scales for {channels} channels")
     if bias is None:
         return
     if bias.dtype.kind != "f" if is_float else bias.dtype not in (np.int32, np.int64):
-        raise QjaxError(
-            f"its bias has type {bias.dtype}, and must be {'float' if is_float else 'int32 or int64'}"
-        )
-    if bias.size != weights.shape[axis]:
-        raise QjaxError(f"its bias has {bias.size} element(s) for {weights.shape[axis]} channels")
+        wanted = "float" if is_float else "int32 or int64"
+        raise QjaxError(f"its bias has type {bias.dtype}, and must be {wanted}")
+    if bias.size != channels:
+        raise QjaxError(f"its bias has {bias.size} element(s) for {channels} channels")
 
 
 def _verify_shapes(node: Node, arithmetic: str) -> None:
