@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -17,29 +16,13 @@ from qjax.errors import QjaxError
 from qjax.export.ethos_u.verdict import EQUAL
 from qjax.export.options import SaveOptions
 from qjax.export.outputs import protect
-from qjax.graph import Graph
+from qjax.graph import Graph, Tensor
 from qjax.targets.board import Board
 from qjax.targets.ethos_u.compiled import compiled_for
 from qjax.text import printable
 
-from . import inspection, running
+from . import inspection, options, running
 from .inputs import read_inputs
-from .options import (
-    Arithmetic,
-    Arrays,
-    Config,
-    File,
-    Flash,
-    Inputs,
-    Json,
-    MemoryMode,
-    Optimise,
-    PixelRange,
-    Sram,
-    Stream,
-    SystemConfig,
-    TargetName,
-)
 
 app = typer.Typer(
     help="Inspect, check, run and convert quantized models. Exit status: 0 fine, 1 something misses the NPU "
@@ -52,10 +35,6 @@ app = typer.Typer(
 
 
 RANDOM_SAMPLES = 8
-
-
-def tell(message: object) -> None:
-    print(printable(message), file=sys.stderr)
 
 
 def _json(data: object) -> str:
@@ -86,7 +65,7 @@ def _data(
 ) -> list[np.ndarray]:
     if not paths and graph.inputs:
         raise QjaxError("there is no data to run on: pass --input X.npy")
-    return read_inputs(paths or [], graph.inputs, pixel_range, tell)
+    return read_inputs(paths or [], graph.inputs, pixel_range)
 
 
 def _deliver(
@@ -102,7 +81,7 @@ def _deliver(
 
 
 @app.command()
-def inspect(file: File, as_json: Json = False) -> None:
+def inspect(file: options.File, as_json: options.Json = False) -> None:
     """List a model's inputs, outputs and operators."""
     graph = export.load(file)
     print(_json(inspection.as_json(graph)) if as_json else inspection.as_text(graph))
@@ -110,14 +89,14 @@ def inspect(file: File, as_json: Json = False) -> None:
 
 @app.command()
 def check(
-    file: File,
-    target: TargetName = None,
-    sram: Sram = None,
-    flash: Flash = None,
-    memory_mode: MemoryMode = None,
-    system_config: SystemConfig = None,
-    config: Config = None,
-    as_json: Json = False,
+    file: options.File,
+    target: options.TargetName = None,
+    sram: options.Sram = None,
+    flash: options.Flash = None,
+    memory_mode: options.MemoryMode = None,
+    system_config: options.SystemConfig = None,
+    config: options.Config = None,
+    as_json: options.Json = False,
 ) -> None:
     """Say what would miss the NPU, why, and how to fix it."""
     graph = export.load(file)
@@ -129,13 +108,13 @@ def check(
 
 @app.command()
 def run(
-    file: File,
-    inputs: Inputs = None,
-    output: Arrays = None,
-    arithmetic: Arithmetic = "tflm",
-    stream: Stream = False,
-    pixel_range: PixelRange = None,
-    as_json: Json = False,
+    file: options.File,
+    inputs: options.Inputs = None,
+    output: options.Arrays = None,
+    arithmetic: options.Arithmetic = "tflm",
+    stream: options.Stream = False,
+    pixel_range: options.PixelRange = None,
+    as_json: options.Json = False,
 ) -> None:
     """Run a model with the device's integers."""
     graph = export.load(file, arithmetic)
@@ -147,22 +126,22 @@ def run(
 
 @app.command()
 def emulate(
-    file: File,
-    target: TargetName = None,
-    inputs: Inputs = None,
-    output: Arrays = None,
+    file: options.File,
+    target: options.TargetName = None,
+    inputs: options.Inputs = None,
+    output: options.Arrays = None,
     compare: Annotated[
         bool, typer.Option("--compare", help="Name the first tensor that differs from TFLM's.")
     ] = False,
-    stream: Stream = False,
-    pixel_range: PixelRange = None,
-    sram: Sram = None,
-    flash: Flash = None,
-    memory_mode: MemoryMode = None,
-    system_config: SystemConfig = None,
-    config: Config = None,
-    optimise: Optimise = None,
-    as_json: Json = False,
+    stream: options.Stream = False,
+    pixel_range: options.PixelRange = None,
+    sram: options.Sram = None,
+    flash: options.Flash = None,
+    memory_mode: options.MemoryMode = None,
+    system_config: options.SystemConfig = None,
+    config: options.Config = None,
+    optimise: options.Optimise = None,
+    as_json: options.Json = False,
 ) -> None:
     """Run a model, or a file that Vela compiled, on the emulated NPU."""
     graph = export.load(file)
@@ -174,13 +153,13 @@ def emulate(
     if compare and compiled_for(graph):
         raise QjaxError("a compiled file holds no graph to compare with: use the model it was compiled from")
     if compare and not inputs:
-        tell(f"no --input, so running {RANDOM_SAMPLES} random samples")
+        running.tell(f"no --input, so running {RANDOM_SAMPLES} random samples")
         data = running.random_inputs(graph, RANDOM_SAMPLES)
     else:
         data = _data(graph, inputs, pixel_range)
     outputs = running.run_all(npu, graph, data, stream)
-    difference = None
-    if compare and npu.comparable:
+    compared, difference = compare and npu.comparable, None
+    if compared:
         difference = next(filter(None, (npu.compare(*batch) for batch in running.batches(graph, data))), None)
     checked = qjax.check(graph, chosen) if chosen.board.has_budget else None
     too_large = [f for f in checked.violations if f.rule.startswith("budget.")] if checked else []
@@ -188,9 +167,9 @@ def emulate(
         "emulation": npu.kind,
         "assumptions": list(npu.assumptions),
         "verdict": dataclasses.asdict(npu.verdict),
-        "compared": compare and npu.comparable,
+        "compared": compared,
     }
-    if compare and npu.comparable:
+    if compared:
         details["difference"] = None if difference is None else dataclasses.asdict(difference)
     if not as_json:
         print(npu)
@@ -198,13 +177,13 @@ def emulate(
     if compare and not as_json:
         print((difference or "no output differs") if npu.comparable else f"not compared: it {npu.verdict}")
     for finding in too_large:
-        tell(f"the model does not fit: {finding.message}")
+        running.tell(f"the model does not fit: {finding.message}")
     raise typer.Exit(1 if difference or npu.verdict.faults or too_large else 0)
 
 
 @app.command()
 def convert(
-    file: File,
+    file: options.File,
     destination: Annotated[
         Path | None, typer.Argument(help="The same as --output.", metavar="[OUTPUT]")
     ] = None,
@@ -226,18 +205,18 @@ def convert(
     ] = None,
     qdq: Annotated[bool, typer.Option("--qdq", help="For .onnx: the QDQ form, which is not exact.")] = False,
     inputs: Annotated[list[Path] | None, typer.Option("--input", "-i", help="For .cc: test vectors.")] = None,
-    arithmetic: Arithmetic = "tflm",
-    pixel_range: PixelRange = None,
-    sram: Sram = None,
-    flash: Flash = None,
-    memory_mode: MemoryMode = None,
-    system_config: SystemConfig = None,
-    config: Config = None,
-    optimise: Optimise = None,
+    arithmetic: options.Arithmetic = "tflm",
+    pixel_range: options.PixelRange = None,
+    sram: options.Sram = None,
+    flash: options.Flash = None,
+    memory_mode: options.MemoryMode = None,
+    system_config: options.SystemConfig = None,
+    config: options.Config = None,
+    optimise: options.Optimise = None,
     verify: Annotated[
         bool, typer.Option(help="Run the compiled file on the emulator, and repair it.")
     ] = True,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Write a model in another format, compile it for an NPU, or quantize it."""
     graph = export.load(file, arithmetic)
@@ -250,24 +229,30 @@ def convert(
     output = output or destination or _default_output(file, bool(calibrate), compiles)
     protect(output, [file, target, config, *(calibrate or ()), *(inputs or ())])
     if calibrate:
-        data = _data(_as_float_model(graph), calibrate, pixel_range)
-        graph = _quantized(graph, data, chosen, weights, activations, _feedback_pairs(feedback))
+        if any(tensor.scale is not None and tensor.data is None for tensor in graph.tensors):
+            raise QjaxError("--calibrate quantizes a float model, and this one is quantized already")
+        from qjax import training  # It loads Optax, which the other commands need not wait for.
+
+        data, pairs = _data(graph, calibrate, pixel_range), _feedback_pairs(feedback)
+        trace = qjax.trace if chosen is None else functools.partial(qjax.trace, target=chosen)
+        net = trace(graph, weights=weights or "int8", activations=activations or "int8", feedback=pairs)
+        graph = net.freeze(training.calibrate(net, list(running.batches(graph, data))))
     elif weights or activations or feedback:
         raise QjaxError("--weights, --activations and --feedback need data: pass --calibrate data.npy")
-    options = SaveOptions()
+    keywords = SaveOptions()
     if inputs:
-        options["test_inputs"] = _data(graph, inputs, pixel_range)
+        keywords["test_inputs"] = _data(graph, inputs, pixel_range)
     if qdq:
-        options["qdq"] = True
+        keywords["qdq"] = True
     result: dict[str, object] = {"output": str(output), "check": None}
     if not compiles:
         if optimise:
             raise QjaxError(f"--optimise is for Vela, which does not compile for {chosen}")
-        export.save(graph, output, **options)
+        export.save(graph, output, **keywords)
     elif qdq:
         raise QjaxError("--qdq is for a .onnx file, and a compiled model is none: leave out --target")
     else:
-        test_inputs = options.get("test_inputs")
+        test_inputs = keywords.get("test_inputs")
         compiled = export.compile(graph, output, chosen, verify, optimise=optimise, test_inputs=test_inputs)
         result |= {**compiled.to_dict(), "footprint": compiled.footprint.to_dict()}
     if chosen is None:
@@ -277,9 +262,8 @@ def convert(
     checked = qjax.check(graph, chosen.replace(board=Board()))
     if compiles and compiled.verdict.status == EQUAL:
         settled = {rule.id for rule in chosen.warnings}
-        checked = dataclasses.replace(
-            checked, warnings=[f for f in checked.warnings if f.rule not in settled]
-        )
+        unsettled = [finding for finding in checked.warnings if finding.rule not in settled]
+        checked = dataclasses.replace(checked, warnings=unsettled)
     text = f"{checked}\n\n{_wrote(output)}" if checked.violations or checked.warnings else _wrote(output)
     _show(as_json, result | {"check": checked.to_dict()}, text)
     raise typer.Exit(0 if checked.ok else 1)
@@ -295,12 +279,6 @@ def _default_output(file: Path, quantized: bool, compiled: bool) -> Path:
     return output
 
 
-def _as_float_model(graph: Graph) -> Graph:
-    if any(tensor.scale is not None and tensor.data is None for tensor in graph.tensors):
-        raise QjaxError("--calibrate quantizes a float model, and this one is quantized already")
-    return graph
-
-
 def _feedback_pairs(text: str | None) -> dict[int | str, int | str] | None:
     if text is None:
         return None
@@ -313,37 +291,22 @@ def _feedback_pairs(text: str | None) -> dict[int | str, int | str] | None:
         ) from None
 
 
-def _quantized(
-    graph: Graph,
-    data: Sequence[np.ndarray],
-    target: qjax.Target | None,
-    weights: str | None,
-    activations: str | None,
-    feedback: dict[int | str, int | str] | None,
-) -> Graph:
-    from qjax import training  # It loads Optax, which the other commands need not wait for.
-
-    trace = qjax.trace if target is None else functools.partial(qjax.trace, target=target)
-    net = trace(graph, weights=weights or "int8", activations=activations or "int8", feedback=feedback)
-    return net.freeze(training.calibrate(net, list(running.batches(graph, data))))
-
-
 @app.command()
 def report(
-    file: File,
-    target: TargetName = None,
+    file: options.File,
+    target: options.TargetName = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .html file for the whole page.")
     ] = None,
-    inputs: Inputs = None,
-    pixel_range: PixelRange = None,
-    sram: Sram = None,
-    flash: Flash = None,
-    memory_mode: MemoryMode = None,
-    system_config: SystemConfig = None,
-    config: Config = None,
-    optimise: Optimise = None,
-    as_json: Json = False,
+    inputs: options.Inputs = None,
+    pixel_range: options.PixelRange = None,
+    sram: options.Sram = None,
+    flash: options.Flash = None,
+    memory_mode: options.MemoryMode = None,
+    system_config: options.SystemConfig = None,
+    config: options.Config = None,
+    optimise: options.Optimise = None,
+    as_json: options.Json = False,
 ) -> None:
     """Give Vela's estimates of cycles and memory for each layer, or write a page that adds accuracy."""
     graph = export.load(file)
@@ -353,9 +316,7 @@ def report(
         batches = None
         if inputs:
             data = running.batches(graph, _data(graph, inputs, pixel_range))
-            batches = (
-                tuple(t.dequantize(x) for t, x in zip(graph.inputs, batch, strict=True)) for batch in data
-            )
+            batches = (tuple(map(Tensor.dequantize, graph.inputs, batch)) for batch in data)
         export.report(file, output, batches=batches, target=chosen, optimise=optimise)
         _show(as_json, {"output": str(output)}, _wrote(output))
     elif inputs:

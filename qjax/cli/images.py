@@ -1,6 +1,5 @@
 """A folder of images as a batch."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -8,17 +7,16 @@ import numpy as np
 from qjax.errors import QjaxError
 from qjax.graph import Tensor
 
+from .running import tell
+
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
-def read_images(
-    folder: Path, tensor: Tensor, pixel_range: tuple[float, float] | None, tell: Callable[[str], None]
-) -> np.ndarray:
+def read_images(folder: Path, tensor: Tensor, pixel_range: tuple[float, float] | None) -> np.ndarray:
     """The real values of the images in order of name, at the size of `tensor`."""
     height, width, channels, channels_first = _geometry(folder, tensor)
-    paths = sorted(
-        p for p in folder.rglob("*") if p.suffix.lower() in SUFFIXES and not p.name.startswith(".")
-    )
+    visible = (path for path in folder.rglob("*") if not path.name.startswith("."))
+    paths = sorted(path for path in visible if path.suffix.lower() in SUFFIXES)
     if not paths:
         raise QjaxError(f"{folder} holds no images ({', '.join(SUFFIXES)})")
     low, high = pixel_range or _whole_range(tensor)

@@ -1,7 +1,7 @@
 """Data files as users bring them, turned into the arrays that a model takes."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from tokenize import TokenError
 from zipfile import BadZipFile
@@ -16,25 +16,14 @@ from .images import read_images
 
 LARGEST_ARCHIVE = 16 << 30
 """Bytes, unpacked."""
-_UNREADABLE = (
-    ValueError,
-    EOFError,
-    MemoryError,
-    OverflowError,
-    RuntimeError,
-    TokenError,
-    BadZipFile,
-    zlib.error,
-)
+_DAMAGED_ARCHIVE = (BadZipFile, RuntimeError, zlib.error)
+_DAMAGED_ARRAY = (ValueError, EOFError, MemoryError, OverflowError, TokenError)
 
 
 def read_inputs(
-    paths: Sequence[Path],
-    tensors: Sequence[Tensor],
-    pixel_range: tuple[float, float] | None,
-    tell: Callable[[str], None],
+    paths: Sequence[Path], tensors: Sequence[Tensor], pixel_range: tuple[float, float] | None
 ) -> list[np.ndarray]:
-    """One array for each tensor, from `.npy` files, an `.npz` or folders of images. `tell` hears of scaling."""
+    """One array for each tensor, from `.npy` files, an `.npz` or folders of images."""
     if len(paths) == 1 and not paths[0].is_dir():
         arrays = _in_order(paths[0], _read_arrays(paths[0]), tensors)
         return [_fitted(paths[0], x, tensor) for x, tensor in zip(arrays, tensors, strict=True)]
@@ -43,9 +32,9 @@ def read_inputs(
             f"{_needs(tensors)}, and {len(paths)} were given: give one file for each, or one .npz"
         )
     return [
-        _fitted(path, read_images(path, tensor, pixel_range, tell), tensor)
+        _fitted(path, read_images(path, tensor, pixel_range), tensor)
         if path.is_dir()
-        else read_inputs([path], [tensor], pixel_range, tell)[0]
+        else read_inputs([path], [tensor], pixel_range)[0]
         for path, tensor in zip(paths, tensors, strict=True)
     ]
 
@@ -67,7 +56,7 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except OSError as error:
         raise QjaxError(f"cannot read {path}: {error.strerror or error}") from None
-    except _UNREADABLE:
+    except (*_DAMAGED_ARCHIVE, *_DAMAGED_ARRAY):
         raise QjaxError(
             f"cannot read {path}: it is not a .npy or .npz file, is damaged or cut short, or holds pickled "
             "Python objects, which qjax never opens; write a plain array of numbers with numpy.save"
@@ -106,11 +95,8 @@ def _batch_shape(shape: tuple[int, ...], tensor: Tensor) -> tuple[int, ...] | No
 def _fitted(path: Path, x: np.ndarray, tensor: Tensor) -> np.ndarray:
     shape = _batch_shape(x.shape, tensor)
     if shape is None:
-        wanted = (
-            f"{tensor.shape[1:]}, with or without a batch axis in front"
-            if is_batched(tensor)
-            else tensor.shape
-        )
+        of_sample = f"{tensor.shape[1:]}, with or without a batch axis in front"
+        wanted = of_sample if is_batched(tensor) else tensor.shape
         raise QjaxError(f"{path} has shape {x.shape}, and input {tensor.name} needs {wanted}")
     if x.size == 0:
         raise QjaxError(f"{path} has shape {x.shape}, and so holds no sample")

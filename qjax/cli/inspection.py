@@ -57,11 +57,10 @@ def as_text(graph: Graph) -> str:
         notes.append(f"qjax cannot run {', '.join(unsupported)}")
     if accelerators := compiled_for(graph):
         on_cpu, footprint = _cpu_operators(graph), footprint_of_compiled_graph(graph, Board())
+        cpu_note = f"{sum(on_cpu.values())} operators on the CPU: {_listed(on_cpu)}"
         notes += [
             f"compiled by Vela for {' and '.join(accelerators)}",
-            f"{sum(on_cpu.values())} operators on the CPU: {_listed(on_cpu)}"
-            if on_cpu
-            else "nothing on the CPU",
+            cpu_note if on_cpu else "nothing on the CPU",
             f"{footprint}; the file does not record its memory mode, and `qjax check` takes another",
         ]
     return "\n\n".join([table(ends, "<<<"), table(layers, "><<<"), "\n".join(map(printable, notes))])
@@ -101,7 +100,7 @@ def _cpu_operators(compiled: Graph) -> dict[str, int]:
 
 
 def _unsupported(graph: Graph) -> list[str]:
-    known = {*OPERATORS, *STRUCTURAL, "VAR_HANDLE", ETHOS_U}
+    known = {*OPERATORS, *STRUCTURAL, ETHOS_U}
     return list(dict.fromkeys(node.op for node in graph.nodes if node.op not in known))
 
 

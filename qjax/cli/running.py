@@ -1,6 +1,7 @@
 """Running a model over a data set, and storing or showing what it gives."""
 
 import io
+import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from qjax.export import Emulator
 from qjax.export.atomic import write_atomically
 from qjax.export.ethos_u import probes
 from qjax.graph import Graph
-from qjax.graph.batches import accept_inputs, is_batched
+from qjax.graph.batches import accept_inputs, batch_size, is_batched
 from qjax.graph.names import unique_names
 from qjax.text import printable
 from qjax.typing import Array
@@ -21,17 +22,20 @@ from qjax.typing import Array
 LARGEST_BATCH, ELEMENTS_PER_BATCH = 256, 1 << 25
 
 
+def tell(message: object) -> None:
+    print(printable(message), file=sys.stderr)
+
+
 def batches(
     graph: Graph, inputs: Sequence[np.ndarray], size: int | None = None
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """`inputs` in pieces small enough for the graph's largest activation."""
     arrays = [np.asarray(x) for x in accept_inputs(graph.inputs, inputs)]
-    pairs = list(zip(arrays, map(is_batched, graph.inputs), strict=True))
-    count = next((len(x) for x, batched in pairs if batched), 1)
     largest = max((tensor.size for tensor in graph.tensors if tensor.data is None), default=1)
     size = size or min(LARGEST_BATCH, max(1, ELEMENTS_PER_BATCH // max(largest, 1)))
-    for start in range(0, count, size):
-        yield tuple(x[start : start + size] if batched else x for x, batched in pairs)
+    for start in range(0, batch_size(graph.inputs, arrays), size):
+        pairs = zip(graph.inputs, arrays, strict=True)
+        yield tuple(x[start : start + size] if is_batched(tensor) else x for tensor, x in pairs)
 
 
 def run_all(
@@ -82,14 +86,11 @@ def save_outputs(path: Path, outputs: dict[str, np.ndarray]) -> None:
         # numpy.savez takes names as keywords, and a tensor may be called "file".
         with zipfile.ZipFile(buffer, "w") as archive:
             for name, values in outputs.items():
-                with archive.open(f"{_member_name(name)}.npy", "w", force_zip64=True) as member:
+                # The name must stay inside the folder if someone unzips the archive.
+                safe_name = printable(name).replace("..", "__").lstrip("/")
+                with archive.open(f"{safe_name}.npy", "w", force_zip64=True) as member:
                     np.save(member, values)
     write_atomically(path, buffer.getvalue())
-
-
-def _member_name(name: str) -> str:
-    """A name that stays inside the folder if someone unzips the archive."""
-    return printable(name).replace("..", "__").lstrip("/")
 
 
 def preview(outputs: dict[str, np.ndarray]) -> str:

@@ -25,10 +25,8 @@ class Advice:
 def for_accuracy(graph: Graph, noise: Mapping[int, Noise]) -> list[Advice]:
     noisy = sorted((index for index in noise if noise[index].alone < math.inf), key=lambda i: noise[i].alone)
     return [
-        Advice(
-            index, f"{noise[index].alone:.1f} dB by itself", _more_accurate(graph.nodes[index], noise[index])
-        )
-        for index in noisy[:SHOWN]
+        Advice(i, f"{noise[i].alone:.1f} dB by itself", _more_accurate(graph.nodes[i], noise[i]))
+        for i in noisy[:SHOWN]
     ]
 
 
@@ -40,13 +38,10 @@ def _more_accurate(node: Node, noise: Noise) -> str:
         )
     if noise.weights < noise.alone + 6:
         position, _ = weights_of(node) or (0, 0)
+        kept = f"Its weights keep {noise.weights:.0f} dB"
         if np.ndim(node.inputs[position].scale) == 0:
-            return (
-                f"Its weights keep {noise.weights:.0f} dB under one scale. Equalise the layers, or fine-tune."
-            )
-        return (
-            f"Its weights keep {noise.weights:.0f} dB. Give it wider weights, round adaptively, or fine-tune."
-        )
+            return f"{kept} under one scale. Equalise the layers, or fine-tune."
+        return f"{kept}. Give it wider weights, round adaptively, or fine-tune."
     if node.output.dtype == np.int16:
         return "Its values fill little of their range. Bound them with a clamp, or fine-tune."
     return (
@@ -58,14 +53,11 @@ def for_time(graph: Graph, estimate: Estimate) -> list[Advice]:
     total = sum(layer.cycles for layer in estimate.layers)
     slowest = sorted((layer for layer in estimate.layers if layer.cycles), key=lambda layer: -layer.cycles)
     best_rate = max((layer.macs / layer.cycles for layer in slowest), default=0)
-    return [
-        Advice(
-            layer.index,
-            f"{layer.cycles / total:.1%} of the cycles",
-            _faster(graph.nodes[layer.index], layer, best_rate),
-        )
-        for layer in slowest[:SHOWN]
-    ]
+    advice = []
+    for layer in slowest[:SHOWN]:
+        remedy = _faster(graph.nodes[layer.index], layer, best_rate)
+        advice.append(Advice(layer.index, f"{layer.cycles / total:.1%} of the cycles", remedy))
+    return advice
 
 
 def _faster(node: Node, layer: LayerCost, best_rate: float) -> str:

@@ -61,18 +61,14 @@ class Page:
         placement = self.verdict.placement
         figures = [(f"{placement.count('npu')} of {len(placement)}", "operators on the NPU")]
         if cost := self.estimate:
+            time = f"{1e3 * cost.seconds:.3g} ms at {cost.clock_hz / 1e6:g} MHz"
             figures += [
-                (
-                    f"{cost.cycles:,}",
-                    f"cycles, estimated: {1e3 * cost.seconds:.3g} ms at {cost.clock_hz / 1e6:g} MHz",
-                ),
+                (f"{cost.cycles:,}", f"cycles, estimated: {time}"),
                 (f"{cost.sram / 1024:,.1f} KiB", "SRAM, estimated"),
                 (f"{cost.file_size / 1024:,.1f} KiB", "compiled file"),
             ]
-        ends = [
-            n.accumulated for i, n in self.noise.items() if self.graph.nodes[i].output in self.graph.outputs
-        ]
-        if ends:
+        nodes, outputs = self.graph.nodes, self.graph.outputs
+        if ends := [noise.accumulated for i, noise in self.noise.items() if nodes[i].output in outputs]:
             figures.append((f"{_decibels(min(ends))} dB", "signal to noise at the output"))
         return tag("div", *(tag("div", tag("b", value), label) for value, label in figures), class_="figures")
 
@@ -86,21 +82,14 @@ class Page:
             "Costs the most accuracy": advice.for_accuracy(self.graph, self.noise),
             "Costs the most time": advice.for_time(self.graph, self.estimate) if self.estimate else [],
         }
-        return [
-            tag(
-                "div",
-                tag("h2", heading),
-                tag(
-                    "ol",
-                    *(
-                        tag("li", self._link(a.index), tag("div", tag("b", a.cost), ". ", a.remedy))
-                        for a in entries
-                    ),
-                ),
-            )
-            for heading, entries in lists.items()
-            if entries
-        ]
+        columns = []
+        for heading, entries in lists.items():
+            items = [
+                tag("li", self._link(a.index), tag("div", tag("b", a.cost), ". ", a.remedy)) for a in entries
+            ]
+            if items:
+                columns.append(tag("div", tag("h2", heading), tag("ol", *items)))
+        return columns
 
     def _findings(self, heading: str, findings: Sequence[Finding]) -> list[Html]:
         """Layers with the same complaint share an item."""

@@ -139,10 +139,8 @@ def measure(
         result = frozen[node.output]
         noise[index] = Noise(*result.dequantize(np.array(result.spec.limits, result.dtype)).tolist())
         for tensor in filter(plan.weights.__contains__, node.inputs):
-            real = np.asarray(constants[tensor])
-            noise[index].weights = decibels(
-                _energy(real), _energy(real - frozen[tensor].dequantize(frozen[tensor].data))
-            )
+            real, rounded = np.asarray(constants[tensor]), frozen[tensor].dequantize(frozen[tensor].data)
+            noise[index].weights = decibels(_energy(real), _energy(real - rounded))
     total = 0
     for inputs, count in samples.chunks(net, samples.checked_batches(net, batches, params["model"])):
         size = samples.size_of(net, inputs)

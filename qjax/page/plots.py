@@ -41,11 +41,8 @@ def _inline(figure: Figure) -> Html:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "qjax"}):
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     svg = text.getvalue()
-    return Html(
-        re.sub(r'<svg ([^>]*?)width="[^"]*" height="[^"]*"', r"<svg \1", svg[svg.index("<svg") :]).replace(
-            ' target="_blank"', ""
-        )
-    )
+    scalable = re.sub(r'<svg ([^>]*?)width="[^"]*" height="[^"]*"', r"<svg \1", svg[svg.index("<svg") :])
+    return Html(scalable.replace(' target="_blank"', ""))
 
 
 def graph_picture(graph: Graph, placement: Sequence[str]) -> Html:
@@ -61,30 +58,18 @@ def graph_picture(graph: Graph, placement: Sequence[str]) -> Html:
 
     position = {node: index for index, node in enumerate(graph.nodes)}
     for node, index in position.items():
-        for source in dict.fromkeys(
-            position[graph.producers[t]] for t in node.inputs if t in graph.producers
-        ):
+        producers = (graph.producers[tensor] for tensor in node.inputs if tensor in graph.producers)
+        for source in dict.fromkeys(position[producer] for producer in producers):
             (x0, y0), (x1, y1) = place(source), place(index)
             bend = 0.0 if source == index - 1 else 0.9 / (x0 - x1) if y0 == y1 else 0.12
-            axes.add_patch(
-                FancyArrowPatch(
-                    (x0, y0), (x1, y1), arrowstyle="-", connectionstyle=f"arc3,rad={bend}", color=GREY, lw=0.9
-                )
-            )
-        label = (
-            _SHORT_NAMES.get(node.op, node.op.split("_")[0][:5].lower()) if node.op in OPERATORS else "other"
-        )
+            edge = FancyArrowPatch((x0, y0), (x1, y1), arrowstyle="-", connectionstyle=f"arc3,rad={bend}")
+            edge.set(color=GREY, linewidth=0.9)
+            axes.add_patch(edge)
+        short_name = _SHORT_NAMES.get(node.op, node.op.split("_")[0][:5].lower())
+        label = f"{index} {short_name if node.op in OPERATORS else 'other'}"
         box = {"boxstyle": "round,pad=0.25", "facecolor": COLOURS[placement[index]], "linewidth": 0}
-        axes.text(
-            *place(index),
-            f"{index} {label}",
-            color="white",
-            fontsize=6.5,
-            ha="center",
-            va="center",
-            bbox=box,
-            url=f"#layer-{index}",
-        )
+        text = axes.text(*place(index), label, color="white", fontsize=6.5, ha="center", va="center")
+        text.set(bbox=box, url=f"#layer-{index}")
     return _inline(figure)
 
 
