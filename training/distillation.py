@@ -58,17 +58,11 @@ def distillation_loss(
     return loss
 
 
-def _relative_error(output: jax.Array, wanted: jax.Array) -> jax.Array:
-    """The squared error as a share of the mean square, so that outputs of any size count alike."""
-    finite = jnp.isfinite(wanted)  # Masked outputs saturate, whatever is learned.
-    output, wanted = jnp.where(finite, output, 0), jnp.where(finite, wanted, 0)
-    return jnp.mean(jnp.square(output - wanted)) / (jnp.mean(jnp.square(wanted)) + 1e-12)
-
-
 def _gap(output: jax.Array, wanted: jax.Array, temperature: float | None) -> jax.Array:
     if temperature is None:
-        return _relative_error(output, wanted)
-    divergence = optax.kl_divergence(
-        jax.nn.log_softmax(output / temperature), jax.nn.softmax(wanted / temperature)
-    )
-    return temperature**2 * jnp.mean(divergence)
+        finite = jnp.isfinite(wanted)  # Masked outputs saturate, whatever is learned.
+        output, wanted = jnp.where(finite, output, 0), jnp.where(finite, wanted, 0)
+        # As a share of the mean square, so that outputs of any size count alike.
+        return jnp.mean(jnp.square(output - wanted)) / (jnp.mean(jnp.square(wanted)) + 1e-12)
+    student, teacher = jax.nn.log_softmax(output / temperature), jax.nn.softmax(wanted / temperature)
+    return temperature**2 * jnp.mean(optax.kl_divergence(student, teacher))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, TypeVar
@@ -18,13 +17,12 @@ from qjax.net.plan.plan import Plan
 from qjax.text import printable
 from qjax.typing import Params, PyTree
 
-from .freezing import Frozen, training_mask
-from .runs.batches import Batches, call_with_batch, ran_out
+from .freezing import Frozen, holding_frozen_ranges, training_mask
+from .runs.batches import call_with_batch, numeric_batches, ran_out
 from .runs.checkpoints import Checkpoints, Progress
 from .runs.folder import Folder, local_path
 from .runs.history import History
-from .runs.holding import holding_frozen_ranges
-from .runs.loop import Loop, TrainingStopped, say
+from .runs.loop import Loop, Options, TrainingStopped, require_callable, say
 from .runs.optimizer import Optimizer
 from .runs.parallel import Devices, Placement, on_first_host
 from .runs.step import Loss, State, Step
@@ -88,16 +86,16 @@ def fit(
         TrainingStopped: If the loss is not finite, the data runs out, a save fails, or on Ctrl-C. It holds
             the last good `params`.
     """
-    _require_callable("loss", loss, "loss(params, *batch)")
+    require_callable("loss", loss, "loss(params, *batch)")
 
     def full_loss(params: PyTree, stats: PyTree, key: jax.Array | None, batch: PyTree) -> tuple:
         result = call_with_batch(loss, (params,), batch)
         value, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         return value, stats, metrics
 
-    options = _Options(steps, ranges, frozen, evaluate, best, checkpoint, resume, every, devices, progress)
-    report = None if evaluate is None else lambda params, stats: evaluate(params)
-    return _fit(params, None, full_loss, data, optimizer, None, report, history, options)[0]
+    report = (lambda params, stats: evaluate(params)) if callable(evaluate) else evaluate
+    options = Options(steps, ranges, frozen, report, best, checkpoint, resume, every, devices, progress)
+    return _fit(params, None, full_loss, data, optimizer, None, history, options)[0]
 
 
 def fit_with_stats(
@@ -140,7 +138,7 @@ def fit_with_stats(
         params, data, optimizer, steps, ranges, frozen, best, history, checkpoint, resume, every, devices, progress:
             As for `fit`.
     """
-    _require_callable("loss", loss, "loss(params, stats, key, *batch)")
+    require_callable("loss", loss, "loss(params, stats, key, *batch)")
 
     def full_loss(params: PyTree, stats: PyTree, key: jax.Array | None, batch: PyTree) -> tuple:
         result = call_with_batch(loss, (params, stats, key), batch)
@@ -148,36 +146,9 @@ def fit_with_stats(
             raise QjaxError("`loss` must return `(loss, stats)`, with the stats from `net.train_apply`")
         return result if len(result) == 3 else (*result, {})
 
-    options = _Options(steps, ranges, frozen, evaluate, best, checkpoint, resume, every, devices, progress)
+    options = Options(steps, ranges, frozen, evaluate, best, checkpoint, resume, every, devices, progress)
     key = jax.random.key(0) if key is None else key
-    return _fit(params, stats, full_loss, data, optimizer, key, evaluate, history, options)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Options:
-    steps: int | None
-    ranges: str
-    frozen: Frozen
-    evaluate: Callable[..., object] | None
-    best: str | None
-    checkpoint: str | os.PathLike[str] | None
-    resume: str
-    every: int
-    devices: Devices
-    progress: bool
-
-    def __post_init__(self) -> None:
-        _require_count("every", self.every, 1)
-        if self.steps is not None:
-            _require_count("steps", self.steps, 0)
-        if self.evaluate is not None:
-            _require_callable("evaluate", self.evaluate, "evaluate(params)")
-        if self.best is not None and (self.evaluate is None or not isinstance(self.best, str)):
-            raise QjaxError(
-                f"`best` is {self.best!r}, and must name a number that `evaluate` returns, such as 'accuracy'"
-            )
-        if self.resume not in ("same", "any"):
-            raise QjaxError(f"`resume` is {self.resume!r}, and must be 'same' or 'any'")
+    return _fit(params, stats, full_loss, data, optimizer, key, history, options)
 
 
 def _fit(
@@ -187,20 +158,24 @@ def _fit(
     data: Iterable[PyTree],
     given_optimizer: optax.GradientTransformation,
     key: jax.Array | None,
-    evaluate: Callable[[Trained, Carried], object] | None,
     history: History | None,
-    options: _Options,
+    options: Options,
 ) -> tuple[Trained, Carried]:
     optimizer, placement = Optimizer(given_optimizer), Placement(options.devices)
     folder = None if options.checkpoint is None else Folder(local_path(options.checkpoint))
-    history = _emptied(history)
+    history = History() if history is None else history
+    if not isinstance(history, History):
+        raise QjaxError(f"`history` must be a `training.History()`, and is {type(history).__name__}")
+    history.training, history.evaluation, history.best_step = {}, {}, None
     params, stats = jax.device_put((params, stats))
     if options.steps == 0:
         return params, stats
-    batches = Batches.read(data, options.steps)
-    if batches is None:
-        raise TrainingStopped(ran_out(0, options.steps), 0, params, stats)
-    nets = _trained_nets(loss, params, stats, key, batches.first) if folder or options.frozen else []
+    batches = numeric_batches(data, options.steps)
+    try:
+        first = next(batches)
+    except StopIteration:
+        raise TrainingStopped(ran_out(0, options.steps), 0, params, stats) from None
+    nets = _trained_nets(loss, params, stats, key, first) if folder or options.frozen else []
     if options.frozen and stats is not None:
         # `ranges="frozen"` stops what ranges learn, and not their averages.
         loss = holding_frozen_ranges(loss, training_mask(params, "learned", options.frozen, nets))
@@ -215,27 +190,15 @@ def _fit(
                 progress.state, step, history, best_by=options.best, any_run=options.resume == "any"
             )
             if step.stored is not None:
-                checkpoints.describe(
-                    _trained_nets(loss, step.stored, progress.state.stats, key, batches.first)
-                )
+                checkpoints.describe(_trained_nets(loss, step.stored, progress.state.stats, key, first))
             trial = checkpoints.contents(progress, step, history)
             on_first_host(lambda: folder.try_out(trial))
             if progress.done:
                 ending = ", which was the last" if progress.done == options.steps else ""
                 say(f"resuming from step {progress.done} in {printable(folder.path)}{ending}")
-        loop = Loop(
-            step,
-            dataclasses.replace(progress, state=placement.replicated(progress.state)),
-            history,
-            placement,
-            checkpoints,
-            evaluate,
-            best_by=options.best,
-            steps=options.steps,
-            every=options.every,
-            show_bar=options.progress,
-        )
-        return loop.run(batches.stream)
+        progress = dataclasses.replace(progress, state=placement.replicated(progress.state))
+        loop = Loop(step, progress, history, placement, checkpoints, options)
+        return loop.run(itertools.chain([first], batches))
 
 
 def _trained_nets(
@@ -259,22 +222,3 @@ def _trained_nets(
 
     jax.eval_shape(run, params)
     return [net.for_params(keys) for net, keys in nets.values()]
-
-
-def _emptied(history: History | None) -> History:
-    if history is None:
-        return History()
-    if not isinstance(history, History):
-        raise QjaxError(f"`history` must be a `training.History()`, and is {type(history).__name__}")
-    history.training, history.evaluation, history.best_step = {}, {}, None
-    return history
-
-
-def _require_callable(name: str, value: object, form: str) -> None:
-    if not callable(value):
-        raise QjaxError(f"`{name}` must be a function `{form}`, and is {type(value).__name__}")
-
-
-def _require_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise QjaxError(f"`{name}` is {value!r}, and must be a whole number from {least}")

@@ -1,6 +1,5 @@
 """Calibration data: checked, and cut into chunks of one size so that each program compiles once."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.errors import QjaxError
-from qjax.graph.batches import is_batched
+from qjax.graph.batches import batch_size, is_batched
 from qjax.net import forward
 from qjax.net.net import Net
 from qjax.typing import Array, PyTree
@@ -106,7 +105,7 @@ def _batched(net: Net) -> list[bool]:
 
 
 def size_of(net: Net, inputs: Inputs) -> int:
-    return next((len(x) for x in itertools.compress(inputs, _batched(net))), 1)
+    return batch_size(net.plan.graph.inputs, inputs)
 
 
 def _rows(net: Net, inputs: Inputs, rows: slice | np.ndarray) -> Inputs:

@@ -30,11 +30,8 @@ class Budget:
                 continue
             if isinstance(limit, str) and name != "cycles":
                 limit = parse_size(name, limit)
-            if (
-                isinstance(limit, bool)
-                or not isinstance(limit, numbers.Real)
-                or not 1 <= float(limit) < 2**63
-            ):
+            is_number = isinstance(limit, numbers.Real) and not isinstance(limit, bool)
+            if not is_number or not 1 <= float(limit) < 2**63:
                 raise QjaxError(f"`{name}` is {limit!r}, and must be a positive number of {UNITS[name]}")
             limits[name] = int(float(limit))
         if not limits:

@@ -18,6 +18,7 @@ import numpy as np
 from qjax.core.promotion import standard_promotion
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node
+from qjax.graph.builder import replaced
 from qjax.net.formats import Formats, Patterns, weights_of
 from qjax.net.net import Net
 from qjax.net.plan.plan import Range
@@ -150,7 +151,7 @@ class _Search:
     def best(self) -> Precision:
         plainest = frozenset(self._names.patterns if self._types == [16] else ())
         narrowest = self._uniform(self._widths[-1])
-        if self._budget.exceeded(self._estimate(narrowest, plainest)):
+        if not self._fits(narrowest, plainest):
             return self._required([narrowest], plainest)  # It says by how much the budget is missed.
         self._probe = Sensitivity(self._base, self._constants, self._sample[:PROBED_CHUNKS])
         self._errors = self._weight_errors()
@@ -223,19 +224,14 @@ class _Search:
     def _path(self, wide: Wide) -> list[Widths]:
         """From the widest weights to the narrowest, always by the least error for the cost that is saved."""
         costs, path = self._costs(wide), [self._uniform(self._widths[0])]
-        while moves := [
-            (
-                max(self._errors[i][bits] - self._errors[i][now], 0)
-                / max(costs[i][now] - costs[i][bits], 1e-12),
-                i,
-                -bits,
-            )
-            for i, now in enumerate(path[-1])
-            for bits in self._widths
-            if bits < now
-        ]:
-            _, index, bits = min(moves)
-            path.append(_changed(path[-1], index, -bits))
+
+        def price(index: int, now: int, bits: int) -> float:
+            added = max(self._errors[index][bits] - self._errors[index][now], 0)
+            return added / max(costs[index][now] - costs[index][bits], 1e-12)
+
+        while moves := [(i, old, new) for i, old in enumerate(path[-1]) for new in self._widths if new < old]:
+            index, _, bits = min(moves, key=lambda move: price(*move))
+            path.append(replaced(path[-1], index, bits))
         return path
 
     def _fits(self, widths: Widths, wide: Wide) -> bool:
@@ -251,7 +247,7 @@ class _Search:
         found = path[high:]
         for before, after in itertools.islice(reversed(list(itertools.pairwise(path[:high]))), REFILLS):
             index = int(np.flatnonzero(np.subtract(before, after))[0])
-            wider = _changed(found[0], index, before[index])
+            wider = replaced(found[0], index, before[index])
             if self._error_of(wider) < self._error_of(found[0]) and self._fits(wider, wide):
                 found.insert(0, wider)
         return found
@@ -261,7 +257,7 @@ class _Search:
         entries = jax.device_get(self._calibrated(self._base)["ranges"])
         errors = {r: self._probe.of_range(r, entries) for r in dict.fromkeys(self._base.plan.ranges.values())}
         goal, best = WORTHWHILE * (weight_error + sum(errors.values())), None
-        off_npu = len(check_graph(self._base.skeleton, self._unlimited).violations)
+        off_npu = self._violations(self._base)
         for wide, left in self._int16_sets(errors):
             if weight_error + left >= goal or not self._stays_on_npu(path[0], wide, off_npu):
                 continue
@@ -271,13 +267,12 @@ class _Search:
                     goal, best = WORTHWHILE * error, (fitting, wide)
         return best
 
-    @property
-    def _unlimited(self) -> Target:
-        return self._given.target.replace(sram=None, flash=None)
+    def _violations(self, net: Net) -> int:
+        return len(check_graph(net.skeleton, self._given.target.replace(sram=None, flash=None)).violations)
 
     def _stays_on_npu(self, widths: Widths, wide: Wide, off_npu: int) -> bool:
         try:
-            return len(check_graph(self._net(widths, wide).skeleton, self._unlimited).violations) <= off_npu
+            return self._violations(self._net(widths, wide)) <= off_npu
         except QjaxError:  # An operator has no int16 form.
             return False
 
@@ -323,10 +318,6 @@ class _Search:
             return outputs_on(net, self._sample[:PROBED_CHUNKS], lambda x: function(params, *arguments(x)))
 
         return relative_error(outputs(net.apply), outputs(self._base.apply_float))
-
-
-def _changed(widths: Widths, index: int, bits: int) -> Widths:
-    return (*widths[:index], bits, *widths[index + 1 :])
 
 
 def _vela(graph: Graph, target: Target, verify: bool = True) -> "Estimate":

@@ -46,9 +46,8 @@ class Sensitivity:
     def __init__(self, net: Net, constants: Mapping[Tensor, np.ndarray], sample: Sample) -> None:
         self._net, self._constants, self._sample = net, constants, sample
         plan = net.plan
-        self._on_device = dict(
-            zip(plan.sources, jax.device_put([constants[t] for t in plan.sources]), strict=True)
-        )
+        on_device = jax.device_put([constants[tensor] for tensor in plan.sources])
+        self._on_device = dict(zip(plan.sources, on_device, strict=True))
         self._rows = {range_: row for row, range_ in enumerate(dict.fromkeys(plan.ranges.values()))}
         self._program = jax.jit(self._run)
         self._reference = self._outputs({}, {})
@@ -59,9 +58,8 @@ class Sensitivity:
         return relative_error(self._outputs({tensor: jnp.asarray(rounded)}, {}), self._reference)
 
     def of_range(self, range_: Range, entries: Mapping[str, ranges.Entry]) -> float:
-        return relative_error(
-            self._outputs({}, {range_: ranges.activation_grid(range_, entries)}), self._reference
-        )
+        grid = ranges.activation_grid(range_, entries)
+        return relative_error(self._outputs({}, {range_: grid}), self._reference)
 
     def _outputs(
         self, replaced: Mapping[Tensor, Array], grids: Mapping[Range, np.ndarray]

@@ -1,8 +1,6 @@
 """From what `data` yields to the arguments of the loss."""
 
-import dataclasses
 import inspect
-import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NoReturn, TypeVar
@@ -38,24 +36,12 @@ class _LeftOut:
     __bool__ = __getitem__ = __iter__ = _refuse
 
 
-@dataclasses.dataclass(frozen=True)
-class Batches:
-    first: PyTree
-    stream: Iterator[PyTree]
-    """All of them, the first included."""
-
-    @classmethod
-    def read(cls, data: Iterable[PyTree], steps: int | None) -> "Batches | None":
-        """None if there are none."""
-        if isinstance(data, list | tuple) and len(data) < (steps or 0):
-            raise QjaxError(ran_out(len(data), steps))
-        if isinstance(data, Mapping | str) or not (
-            isinstance(data, Iterable) or hasattr(data, "__getitem__")
-        ):
-            raise QjaxError(f"`data` must yield batches, and is {type(data).__name__}")
-        stream = map(_numeric, data)
-        head = list(itertools.islice(stream, 1))
-        return cls(head[0], itertools.chain(head, stream)) if head else None
+def numeric_batches(data: Iterable[PyTree], steps: int | None) -> Iterator[PyTree]:
+    if isinstance(data, list | tuple) and len(data) < (steps or 0):
+        raise QjaxError(ran_out(len(data), steps))
+    if isinstance(data, Mapping | str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise QjaxError(f"`data` must yield batches, and is {type(data).__name__}")
+    return map(_numeric, data)
 
 
 def ran_out(count: int, steps: int | None) -> str:

@@ -126,10 +126,8 @@ class Checkpoints:
             raise QjaxError(
                 f"{error}. It was the best checkpoint: put back a copy, or leave `best` out"
             ) from None
-        params, stats = (
-            with_stored_ranges(state.params, parts["params"]),
-            with_stored_ranges(state.stats, parts["stats"]),
-        )
+        params = with_stored_ranges(state.params, parts["params"])
+        stats = with_stored_ranges(state.stats, parts["stats"])
         return Best(**found, params=jax.device_put(params), stats=jax.device_put(stats))
 
     def _require_same_model(self, done: int, saved: Archive, state: State) -> None:

@@ -34,7 +34,7 @@ class Identity:
     def of(cls, state: State, step: Step, nets: Sequence[Net], steps: int | None) -> "Identity":
         statistics = [net.stats["model"] for net in nets]
         return cls(
-            digests({"params": state.params, "stats": state.stats, "net": statistics}),
+            _digests({"params": state.params, "stats": state.stats, "net": statistics}),
             None if step.key is None else to_arrays(step.key)[""].tolist(),
             [path for path, trains in leaves_by_path(step.mask).items() if trains],
             [Description.of(net) for net in nets],
@@ -77,15 +77,12 @@ class Identity:
         return here.shape == there.shape and np.allclose(here, there, TOLERANCE, 0, equal_nan=True)
 
 
-def digests(trees: Mapping[str, PyTree]) -> dict[str, str]:
-    def without_ranges(tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: None if ranges.is_entry(x) else x, tree, is_leaf=ranges.is_entry)
-
-    return {
-        name + path: _digest(array)
-        for name, tree in trees.items()
-        for path, array in to_arrays(without_ranges(tree)).items()
-    }
+def _digests(trees: Mapping[str, PyTree]) -> dict[str, str]:
+    found = {}
+    for name, tree in trees.items():
+        no_ranges = jax.tree.map(lambda x: None if ranges.is_entry(x) else x, tree, is_leaf=ranges.is_entry)
+        found |= {name + path: _digest(array) for path, array in to_arrays(no_ranges).items()}
+    return found
 
 
 def _digest(array: np.ndarray) -> str:

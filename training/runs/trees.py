@@ -48,11 +48,9 @@ def filled(template: Tree, arrays: Mapping[str, Array], prefix: str = "") -> Tre
         found = arrays.get(prefix + keystr(path))
         if found is None:
             return leaf
-        return (
-            jax.random.wrap_key_data(jnp.asarray(found), impl=jax.random.key_impl(leaf))
-            if _is_key(leaf)
-            else found
-        )
+        if _is_key(leaf):
+            return jax.random.wrap_key_data(jnp.asarray(found), impl=jax.random.key_impl(leaf))
+        return found
 
     return jax.tree.map_with_path(leaf_at, template)
 
