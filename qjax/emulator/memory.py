@@ -31,9 +31,12 @@ class Span:
     def check(self, what: str, sizes: Mapping[int, int]) -> None:
         if self.region not in sizes:
             raise StreamError(f"{what} is in region {self.region}, which the model does not provide")
-        extents = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        start = self.address + sum(extent for extent in extents if extent < 0)
-        end = self.address + sum(extent for extent in extents if extent > 0) + self.dtype.itemsize
+        start, end = self.address, self.address + self.dtype.itemsize
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                start += (size - 1) * stride
+            else:
+                end += (size - 1) * stride
         if start < 0 or end > sizes[self.region]:
             region = "SHRAM" if self.region == SHRAM else f"region {self.region}"
             raise StreamError(

@@ -78,7 +78,7 @@ class Identity:
 
 
 def _digests(trees: Mapping[str, PyTree]) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for name, tree in trees.items():
         no_ranges = jax.tree.map(lambda x: None if ranges.is_entry(x) else x, tree, is_leaf=ranges.is_entry)
         found |= {name + path: _digest(array) for path, array in to_arrays(no_ranges).items()}
