@@ -3,6 +3,7 @@
 import collections
 import difflib
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +22,7 @@ from .runs.description import constants_of
 from .runs.step import Loss
 from .runs.trees import Tree, is_params, made_up_like
 
+Part = TypeVar("Part")
 Frozen = str | Collection[str] | Mapping[str, bool]
 """Patterns of layers that do not train. In a mapping, False makes an exception."""
 
@@ -58,7 +60,7 @@ def training_mask(params: Tree, ranges: str, frozen: Frozen, nets: Sequence[Net]
             )
         return learns
 
-    def by_name(tree: Tree, outer: KeyPath) -> Tree:
+    def by_name(tree: Part, outer: KeyPath) -> Part:
         return jax.tree.map_with_path(
             lambda path, node: plain_mask(node, not patterns.freeze([_name((*outer, *path))])),
             tree,

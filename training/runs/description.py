@@ -99,7 +99,7 @@ def _layer(node: Node) -> str:
     options = [
         f"{name}={json.dumps(np.asarray(value).tolist())}"
         for name, value in sorted(node.attrs.items())
-        if name in defaults and not np.array_equal(value, defaults[name])
+        if name in defaults and not np.array_equal(value, np.asarray(defaults[name]))
     ]
     return f"{node.op}({', '.join(operands + options)})"
 
