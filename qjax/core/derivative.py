@@ -95,9 +95,8 @@ def _is_worth_a_primitive(kernel: OperatorKernel) -> bool:
 def _transpose(derivative: Derivative, operands: Sequence[Array], cotangents: Sequence[Array]) -> Tangents:
     residuals = operands[: sum(derivative.kept) + 1]
     opposite = dataclasses.replace(derivative, transposed=not derivative.transposed)
-    return [None] * len(residuals) + list(
-        _derivative_p.bind(*residuals, *cotangents, kernel=opposite, levels=())
-    )
+    results = _derivative_p.bind(*residuals, *cotangents, kernel=opposite, levels=())
+    return [None] * len(residuals) + list(results)
 
 
 def _result_avals(derivative: Derivative, operands: Sequence[ShapedArray]) -> list[ShapedArray]:

@@ -77,10 +77,8 @@ def clip_tangent(
 
     def from_range(*slopes: Array) -> Array | int:
         """The tangent of a value with these slopes in the scale and in the zero point."""
-        moved = (
-            (slope, move) for slope, move in zip(slopes, range_tangents, strict=True) if move is not None
-        )
-        return sum(slope * along(move, spec.axis, result.ndim) for slope, move in moved)
+        pairs = zip(slopes, range_tangents, strict=True)
+        return sum(slope * along(move, spec.axis, result.ndim) for slope, move in pairs if move is not None)
 
     passed = tangent if call.attrs.get(PASSES_CLIPPED) else 0
     if operator.rounds_operand:

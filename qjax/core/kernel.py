@@ -63,9 +63,8 @@ class OperatorKernel(Kernel):
     def unpack(self, leaves: Sequence[Array | None]) -> tuple[Call, Sequence[QArray | None]]:
         """The call and its operands, from the operands of the primitive."""
         remaining = iter(leaves)
-        operands, ranges = self.structure.unflatten(
-            next(remaining) if c is None else c for c in self.constants
-        )
+        filled = (next(remaining) if c is None else c for c in self.constants)
+        operands, ranges = self.structure.unflatten(filled)
         inputs = [
             None if x is None else _spec(x.shape, x.dtype, x.axis, x.scale, x.zero_point) for x in operands
         ]

@@ -90,9 +90,7 @@ def make_linear_primitive(
         if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
             return [None] * len(operands)
         values = transpose(kernel, operands, [ad.instantiate_zeros(cotangent) for cotangent in cotangents])
-        return [
-            value if ad.is_undefined_primal(x) else None for x, value in zip(operands, values, strict=True)
-        ]
+        return [ct if ad.is_undefined_primal(x) else None for x, ct in zip(operands, values, strict=True)]
 
     def batching_rule(
         operands: Sequence[Array], axes: Sequence[int | None], *, kernel: Kernel, levels: Levels
@@ -145,9 +143,7 @@ def _axes(level: Sequence[bool]) -> tuple[int | None, ...]:
     return tuple(0 if mapped else None for mapped in level)
 
 
-_RESULT_AVALS: weakref.WeakKeyDictionary[Kernel, dict[Hashable, Sequence[object]]] = (
-    weakref.WeakKeyDictionary()
-)
+_RESULT_AVALS = weakref.WeakKeyDictionary[Kernel, dict[Hashable, Sequence[object]]]()
 """Weak, because a kernel of a frozen graph holds weights."""
 
 
@@ -156,9 +152,8 @@ def _result_avals(*avals: ShapedArray, kernel: Kernel, levels: Levels) -> Sequen
     key = (levels, avals, jax.dtypes.canonicalize_dtype(np.int64))
     if key not in known:
         # Tracing, unlike a hand-made ShapedArray, carries what shard_map knows of each operand.
-        known[key] = jax.make_jaxpr(functools.partial(_compute, kernel=kernel, levels=levels))(
-            *avals
-        ).out_avals
+        compute = functools.partial(_compute, kernel=kernel, levels=levels)
+        known[key] = jax.make_jaxpr(compute)(*avals).out_avals
     return known[key]
 
 
@@ -181,8 +176,7 @@ def _batch(
     levels: Levels,
 ) -> tuple[list[Array], list[int]]:
     # Binding again keeps the gradient; a vmap of the integer function would lose it.
-    pairs = list(zip(operands, axes, strict=True))
-    operands = [operand if axis is None else jnp.moveaxis(operand, axis, 0) for operand, axis in pairs]
+    operands = [x if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(operands, axes, strict=True)]
     level = tuple(axis is not None for axis in axes)
     results = primitive.bind(*operands, kernel=kernel, levels=(*levels, level))
     return results, [0] * len(results)
@@ -198,9 +192,7 @@ def _jvp(
     levels: Levels,
 ) -> tuple[list[Array], list[Array | ad.Zero]]:
     results = primitive.bind(*operands, kernel=kernel, levels=levels)
-    result_tangents = rule(
-        kernel, levels, operands, results, [_none_if_zero(tangent) for tangent in tangents]
-    )
+    result_tangents = rule(kernel, levels, operands, results, list(map(_none_if_zero, tangents)))
     return results, [
         ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
         for result, tangent in zip(results, result_tangents, strict=True)

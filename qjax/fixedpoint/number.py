@@ -136,12 +136,10 @@ class Fixed:
 
     def _refuse(self, other: object) -> NoReturn:
         if isinstance(other, Fixed):
-            raise QjaxError(
-                f"one format is {self._format} and the other {other._format}: `convert` one first"
-            )
-        raise QjaxError(
-            f"a Fixed cannot be combined with {type(other).__name__}: use `Fixed.from_float` first"
-        )
+            formats = f"one format is {self._format} and the other {other._format}"
+            raise QjaxError(f"{formats}: `convert` one first")
+        kind = type(other).__name__
+        raise QjaxError(f"a Fixed cannot be combined with {kind}: use `Fixed.from_float` first")
 
     def _paired(self, other: object) -> tuple["Fixed", "Fixed"]:
         if not isinstance(other, Fixed) or other._format != self._format:

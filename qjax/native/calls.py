@@ -58,9 +58,8 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> ArrayFunction | Non
         if namespace(numbers, step.weights) is np:
             (flat,) = call(kernels.run, [pack(kernels, links, buffers)], inputs, results)
         else:
-            (flat,) = call(
-                kernels.pack_and_run, [outline(links, buffers), numbers, step.weights], inputs, results
-            )
+            unpacked = [outline(links, buffers), numbers, step.weights]
+            (flat,) = call(kernels.pack_and_run, unpacked, inputs, results)
         shape = use.output.shape or jax.eval_shape(kernel.compute, *leaves)[0].shape
         return kernel.with_reals(use, [flat.reshape(shape)])
 

@@ -135,35 +135,26 @@ class _Backward:
         numbers = jnp.stack([*zeros, *passing]).astype(np.int32)
         x = self.operands[first].values.reshape(-1, math.prod(step.input))
         shapes = [x.shape if wants_input else (0,), weights_shape, (2 + step.output[2],)]
-        function = jax.ffi.ffi_call(
-            self.kernels.gradient, [jax.ShapeDtypeStruct(s, np.float32) for s in shapes]
-        )
+        results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
         other = self.operands[second].values if step.kind is Kind.MULTIPLY else np.zeros(1, np.int8)
         described = outline([Link(step, (0,), 1)], [0, 1])
-        return function(
-            described, numbers, weights, x, other, self.result, self.cotangent.reshape(len(x), -1)
-        )
+        operands = (described, numbers, weights, x, other, self.result, self.cotangent.reshape(len(x), -1))
+        return jax.ffi.ffi_call(self.kernels.gradient, results)(*operands)
 
 
 def _unclipped(operator: Operator, call: Call) -> tuple[Array, Array]:
     """The lowest and the highest result that passes a gradient on."""
     lowest, highest = call.output.limits
     results = np.arange(lowest, highest + 1, dtype=np.int32)
-    passes = (
-        clip_tangent(operator, call, call.output, results, None, np.ones(256, np.float32), (None, None)) != 0
-    )
+    ones = np.ones(256, np.float32)
+    passes = clip_tangent(operator, call, call.output, results, None, ones, (None, None)) != 0
     return jnp.where(passes, results, highest + 1).min(), jnp.where(passes, results, lowest - 1).max()
 
 
 def _range_cotangents(operator: Operator, call: Call, at_ends: Array) -> list[Array]:
     """Of the result's scale and zero point, from the summed cotangents at the two ends of its type."""
-    ends, still, one = (
-        np.array(call.output.limits, np.int32),
-        np.zeros(2, np.float32),
-        np.ones((), np.float32),
-    )
-    slopes = [
-        clip_tangent(operator, call, call.output, ends, None, still, move)
-        for move in ((one, None), (None, one))
-    ]
+    ends = np.array(call.output.limits, np.int32)
+    still, one = np.zeros(2, np.float32), np.ones((), np.float32)
+    moves = ((one, None), (None, one))
+    slopes = [clip_tangent(operator, call, call.output, ends, None, still, move) for move in moves]
     return [(slope * at_ends).sum() for slope in slopes]

@@ -75,9 +75,8 @@ def repeats_in(row: Spec | None, whole: Spec | None) -> bool:
     if row is None or whole is None or not is_feature_map(row):
         return False
     ends = (tuple(whole.shape[start:]) for start in range(len(whole.shape) + 1))
-    return row.dtype == whole.dtype and any(
-        tuple(row.shape) == (1,) * (len(row.shape) - len(end)) + end for end in ends
-    )
+    repeats = any(tuple(row.shape) == (1,) * (len(row.shape) - len(end)) + end for end in ends)
+    return row.dtype == whole.dtype and repeats
 
 
 def has_kernel(operator: Operator) -> bool:
@@ -191,11 +190,9 @@ def _sliding(call: Call, kind: Kind, size: Pair, channels: int, **fields: Any) -
     if kind is Kind.CONVOLUTION and window.size == (1, 1) == tuple(window.stride):
         pixels = math.prod(window.image)
         return plain_step(call, kind, (pixels, 1, call.input.shape[3]), (pixels, 1, channels), **fields)
-    geometry = {"kernel": window.size, "stride": window.stride, "dilation": window.dilation}
+    fields.update(kernel=window.size, stride=window.stride, dilation=window.dilation)
     before = tuple(before for before, _ in window.padding)
-    return plain_step(
-        call, kind, call.input.shape[1:], (*window.output, channels), before=before, **geometry, **fields
-    )
+    return plain_step(call, kind, call.input.shape[1:], (*window.output, channels), before=before, **fields)
 
 
 def _weighted(call: Call, weights: Array, bias: Array | None) -> dict[str, Any]:
@@ -268,9 +265,8 @@ def _pool(operator: Operator, call: Call) -> Step:
 def _mean(operator: Operator, call: Call, axes: np.ndarray) -> Step:
     shape = call.input.shape
     over = resolve_axes(axes, len(shape))
-    rows, count, channels = map(
-        math.prod, (shape[: over[0]], shape[over[0] : over[-1] + 1], shape[over[-1] + 1 :])
-    )
+    start, end = over[0], over[-1] + 1
+    rows, count, channels = map(math.prod, (shape[:start], shape[start:end], shape[end:]))
     multiplier, shift = mean_multiplier(call, count)
     signed_zero = call.input.zero_point - (128 if call.input.dtype == np.uint8 else 0)
     fields = {"kernel": (1, count), "bias": -count * signed_zero, "multiplier": multiplier, "shift": shift}
@@ -283,12 +279,8 @@ def every_result(operator: Operator, call: Call) -> tuple[np.ndarray, Array]:
     parts = (part for spec in (call.input, call.output) for part in (spec.scale, spec.zero_point))
     if namespace(*parts) is not np:
         return inputs, operator.evaluate(call, inputs)[0]
-    with (
-        jax.ensure_compile_time_eval(),
-        jax.enable_x64(True),
-        standard_promotion(),
-        jax.transfer_guard("allow"),
-    ):
+    eagerly = jax.ensure_compile_time_eval()
+    with eagerly, jax.enable_x64(True), standard_promotion(), jax.transfer_guard("allow"):
         return inputs, np.asarray(operator.evaluate(call, inputs)[0])
 
 

@@ -53,9 +53,8 @@ def has_wide_accumulator(x: Spec, bias: Spec | None, stated_type: int = 0) -> bo
 def requantize(call: Call, total: Array, bias: Array | None, *, round_once: bool = False) -> Array:
     """The result of an operator on `(x, weights, bias)`, from its sums of products. Channels come last."""
     x, weights = call.inputs[:2]
-    is_wide = has_wide_accumulator(
-        x, None if bias is None else call.inputs[2], call.attrs.get("quantized_bias_type", 0)
-    )
+    stated_type = call.attrs.get("quantized_bias_type", 0)
+    is_wide = has_wide_accumulator(x, None if bias is None else call.inputs[2], stated_type)
     accumulator = wide if is_wide else narrow
     total = accumulator(total) if bias is None else accumulator(total) + accumulator(bias)
     if round_once:

@@ -33,10 +33,8 @@ def _clamp_real(low: float, high: float, call: Call, x: Array) -> Array:
 
 
 def _clamp(low: float, high: float, call: Call, x: Array) -> Array:
-    out = call.output
-    return jnp.clip(
-        requantized(call, centred(call, x)) + out.zero_point, out.quantize(low), out.quantize(high)
-    )
+    out, steps = call.output, requantized(call, centred(call, x))
+    return jnp.clip(steps + out.zero_point, out.quantize(low), out.quantize(high))
 
 
 def _relu6(call: Call, x: Array) -> Array:
@@ -50,10 +48,8 @@ def _leaky_relu(call: Call, x: Array) -> Array:
     slope = divide(double(call.input.scale) * abs(alpha), call.output.scale)
     steps = centred(call, x)
     below = rescale(steps, *quantize_multiplier(slope))
-    return (
-        jnp.where(steps >= 0, requantized(call, steps), -below if alpha < 0 else below)
-        + call.output.zero_point
-    )
+    below = -below if alpha < 0 else below
+    return jnp.where(steps >= 0, requantized(call, steps), below) + call.output.zero_point
 
 
 def _prelu_real(call: Call, x: Array, alpha: Array) -> Array:

@@ -57,10 +57,8 @@ def _down(axis: int, weight: np.ndarray) -> np.ndarray:
 
 def _blend(x: Array, sides: list[Side]) -> Array:
     for axis, side in enumerate(sides, 1):
-        first, second = (
-            _take(x, index, axis) * _down(axis, weight).astype(x.dtype)
-            for index, weight in zip(*side, strict=True)
-        )
+        pairs = zip(*side, strict=True)
+        first, second = (_take(x, i, axis) * _down(axis, weight).astype(x.dtype) for i, weight in pairs)
         x = first + second
     return x
 

@@ -162,20 +162,12 @@ def _add_all(call: Call, *terms: Array) -> Array:
 
 NUMBERS = "int8 uint8 int16 int32 int64 float32"
 FUSES = {"activation": "NONE"}
+_PRODUCT: dict[str, Any] = {"attrs": FUSES, "combines": "product", "max_gain": 127}
 _SUM: dict[str, Any] = {"attrs": {**FUSES, "pot_scale_int16": False}, "combines": "sum", "max_gain": 127}
 
 define_binary(NUMBERS, "ADD", plain(jnp.add), functools.partial(_add, False), **_SUM)
 define_binary(NUMBERS, "SUB", plain(jnp.subtract), functools.partial(_add, True), **_SUM)
-define_binary(
-    NUMBERS,
-    "MUL",
-    plain(jnp.multiply),
-    _multiply,
-    attrs=FUSES,
-    combines="product",
-    may_widen=True,
-    max_gain=127,
-)
+define_binary(NUMBERS, "MUL", plain(jnp.multiply), _multiply, may_widen=True, **_PRODUCT)
 define_binary("int8 uint8 int16 int32 float32", "DIV", _divide_real, _divide, attrs=FUSES, degree=0)
 define_binary(
     "int8 int16 int32 float32",

@@ -91,9 +91,8 @@ def _conv_integer(call: Call, x: Array, weights: Array, bias: Array | None = Non
         channels = slice(group * per_group, (group + 1) * per_group)
         patches = jnp.concatenate(window.patch_rows(part, call.input.zero_point), axis=3)
         filters = weights[channels].reshape(per_group, -1)
-        totals.append(
-            dot_with_zero_points(patches, filters, call.input, _of_channels(call.inputs[1], channels))
-        )
+        filter_spec = _of_channels(call.inputs[1], channels)
+        totals.append(dot_with_zero_points(patches, filters, call.input, filter_spec))
     return requantize(call, jnp.concatenate(totals, axis=3), bias)
 
 

@@ -87,9 +87,8 @@ def quantize_weights(weights: Array, bits: int = 8, axis: int = 0, scale: ArrayL
     top, axis = 2 ** (bits - 1) - 1, axis % weights.ndim
     if scale is None:
         others = tuple(i for i in range(weights.ndim) if i != axis)
-        (scale,) = reproducible(
-            _scale_of, jax.lax.stop_gradient(jnp.abs(weights).max(others)), jnp.float32(top)
-        )
+        peaks = jax.lax.stop_gradient(jnp.abs(weights).max(others))
+        (scale,) = reproducible(_scale_of, peaks, jnp.float32(top))
     spec = _spec(np.int8, scale, 0, axis)
     return bind(lookup("QUANTIZE"), [QArray(weights)], [spec], {"levels": (-top, top)})[0]
 
@@ -116,21 +115,16 @@ def dequantize(x: QArray) -> jax.Array:
     Args:
         x: The quantized array.
     """
-    (result,) = bind(
-        lookup("DEQUANTIZE"), [_quantized("dequantize", x)], [Spec(None, np.dtype(np.float32))], {}
-    )
+    operand = _quantized("dequantize", x)
+    (result,) = bind(lookup("DEQUANTIZE"), [operand], [Spec(None, np.dtype(np.float32))], {})
     return jnp.asarray(result.values)
 
 
 def _result_spec(
-    operator: Operator,
-    x: QArray,
-    scale: ArrayLike | None,
-    zero_point: ArrayLike,
-    given_type: DTypeLike | None,
+    operator: Operator, x: QArray, scale: ArrayLike | None, zero_point: ArrayLike, wanted: DTypeLike | None
 ) -> Spec:
-    dtype = x.dtype if given_type is None else np.dtype(given_type)
-    if given_type is not None and dtype.kind != "f" and dtype.name not in QUANTIZED_TYPES:
+    dtype = x.dtype if wanted is None else np.dtype(wanted)
+    if wanted is not None and dtype.kind != "f" and dtype.name not in QUANTIZED_TYPES:
         return Spec(None, dtype)
     if scale is not None:
         return _spec(dtype, scale, zero_point)
@@ -206,12 +200,8 @@ def _weights(weights: Array | QArray, axis: int) -> QArray:
 
 
 def _window(stride: Size, dilation: Size, padding: str, activation: str | None) -> dict[str, Any]:
-    return {
-        "stride": _pair(stride),
-        "dilation": _pair(dilation),
-        "padding": padding,
-        "activation": _fused(activation),
-    }
+    steps = {"stride": _pair(stride), "dilation": _pair(dilation)}
+    return {**steps, "padding": padding, "activation": _fused(activation)}
 
 
 def conv_2d(

@@ -85,14 +85,11 @@ def _resize_nearest(call: Call, x: Array, size: np.ndarray) -> Array:
     return x
 
 
+_NEW_SHAPE = {"new_shape": None}
+_ALIGNMENT = {"align_corners": False, "half_pixel_centers": False}
+
 define_movement(
-    "RESHAPE",
-    Family.RESHAPE,
-    _reshape,
-    attrs={"new_shape": None},
-    static=(1,),
-    result_shape=1,
-    homogeneous=True,
+    "RESHAPE", Family.RESHAPE, _reshape, attrs=_NEW_SHAPE, static=(1,), result_shape=1, homogeneous=True
 )
 define_movement("SQUEEZE", Family.RESHAPE, _squeeze, attrs={"squeeze_dims": None})
 define_movement("EXPAND_DIMS", Family.RESHAPE, _expand_dims, static=(1,), axes=1)
@@ -100,10 +97,4 @@ define_movement("TRANSPOSE", Family.REARRANGE, _transpose, static=(1,))
 define_movement("REVERSE_V2", Family.REARRANGE, _reverse, static=(1,), axes=1)
 define_movement("BROADCAST_TO", Family.REARRANGE, _broadcast_to, static=(1,))
 define_movement("TILE", Family.REARRANGE, _tile, static=(1,))
-define_movement(
-    "RESIZE_NEAREST_NEIGHBOR",
-    Family.RESIZE,
-    _resize_nearest,
-    attrs={"align_corners": False, "half_pixel_centers": False},
-    static=(1,),
-)
+define_movement("RESIZE_NEAREST_NEIGHBOR", Family.RESIZE, _resize_nearest, attrs=_ALIGNMENT, static=(1,))

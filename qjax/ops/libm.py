@@ -51,6 +51,5 @@ def libm(name: str, call: Call, x: Array) -> Array:
     if not traced:
         return double(_of_this_machine(name)(x))
     result = jax.ShapeDtypeStruct(x.shape, np.float32)
-    return double(
-        jax.pure_callback(_of_this_machine(name), result, x.astype(np.float32), vmap_method="expand_dims")
-    )
+    function = _of_this_machine(name)
+    return double(jax.pure_callback(function, result, x.astype(np.float32), vmap_method="expand_dims"))

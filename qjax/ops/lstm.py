@@ -108,9 +108,8 @@ def _real(call: Call, *operands: Array) -> tuple[Array, ...]:
         cell = forget * cell + admit * squash(total(CANDIDATE, cell))
         cell = _clipped(cell, call["cell_clip"], call["cell_clip"] > 0)
         always_tanh = call.arithmetic == "tflm" and _is_plain(present)
-        result: Array = jax.nn.sigmoid(total(OUTPUT, cell)) * (
-            jnp.tanh(cell) if always_tanh else squash(cell)
-        )
+        emit = jax.nn.sigmoid(total(OUTPUT, cell))
+        result: Array = emit * (jnp.tanh(cell) if always_tanh else squash(cell))
         if PROJECTION in present:
             result = times(result, present[PROJECTION]) + present.get(PROJECTION_BIAS, 0)
             result = _clipped(result, call["proj_clip"], call["proj_clip"] > 0)
@@ -244,17 +243,13 @@ def _integer(call: Call, *operands: Array) -> tuple[Array, ...]:
     return _over_time(call, (_tflm_step if follows_tflm else _litert_step)(call, present), present)
 
 
+_ATTRS = {"activation": "TANH", "cell_clip": 0.0, "proj_clip": 0.0, "time_major": False, "intermediates": ()}
+
 define(
     "UNIDIRECTIONAL_SEQUENCE_LSTM",
     _real,
     _integer,
-    attrs={
-        "activation": "TANH",
-        "cell_clip": 0.0,
-        "proj_clip": 0.0,
-        "time_major": False,
-        "intermediates": (),
-    },
+    attrs=_ATTRS,
     fuses_activation=False,
     family=Family.RECURRENT,
     parameters=(*range(1, 18), *range(20, 24)),

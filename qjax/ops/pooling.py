@@ -18,17 +18,15 @@ POOL_ATTRS = {"window": (2, 2), "stride": (2, 2), "padding": "VALID", "activatio
 
 def _reduce(window: Window, x: Array, start: float, combine: Callable[[Array, Array], Array]) -> Array:
     padding = [(0, 0), *window.padding, (0, 0)]
-    return lax.reduce_window(
-        x, x.dtype.type(start), combine, (1, *window.size, 1), (1, *window.stride, 1), padding
-    )
+    size, stride = (1, *window.size, 1), (1, *window.stride, 1)
+    return lax.reduce_window(x, x.dtype.type(start), combine, size, stride, padding)
 
 
 def _counts(window: Window) -> np.ndarray:
     """How many elements of the image each window holds."""
     sides = []
-    for image, size, stride, output, (before, _) in zip(
-        window.image, window.size, window.stride, window.output, window.padding, strict=True
-    ):
+    geometry = zip(window.image, window.size, window.stride, window.output, window.padding, strict=True)
+    for image, size, stride, output, (before, _) in geometry:
         starts = np.arange(output) * stride - before
         sides.append(np.minimum(starts + size, image) - np.maximum(starts, 0))
     counts = np.outer(*sides).astype(np.int32)[:, :, None]

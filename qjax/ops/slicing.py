@@ -90,9 +90,8 @@ def _strided_slice(call: Call, x: Array, begin: Array, end: Array, strides: np.n
         raise QjaxError(f"{len(steps)} bounds with these masks do not fit an array of shape {x.shape}")
     index: list[int | slice | None] = []
     axis = 0
-    for position, bounds in enumerate(
-        zip(integers(begin, "begin"), integers(end, "end"), steps, strict=True)
-    ):
+    entries = zip(integers(begin, "begin"), integers(end, "end"), steps, strict=True)
+    for position, bounds in enumerate(entries):
         if kinds[position] == "new":
             index.append(None)
         elif kinds[position] == "ellipsis":
@@ -111,15 +110,9 @@ def _update_slice(call: Call, x: Array, update: Array, begin: Array) -> Array:
     return lax.dynamic_update_slice(x, update, _corner(x, begin), allow_negative_indices=False)
 
 
-_MASKS = dict.fromkeys(["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"], 0)
+_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
+_ATTRS = {**dict.fromkeys(_MASKS, 0), "offset": False}
 
 define_movement("SLICE", Family.SLICE, _slice, static=(2,), parameters=(1,))
-define_movement(
-    "STRIDED_SLICE",
-    Family.SLICE,
-    _strided_slice,
-    attrs={**_MASKS, "offset": False},
-    static=(3,),
-    parameters=(1, 2),
-)
+define_movement("STRIDED_SLICE", Family.SLICE, _strided_slice, attrs=_ATTRS, static=(3,), parameters=(1, 2))
 define_movement("DYNAMIC_UPDATE_SLICE", Family.OTHER, _update_slice, same_type=(0, 1))

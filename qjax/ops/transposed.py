@@ -66,10 +66,8 @@ def _transposed(
     x = lax.pad(x, fill, [(0, 0, 0), *widths, (0, 0, 0)])
 
     scale, zero_point = (_repeated(part, phases) for part in (weight_spec.scale, weight_spec.zero_point))
-    specs = [
-        dataclasses.replace(x_spec, shape=x.shape),
-        Spec(filters.shape, weight_spec.dtype, scale, zero_point),
-    ]
+    filter_spec = Spec(filters.shape, weight_spec.dtype, scale, zero_point)
+    specs = [dataclasses.replace(x_spec, shape=x.shape), filter_spec]
     if bias is not None:
         # TFLM widens an int16 bias to 64 bits.
         dtype = np.dtype(np.int64) if call.inputs[3].dtype == np.int16 else call.inputs[3].dtype
@@ -93,13 +91,6 @@ def _integer(call: Call, shape: np.ndarray, weights: Array, x: Array, bias: Arra
     return _transposed(lookup("CONV_2D").evaluate, call, shape, weights, x, bias)
 
 
-define_layer(
-    "TRANSPOSE_CONV",
-    _real,
-    _integer,
-    attrs={"stride": (1, 1), "padding": "SAME", "activation": "NONE"},
-    static=(0,),
-    bias=3,
-    data=2,
-    result_shape=0,
-)
+_ATTRS = {"stride": (1, 1), "padding": "SAME", "activation": "NONE"}
+
+define_layer("TRANSPOSE_CONV", _real, _integer, attrs=_ATTRS, static=(0,), bias=3, data=2, result_shape=0)

@@ -54,12 +54,8 @@ class Window:
     @property
     def padding(self) -> list[Pair]:
         """Before and after, for height and width. An odd total puts more after."""
-        totals = (
-            max((output - 1) * stride + span - image, 0)
-            for output, stride, span, image in zip(
-                self.output, self.stride, self.span, self.image, strict=True
-            )
-        )
+        sides = zip(self.output, self.stride, self.span, self.image, strict=True)
+        totals = (max((output - 1) * stride + span - image, 0) for output, stride, span, image in sides)
         return [(total // 2, total - total // 2) for total in totals]
 
     def pad(self, x: Array, fill: Array | int) -> Array:

@@ -55,10 +55,8 @@ def needs_dram(footprint: Footprint) -> list[Finding]:
     """A warning if part of the model is in DRAM, which no budget covers and many boards lack."""
     if not footprint.dram:
         return []
-    message = (
-        f"it also needs {footprint.dram:,} bytes of DRAM in {footprint.memory_mode}: "
-        f"{footprint.contents(DRAM)}"
-    )
+    contents = footprint.contents(DRAM)
+    message = f"it also needs {footprint.dram:,} bytes of DRAM in {footprint.memory_mode}: {contents}"
     fix = "for a board without DRAM, name its memory_mode and system_config, or pass its vendor's config"
     return [Finding("", "budget.dram", message, fix=fix)]
 

@@ -47,13 +47,7 @@ def target(
         config: A vendor's `.ini` file that defines those two.
     """
     found = _find(name)
-    fields = {
-        "sram": sram,
-        "flash": flash,
-        "memory_mode": memory_mode,
-        "system_config": system_config,
-        "config": config,
-    }
+    fields = dict(sram=sram, flash=flash, memory_mode=memory_mode, system_config=system_config, config=config)
     board = {field: value for field, value in fields.items() if value is not None}
     if board and found.accelerator is None:
         able = ", ".join(entry.name for entry in TARGETS.values() if entry.accelerator)

@@ -14,14 +14,8 @@ from .rules.rule import Rule, names, rule
 from .scale_policy import ScalePolicy
 from .toolchain import Toolchain
 
-OPERATORS_2020 = (
-    WEIGHTED
-    | POOLS
-    | CLAMPS
-    | RESHAPES
-    | RESIZES
-    | names("ADD CONCATENATION DEPTH_TO_SPACE LEAKY_RELU LOGISTIC QUANTIZE SPLIT SPLIT_V")
-)
+OPERATORS_2020 = names("ADD CONCATENATION DEPTH_TO_SPACE LEAKY_RELU LOGISTIC QUANTIZE SPLIT SPLIT_V")
+OPERATORS_2020 |= WEIGHTED | POOLS | CLAMPS | RESHAPES | RESIZES
 OPERATORS = OPERATORS_2020 | names("MEAN MUL PAD TANH TRANSPOSE")
 KERNEL_SIDES = (1, 2, 3, 5, 7, 9)
 SRAM = 448 * 1024
@@ -73,9 +67,8 @@ def fixed_scale(node: Node) -> str | None:
     scale, zero_point = _FIXED[node.op].get(y.dtype.name, (None, None))
     if scale is None or (y.scale, y.zero_point) == (scale, zero_point):
         return None
-    return (
-        f"the output has {on.format_of(y)}, and must have scale 1/{1 / scale:g} and zero point {zero_point}"
-    )
+    wanted = f"scale 1/{1 / scale:g} and zero point {zero_point}"
+    return f"the output has {on.format_of(y)}, and must have {wanted}"
 
 
 def overall_scale(limit: int) -> Rule:
@@ -154,9 +147,8 @@ def dense_input(node: Node) -> str | None:
 def no_broadcast(node: Node) -> str | None:
     """Both inputs have the same shape."""
     a, b = (tensor.shape for tensor in node.inputs)
-    return (
-        None if on.as_4d(a) == on.as_4d(b) else f"the inputs are {by(a)} and {by(b)}, and must have one shape"
-    )
+    alike = on.as_4d(a) == on.as_4d(b)
+    return None if alike else f"the inputs are {by(a)} and {by(b)}, and must have one shape"
 
 
 @rule("pool.average", "AVERAGE_POOL_2D", fix="use a depthwise convolution with equal weights")
@@ -184,6 +176,7 @@ def mean(node: Node) -> str | None:
 
 def max_pool(current: bool) -> Rule:
     windows, widest = ((1, 2, 3), 417) if current else ((2, 3), 481)
+    choices = on.either(f"{side}x{side}" for side in windows)
 
     def predicate(node: Node) -> str | None:
         window, found, sides = on.kernel(node), tuple(node.attrs["stride"]), node.inputs[0].shape[1:3]
@@ -194,7 +187,7 @@ def max_pool(current: bool) -> Rule:
         if found != (2, 2):
             return f"stride is {by(found)}, and must be {'1x1 or 2x2' if current else '2x2'}"
         if window[0] != window[1] or window[0] not in windows:
-            return f"the window is {by(window)}, and must be {on.either(f'{w}x{w}' for w in windows)} with stride 2"
+            return f"the window is {by(window)}, and must be {choices} with stride 2"
         padded = node.attrs["padding"] == "SAME"
         if window == (2, 2) and padded and sides[0] % 2 != sides[1] % 2:
             return f"the input is {by(sides)}, and its sides must be both even or both odd"
@@ -203,11 +196,12 @@ def max_pool(current: bool) -> Rule:
             return f"the input is {by(sides)}, and its sides must be {'odd' if parity else 'even'} for this window"
         return at_most("the input's width", sides[1], widest) if window == (3, 3) else None
 
-    sentence = (
-        f"With stride 2 the window is {on.either(f'{w}x{w}' for w in windows)}. 2x2 needs even sides, or two odd "
-        f"ones with SAME. 3x3 needs odd sides with VALID, even ones with SAME, and a width up to {widest}. "
-    ) + (
+    rest = (
         "With stride 1 its sides are at most 9, or 17 with SAME." if current else "There is no other stride."
+    )
+    sentence = (
+        f"With stride 2 the window is {choices}. 2x2 needs even sides, or two odd ones with SAME. "
+        f"3x3 needs odd sides with VALID, even ones with SAME, and a width up to {widest}. {rest}"
     )
     return Rule("pool.max", "MAX_POOL_2D", sentence, predicate, "pool 2x2 with stride 2, on even sides")
 

@@ -1,9 +1,10 @@
 """What `check` found, for a terminal, a notebook or a program."""
 
+import collections
 import dataclasses
 import html
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ..graph import Node
 from ..text import printable
@@ -161,9 +162,8 @@ class Report:
             place = _place(warning) or "the whole model"
             yield [f"warning: {place}{_and_others(len(warning.others))}", *_explain(warning)]
         if self.pending:
-            lines = (
-                f"{group[0].message} ({_count(len(group), 'operator')})" for group in _grouped(self.pending)
-            )
+            counts = collections.Counter((finding.rule, finding.message) for finding in self.pending)
+            lines = (f"{message} ({_count(count, 'operator')})" for (_, message), count in counts.items())
             yield ["pending until there are scales", *lines]
         if self.rewrites:
             yield ["rewritten to fit", *(f"{_place(entry)}: {entry.message}" for entry in self.rewrites)]
@@ -209,10 +209,3 @@ def _as_dict(entry: Finding | Rewrite) -> dict[str, object]:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
-    groups: dict[tuple[str, str], list[Finding]] = {}
-    for finding in findings:
-        groups.setdefault((finding.rule, finding.message), []).append(finding)
-    return list(groups.values())

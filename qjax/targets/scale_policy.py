@@ -35,9 +35,8 @@ class ScalePolicy:
     def __post_init__(self) -> None:
         for field in ("per_tensor_weights", "shared"):
             object.__setattr__(self, field, names(getattr(self, field)))
-        require_operators(
-            "the scale policy", [*self.per_tensor_weights, *self.shared, *self.fixed, *self.max_ratio]
-        )
+        listed = [*self.per_tensor_weights, *self.shared, *self.fixed, *self.max_ratio]
+        require_operators("the scale policy", listed)
 
     def fixed_format(self, node: Node, dtype: np.dtype) -> tuple[float, int] | None:
         """The scale and zero point that this policy, or else the operator, requires of a node's result."""

@@ -46,20 +46,16 @@ def _find(argument: str, tensors: Sequence[Tensor], key: int | str) -> int:
     else:
         choices = ", ".join(f"{index} or {name!r}" for index, name in enumerate(names))
         raise QjaxError(f"`{argument}` names {key!r}, and must name one of: {choices}")
-    if tensors[position].dtype.kind != "f":
-        raise QjaxError(
-            f"`{argument}` names {names[position]}, whose {tensors[position].dtype} values have no scale"
-        )
+    if (dtype := tensors[position].dtype).kind != "f":
+        raise QjaxError(f"`{argument}` names {names[position]}, whose {dtype} values have no scale")
     return position
 
 
 def parse_pins(argument: str, tensors: Sequence[Tensor], pins: Pins) -> dict[int, Pin]:
     if pins is None:
         return {}
-    parsed = {}
-    for key, given in pins.items() if isinstance(pins, Mapping) else [(0, pins)]:
-        parsed[_find(argument, tensors, key)] = _parse_pin(argument, given)
-    return parsed
+    entries = pins.items() if isinstance(pins, Mapping) else [(0, pins)]
+    return {_find(argument, tensors, key): _parse_pin(argument, given) for key, given in entries}
 
 
 def _parse_pin(argument: str, given: object) -> Pin:

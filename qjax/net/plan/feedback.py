@@ -22,10 +22,8 @@ def _moves(node: Node) -> bool:
 def _blends(node: Node) -> bool:
     """It moves, adds, subtracts or multiplies values."""
     operator = node.operator
-    is_arithmetic = (
-        operator.is_elementwise and operator.combines is not None and "activation" in operator.attrs
-    )
-    return _moves(node) or is_arithmetic
+    combines_elements = operator.is_elementwise and operator.combines is not None
+    return _moves(node) or (combines_elements and "activation" in operator.attrs)
 
 
 def _concatenates(node: Node) -> bool:
@@ -99,12 +97,8 @@ def possible_state(graph: Graph) -> list[Pair]:
 def evident_state(graph: Graph) -> list[Pair]:
     """Buffers, the state of a GRU, and both states of an LSTM. It warns of what else could be state."""
     possible = possible_state(graph)
-    pairs = [
-        (i, o)
-        for i, o in possible
-        if _is_buffer(graph, graph.inputs[i], graph.outputs[o])
-        or _is_memory(graph, graph.inputs[i], graph.outputs[o])
-    ]
+    ends = {(i, o): (graph.inputs[i], graph.outputs[o]) for i, o in possible}
+    pairs = [pair for pair in possible if _is_buffer(graph, *ends[pair]) or _is_memory(graph, *ends[pair])]
     memories = [graph.outputs[o] for _, o in pairs]
     hidden = [
         (i, o) for i, o in possible if any(_is_hidden_state(graph, graph.outputs[o], m) for m in memories)

@@ -44,9 +44,8 @@ def trainable(graph: Graph) -> Graph:
     verify_runnable(graph, graph.nodes)
     graph = fold_shapes(graph)
     names = unique_names(graph.tensors)
-    return graph.with_tensors(
-        {t: dataclasses.replace(t, name=name) for t, name in names.items() if name != t.name}
-    )
+    renamed = {t: dataclasses.replace(t, name=name) for t, name in names.items() if name != t.name}
+    return graph.with_tensors(renamed)
 
 
 def is_quantized(graph: Graph) -> bool:
@@ -103,18 +102,14 @@ def plan_integer_graph(graph: Graph, formats: Formats, pins: Pins) -> tuple[Plan
         weights[kernel] = dataclasses.replace(weights[kernel], lowest_multiplier=lowest)
         if bias is not None:
             sources[bias], biases[bias] = _bias(node, x, kernel, bias)
-    shared = groups.ranges(
-        graph, lambda node: [_admitting(bound, node) for bound in rules.scale_bounds(node)]
-    )
+    shared = groups.ranges(graph, lambda node: [_admitting(b, node) for b in rules.scale_bounds(node)])
     for range_ in shared.values():
         if range_.fixed is None:
-            entries[range_.name] = ranges.activation_entry(
-                range_.tensors[0].scale, range_.tensors[0].zero_point
-            )
+            first = range_.tensors[0]
+            entries[range_.name] = ranges.activation_entry(first.scale, first.zero_point)
     inputs = tuple(map(_as_real, graph.inputs))
-    return Plan(
-        graph, tuple(graph.outputs), sources, shared, weights, biases, inputs, formats, pinned
-    ), entries
+    plan = Plan(graph, tuple(graph.outputs), sources, shared, weights, biases, inputs, formats, pinned)
+    return plan, entries
 
 
 def _as_real(tensor: Tensor) -> Tensor:
@@ -227,9 +222,8 @@ def _bias(node: Node, x: Tensor, kernel: Tensor, bias: Tensor) -> tuple[Tensor, 
         raise QjaxError(f"{node.place}: its bias reaches {largest:.0f}, and training holds biases in 32 bits")
     scale = x.spec.scale * kernel.spec.scale
     values = (integers * scale.astype(np.float64)).astype(np.float32)
-    remainder = np.asarray(
-        integers - quantize_real(values, scale, np.zeros((), np.int32), -(2**31), 2**31 - 1)
-    ).astype(np.int32)
+    held = quantize_real(values, scale, np.zeros((), np.int32), -(2**31), 2**31 - 1)
+    remainder = np.asarray(integers - held).astype(np.int32)
     limit = max(Bias.limit, largest * MARGIN)
     planned = Bias(x, kernel, node.output, limit, remainder if remainder.any() else None)
     return Tensor.constant(bias.name, values), planned

@@ -139,9 +139,8 @@ class Plan:
                 hidden.update(node.inputs)
         # Beyond its range, a function such as a logarithm has a slope that would swamp all others.
         linear = {tensor for tensor, node in self.graph.producers.items() if node.operator.degree == 1}
-        return {
-            tensor for range_ in self.learned_ranges for tensor in range_.tensors if tensor in linear
-        } - hidden
+        learned = {tensor for range_ in self.learned_ranges for tensor in range_.tensors}
+        return (learned & linear) - hidden
 
     @functools.cached_property
     def range_names(self) -> list[str]:

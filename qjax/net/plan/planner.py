@@ -39,13 +39,8 @@ def plan_float_graph(
     outputs = [planner.output(tensor, pinned_outputs.get(i)) for i, tensor in enumerate(graph.outputs)]
     for i, o in feedback:
         outputs[o] = planner.fed_back(outputs[o], inputs[i])
-    typed = graph.replace(
-        inputs=inputs,
-        outputs=outputs,
-        nodes=planner.builder.nodes,
-        target=target,
-        rewrites=(*rewrites, *planner.types.rewrites),
-    )
+    nodes, changes = planner.builder.nodes, (*rewrites, *planner.types.rewrites)
+    typed = graph.replace(inputs=inputs, outputs=outputs, nodes=nodes, target=target, rewrites=changes)
     ranges = planner.groups.ranges(typed, planner.rules.scale_bounds)
     masks = [tensor for tensor, source in planner.sources.items() if np.isneginf(source.data).any()]
     ranges = with_headroom(typed, ranges, masks)
@@ -198,9 +193,8 @@ class _Planner:
             )
         x = inputs[operator.data]
         assert x is not None
-        typed_bias = inputs[bias_position] = self.constant(
-            bias, np.dtype(np.int64 if dtype == np.int16 else np.int32)
-        )
+        bias_type = np.dtype(np.int64 if dtype == np.int16 else np.int32)
+        typed_bias = inputs[bias_position] = self.constant(bias, bias_type)
         self.biases[typed_bias] = Bias(x, weights, output)
         return [inputs[index] for index in sorted(inputs)]
 
@@ -209,17 +203,13 @@ class _Planner:
         trained = bool(made_from(source) & self.from_model)
         top = self.formats.highest_level(node) if trained else 127
         unsigned = dtype == np.uint8
-        per_channel = not (
-            unsigned or source.shape[axis] == 1 or node.op in self.rules.target.scales.per_tensor_weights
-        )
-        scale_axis = axis if per_channel else None
+        per_tensor = unsigned or node.op in self.rules.target.scales.per_tensor_weights
+        scale_axis = None if per_tensor or source.shape[axis] == 1 else axis
         key = (source, top, unsigned, scale_axis)
         if key not in self.made:
             zero = 128 if unsigned else 0
-            self.made[key] = self.constant(source, dtype if unsigned else INT8, scale_axis or 0)
-            self.weights[self.made[key]] = Weights(
-                (zero - top, zero + top), scale_axis, zero, trained=trained
-            )
+            weights = self.made[key] = self.constant(source, dtype if unsigned else INT8, scale_axis or 0)
+            self.weights[weights] = Weights((zero - top, zero + top), scale_axis, zero, trained=trained)
         return self.made[key]
 
     def can_adopt_a_scale(self, tensor: Tensor) -> bool:
@@ -289,6 +279,4 @@ def _holds(fixed: tuple[float, int] | None, tensor: Tensor, constants: Sequence[
         return True
     scale, zero_point = fixed
     low, high = (scale * (end - zero_point) for end in tensor.spec.limits)
-    return all(
-        np.all(np.isinf(values) | (values >= low - scale) & (values <= high + scale)) for values in constants
-    )
+    return all(np.all(np.isinf(x) | (x >= low - scale) & (x <= high + scale)) for x in constants)

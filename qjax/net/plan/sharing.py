@@ -111,11 +111,8 @@ def with_headroom(
     widened = dict(ranges)
     for range_ in dict.fromkeys(ranges[mask] for mask in masks if mask in ranges):
         readers = [node for tensor in range_.tensors for node in graph.consumers[tensor]]
-        gaps = [
-            math.log(node.output.shape[-1] / MASKED_SHARE) / node.attrs["beta"]
-            for node in readers
-            if node.op == "SOFTMAX"
-        ]
+        softmaxes = [node for node in readers if node.op == "SOFTMAX"]
+        gaps = [math.log(node.output.shape[-1] / MASKED_SHARE) / node.attrs["beta"] for node in softmaxes]
         if gaps:
             widened.update(dict.fromkeys(range_.tensors, dataclasses.replace(range_, headroom=max(gaps))))
     return widened

@@ -26,6 +26,7 @@ _NEED_NO_SCALE = PADS | {
     *("ARG_MAX", "QUANTIZE", "TRANSPOSE", "GATHER", "SELECT", "SELECT_V2", "SCATTER_ND", "EXPAND_DIMS"),
     *("REDUCE_ALL", "REDUCE_ANY", "READ_VARIABLE", "ASSIGN_VARIABLE", "ethos-u"),
 }
+_STEERED = PADS | {"SLICE", "STRIDED_SLICE", "MEAN", "TRANSPOSE"}
 _MEAN_ELEMENTS = {"int8": 2**24, "uint8": 2**23, "int16": 2**16}
 
 
@@ -113,9 +114,8 @@ def bias_range(bits: int) -> Rule:
             return None
         return at_most("the largest bias", max(on.integers(bias)), 2**bits - 1)
 
-    return Rule(
-        "bias.range", WEIGHTED, f"A bias is below 2^{bits}.", predicate, "widen the weights' scale", is_wide
-    )
+    sentence = f"A bias is below 2^{bits}."
+    return Rule("bias.range", WEIGHTED, sentence, predicate, "widen the weights' scale", is_wide)
 
 
 @rule("dense.weights", "FULLY_CONNECTED", fix="reshape the weights")
@@ -127,11 +127,7 @@ def dense_weights(node: Node) -> str | None:
     return None
 
 
-@rule(
-    "parameters.constant",
-    PADS | {"SLICE", "STRIDED_SLICE", "MEAN", "TRANSPOSE"},
-    fix="use values that do not depend on the input",
-)
+@rule("parameters.constant", _STEERED, fix="use values that do not depend on the input")
 def constant_parameters(node: Node) -> str | None:
     """Axes, bounds and paddings are constants."""
     return on.all_constant(node.inputs[1:])

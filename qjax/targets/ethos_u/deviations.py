@@ -11,17 +11,8 @@ from ...graph import Node, Tensor
 from ...ops.layout import nearest_sources
 from ..report import Finding
 from ..rules import operands as on
-from ..rules.rule import rule
-from .rounding_differences import (
-    RARELY,
-    is_scaled,
-    multiplier,
-    negative_slope,
-    sum_rounding,
-    table,
-    uint8_concatenation,
-    weight_scale,
-)
+from ..rules.rule import names, rule
+from . import rounding_differences as rounding
 
 
 @rule(
@@ -62,7 +53,7 @@ def division(node: Node) -> str | None:
 def int16(node: Node) -> str | None:
     """Vela approximates int16 softmax, inverse square root and PReLU in ways of its own."""
     causes = {
-        "SOFTMAX": f"Vela fills its two tables in float64 and TFLM in float32, so {RARELY}",
+        "SOFTMAX": f"Vela fills its two tables in float64 and TFLM in float32, so {rounding.RARELY}",
         "RSQRT": "Vela interpolates a table of 512 points, which is thousands of steps off for small inputs",
         "PRELU": "Vela multiplies it by int8 slopes as if they were int16, so its results can be far off",
     }
@@ -75,9 +66,8 @@ def sum_axes(node: Node) -> str | None:
     shape = node.inputs[0].shape
     first, *others = (axis % len(shape) for axis in on.integers(node.inputs[1]) or [0])
     dropped = sorted({axis for axis in others if axis != first and shape[axis] > 1})
-    return (
-        f"Vela sums over axis {first} and not over {dropped}, so the results are wrong" if dropped else None
-    )
+    message = f"Vela sums over axis {first} and not over {dropped}, so the results are wrong"
+    return message if dropped else None
 
 
 @rule(
@@ -117,12 +107,9 @@ def transpose(node: Node) -> str | None:
     """Vela transposes uint8 as int8, and clamps the result at 0."""
     x = node.inputs[0]
     moved = [axis % len(x.shape) for axis in on.integers(node.inputs[1]) if x.shape[axis] > 1]
-    wrong = x.dtype == np.uint8 and moved != sorted(moved)
-    return (
-        "Vela's stream turns every uint8 value from 128 up into 0, so the results are wrong"
-        if wrong
-        else None
-    )
+    if x.dtype == np.uint8 and moved != sorted(moved):
+        return "Vela's stream turns every uint8 value from 128 up into 0, so the results are wrong"
+    return None
 
 
 @rule(
@@ -133,9 +120,8 @@ def transpose(node: Node) -> str | None:
 def depth_multiplier(node: Node) -> str | None:
     """Vela applies a depth multiplier by transposing, and then clamps a uint8 result as if it were int8."""
     x = node.inputs[0]
-    wrong = (
-        x.dtype == np.uint8 and 1 < x.shape[-1] < node.output.shape[-1] and node.attrs["activation"] != "NONE"
-    )
+    multiplies = 1 < x.shape[-1] < node.output.shape[-1]
+    wrong = x.dtype == np.uint8 and multiplies and node.attrs["activation"] != "NONE"
     return "Vela's stream clamps its uint8 results as int8, so those from 128 up are wrong" if wrong else None
 
 
@@ -185,11 +171,10 @@ def open_axis(node: Node) -> str | None:
 # The runtimes copy integers through these as they are. Vela converts what is listed.
 _CONVERTED = {
     "AVERAGE_POOL_2D": ("scale",),
+    **dict.fromkeys(names("CONCATENATION PACK STRIDED_SLICE MIRROR_PAD RELU6"), ("scale", "zero_point")),
     **dict.fromkeys(
-        ["CONCATENATION", "PACK", "STRIDED_SLICE", "MIRROR_PAD", "RELU6"], ("scale", "zero_point")
+        names("MAX_POOL_2D SLICE SPLIT SPLIT_V UNPACK TILE PAD PADV2 TRANSPOSE"), ("zero_point",)
     ),
-    **dict.fromkeys(["MAX_POOL_2D", "SLICE", "SPLIT", "SPLIT_V", "UNPACK", "TILE"], ("zero_point",)),
-    **dict.fromkeys(["PAD", "PADV2", "TRANSPOSE"], ("zero_point",)),
 }
 
 
@@ -198,7 +183,7 @@ def changed_format(node: Node) -> str | None:
     """Where an operator that only moves or clamps values changes their format, Vela converts them and TFLM
     does not.
     """
-    if not is_scaled(node) or (node.op == "RELU6" and node.output.dtype == np.uint8):
+    if not rounding.is_scaled(node) or (node.op == "RELU6" and node.output.dtype == np.uint8):
         return None
     for x in on.feature_inputs(node):
         for result in node.outputs:
@@ -206,7 +191,7 @@ def changed_format(node: Node) -> str | None:
                 continue
             if node.op != "CONCATENATION" or x.dtype != np.uint8:
                 return f"Vela converts from {on.format_of(x)} to {on.format_of(result)}, and TFLM does not"
-            if found := uint8_concatenation(node, x):
+            if found := rounding.uint8_concatenation(node, x):
                 return found
     return None
 
@@ -234,13 +219,13 @@ def is_rounding(finding: Finding) -> bool:
 DEVIATIONS = (
     built_in,
     division,
-    multiplier,
-    weight_scale,
-    table,
-    negative_slope,
+    rounding.multiplier,
+    rounding.weight_scale,
+    rounding.table,
+    rounding.negative_slope,
     int16,
     sum_axes,
-    sum_rounding,
+    rounding.sum_rounding,
     dropped_axis,
     mirror_axis,
     transpose,
@@ -253,8 +238,6 @@ DEVIATIONS = (
 )
 """For the operators that an Ethos-U55 or U65 runs."""
 
-U85_DEVIATIONS = (
-    *(entry for entry in DEVIATIONS if entry not in (built_in, division, wide_bias)),
-    ignored_centres,
-)
+_NOT_ON_U85 = (built_in, division, wide_bias)
+U85_DEVIATIONS = (*(entry for entry in DEVIATIONS if entry not in _NOT_ON_U85), ignored_centres)
 """Vela lowers most operators alike for an Ethos-U85, so the same forms are kept from it."""

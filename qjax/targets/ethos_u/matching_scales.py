@@ -20,10 +20,8 @@ from ..toolchain import MovedScale, ScaleMatching
 
 # Steps to the next float32, uneven so that no ratio of scales keeps time with them. The first 4,096 stay within
 # 0.2%. The rest go up to a factor of two, for the one product in ten that float32 rounds too far for those.
-_COUNT = np.arange(4096)
-_STEPS = np.concatenate([4 * _COUNT + _COUNT**2 // 3 % 4, 16384 + 2040 * _COUNT + _COUNT**2 % 251]).astype(
-    np.int32
-)
+_COUNT = np.arange(4096, dtype=np.int32)
+_STEPS = np.concatenate([4 * _COUNT + _COUNT**2 // 3 % 4, 16384 + 2040 * _COUNT + _COUNT**2 % 251])
 
 
 def vela_product_ratio(first: ArrayLike, second: ArrayLike, output: ArrayLike) -> Array:

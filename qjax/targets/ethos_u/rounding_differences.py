@@ -19,6 +19,7 @@ from ..rules.rule import rule
 from .matching_scales import tflm_ratio, vela_product_ratio, vela_weighted_ratio
 
 RARELY = "a few results can differ from TFLM's by 1"
+_TRACE_IT = "trace the model with qjax, which picks scales that suit both"
 _TIE_MARGIN = 1e-3
 """In steps: several times the error of the runtimes' float32 and fixed-point functions."""
 
@@ -98,12 +99,7 @@ def product_differs(node: Node, first_scale: float, second_scale: float) -> bool
     return _differ(node, products, vela_product_ratio(first_scale, second_scale, node.output.scale), tflm)
 
 
-@rule(
-    "differs.multiplier",
-    on.CLAMPS | {"MUL", "LEAKY_RELU", "PRELU"},
-    fix="trace the model with qjax, which picks scales that suit both",
-    needs_scales=True,
-)
+@rule("differs.multiplier", on.CLAMPS | {"MUL", "LEAKY_RELU", "PRELU"}, fix=_TRACE_IT, needs_scales=True)
 def multiplier(node: Node) -> str | None:
     """Vela works out the multiplier of MUL, and of a ReLU that rescales, in float32."""
     if not is_scaled(node):
@@ -112,9 +108,8 @@ def multiplier(node: Node) -> str | None:
     steps = _steps(x)
 
     def differs(steps: np.ndarray, factor: float) -> bool:
-        return _differ(
-            node, steps, vela_product_ratio(x.scale, factor, scale), tflm_ratio(x.scale, factor, scale)
-        )
+        scales = x.scale, factor, scale
+        return _differ(node, steps, vela_product_ratio(*scales), tflm_ratio(*scales))
 
     if node.op == "MUL":
         found = product_differs(node, x.scale, node.inputs[1].scale)
@@ -142,10 +137,7 @@ def _has_one_weight_scale(node: Node) -> bool:
 
 
 @rule(
-    "differs.weight-scale",
-    on.WEIGHTED | {"BATCH_MATMUL"},
-    fix="trace the model with qjax, which picks scales that suit both",
-    needs_scales=_has_one_weight_scale,
+    "differs.weight-scale", on.WEIGHTED | {"BATCH_MATMUL"}, fix=_TRACE_IT, needs_scales=_has_one_weight_scale
 )
 def weight_scale(node: Node) -> str | None:
     """For uint8, and for a matrix with one scale, Vela multiplies the input's and the weights' scales in
@@ -154,9 +146,8 @@ def weight_scale(node: Node) -> str | None:
     x, weights, bias = on.main_input(node), on.weights(node), on.bias(node)
     if not (is_scaled(node) and _has_one_weight_scale(node)) or np.ndim(weights.scale):
         return None
-    vela, tflm = (
-        ratio(x.scale, weights.scale, node.output.scale) for ratio in (vela_weighted_ratio, tflm_ratio)
-    )
+    scales = x.scale, weights.scale, node.output.scale
+    vela, tflm = vela_weighted_ratio(*scales), tflm_ratio(*scales)
     if x.dtype == np.int16 and (bias is None or bias.dtype == np.int64):  # only 16 bits of it are used
         found = len({(int(quantize_multiplier(ratio)[0]) + 2**15) >> 16 for ratio in (vela, tflm)}) > 1
     else:
@@ -251,9 +242,8 @@ def negative_slope(node: Node) -> str | None:
         return None
     below = _values(x)[_steps(x) < 0]
     ratio = (tflm_ratio if alpha == -1 else vela_product_ratio)(x.scale, -alpha, node.output.scale)
-    return _largest_difference(
-        _rescaled(node, x.zero_point - below, ratio), _reference(node, below.astype(x.dtype))
-    )
+    vela = _rescaled(node, x.zero_point - below, ratio)
+    return _largest_difference(vela, _reference(node, below.astype(x.dtype)))
 
 
 @rule("differs.sum-rounding", "SUM", fix="take the mean instead", needs_scales=True)
@@ -263,8 +253,7 @@ def sum_rounding(node: Node) -> str | None:
     if not is_scaled(node):
         return None
     ratio, largest = x.scale / node.output.scale, np.abs(_steps(x)).max() * x.size / node.output.size
-    found = _differ(node, _critical(node, ratio, largest), ratio, ratio, twice=False)
-    if not found:
+    if not _differ(node, _critical(node, ratio, largest), ratio, ratio, twice=False):
         return None
     return "Vela rounds the scaled sum once and TFLM twice, so up to a quarter of the results differ by 1"
 

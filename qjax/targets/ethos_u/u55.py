@@ -8,15 +8,14 @@ from ..definition import Target
 from ..rules import general
 from ..rules import operands as on
 from ..rules.operands import LSTM, RESHAPES, RESIZES, at_most, by
-from ..rules.rule import rule
+from ..rules.rule import names, rule
 from ..toolchain import COMMAND_STREAM
 from . import common, vela, vela_failures
 from .deviations import DEVIATIONS
 
-_TAKE_INT32 = RESHAPES | {
-    *("ADD", "SUB", "MUL", "NEG", "SUM", "ARG_MAX", "TRANSPOSE", "MIRROR_PAD", "BATCH_MATMUL"),
-    "FULLY_CONNECTED",
-}
+_TAKE_INT32 = RESHAPES | names(
+    "ADD SUB MUL NEG SUM ARG_MAX TRANSPOSE MIRROR_PAD BATCH_MATMUL FULLY_CONNECTED"
+)
 
 
 @rule("type", None, fix=general.QUANTIZE_IT)

@@ -18,6 +18,7 @@ OPERATORS = names(
     LOGISTIC MAXIMUM MAX_POOL_2D MINIMUM MUL PACK QUANTIZE RELU RELU6 RELU_N1_TO_1 RESHAPE RESIZE_BILINEAR
     SLICE SOFTMAX SPLIT SPLIT_V SQUEEZE STRIDED_SLICE SUB TANH TRANSPOSE_CONV UNPACK"""
 )
+_ONE_SAMPLE = BINARY | CONVOLUTIONS | POOLS | {"ABS", "LEAKY_RELU"}
 
 
 @rule("type", None, fix=general.QUANTIZE_IT)
@@ -47,11 +48,7 @@ def scalars(node: Node) -> str | None:
     return None
 
 
-@rule(
-    "shape.batch",
-    BINARY | CONVOLUTIONS | POOLS | {"ABS", "LEAKY_RELU"},
-    fix="merge the first axis into another",
-)
+@rule("shape.batch", _ONE_SAMPLE, fix="merge the first axis into another")
 def batch(node: Node) -> str | None:
     """With 3 or more axes, an input's first has size 1."""
     batches = [tensor.shape[0] for tensor in on.feature_inputs(node) if len(tensor.shape) > 2]

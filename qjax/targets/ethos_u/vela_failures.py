@@ -72,14 +72,9 @@ def _is_uint8(node: Node) -> bool:
 def prelu(node: Node) -> str | None:
     """With uint8 and unequal constant slopes of at most 1, the output has the input's scale and zero point."""
     x, slopes = node.inputs
-    if (
-        not _is_uint8(node)
-        or slopes.data is None
-        or np.ptp(slopes.data) == 0
-        or on.same_format(x, node.output)
-    ):
+    if not _is_uint8(node) or slopes.data is None or np.ptp(slopes.data) == 0:
         return None
-    if np.max(slopes.dequantize(slopes.data)) > 1:
+    if on.same_format(x, node.output) or np.max(slopes.dequantize(slopes.data)) > 1:
         return None
     return f"the output has {on.format_of(node.output)}, and must have {on.format_of(x)}"
 
@@ -106,13 +101,8 @@ def grouped_weights(node: Node) -> str | None:
     return None if plain else on.all_constant([on.weights(node)])
 
 
-_NARROW = (
-    POOLS
-    | RESIZES
-    | CLAMPS
-    | WEIGHTED
-    | {"BATCH_MATMUL", "EXP", "LEAKY_RELU", "PRELU", "QUANTIZE", "LOGISTIC", "TANH", "SOFTMAX"}
-)
+_NARROW = POOLS | RESIZES | CLAMPS | WEIGHTED
+_NARROW |= {"BATCH_MATMUL", "EXP", "LEAKY_RELU", "PRELU", "QUANTIZE", "LOGISTIC", "TANH", "SOFTMAX"}
 
 
 @failure("vela.wide", None, fix="give this layer int8 or int16 activations")

@@ -73,9 +73,8 @@ def fold_dilations(graph: Graph) -> tuple[Graph, list[Rewrite]]:
             b = Builder(node.name, node.source, names=names)
             inputs = _padded(b, x, paddings.data), block, b.integers(np.zeros_like(paddings.data))
             replacements[node] = [*b.nodes, dataclasses.replace(node, inputs=inputs)]
-            note(
-                node, "TFLM would pad it with the wrong value; it became a PAD, then the same without padding"
-            )
+            message = "TFLM would pad it with the wrong value; it became a PAD, then the same without padding"
+            note(node, message)
     if not replacements:
         return graph, []
     nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]

@@ -30,10 +30,7 @@ Solution = tuple[list[Node], list[str]]
 
 
 def fit(
-    graph: Graph,
-    target: Target,
-    dtype_of: Callable[[Node], DTypeLike],
-    only: Container[Node] | None = None,
+    graph: Graph, target: Target, dtype_of: Callable[[Node], DTypeLike], only: Container[Node] | None = None
 ) -> tuple[Graph, list[Rewrite]]:
     """A float graph with the same meaning that suits `target`, and what was changed.
 

@@ -94,14 +94,11 @@ def violations_of(
 ) -> tuple[list[Finding], list[Finding]]:
     """What keeps a node off a target, and the rules that wait for scales."""
     if node.op in OPERATORS and not (any(node.inputs) and node.outputs):
-        message = (
-            f"it has {sum(map(bool, node.inputs))} inputs and {len(node.outputs)} outputs, and must have both"
-        )
+        inputs = sum(map(bool, node.inputs))
+        message = f"it has {inputs} inputs and {len(node.outputs)} outputs, and must have both"
         return [finding(node, index, "malformed", message, f"give it the operands that {node.op} takes")], []
     if node.op in target.operators:
         return breaches(target.rules, node, index, scaled, producers)
     message = f"the operator is {node.op}, and must be one that {target} has (docs/targets.md lists them)"
-    fix = _ALTERNATIVES.get(
-        node.op, "build it from operators that the target has, or move it out of the model"
-    )
-    return [finding(node, index, "operator", message, fix)], []
+    usual_fix = "build it from operators that the target has, or move it out of the model"
+    return [finding(node, index, "operator", message, _ALTERNATIVES.get(node.op, usual_fix))], []

@@ -20,9 +20,8 @@ def types_rule(id: str, ops: Collection[str] | None, types: str, fix: str = "") 
     """The rule that some operators take and give only `types`."""
     choices = on.either(types.split())
     fix = fix or f"give this layer {choices} activations"
-    return Rule(
-        id, ops, f"Feature maps are {choices}.", lambda node: on.type_among(on.feature_maps(node), types), fix
-    )
+    sentence = f"Feature maps are {choices}."
+    return Rule(id, ops, sentence, lambda node: on.type_among(on.feature_maps(node), types), fix)
 
 
 def same_format_rule(ops: Collection[str], needs_scales: bool | Callable[[Node], bool] = False) -> Rule:
@@ -150,10 +149,8 @@ def consistent(node: Node) -> str | None:
         channels, (filters, *_, depth) = inputs[0].shape[-1], on.weights(node).shape
         if channels % depth or filters % (channels // depth):
             return f"the weights are {by(on.weights(node).shape)}, and must divide {channels} channels into groups"
-    if (
-        op in on.POOLS | on.CONVOLUTIONS
-        and min(*node.attrs["stride"], *on.dilation(node), *on.kernel(node)) < 1
-    ):
+    slides = op in on.POOLS | on.CONVOLUTIONS
+    if slides and min(*node.attrs["stride"], *on.dilation(node), *on.kernel(node)) < 1:
         sizes = ", ".join(map(by, (on.kernel(node), node.attrs["stride"], on.dilation(node))))
         return f"kernel, stride and dilation are {sizes}, and must be at least 1"
     return None

@@ -166,13 +166,10 @@ def all_constant(candidates: Iterable[Tensor | None]) -> str | None:
 def slice_bounds(node: Node) -> list[tuple[int, int, int]]:
     """A STRIDED_SLICE's begin, end and stride on each axis, as compilers read them: without new axes."""
     shape, entries = node.inputs[0].shape, list(zip(*map(integers, node.inputs[1:4]), strict=False))
+    masks = ("begin", "end", "ellipsis", "shrink_axis")
     bounds: list[tuple[int, int, int]] = []
     for i, (begin, end, stride) in enumerate(entries):
-        masked = {
-            name
-            for name in ("begin", "end", "ellipsis", "shrink_axis")
-            if node.attrs[f"{name}_mask"] >> i & 1
-        }
+        masked = {name for name in masks if node.attrs[f"{name}_mask"] >> i & 1}
         if "ellipsis" in masked:
             bounds += [(0, size, 1) for size in shape[len(bounds) : len(shape) - (len(entries) - i - 1)]]
         elif len(bounds) < len(shape):

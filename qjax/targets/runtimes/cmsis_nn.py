@@ -95,9 +95,8 @@ def transposed_shape(node: Node) -> str | None:
     if not _is(node, "int8") or runs_reversed(stride, x.shape[3]):
         return None
     top, left = on.cropping(node)
-    height, width = (
-        (size - 1) * step + max(k, step) for size, step, k in zip(x.shape[1:3], stride, kernel, strict=True)
-    )
+    sides = zip(x.shape[1:3], stride, kernel, strict=True)
+    height, width = ((size - 1) * step + max(k, step) for size, step, k in sides)
     rows_match = top % stride[0] == 0 and x.shape[1] * stride[0] <= top + node.output.shape[1] <= height
     # The row buffer is sized with the vertical stride in place of the horizontal one.
     fits_buffer = left + node.output.shape[2] <= width and stride[1] <= max(kernel[1], stride[0])

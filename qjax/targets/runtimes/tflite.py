@@ -70,16 +70,16 @@ def _data(node: Node) -> Tensor:
 
 
 def _type_rule(types: str, ops: str) -> Rule:
+    allowed = types.split()
+
     def predicate(node: Node) -> str | None:
         found = _data(node).dtype.name
-        if found in _MEASURED_TYPES and found not in types.split():
-            return f"the data is {found}, and must be {on.either(types.split())}"
+        if found in _MEASURED_TYPES and found not in allowed:
+            return f"the data is {found}, and must be {on.either(allowed)}"
         return None
 
-    sentence = f"The data is {on.either(types.split())}."
-    return Rule(
-        f"type.{'-'.join(types.split())}", ops, sentence, predicate, "give this layer one of those types"
-    )
+    sentence = f"The data is {on.either(allowed)}."
+    return Rule(f"type.{'-'.join(allowed)}", ops, sentence, predicate, "give this layer one of those types")
 
 
 def _rank_rule(most: int, ops: str) -> Rule:
@@ -178,11 +178,8 @@ TARGETS = (TFLM, LITERT)
 
 def needs_litert(node: Node, index: int, on_npu: bool) -> list[Finding]:
     """A warning if TFLM, which runs the model on a board, cannot run a node itself."""
-    lacking = [
-        found
-        for found in violations_of(node, TFLM)[0]
-        if found.rule not in ("malformed", "shape.consistent", cmsis_nn.softmax_classes.id)
-    ]
+    ignored = ("malformed", "shape.consistent", cmsis_nn.softmax_classes.id)
+    lacking = [found for found in violations_of(node, TFLM)[0] if found.rule not in ignored]
     if not lacking:
         return []
     detail = "" if lacking[0].rule == "operator" else f" like this one ({lacking[0].message})"

@@ -1,16 +1,7 @@
 """Ways to say one float operator with others. `fit` searches them for one that suits a target."""
 
-from . import arithmetic, convolutions, movement, reductions, resizing
+# Importing a family adds its strategies.
+from . import arithmetic, convolutions, movement, reductions, resizing  # noqa: F401
 from .builder import STRATEGIES, Rewriter, Strategy, apply
 
-__all__ = [
-    "STRATEGIES",
-    "Rewriter",
-    "Strategy",
-    "apply",
-    "arithmetic",
-    "convolutions",
-    "movement",
-    "reductions",
-    "resizing",
-]
+__all__ = ["STRATEGIES", "Rewriter", "Strategy", "apply"]

@@ -21,9 +21,8 @@ def fewer_axes(b: Rewriter, node: Node) -> Result:
     runs = [list(run) for _, run in itertools.groupby(axes, lambda axis: [s[axis] > 1 for s in shapes])]
     if runs and len(runs) < 3 and len(runs[-1]) > 1:
         runs[-1:] = runs[-1][:-1], runs[-1][-1:]
-    *views, view = (
-        on.as_4d(tuple(math.prod(s[axis] for axis in run) for run in runs)) for s in (*shapes, shape)
-    )
+    merged = (tuple(math.prod(s[axis] for axis in run) for run in runs) for s in (*shapes, shape))
+    *views, view = map(on.as_4d, merged)
     if view == shape or (len(shape) <= 4 and shape[:1] == (1,)):
         return None
     return b.again([b.reshape(x, own) for x, own in zip(node.inputs, views, strict=True)], view)

@@ -77,10 +77,8 @@ class Rewriter(Builder):
     def dense(
         self, x: Tensor, weights: Tensor, bias: Tensor | None = None, activation: str = "NONE"
     ) -> Tensor:
-        shape = (*x.shape[:-1], weights.shape[0])
-        return self.op(
-            "FULLY_CONNECTED", (x, weights, bias), shape, keep_num_dims=True, activation=activation
-        )
+        inputs, shape = (x, weights, bias), (*x.shape[:-1], weights.shape[0])
+        return self.op("FULLY_CONNECTED", inputs, shape, keep_num_dims=True, activation=activation)
 
     def linear(self, x: Tensor, axis: int, matrix: Tensor) -> Tensor:
         """`matrix` (outputs by inputs), applied along one axis."""

@@ -49,9 +49,8 @@ def blocks_as_channels(b: Rewriter, node: Node) -> Result:
     """It keeps the number of products. Along one side the blocks cost only a reshape."""
     x, weights = node.inputs[:2]
     sides, (batch, *sizes, channels) = on.kernel(node), x.shape
-    down, across = stride = [
-        step if size > 1 else 1 for step, size in zip(node.attrs["stride"], sizes, strict=True)
-    ]
+    steps = zip(node.attrs["stride"], sizes, strict=True)
+    down, across = stride = [step if size > 1 else 1 for step, size in steps]
     worthwhile = max(stride) > (1 if 1 in sizes else 3) and weights.shape[3] == channels
     if not worthwhile or on.dilation(node) != (1, 1) or not is_plain(node):
         return None
@@ -102,9 +101,8 @@ def _with_kernel(b: Rewriter, node: Node, sides: Sequence[int]) -> Result:
     if not any(growth) or max(sides) > 16 or on.dilation(node) != (1, 1) or not is_plain(node):
         return None
     x, old = node.inputs[0], on.padding(node)
-    centred = Node(
-        "MAX_POOL_2D", (x,), (), {"window": sides, "stride": node.attrs["stride"], "padding": "SAME"}
-    )
+    window = {"window": sides, "stride": node.attrs["stride"], "padding": "SAME"}
+    centred = Node("MAX_POOL_2D", (x,), (), window)
     shifts = [new[0] - pads[0] for new, pads in zip(on.padding(centred), old, strict=True)]
     if node.attrs["padding"] == "SAME" and all(0 <= s <= g for s, g in zip(shifts, growth, strict=True)):
         pads = [(shift, more - shift) for shift, more in zip(shifts, growth, strict=True)]
@@ -133,9 +131,8 @@ def _subsampled(b: Rewriter, node: Node, to_one: bool) -> Result:
         return None
     if any(new[0] != old[0] for new, old in zip(on.padding(probe), on.padding(node), strict=True)):
         return None
-    return b.window(
-        "MAX_POOL_2D", [_again(b, node, node.inputs[0], stride=first)], window=(1, 1), stride=steps
-    )
+    y = _again(b, node, node.inputs[0], stride=first)
+    return b.window("MAX_POOL_2D", [y], window=(1, 1), stride=steps)
 
 
 strategy(WINDOWS, "a smaller stride, then subsampling")(functools.partial(_subsampled, to_one=False))
@@ -235,12 +232,8 @@ def pointwise(b: Rewriter, node: Node) -> Result:
     if not is_plain(node):
         return None
     filters, depth = weights.shape
-    inputs = (
-        b.reshape(x, (1, x.size // depth, 1, depth)),
-        b.reshape(weights, (filters, 1, 1, depth)),
-        on.bias(node),
-    )
-    return b.window("CONV_2D", inputs, activation=node.attrs["activation"])
+    x, weights = b.reshape(x, (1, x.size // depth, 1, depth)), b.reshape(weights, (filters, 1, 1, depth))
+    return b.window("CONV_2D", (x, weights, on.bias(node)), activation=node.attrs["activation"])
 
 
 @strategy("FULLY_CONNECTED", "the sum of dense layers, each on a part of the inputs")

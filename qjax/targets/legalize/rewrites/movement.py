@@ -33,9 +33,8 @@ def regular_gather(b: Rewriter, node: Node) -> Result:
     view, steps = around(x.shape, axis), set(np.diff(indices).tolist())
     if len(steps) == 1 and (step := steps.pop()) > 1:
         bounds = (0, 0, indices[0], 0), replaced(view, 2, indices[-1] + 1), (1, 1, step, 1)
-        return b.op(
-            "STRIDED_SLICE", (b.reshape(x, view), *map(b.integers, bounds)), replaced(view, 2, len(indices))
-        )
+        inputs = (b.reshape(x, view), *map(b.integers, bounds))
+        return b.op("STRIDED_SLICE", inputs, replaced(view, 2, len(indices)))
     copies = len(indices) // view[2]
     if copies > 1 and indices == np.repeat(np.arange(view[2]), copies).tolist():
         return b.concat([b.reshape(x, (1, view[1] * view[2], 1, view[3]))] * copies, 2)
@@ -84,9 +83,8 @@ def reverse(b: Rewriter, node: Node) -> Result:
 @strategy("MIRROR_PAD", "a gather along each padded axis")
 def mirror(b: Rewriter, node: Node) -> Result:
     y = node.inputs[0]
-    mode: Literal["symmetric", "reflect"] = (
-        "symmetric" if node.attrs["mode"] in ("SYMMETRIC", 1) else "reflect"
-    )
+    repeats_edge = node.attrs["mode"] in ("SYMMETRIC", 1)
+    mode: Literal["symmetric", "reflect"] = "symmetric" if repeats_edge else "reflect"
     for axis, pads in enumerate(np.reshape(on.integers(node.inputs[1]), (-1, 2))):
         y = b.gather(y, axis, np.pad(np.arange(y.shape[axis]), pads, mode).tolist())
     return y
@@ -95,9 +93,8 @@ def mirror(b: Rewriter, node: Node) -> Result:
 @strategy("STRIDED_SLICE", "a slice along one axis at a time")
 def slice_by_axis(b: Rewriter, node: Node) -> Result:
     y, attrs = node.inputs[0], node.attrs
-    if on.all_constant(node.inputs[1:]) or any(
-        attrs[name] for name in ("ellipsis_mask", "new_axis_mask", "offset")
-    ):
+    is_plain = not any(attrs[name] for name in ("ellipsis_mask", "new_axis_mask", "offset"))
+    if on.all_constant(node.inputs[1:]) or not is_plain:
         return None
     chosen = []
     for axis, (begin, end, step) in enumerate(zip(*map(on.integers, node.inputs[1:]), strict=True)):
@@ -214,8 +211,7 @@ def reshaped_join(b: Rewriter, node: Node) -> Result:
 
 @strategy("SPLIT SPLIT_V UNPACK", "a split between reshapes")
 def reshaped_split(b: Rewriter, node: Node) -> Result:
-    x = on.main_input(node)
-    axis = on.axis_of(node)
+    x, axis = on.main_input(node), on.axis_of(node)
     view = around(x.shape, axis % len(x.shape))
     if node.op == "SPLIT_V" and (view, 2) == (x.shape, axis):
         return None
@@ -252,12 +248,8 @@ def move_axes(b: Rewriter, node: Node) -> Result:
     current = list(range(len(order)))
     for place, axis in enumerate(order):
         position, shape = current.index(axis), [sizes[a] for a in current]
-        view = (
-            math.prod(shape[:place]),
-            math.prod(shape[place:position]),
-            sizes[axis],
-            math.prod(shape[position + 1 :]),
-        )
+        before, passed, after = map(math.prod, (shape[:place], shape[place:position], shape[position + 1 :]))
+        view = (before, passed, sizes[axis], after)
         y = b.transpose(b.reshape(y, view), (0, 2, 1, 3))
         current.insert(place, current.pop(position))
     return y

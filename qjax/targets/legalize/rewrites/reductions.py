@@ -18,9 +18,8 @@ def _coverage(node: Node) -> np.ndarray:
     shares = []
     for side in (0, 1):
         window, size = on.kernel(node)[side], node.inputs[0].shape[1 + side]
-        starts = (
-            np.arange(node.output.shape[1 + side]) * node.attrs["stride"][side] - on.padding(node)[side][0]
-        )
+        before, _ = on.padding(node)[side]
+        starts = np.arange(node.output.shape[1 + side]) * node.attrs["stride"][side] - before
         shares.append((np.minimum(starts + window, size) - np.maximum(starts, 0)) / window)
     return np.outer(*shares)[None, :, :, None]
 
@@ -53,11 +52,8 @@ def pool_twice(b: Rewriter, node: Node) -> Result:
     if on.is_padded(node) or first in ((1, 1), window):
         return None
     y = b.window(node.op, node.inputs, window=first, stride=first)
-    rest = {
-        name: tuple(np.floor_divide(sides, first).tolist())
-        for name, sides in (("window", window), ("stride", stride))
-    }
-    return b.window(node.op, [y], **rest, activation=node.attrs["activation"])
+    rest, steps = (tuple(np.floor_divide(pair, first).tolist()) for pair in (window, stride))
+    return b.window(node.op, [y], window=rest, stride=steps, activation=node.attrs["activation"])
 
 
 @strategy("MAX_POOL_2D", "two overlapping pools with smaller windows")
@@ -124,9 +120,8 @@ def mean_of_means(b: Rewriter, node: Node) -> Result:
     y = b.pad_sides(x, [(0, 0), (0, -count % groups)])
     size, filled = y.shape[2] // groups, y.shape[2]
     for rows, length in ((outer * groups, size), (outer, groups)):
-        y = b.again(
-            (b.reshape(y, (1, rows, length, inner)), b.integers([2])), (1, rows, 1, inner), keep_dims=True
-        )
+        y = b.reshape(y, (1, rows, length, inner))
+        y = b.again((y, b.integers([2])), (1, rows, 1, inner), keep_dims=True)
     return y if filled == count else b.binary("MUL", y, filled / count)
 
 

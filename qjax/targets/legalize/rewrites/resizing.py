@@ -3,6 +3,7 @@
 import numpy as np
 
 from ....graph import Node
+from ....ops.layout import nearest_sources
 from ...rules import operands as on
 from .builder import Result, Rewriter, strategy
 
@@ -35,12 +36,9 @@ def by_doubling(b: Rewriter, node: Node) -> Result:
 
 @strategy(NEAREST, "a gather along each side")
 def by_gathering(b: Rewriter, node: Node) -> Result:
-    y = node.inputs[0]
+    y, alignment = node.inputs[0], (node.attrs["align_corners"], node.attrs["half_pixel_centers"])
     for axis in (2, 1):
-        offset = np.float32(0.5 if node.attrs["half_pixel_centers"] else 0)
-        steps = np.arange(node.output.shape[axis], dtype=np.float32) + offset
-        places = np.floor((steps * _ratio(node, axis)).astype(np.float64) + node.attrs["align_corners"] / 2)
-        y = b.gather(y, axis, np.minimum(places, y.shape[axis] - 1).astype(int).tolist())
+        y = b.gather(y, axis, nearest_sources(y.shape[axis], node.output.shape[axis], *alignment).tolist())
     return y
 
 
