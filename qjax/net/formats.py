@@ -2,8 +2,8 @@
 
 import dataclasses
 import difflib
-import fnmatch
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 import numpy as np
 
@@ -20,6 +20,10 @@ VERSION = 2
 FLOAT = "float32"
 WEIGHT_FORMATS = (*(f"int{bits}" for bits in range(2, 9)), FLOAT)
 ACTIVATION_FORMATS = ("int8", "int16", "uint8", FLOAT)
+
+
+def _matches(path: str, pattern: str) -> bool:
+    return path == pattern or fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,16 +48,7 @@ class Patterns:
 
     def matching(self, paths: Iterable[str]) -> list[str]:
         paths = list(paths)
-        return [
-            pattern
-            for pattern in self.patterns
-            if any(
-                path == pattern
-                or fnmatch.fnmatchcase(path, pattern)
-                or fnmatch.fnmatchcase(path, f"{pattern}/*")
-                for path in paths
-            )
-        ]
+        return [pattern for pattern in self.patterns if any(_matches(path, pattern) for path in paths)]
 
     def chosen(self, paths: Iterable[str]) -> str | None:
         """The format that a pattern gives to any of `paths`."""
@@ -62,9 +57,8 @@ class Patterns:
 
     def __str__(self) -> str:
         """As it is given to `trace`."""
-        return (
-            f"{self.argument}={ ({'*': self.default, **self.patterns} if self.patterns else self.default)!r}"
-        )
+        choice = {"*": self.default, **self.patterns} if self.patterns else self.default
+        return f"{self.argument}={choice!r}"
 
     def require_matches(self, nodes: Sequence[Node]) -> None:
         used = self.matching(path for node in nodes for path in _paths(node))
@@ -107,13 +101,11 @@ class Formats:
 
     def difference(self, other: "Formats", graph: Graph) -> str | None:
         """The first layer of `graph` that the two give other formats."""
-        for node in (
-            graph.nodes if (self.weights, self.activations) != (other.weights, other.activations) else ()
-        ):
-            if weights_of(node) and self.weight_format(node) != other.weight_format(node):
-                return (
-                    f"{self.weight_format(node)} weights in {node.name}, and not {other.weight_format(node)}"
-                )
+        if (self.weights, self.activations) == (other.weights, other.activations):
+            return None
+        for node in graph.nodes:
+            if weights_of(node) and (ours := self.weight_format(node)) != other.weight_format(node):
+                return f"{ours} weights in {node.name}, and not {other.weight_format(node)}"
             if self.dtype_of(node) != other.dtype_of(node):
                 return f"{self.dtype_of(node)} activations in {node.name}, and not {other.dtype_of(node)}"
         return None

@@ -118,9 +118,8 @@ class _Pass(abc.ABC):
 
     def refolded(self, step: Step) -> dict[Tensor, Array]:
         """The float constants of a step's nodes, with the statistics that its BatchNorms measured."""
-        sources = {
-            t: self.plan.sources[t] for node in step.nodes for t in node.inputs if t in self.plan.sources
-        }
+        inputs = (tensor for node in step.nodes for tensor in node.inputs)
+        sources = {tensor: self.plan.sources[tensor] for tensor in inputs if tensor in self.plan.sources}
         names = {name for source in sources.values() for name in made_from(source)}
         part = dataclasses.replace(self.plan, sources=sources)
         return operands.real_constants(part, self.player.constants(names, step.norms))
@@ -186,9 +185,8 @@ class _Observing(_Pass):
         super().__init__(model, key, prepared)
         self.seen: dict[Range, list[jax.Array]] = {range_: [] for range_ in self.plan.ranges_by_name}
         corrected = operands.corrected(self.plan, model.entries, model.constants)
-        self.constants = {
-            t: self.held(t, x) for t, x in forward.float_constants(self.plan, corrected).items()
-        }
+        constants = forward.float_constants(self.plan, corrected)
+        self.constants = {tensor: self.held(tensor, x) for tensor, x in constants.items()}
 
     def spans(self, sample: Sequence[Array]) -> list[tuple[jax.Array, jax.Array]]:
         """The lowest and highest value in the batch, for each of `plan.ranges_by_name`."""

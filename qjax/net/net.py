@@ -45,7 +45,7 @@ class Net:
     _program: Program
     _replan: Callable[[Formats], "Net"]
     """Gives the net that the same call of `trace` would in other formats."""
-    _ranges: Mapping[str, Entry] = dataclasses.field(default_factory=dict)
+    given_ranges: Mapping[str, Entry] = dataclasses.field(default_factory=dict)
     """Those of an integer graph, which needs no calibration."""
     _replanned: dict[str, "Net"] = dataclasses.field(default_factory=dict)
 
@@ -55,7 +55,7 @@ class Net:
     @property
     def params(self) -> Params:
         """`{"model": the model's parameters, "ranges": ...}` as traced. Calibration fills the ranges."""
-        ranges = dict(self._ranges) or recipe.uncalibrated()
+        ranges = dict(self.given_ranges) or recipe.uncalibrated()
         return jax.tree.map(jnp.asarray, {"model": self.source.params, "ranges": ranges})
 
     @property
@@ -77,7 +77,7 @@ class Net:
     @property
     def calibrated(self) -> bool:
         """Whether `params` has its ranges already, as when an integer graph was traced."""
-        return all(name in self._ranges for name in self.plan.range_names)
+        return all(name in self.given_ranges for name in self.plan.range_names)
 
     @functools.cached_property
     def skeleton(self) -> Graph:
@@ -238,10 +238,6 @@ class Net:
     def averages(self) -> moving.Moving | None:
         return self._program.averages
 
-    @property
-    def given_ranges(self) -> Mapping[str, Entry]:
-        return self._ranges
-
     def constants(self, model: PyTree) -> dict[Tensor, Array]:
         return self._program.constants(model)
 
@@ -312,16 +308,13 @@ class Net:
         # Averages that were taken over other ranges start afresh.
         same_ranges = [r.name for r in net.plan.ranges_by_name] == [r.name for r in self.plan.ranges_by_name]
         same_stats = first_difference(self.source.stats, net.source.stats) is None
-        return net._using(
-            self.source.stats if same_stats else net.source.stats,
-            self.averages if same_ranges else moving.unseen(net.plan),
-        )
+        stats = self.source.stats if same_stats else net.source.stats
+        return net._using(stats, self.averages if same_ranges else moving.unseen(net.plan))
 
     def _using(self, stats: PyTree, averages: moving.Moving) -> "Net":
         source = dataclasses.replace(self.source, stats=stats)
-        return dataclasses.replace(
-            self, _program=dataclasses.replace(self._program, source=source, averages=averages)
-        )
+        program = dataclasses.replace(self._program, source=source, averages=averages)
+        return dataclasses.replace(self, _program=program)
 
     @property
     def _first_version(self) -> Formats:

@@ -53,20 +53,16 @@ class Steps:
         """`ruled` are the tensors whose gradient is not that of their nodes in inference either."""
         self._plan, self._replay, self._ruled = plan, replay, ruled
         by_name = {tensor.name: tensor for tensor in plan.graph.tensors}
-        self._tensors = {
-            term: by_name[view.tensor.name]
-            for term, view in replay.views.items()
-            if view.tensor.name in by_name
-        }
+        names = {term: view.tensor.name for term, view in replay.views.items()}
+        self._tensors = {term: by_name[name] for term, name in names.items() if name in by_name}
         self._held = {*self._tensors.values(), *plan.graph.inputs}
         self._positions = {node: position for position, node in enumerate(plan.graph.nodes)}
         self.refusal = replay.refusal
         """Why the gradient rules cannot be kept, if they cannot."""
         self._equal: dict[tuple[object, ...], Step] = {}
         self._updated = {index for norm in replay.norms if norm.momentum is not None for index in norm.leaves}
-        self.inputs = [
-            Step(t, term=term) for t, term in itertools.zip_longest(plan.graph.inputs, replay.inputs)
-        ]
+        inputs = itertools.zip_longest(plan.graph.inputs, replay.inputs)
+        self.inputs = [Step(tensor, term=term) for tensor, term in inputs]
         self.of = {step.term: step for step in self.inputs if step.term}
         """For each term that has a tensor, the step whose result holds it."""
         self._first = {step.tensor: step for step in self.inputs}
@@ -78,16 +74,13 @@ class Steps:
                 self.order.append(norms[term])
             elif term in self._tensors and term not in self.of:
                 self.of[term] = self._step(self._tensors[term], term)
-        self.results = [
-            self._result(tensor, term) for tensor, term in itertools.zip_longest(plan.results, replay.outputs)
-        ]
+        self.results = [self._result(*pair) for pair in itertools.zip_longest(plan.results, replay.outputs)]
 
     @property
     def replays(self) -> bool:
         """Whether some layer is computed from the model's own parameters, beside or in place of its nodes."""
-        return any(
-            isinstance(step, Step) and step.nodes and (step.norms or step.replayed) for step in self.order
-        )
+        steps = (step for step in self.order if isinstance(step, Step))
+        return any(step.nodes and (step.norms or step.replayed) for step in steps)
 
     def _result(self, tensor: Tensor, output: Term | None) -> Step:
         nodes, operands = self._nodes_to(tensor) if tensor not in self._held else ([], [tensor])

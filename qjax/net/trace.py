@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 
 from .. import frontend, targets
 from ..errors import QjaxError
-from ..frontend.recognised import Recognised
 from ..frontend.training_mode.reading import Behaviour
 from ..graph import Graph
 from ..targets.legalize.search import fuse_islands
@@ -64,7 +63,7 @@ def trace(
     refuse_nnx_optimizer(Net)
     target, formats = targets.target(target), Formats.parse(weights, activations)
     if not isinstance(model, Graph):
-        source = with_batch_norms(frontend.recognise(model, inputs, params), batch_norms or {})
+        traced = with_batch_norms(frontend.recognise(model, inputs, params), batch_norms or {})
     elif inputs or params is not None:
         raise QjaxError("a Graph knows its inputs and parameters: call `qjax.trace(graph)` without them")
     elif batch_norms:
@@ -78,8 +77,22 @@ def trace(
         return _from_integers(fuse_islands(graph, target) if rewrite else graph, formats, pin_outputs, logits)
     else:
         graph = from_graph.trainable(model)
-        source = from_graph.recognised(graph, from_graph.float_parameters(graph))
-    return _from_floats(source, formats, target, pin_inputs, pin_outputs, feedback, logits, rewrite)
+        traced = from_graph.recognised(graph, from_graph.float_parameters(graph))
+
+    def planned(formats: Formats) -> Net:
+        source = traced.as_version_1() if formats.version == 1 else traced
+        formats.require_matches(source.graph)
+        input_pins = parse_pins("pin_inputs", source.graph.inputs, pin_inputs)
+        output_pins = parse_pins("pin_outputs", source.graph.outputs, pin_outputs)
+        state = parse_feedback(source.graph, feedback, len(source.state), formats.version)
+        plan = plan_float_graph(source.graph, formats, target, input_pins, output_pins, state, rewrite)
+        if logits:
+            count, outputs = source.out_tree.num_leaves, plan.graph.outputs
+            results = logits_of(plan.graph.replace(outputs=outputs[:count])) + outputs[count:]
+            plan = dataclasses.replace(plan, results=results)
+        return Net(Program(source, plan), planned)
+
+    return planned(formats)
 
 
 def _from_integers(graph: Graph, formats: Formats, pins: Pins, logits: bool) -> Net:
@@ -89,30 +102,3 @@ def _from_integers(graph: Graph, formats: Formats, pins: Pins, logits: bool) -> 
     source = from_graph.recognised(plan.graph, plan.sources)
     ranges = recipe.completed(plan, ranges, {t: constant.data for t, constant in plan.sources.items()}, {})
     return Net(Program(source, plan), lambda formats: _from_integers(graph, formats, pins, logits), ranges)
-
-
-def _from_floats(
-    traced: Recognised,
-    formats: Formats,
-    target: targets.Target,
-    pin_inputs: Pins,
-    pin_outputs: Pins,
-    feedback: Mapping[int | str, int | str] | None,
-    logits: bool,
-    rewrite: bool,
-) -> Net:
-    source = traced.as_version_1() if formats.version == 1 else traced
-    graph = source.graph
-    formats.require_matches(graph)
-    pins = (
-        parse_pins("pin_inputs", graph.inputs, pin_inputs),
-        parse_pins("pin_outputs", graph.outputs, pin_outputs),
-    )
-    state = parse_feedback(graph, feedback, len(source.state), formats.version)
-    plan = plan_float_graph(graph, formats, target, *pins, state, rewrite)
-    if logits:
-        count, outputs = source.out_tree.num_leaves, plan.graph.outputs
-        results = logits_of(plan.graph.replace(outputs=outputs[:count])) + outputs[count:]
-        plan = dataclasses.replace(plan, results=results)
-    options = target, pin_inputs, pin_outputs, feedback, logits, rewrite
-    return Net(Program(source, plan), lambda formats: _from_floats(traced, formats, *options))

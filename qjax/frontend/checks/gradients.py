@@ -78,16 +78,13 @@ def _gradients(function: Function, trial: Trial) -> list[list[np.ndarray]]:
 
     def total(leaves: Leaves, inputs: Sequence[jax.Array], size: jax.Array) -> jax.Array:
         random = np.random.default_rng(0)
-        outputs = [
-            y for y in jax.tree.leaves(function(leaves, inputs)) if jnp.issubdtype(y.dtype, jnp.floating)
-        ]
+        results = jax.tree.leaves(function(leaves, inputs))
+        outputs = [y for y in results if jnp.issubdtype(y.dtype, jnp.floating)]
         parts = [y.astype(np.float32).ravel() @ random.standard_normal(y.size, np.float32) for y in outputs]
         return size * sum(parts)
 
-    lowered = jax.jit(jax.grad(total, (0, 1), allow_int=True)).lower(
-        trial.leaves, trial.inputs, np.float32(1)
-    )
-    gradient = compiled(lowered)
+    jitted = jax.jit(jax.grad(total, (0, 1), allow_int=True))
+    gradient = compiled(jitted.lower(trial.leaves, trial.inputs, np.float32(1)))
     results = [jax.tree.leaves(gradient(trial.leaves, trial.inputs, np.float32(size))) for size in _SIZES]
     return [[np.asarray(x, np.float64) for x in flat if x.dtype != jax.dtypes.float0] for flat in results]
 

@@ -31,10 +31,9 @@ _UNOPTIMISED: Sequence[dict[str, Any]] = (
 
 
 def _index_limit(graph: Graph) -> int:
-    gathers = (
-        node for node in graph.nodes if node.operator.family is Family.GATHER and node.inputs[1].data is None
-    )
-    return min((node.inputs[0].shape[node.attrs["axis"]] for node in gathers), default=4)
+    gathers = (node for node in graph.nodes if node.operator.family is Family.GATHER)
+    sizes = (node.inputs[0].shape[node.attrs["axis"]] for node in gathers if node.inputs[1].data is None)
+    return min(sizes, default=4)
 
 
 def _draw(graph: Graph, inputs: Inputs, binary: Collection[int], positive: bool) -> list[np.ndarray]:

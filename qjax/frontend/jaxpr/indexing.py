@@ -13,25 +13,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from .terms import (
-    INDEX,
-    LAYOUTS,
-    Term,
-    along,
-    apply,
-    concat,
-    expand,
-    literal,
-    make,
-    ordered,
-    remake,
-    replaced,
-    reshape,
-    reverse,
-    section,
-    transpose,
-    type_of,
-)
+from .arithmetic import apply
+from .moves import along, concat, expand, remake, reshape, reverse, section, transpose
+from .terms import INDEX, LAYOUTS, Term, literal, make, ordered, replaced, type_of
 from .windows import resize
 
 _MOST_RUNS = 8
@@ -90,12 +74,9 @@ def _unwrapped(indices: Term) -> Term:
     if indices.op == "select":
         test, _, plain = indices.args
         if test.op == "lt" and test.args[0] is plain and test.args[1].number == 0:
-            return indices if any(_subtracts(term) for term in _arithmetic(plain)) else plain
+            arithmetic = ordered([plain], lambda term: term.live and term.dtype.kind in "iu")
+            return indices if any(map(_subtracts, arithmetic)) else plain
     return indices
-
-
-def _arithmetic(indices: Term) -> list[Term]:
-    return ordered([indices], lambda term: term.live and term.dtype.kind in "iu")
 
 
 def _subtracts(term: Term) -> bool:
@@ -139,10 +120,15 @@ def _box(x: Term, starts: Sequence[Term], sizes: Sequence[int]) -> list[range]:
     return box
 
 
+def _moving_axes(x: Term, starts: Sequence[Term], sizes: Sequence[int]) -> list[int] | None:
+    """Those along which a box moves. None unless it is one element thick there, and moves with the input."""
+    axes = [axis for axis, start in enumerate(starts) if not start.fixed and sizes[axis] != x.shape[axis]]
+    return axes if all(sizes[axis] == 1 and starts[axis].live for axis in axes) else None
+
+
 def dynamic_slice(equation: core.JaxprEqn, x: Term, *starts: Term) -> Term | None:
     sizes = equation.params["slice_sizes"]
-    moving = [axis for axis, start in enumerate(starts) if not start.fixed and sizes[axis] != x.shape[axis]]
-    if any(sizes[axis] != 1 or not starts[axis].live for axis in moving):
+    if (moving := _moving_axes(x, starts, sizes)) is None:
         return None
     x = section(x, _box(x, starts, sizes))
     for axis in moving:
@@ -159,10 +145,7 @@ def _overwritten(x: Term, update: Term, box: Sequence[range]) -> Term:
 
 
 def dynamic_update_slice(equation: core.JaxprEqn, x: Term, update: Term, *starts: Term) -> Term | None:
-    moving = [
-        axis for axis, start in enumerate(starts) if not start.fixed and update.shape[axis] != x.shape[axis]
-    ]
-    if any(update.shape[axis] != 1 or not starts[axis].live for axis in moving):
+    if (moving := _moving_axes(x, starts, update.shape)) is None:
         return None
     box = _box(x, starts, update.shape)
     for axis in moving:
@@ -192,24 +175,19 @@ def _set_at(numbers: lax.ScatterDimensionNumbers, x: Term, indices: Term, update
         apply("eq", _unwrapped(along(indices, 0, column, column + 1)), literal(_places(x, axis)))
         for column, axis in enumerate(axes)
     ]
-    return apply(
-        "select", functools.reduce(functools.partial(apply, "and"), here), reshape(updates, shape), x
-    )
+    mask = functools.reduce(functools.partial(apply, "and"), here)
+    return apply("select", mask, reshape(updates, shape), x)
 
 
 def scatter(equation: core.JaxprEqn, x: Term, indices: Term, updates: Term) -> Term | None:
-    drops = equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    if indices.live and equation.primitive.name == "scatter" and drops:
-        return _set_at(equation.params["dimension_numbers"], x, indices, updates)
+    numbers, mode = equation.params["dimension_numbers"], equation.params["mode"]
+    combine = equation.primitive.name.partition("-")[2]
+    if indices.live and not combine and mode == lax.GatherScatterMode.FILL_OR_DROP:
+        return _set_at(numbers, x, indices, updates)
     if not indices.fixed or not (x.live or updates.live):
         return None
-    params, combine = equation.params, equation.primitive.name.partition("-")[2]
     untouched = np.full(x.shape, -1, INDEX)
-    origins = np.asarray(
-        lax.scatter(
-            untouched, indices.value, _positions(updates), params["dimension_numbers"], mode=params["mode"]
-        )
-    )
+    origins = np.asarray(lax.scatter(untouched, indices.value, _positions(updates), numbers, mode=mode))
     written = origins >= 0
     if written.sum() != updates.size:
         return None

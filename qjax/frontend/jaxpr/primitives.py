@@ -8,31 +8,10 @@ import numpy as np
 from jax.extend import core
 
 from . import indexing, windows
+from .arithmetic import apply, matmul, reduce
 from .evaluation import ELEMENTWISE
-from .terms import (
-    BOOL,
-    LAYOUTS,
-    REAL,
-    Term,
-    along,
-    apply,
-    concat,
-    expand,
-    held_as,
-    literal,
-    matmul,
-    move_axis,
-    pad,
-    reduce,
-    remake,
-    replaced,
-    reshape,
-    reverse,
-    section,
-    spread,
-    transpose,
-    type_of,
-)
+from .moves import along, concat, expand, move_axis, pad, remake, reshape, reverse, section, spread, transpose
+from .terms import BOOL, LAYOUTS, REAL, Term, held_as, literal, replaced, type_of
 
 _IDENTITIES = {
     "copy",

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 
 from ...typing import Array
 from . import sources
+from .moves import along, concat, reshape
 from .primitives import translate
-from .terms import REAL, Term, along, concat, held_as, literal, make, reshape, stamp, type_of
+from .terms import REAL, Term, held_as, literal, make, stamp, type_of
 
 CALLS = {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "remat", "remat2", "checkpoint"}
 CUSTOM_GRADIENTS = {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}

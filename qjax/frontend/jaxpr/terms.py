@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from numpy.typing import DTypeLike
 
 from ...typing import Array
-from .evaluation import ELEMENTWISE, MEANINGS, PREDICATES
+from .evaluation import MEANINGS
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -28,7 +28,6 @@ REAL, INDEX, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(bool)
 LAYOUTS = ("reshape", "transpose", "expand")
 _SMALL = 64
 """Literals up to this size are compared by value."""
-_SHORT = 4
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -171,10 +170,6 @@ def scalar(value: float, like: Term) -> Term:
     return literal(np.full((1,) * like.ndim, value, like.dtype))
 
 
-def full(value: float, shape: Shape, dtype: np.dtype = REAL) -> Term:
-    return expand(literal(np.full((1,) * len(shape), value, dtype)), shape)
-
-
 def make(
     op: str, args: Sequence[Term], result: Sequence[int], dtype: np.dtype | None = None, /, **params: object
 ) -> Term:
@@ -201,15 +196,6 @@ def make(
     return term
 
 
-def remake(term: Term, args: Sequence[Term]) -> Term:
-    """`term` over other operands of the same shapes."""
-    if all(new is old for new, old in zip(args, term.args, strict=True)):
-        return term
-    if term.op == "reshape":
-        return reshape(args[0], term.shape)
-    return make(term.op, args, term.shape, term.dtype, **term.params)
-
-
 def long_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != 1]
 
@@ -229,205 +215,5 @@ def carried(values: Sequence[T], old: Shape, new: Shape, default: T) -> tuple[T,
     return tuple(moved.get(axis, default) for axis in range(len(new)))
 
 
-def reshape(x: Term, shape: Sequence[int]) -> Term:
-    shape = tuple(int(size) for size in shape)
-    if x.op == "reshape":
-        x = x.args[0]
-    if x.shape == shape:
-        return x
-    if x.op == "expand" and x.args[0].size == 1:
-        return expand(reshape(x.args[0], (1,) * len(shape)), shape)
-    if x.op in ("expand", "pad") and squeezed(shape) == squeezed(x.shape):
-        inner = reshape(x.args[0], carried(x.args[0].shape, x.shape, shape, 1))
-        if x.op == "expand":
-            return expand(inner, shape)
-        return pad(inner, x.args[1], carried(x["widths"], x.shape, shape, (0, 0)))
-    return make("reshape", [x], shape, shape=shape)
-
-
-def transpose(x: Term, order: Sequence[int]) -> Term:
-    order = tuple(int(axis) for axis in order)
-    if x.op == "transpose":
-        x, order = x.args[0], tuple(x["order"][axis] for axis in order)
-    shape = tuple(x.shape[axis] for axis in order)
-    if [axis for axis in order if x.shape[axis] != 1] == long_axes(x.shape):
-        return reshape(x, shape)
-    if x.op == "expand":
-        return expand(transpose(x.args[0], order), shape)
-    if x.op == "pad":
-        return pad(transpose(x.args[0], order), x.args[1], [x["widths"][axis] for axis in order])
-    return make("transpose", [x], shape, order=order)
-
-
-def move_axis(x: Term, source: int, destination: int) -> Term:
-    order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
-    order.insert(destination % x.ndim, source % x.ndim)
-    return transpose(x, order)
-
-
-def expand(x: Term, shape: Sequence[int]) -> Term:
-    """Repeat axes of size 1."""
-    shape = tuple(int(size) for size in shape)
-    x = unexpanded(x)
-    return x if x.shape == shape else make("expand", [x], shape, shape=shape)
-
-
-def unexpanded(x: Term) -> Term:
-    return x.args[0] if x.op == "expand" else x
-
-
 def replaced(values: Sequence[T], axis: int, value: T) -> tuple[T, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
-
-
-def section(x: Term, ranges: Sequence[range]) -> Term:
-    """A slice with positive steps. It is moved towards the pieces of a concatenation, as a scan leaves."""
-    ranges = tuple(range(r[0], r[-1] + 1, r.step if len(r) > 1 else 1) if r else range(0) for r in ranges)
-    shape = tuple(len(r) for r in ranges)
-    if shape == x.shape:
-        return x
-    if 0 in shape:
-        return literal(np.zeros(shape, x.dtype))
-    inner = x.args[0] if x.args else x
-    if x.op == "slice":
-        pairs = zip(x["ranges"], ranges, strict=True)
-        return section(inner, [outer[r.start : r.stop : r.step] for outer, r in pairs])
-    if x.op == "expand":
-        kept = [r if size != 1 else range(1) for r, size in zip(ranges, inner.shape, strict=True)]
-        return expand(section(inner, kept), shape)
-    if x.op == "transpose":
-        return transpose(section(inner, [ranges[axis] for axis in np.argsort(x["order"])]), x["order"])
-    if moves_units(x):
-        return reshape(section(inner, carried(ranges, x.shape, inner.shape, range(1))), shape)
-    if x.op == "rev" and all(shape[axis] == 1 for axis in x["axes"]):
-        for axis in x["axes"]:
-            ranges = replaced(ranges, axis, range(x.shape[axis])[::-1][ranges[axis].start :][:1])
-        return section(inner, ranges)
-    if x.op == "concat":
-        axis, start = x["axis"], 0
-        along = ranges[axis]
-        for piece in x.args:
-            if start <= along.start and along.stop <= start + piece.shape[axis]:
-                within = range(along.start - start, along.stop - start, along.step)
-                return section(piece, replaced(ranges, axis, within))
-            start += piece.shape[axis]
-    return make("slice", [x], shape, ranges=ranges)
-
-
-def along(x: Term, axis: int, start: int, stop: int, step: int = 1) -> Term:
-    return section(x, replaced([range(size) for size in x.shape], axis, range(start, stop, step)))
-
-
-def concat(pieces: Sequence[Term], axis: int) -> Term:
-    pieces = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
-    if len(pieces) == 1:
-        return pieces[0]
-    shape = replaced(pieces[0].shape, axis, sum(piece.shape[axis] for piece in pieces))
-    return make("concat", pieces, shape, axis=int(axis))
-
-
-def reverse(x: Term, axes: Iterable[int]) -> Term:
-    """Few NPUs reverse, so a short axis, or the steps of a scan, are joined in the other order."""
-    axes = {int(axis) for axis in axes if x.shape[axis] > 1}
-    if x.op == "rev":
-        x, axes = x.args[0], axes ^ set(x["axes"])
-    for axis in sorted(axes) if x.live else ():
-        steps = range(x.shape[axis])[::-1]
-        if len(steps) <= _SHORT or not any(_is_slice(along(x, axis, step, step + 1)) for step in steps):
-            x, axes = concat([along(x, axis, step, step + 1) for step in steps], axis), axes - {axis}
-    return make("rev", [x], x.shape, axes=tuple(sorted(axes))) if axes else x
-
-
-def _is_slice(x: Term) -> bool:
-    return _is_slice(x.args[0]) if x.op in LAYOUTS else x.op == "slice"
-
-
-def pad(x: Term, fill: Term, widths: Sequence[Sequence[int]]) -> Term:
-    """`fill` has no axes. A negative width crops."""
-    pairs = list(zip(x.shape, widths, strict=True))
-    x = section(x, [range(max(-low, 0), size - max(-high, 0)) for size, (low, high) in pairs])
-    widths = tuple((max(int(low), 0), max(int(high), 0)) for low, high in widths)
-    if not np.any(widths):
-        return x
-    shape = [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
-    return make("pad", [x, fill], shape, widths=widths)
-
-
-def spread(x: Term, fill: Term, axis: int, step: int) -> Term:
-    """Put `step - 1` fills between neighbours."""
-    if step == 1:
-        return x
-    size = x.shape[axis]
-    pairs = reshape(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :]))
-    pairs = pad(pairs, fill, replaced([(0, 0)] * pairs.ndim, axis + 1, (0, step - 1)))
-    return along(reshape(pairs, replaced(x.shape, axis, size * step)), axis, 0, (size - 1) * step + 1)
-
-
-def reduce(op: str, x: Term, axes: Iterable[int], dtype: np.dtype | None = None) -> Term:
-    axes = tuple(sorted(int(axis) for axis in axes if x.shape[axis] != 1))
-    if not axes:
-        return x if dtype is None else full(0, x.shape, dtype)
-    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    if x.live and moves_units(x):
-        chosen = carried([axis in axes for axis in range(x.ndim)], x.shape, x.args[0].shape, False)
-        return reshape(reduce(op, x.args[0], np.flatnonzero(chosen), dtype), shape)
-    return make(op, [x], shape, dtype, axes=axes)
-
-
-def matmul(a: Term, b: Term) -> Term:
-    """[batch, rows, depth] by [batch, depth, columns]."""
-    shape = (*a.shape[:2], b.shape[2])
-    if not (a.live or b.live) and 0 in (a.number, b.number):
-        return full(0, shape, a.dtype)
-    if a.shape[2] == 1 and a.live == b.live:
-        return apply("mul", a, b)
-    return make("matmul", [a, b], shape)
-
-
-def apply(op: str, *operands: Term | float, to: np.dtype | None = None, **params: object) -> Term:
-    """An elementwise term. Numbers take the type of the last term among the operands."""
-    assert op in ELEMENTWISE, op
-    terms = [operand for operand in operands if isinstance(operand, Term)]
-    args = [x if isinstance(x, Term) else scalar(x, terms[-1]) for x in operands]
-    shape = np.broadcast_shapes(*(arg.shape for arg in args))
-    args = [_compact(arg, len(shape)) for arg in args]
-    dtype = BOOL if op in PREDICATES else args[-1].dtype
-    if to is not None:
-        dtype = params["dtype"] = held_as(to)
-    if (same := _trivial(op, args)) is not None:
-        return expand(same, shape)
-    outer = np.broadcast_shapes(*(arg.shape for arg in args))
-    whole = [arg for arg in args if arg.live and arg.shape == outer]
-    if whole and all(moves_units(arg) for arg in whole):
-        # Axes of size 1 come and go after the arithmetic, so that they never separate the steps of a pattern.
-        inner = whole[-1].args[0].shape
-        args = [reshape(arg, carried(arg.shape, outer, inner, 1)) for arg in args]
-        return expand(reshape(make(op, args, inner, dtype, **params), outer), shape)
-    return expand(make(op, args, outer, dtype, **params), shape)
-
-
-def _compact(x: Term, rank: int) -> Term:
-    x = unexpanded(x)
-    if x.number is not None:
-        return literal(x.value.flat[0].reshape((1,) * rank))
-    return reshape(x, (1,) * (rank - x.ndim) + x.shape)
-
-
-def _trivial(op: str, args: Sequence[Term]) -> Term | None:
-    """The operand that is the result, where there is one."""
-    if op == "select":
-        mask, if_true, if_false = args
-        if mask.number is None:
-            return None
-        return if_true if mask.number else if_false
-    if len(args) != 2:
-        return None
-    a, b = args
-    neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "max": -np.inf, "min": np.inf}
-    if a.dtype == BOOL:
-        neutral = {"and": 1, "or": 0}
-    if op in neutral and b.number == neutral[op]:
-        return a
-    if op in neutral and op not in ("sub", "div") and a.number == neutral[op]:
-        return b
-    return next((x for x in args if x.number == 0), None) if op == "mul" else None

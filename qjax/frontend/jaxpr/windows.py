@@ -11,25 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend import core
 
-from .terms import (
-    REAL,
-    Term,
-    along,
-    apply,
-    concat,
-    literal,
-    long_axes,
-    make,
-    move_axis,
-    moves_units,
-    pad,
-    replaced,
-    reshape,
-    reverse,
-    spread,
-    transpose,
-    type_of,
-)
+from .arithmetic import apply
+from .moves import along, concat, move_axis, pad, reshape, reverse, spread, transpose
+from .terms import REAL, Term, literal, long_axes, make, moves_units, replaced, type_of
 
 Sizes = Sequence[int]
 Widths = Sequence[tuple[int, int]]
@@ -109,14 +93,11 @@ def _first_axis_as_channels(
 def _ungrouped(weights: Term, groups: int) -> Term:
     """Grouped weights as a dense kernel with zeros between the groups."""
     outputs, inputs = weights.shape[0] // groups, weights.shape[3]
-    blocks = [
-        pad(
-            along(weights, 0, group * outputs, (group + 1) * outputs),
-            ZERO,
-            [(0, 0), (0, 0), (0, 0), (group * inputs, (groups - 1 - group) * inputs)],
-        )
-        for group in range(groups)
-    ]
+    blocks = []
+    for group in range(groups):
+        block = along(weights, 0, group * outputs, (group + 1) * outputs)
+        around = group * inputs, (groups - 1 - group) * inputs
+        blocks.append(pad(block, ZERO, [(0, 0), (0, 0), (0, 0), around]))
     return concat(blocks, 0)
 
 

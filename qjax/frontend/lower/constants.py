@@ -49,19 +49,14 @@ class Constants:
         given = {leaf: xp.asarray(real[leaf["index"]], np.float32) for leaf in self._leaves}
         values = evaluate(list(self._moved.values()), given, xp, np.float32)
         if self._computed:
-            operands = [
-                jnp.asarray(given[leaf]) if self._needs_jax else given[leaf] for leaf in self._operands
-            ]
+            operands = [jnp.asarray(given[x]) if self._needs_jax else given[x] for x in self._operands]
             values += in_float64(self._compute, *operands)
-        terms = (self._moved | self._computed).items()
-        return {
-            name: xp.asarray(value, term.dtype) for (name, term), value in zip(terms, values, strict=True)
-        }
+        pairs = zip((self._moved | self._computed).items(), values, strict=True)
+        return {name: xp.asarray(value, term.dtype) for (name, term), value in pairs}
 
     def _compute(self, *operands: Array) -> list[Array]:
         xp, real = namespace(*operands), operands[0].dtype
-        values = evaluate(
-            list(self._computed.values()), dict(zip(self._operands, operands, strict=True)), xp, real
-        )
+        given = dict(zip(self._operands, operands, strict=True))
+        values = evaluate(list(self._computed.values()), given, xp, real)
         # `w / 6 * 9` lies halfway between two float32 numbers for every other `w`.
         return [without_last_bits(xp.asarray(x, real), 4) for x in values]

@@ -12,7 +12,7 @@ from ...graph import Tensor
 from ...graph.builder import MOST_JOINED
 from ...graph.names import Names
 from ...ops.registry import lookup
-from ..jaxpr.terms import INDEX, REAL, Shape, Term, squeezed
+from ..jaxpr.terms import INDEX, REAL, Shape, Term, long_axes, squeezed
 from .views import Frame, Run, View, constant_in_frame, frame_order, framed_shape, merged
 
 Operand = Tensor | Term | np.ndarray | None
@@ -43,7 +43,7 @@ def indices(*values: int | Sequence[int]) -> np.ndarray:
 
 
 class Drafts:
-    """The nodes so far, and where their tensors hold each term. `assembly.py` makes a graph of them."""
+    """The nodes so far, and where their tensors hold each term. `building.py` makes a graph of them."""
 
     def __init__(self, layer_of: Callable[[Term], str | None]) -> None:
         self.by_output: dict[Tensor, Draft] = {}
@@ -105,10 +105,6 @@ class Drafts:
         self.by_output[output] = Draft(op, list(operands), output, attrs, self.source)
         return output
 
-    def unshared(self, view: View) -> Draft | None:
-        """The node that makes the view's tensor, if nothing else reads it."""
-        return self.by_output.get(view.tensor) if self.readers[view.tensor] <= 1 else None
-
     def _once(self, op: str, x: Tensor, operand: Sequence[int], shape: Shape) -> Tensor:
         key = op, x, tuple(operand)
         if key not in self._moved:
@@ -158,7 +154,7 @@ class Drafts:
             stored = sorted(runs, key=lambda run: -run.stride)
             sizes = [run.size for run in stored]
             x = self.reshaped(x, [1, *sizes] if len(sizes) < 4 else sizes)
-        long = [axis for axis, size in enumerate(x.shape) if size != 1]
+        long = long_axes(x.shape)
         order = [axis for axis in range(len(x.shape)) if axis not in long]
         order += [long[stored.index(run)] for run in runs]
         return self._once("TRANSPOSE", x, order, tuple(x.shape[axis] for axis in order))

@@ -8,7 +8,8 @@ import numpy as np
 
 from ...ops.registry import names_where
 from ..jaxpr.evaluation import ELEMENTWISE
-from ..jaxpr.terms import BOOL, REAL, Term, reshape, scalar
+from ..jaxpr.moves import reshape
+from ..jaxpr.terms import BOOL, REAL, Term, scalar
 from .drafts import Drafts, Refusal
 from .views import View, constant_in_frame, frame_order, framed_shape
 

@@ -5,10 +5,12 @@ import math
 import numpy as np
 
 from ...core.operator import ACTIVATIONS, Operator
-from ..jaxpr.terms import Term, apply, full, long_axes, reshape, scalar, squeezed, transpose
+from ..jaxpr.arithmetic import apply, full
+from ..jaxpr.moves import reshape, transpose
+from ..jaxpr.terms import Term, long_axes, scalar, squeezed
 from .drafts import Draft, Drafts, Operand, indices
 from .elementwise import broadcasting, unary
-from .views import Run, View, frame_order, merged
+from .views import Run, View, merged
 
 _FUSED = {bounds: name for name, bounds in ACTIVATIONS.items()}
 
@@ -47,10 +49,7 @@ def matmul(d: Drafts, term: Term) -> View:
 
 def _batched(d: Drafts, x: View, y: Term) -> View:
     adjoint = y.live and any(run.stride == 1 for run in d.views[y].axes[1])
-    operands = [
-        d.arranged(x, None, (1, *x.shape)),
-        d.operand(y, [None, 0, *((2, 1) if adjoint else (1, 2))]),
-    ]
+    operands = [d.arranged(x, None, (1, *x.shape)), d.operand(y, [None, 0, *((2, 1) if adjoint else (1, 2))])]
     shape = (*x.shape[:2], y.shape[2])
     return View.of(d.emit("BATCH_MATMUL", operands, (1, *shape), adj_y=adjoint), shape)
 
@@ -75,8 +74,8 @@ def _dense(d: Drafts, view: View, weights: Term) -> View:
 
 
 def _open(d: Drafts, view: View) -> Draft | None:
-    """The node behind a view, if it can take one more step."""
-    draft = d.unshared(view)
+    """The node behind a view, if nothing else reads it and it can take one more step."""
+    draft = d.by_output.get(view.tensor) if d.readers[view.tensor] <= 1 else None
     return draft if draft and "activation" not in draft.attrs else None
 
 
@@ -113,7 +112,7 @@ def _per_channel(d: Drafts, view: View, scale: Term, shift: Term) -> View | None
     axes = long_axes(np.broadcast_shapes(scale.shape, shift.shape))
     if len(axes) == 1 and view.axes[axes[0]][-1].stride > 1 and len(squeezed(view.shape)) > 2:
         # An image with its channels first is about to be transposed in any case.
-        order = sorted(frame_order(view.frame(), len(view.axes)), key=lambda axis: axis in axes)
+        order = sorted(view.stored_order(), key=lambda axis: axis in axes)
         sizes = squeezed(tuple(view.shape[axis] for axis in order))
         view = View.of(d.arranged(view, order, (1, math.prod(sizes[:-2]), *sizes[-2:])), view.shape, order)
     varying = view.runs(axes)

@@ -24,7 +24,7 @@ _LOWERINGS: dict[str, Callable[[Drafts, Term], View]] = {
     "concat": shapes.concatenated,
     "conv": linear.conv,
     "convert": elementwise.convert,
-    "expand": shapes.expanded,
+    "expand": lambda d, term: d.views[term.args[0]].expanded(term.shape),
     "log_softmax": shapes.softmax,
     "matmul": linear.matmul,
     "neg": elementwise.negative,
@@ -37,7 +37,7 @@ _LOWERINGS: dict[str, Callable[[Drafts, Term], View]] = {
     "slice": shapes.sliced,
     "softmax": shapes.softmax,
     "take": shapes.taken,
-    "transpose": shapes.transposed,
+    "transpose": lambda d, term: d.views[term.args[0]].transposed(term["order"]),
     "transpose_conv": linear.transpose_conv,
     "window_max": shapes.pooled,
     "window_mean": shapes.pooled,
@@ -49,10 +49,7 @@ _INDEXING = (
     "index one axis at a time, or multiply by a one-hot mask",
 )
 _REFUSALS = {
-    "cond": (
-        "control flow depends on the data",
-        "compute both branches and choose with `jnp.where`",
-    ),
+    "cond": ("control flow depends on the data", "compute both branches and choose with `jnp.where`"),
     "while": (
         "the length of a loop depends on the data",
         "use `lax.scan` or `lax.fori_loop` with a fixed number of steps",
@@ -88,10 +85,6 @@ def _lowered(d: Drafts, term: Term) -> View:
     return _LOWERINGS[term.op](d, term)
 
 
-def _is_complex(term: Term) -> bool:
-    return getattr(term.dtype, "kind", None) == "c"
-
-
 def lower(d: Drafts, program: Program, sizes: Sequence[tuple[int, ...]]) -> list[Tensor]:
     """The output tensors, of the given `sizes`. `d` already has a view of each input."""
     uses = program.uses()
@@ -104,8 +97,8 @@ def lower(d: Drafts, program: Program, sizes: Sequence[tuple[int, ...]]) -> list
                 d.place(term, _lowered(d, term))
             except Refusal as refusal:
                 name, (cause, fix) = term.params.get("name", term.op), refusal.args
-                is_complex = name != "fft" and any(_is_complex(x) for x in (term, *term.args))
-                found = around_fft if is_complex else refusals
+                is_complex = any(getattr(x.dtype, "kind", None) == "c" for x in (term, *term.args))
+                found = around_fft if is_complex and name != "fft" else refusals
                 found[term.source, name] = f"{term.source}  {name}: {cause}\n  fix: {fix}"
                 d.views[term] = View.of(d.input("refused", term.shape, INDEX), term.shape)
         tensor = d.views[term].tensor

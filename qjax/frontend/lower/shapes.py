@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...graph import Tensor
-from ..jaxpr.terms import INDEX, REAL, Shape, Term, long_axes, replaced, reshape
+from ..jaxpr.moves import reshape
+from ..jaxpr.terms import INDEX, REAL, Shape, Term, long_axes, replaced
 from .drafts import Drafts, Operand, indices
 from .views import Frame, View, constant_in_frame, frame_order, framed_shape
 
@@ -26,14 +27,6 @@ _LARGEST_POOL = 8
 def reshaped(d: Drafts, term: Term) -> View:
     view = d.views[term.args[0]]
     return view.reshaped(term.shape) or View.of(d.arranged(view, None, (1, term.size)), term.shape)
-
-
-def transposed(d: Drafts, term: Term) -> View:
-    return d.views[term.args[0]].transposed(term["order"])
-
-
-def expanded(d: Drafts, term: Term) -> View:
-    return d.views[term.args[0]].expanded(term.shape)
 
 
 def _result(d: Drafts, op: str, operands: Sequence[Operand], term: Term, frame: Frame, **attrs: Any) -> View:
@@ -108,14 +101,10 @@ def taken(d: Drafts, term: Term) -> View:
     return View.of(d.emit("GATHER", operands, (1, positions.size, shape[1]), x.dtype), term.shape, order)
 
 
-def _stored_order(view: View) -> list[int]:
-    return frame_order(view.frame(), len(view.axes))
-
-
 def _image(d: Drafts, term: Term) -> tuple[Tensor, Shape, list[int], list[int | None]]:
     """The operand as NHWC with the term's axes as H and W; the result's shape and order; and H and W."""
     x, axes = term.args[0], term["axes"]
-    order = _stored_order(d.views[x])
+    order = d.views[x].stored_order()
     sides = [axis for axis in order if axis in axes]
     others = [axis for axis in order if axis not in axes]
     before = [axis for axis in order[: order.index(sides[0])] if x.shape[axis] > 1]
@@ -124,17 +113,15 @@ def _image(d: Drafts, term: Term) -> tuple[Tensor, Shape, list[int], list[int | 
     after = [axis for axis in others if axis not in before]
     groups = [before, sides[:1], sides[1:], after] if len(sides) == 2 else [[], before, sides, after]
     order = list(itertools.chain(*groups))
-    old, new = (
-        tuple(math.prod(shape[a] for a in group) for group in groups) for shape in (x.shape, term.shape)
-    )
+    old = tuple(math.prod(x.shape[axis] for axis in group) for group in groups)
+    new = tuple(math.prod(term.shape[axis] for axis in group) for group in groups)
     return d.arranged(d.views[x], order, old), new, order, [None, *sides][-2:]
 
 
 def pooled(d: Drafts, term: Term) -> View:
     x, shape, order, sides = _image(d, term)
-    window, stride = (
-        tuple(1 if axis is None else int(term[name][axis]) for axis in sides) for name in ("window", "stride")
-    )
+    window = tuple(1 if axis is None else int(term["window"][axis]) for axis in sides)
+    stride = tuple(1 if axis is None else int(term["stride"][axis]) for axis in sides)
     op = "MAX_POOL_2D" if term.op == "window_max" else "AVERAGE_POOL_2D"
     y = d.emit(op, [x], shape, window=window, stride=stride, padding=term["padding"])
     return View.of(y, term.shape, order)
@@ -181,7 +168,7 @@ def reduced(d: Drafts, term: Term) -> View:
 def _as_rows(d: Drafts, term: Term) -> tuple[Tensor, list[int]]:
     """The operand with the term's axes as its last one, and the order of all axes."""
     view, axes = d.views[term.args[0]], term["axes"]
-    order = sorted(_stored_order(view), key=lambda axis: axis in axes)
+    order = sorted(view.stored_order(), key=lambda axis: axis in axes)
     length = math.prod(view.shape[axis] for axis in axes)
     rows = [view.shape[axis] for axis in order if axis not in axes and view.shape[axis] > 1]
     shape = (1, *(rows if len(rows) < 3 else [math.prod(rows[:-1]), rows[-1]]), length)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import jax
 
 from ...graph import Tensor
-from ..jaxpr.terms import Shape, Term, expand, long_axes, reshape, squeezed, transpose
+from ..jaxpr.moves import expand, reshape, transpose
+from ..jaxpr.terms import Shape, Term, long_axes, squeezed
 
 
 class Run(NamedTuple):
@@ -86,9 +87,8 @@ class View:
 
     def expanded(self, shape: Shape) -> "View":
         pairs = zip(self.axes, shape, strict=True)
-        return View(
-            self.tensor, tuple(runs if runs or size == 1 else (Run(size, 0),) for runs, size in pairs)
-        )
+        axes = tuple(runs if runs or size == 1 else (Run(size, 0),) for runs, size in pairs)
+        return View(self.tensor, axes)
 
     def reshaped(self, shape: Shape) -> "View | None":
         """None if the new axes cut across runs, so that the data must move first."""
@@ -131,6 +131,9 @@ class View:
             del frame[max(place for place, held in enumerate(frame) if held is None)]
         has_batch_axis = len(frame) >= 4 or (len(frame) > 1 and frame[0] is None)
         return frame if has_batch_axis else [None, *(frame or [None])]
+
+    def stored_order(self) -> list[int]:
+        return frame_order(self.frame(), len(self.axes))
 
     def along_channels(self, constant: Term, channels: int) -> Term | None:
         """A constant that broadcasts with the term, as one value for each of the tensor's innermost

@@ -9,7 +9,8 @@ import jax
 from ...errors import QjaxError
 from ...typing import PyTree
 from . import switches
-from .model import Function, Leaf, Model
+from .calls import Function
+from .model import Leaf, Model
 from .pytree import from_pytree
 
 

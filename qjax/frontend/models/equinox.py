@@ -8,7 +8,8 @@ import jax
 
 from ...errors import QjaxError
 from ...typing import PyTree
-from .model import Forward, Model, Path, Role, Writing, plain_path
+from .calls import Forward, Writing
+from .model import Model, Path, Role, plain_path
 
 
 def extended(model: Model, tree: PyTree) -> Model:

@@ -13,18 +13,8 @@ from flax.linen.module import InterceptorContext
 from ...errors import QjaxError
 from ...typing import Array, PyTree
 from . import switches
-from .model import (
-    Arguments,
-    Forward,
-    Function,
-    Model,
-    Path,
-    Values,
-    Writing,
-    Written,
-    changed_leaves,
-    plain_path,
-)
+from .calls import Arguments, Forward, Function, Values, Writing, Written
+from .model import Model, Path, changed_leaves, plain_path
 
 _KEY_ARGUMENTS = {linen.Dropout: "rng", linen.MultiHeadDotProductAttention: "dropout_rng"}
 """The layers that drop values, and the argument that takes the key."""

@@ -13,20 +13,11 @@ import numpy as np
 from jax.tree_util import KeyPath
 
 from ...typing import Array, PyTree
+from .calls import Forward, Values, Writing
 
 MEANS = ("mean", "running_mean", "moving_mean")
 VARIANCES = ("var", "variance", "running_var", "running_variance", "moving_var", "moving_variance")
 Path = tuple[str | int, ...]
-Function = Callable[..., PyTree]
-"""The user's own: from any parameters and the inputs to the outputs."""
-Values = Sequence[object]
-"""One for each leaf of the model. Not all of them are arrays."""
-Arguments = Sequence[PyTree]
-"""The inputs, as the model takes them."""
-Forward = Callable[[Values, Arguments], PyTree]
-Written = tuple[PyTree, dict[int, Array]]
-"""The outputs, and the new value of each leaf that the call may have written, by position."""
-Writing = Callable[[Values, Arguments], Written]
 
 
 class Role(enum.Enum):

@@ -9,20 +9,8 @@ from flax import nnx
 from ...errors import QjaxError
 from ...typing import PyTree
 from . import switches
-from .model import (
-    Arguments,
-    Forward,
-    Function,
-    Leaf,
-    Model,
-    Path,
-    Role,
-    Values,
-    Writing,
-    Written,
-    changed_leaves,
-    plain_path,
-)
+from .calls import Arguments, Forward, Function, Values, Writing, Written
+from .model import Leaf, Model, Path, Role, changed_leaves, plain_path
 
 _FLAGS = ("deterministic", "use_running_average")
 _OTHER_VARIABLES = nnx.Not((nnx.Param, nnx.RngState))
@@ -124,9 +112,8 @@ class _Marking(nnx.BatchNorm):
         self, x: jax.Array, use_running_average: bool | None = None, *, mask: jax.Array | None = None
     ) -> jax.Array:
         frozen = self.use_running_average if use_running_average is None else use_running_average
-        return super().__call__(
-            switches.marked(self, x, self.mean[...], self.var[...], not frozen, mask), True
-        )
+        x = switches.marked(self, x, self.mean[...], self.var[...], not frozen, mask)
+        return super().__call__(x, True)
 
 
 @functools.cache

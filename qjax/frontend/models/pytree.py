@@ -7,21 +7,8 @@ import jax
 
 from ...typing import PyTree
 from . import switches
-from .model import (
-    MEANS,
-    VARIANCES,
-    Arguments,
-    Forward,
-    Function,
-    Leaf,
-    Model,
-    Path,
-    Role,
-    Values,
-    Writing,
-    Written,
-    plain_path,
-)
+from .calls import Arguments, Forward, Function, Values, Writing, Written
+from .model import MEANS, VARIANCES, Leaf, Model, Path, Role, plain_path
 
 
 def from_pytree(tree: PyTree, functions: Sequence[Function]) -> Model:

@@ -12,7 +12,8 @@ from ...typing import Array, PyTree
 from ..jaxpr import sources
 from ..jaxpr.reading import Reader
 from ..jaxpr.terms import live_terms
-from .model import Arguments, Forward, Model, Path, Role, Values, Writing, Written
+from .calls import Arguments, Forward, Values, Writing, Written
+from .model import Model, Path, Role
 from .tracing import Inputs, explaining, input_terms, leaf_terms, real_leaves
 
 
@@ -58,10 +59,7 @@ def _with_batch_axis(x: Array) -> Array:
 
 
 def _passing(
-    shapes: Mapping[int, tuple[int, ...]],
-    writing: Writing,
-    values: Values,
-    arguments: Sequence[Any],
+    shapes: Mapping[int, tuple[int, ...]], writing: Writing, values: Values, arguments: Sequence[Any]
 ) -> Written:
     inputs, state = arguments
     before = {index: x.reshape(shapes[index]) for index, x in zip(shapes, state, strict=True)}

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from ...typing import PyTree
-from .model import Function
+from .calls import Function
 
 FLAGS = {
     "train": True,
@@ -59,9 +59,8 @@ def marked(
     """`x`, with a mark in the jaxpr. `layer` is a BatchNorm of NNX or of Linen."""
     axes = layer.axis if isinstance(layer.axis, Sequence) else [layer.axis]
     features = sorted(axis % x.ndim for axis in axes)
-    mark = Mark(
-        live, float(layer.momentum), x.shape, features, mask is not None, jax.tree.leaves(layer.axis_name)
-    )
+    axis_names = jax.tree.leaves(layer.axis_name)
+    mark = Mark(live, float(layer.momentum), x.shape, features, mask is not None, axis_names)
     return checkpoint_name((mean, variance, mask, x), _MARK + json.dumps(dataclasses.asdict(mark)))[-1]
 
 

@@ -14,7 +14,8 @@ from ...errors import QjaxError
 from ...typing import Array, PyTree
 from ..jaxpr import sources
 from ..jaxpr.terms import REAL, Term, held_as
-from .model import Arguments, Forward, Model
+from .calls import Arguments, Forward
+from .model import Model
 
 _ON_DATA = (
     jax.errors.ConcretizationTypeError,

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ..jaxpr.arithmetic import apply
 from ..jaxpr.evaluation import ELEMENTWISE
-from ..jaxpr.terms import REAL, Term, apply, compute
+from ..jaxpr.terms import REAL, Term, compute
 
 _FAR = np.geomspace(8.3, 1e7, 25)
 _GRID = np.concatenate([-_FAR[::-1], np.linspace(-8, 8, 97) + 0.0137, _FAR])
@@ -55,6 +56,11 @@ class Functions:
         self._curves = [self._of(build(x))[x].values[0] for build in _SMOOTH]
 
     def __call__(self, term: Term) -> Term:
+        term = self._identified(term)
+        self._of(term)  # Probing each term in turn keeps the recursion shallow.
+        return term
+
+    def _identified(self, term: Term) -> Term:
         joins = len({arg for arg in term.args if arg.live}) > 1
         inverts = term.op == "div" and term.args[1].live
         if term.dtype != REAL or not (joins or inverts or term.op == "select"):
@@ -82,10 +88,6 @@ class Functions:
                         values = np.broadcast_to(values, _INPUT.shape)
                         self._probes[term][x] = _Probe(values, next(iter(constants), None))
         return self._probes[term]
-
-    def observe(self, term: Term) -> None:
-        """Probing each term in turn keeps the recursion shallow."""
-        self._of(term)
 
     def _close(self, values: np.ndarray, expected: np.ndarray) -> bool:
         """A formula may overflow far from zero where the function does not."""
@@ -137,6 +139,5 @@ def _leaky(x: Term, slope: float) -> Term:
 
 def _exponential(x: Term, above: float, below: float, offset: float) -> Term:
     """SELU and its kind."""
-    return apply(
-        "add", _scaled(apply("elu", x), below, offset), _scaled(apply("max", x, 0), above - below, 0)
-    )
+    elu = _scaled(apply("elu", x), below, offset)
+    return apply("add", elu, _scaled(apply("max", x, 0), above - below, 0))

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from ..jaxpr.arithmetic import apply, full
 from ..jaxpr.evaluation import ELEMENTWISE
-from ..jaxpr.terms import BOOL, LAYOUTS, REAL, Term, apply, expand, literal, live_terms, make, remake, scalar
+from ..jaxpr.moves import expand, remake
+from ..jaxpr.terms import BOOL, LAYOUTS, REAL, Term, literal, live_terms, make, scalar
 from ..jaxpr.windows import HUGE
 
 _NEGATIONS = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
@@ -48,7 +50,7 @@ def simplify_selection(term: Term) -> Term:
         if false != true and (mask := as_mask(term.args[0])) is not None:
             return mask if true else negated(mask)
     if term.op in ("ne", "eq") and term.args[0] is term.args[1]:
-        return expand(literal(np.full((1,) * term.ndim, term.op == "eq")), term.shape)
+        return full(term.op == "eq", term.shape, BOOL)
     if term.op != "select":
         return term
     mask, kept, other = term.args

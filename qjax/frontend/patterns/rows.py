@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 
+from ..jaxpr.arithmetic import apply, reduce
 from ..jaxpr.evaluation import ELEMENTWISE, MEANINGS
-from ..jaxpr.terms import LAYOUTS, REAL, Term, apply, evaluate, make, ordered, reduce, remake
+from ..jaxpr.moves import remake
+from ..jaxpr.terms import LAYOUTS, REAL, Term, evaluate, make, ordered
 from .masks import masked_scores
 
 _MOST_STEPS = 8

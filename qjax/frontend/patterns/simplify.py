@@ -6,22 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from ..jaxpr.arithmetic import apply, reduce
 from ..jaxpr.evaluation import ELEMENTWISE
-from ..jaxpr.terms import (
-    INDEX,
-    LAYOUTS,
-    REAL,
-    Term,
-    apply,
-    expand,
-    live_terms,
-    make,
-    reduce,
-    remake,
-    reshape,
-    scalar,
-    stamp,
-)
+from ..jaxpr.moves import expand, remake, reshape
+from ..jaxpr.terms import INDEX, LAYOUTS, REAL, Term, live_terms, make, scalar, stamp
 from ..jaxpr.windows import averaged
 from .activations import Functions
 from .masks import simplify_selection
@@ -89,13 +77,7 @@ def _inside(rule: Rule) -> Rule:
 
 def simplify(program: Program, layers: Mapping[int, object], low_precision: bool) -> Program:
     """`layers` gives the layer of each leaf that is a running statistic."""
-    functions = Functions(low_precision)
-
-    def identify(term: Term) -> Term:
-        functions.observe(term := functions(term))
-        return term
-
-    for rule in (simplify_selection, Softmaxes(), identify, simplify_moments, _expanded):
+    for rule in (simplify_selection, Softmaxes(), Functions(low_precision), simplify_moments, _expanded):
         program = program.rewritten(_inside(rule))
     uses: collections.Counter[Term] = collections.Counter()
     program = program.rewritten(_inside(_Steps(uses, layers)), uses)
@@ -131,12 +113,9 @@ def _expanded(term: Term) -> Term:
             cubic = apply("mul", x, apply("add", apply("mul", apply("mul", x, x), 0.10091), 1.12838))
             return apply("tanh", cubic) if term.op == "erf" else apply("sub", 1, apply("tanh", cubic))
         case "sign":
-            return apply("select", apply("gt", x, 0), scalar(1, x), _sign_below(x))
+            below = apply("select", apply("lt", x, 0), scalar(-1, x), 0)
+            return apply("select", apply("gt", x, 0), scalar(1, x), below)
     return term
-
-
-def _sign_below(x: Term) -> Term:
-    return apply("select", apply("lt", x, 0), scalar(-1, x), 0)
 
 
 def _affine(x: Term, scale: Term | float, shift: Term | float) -> Term:

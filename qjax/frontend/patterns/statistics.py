@@ -1,13 +1,15 @@
-"""Finds BatchNorm's running statistics by what a model does with them, whatever they are called."""
+"""Finds BatchNorm's running statistics by what a model does with them, and by the habits of its library."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ..jaxpr.evaluation import MOVEMENTS
 from ..jaxpr.terms import Term, ordered
-from ..models import haiku, keras
 from ..models.model import MEANS, Model, Role
 
 _DEVIATIONS = ("std", "running_std", "moving_std")
+_HAIKU_BATCH_NORM = ("mean_ema", "var_ema")
+_HAIKU_MODULES = ({"average", "hidden", "counter"}, {"u0", "sigma"})
+"""The variables of `ExponentialMovingAverage` and of `SpectralNorm`."""
 
 
 def with_statistics_found(model: Model, outputs: Sequence[Term]) -> Model:
@@ -15,7 +17,7 @@ def with_statistics_found(model: Model, outputs: Sequence[Term]) -> Model:
     if model.declares_roles:
         return model
     found = {index for pair in means_and_variances(model, outputs) for index in pair}
-    found |= haiku.state_in(model) | keras.state_in(model, leaves_under(outputs))
+    found |= _haiku_state(model) | _keras_state(model, leaves_under(outputs))
     siblings = {leaf.path: index for index, leaf in enumerate(model.leaves)}
     for path, index in siblings.items():
         means = [siblings[mean] for name in MEANS if (mean := (*path[:-1], name)) in siblings]
@@ -23,6 +25,29 @@ def with_statistics_found(model: Model, outputs: Sequence[Term]) -> Model:
             found |= {index, *means}
     found &= model.positions(Role.PARAMETER)
     return model.with_role(Role.STATISTIC, found) if found else model
+
+
+def _haiku_state(model: Model) -> set[int]:
+    """Haiku's state is known by the names that its modules give it."""
+    paths = {leaf.path for leaf in model.leaves}
+    found = set()
+    for index, leaf in enumerate(model.leaves):
+        siblings = ({(*leaf.path[:-1], name) for name in names} for names in _HAIKU_MODULES)
+        is_of_module = any(leaf.path in module and module <= paths for module in siblings)
+        if is_of_module or any(str(key).endswith(_HAIKU_BATCH_NORM) for key in leaf.path):
+            found.add(index)
+    return found
+
+
+def _keras_state(model: Model, read: Collection[int]) -> set[int]:
+    """Keras passes `(trainable, non_trainable)` without names: the leaves of the second that are not `read`.
+
+    Only training mode has a use for those, as for the averages of a BatchNorm with `renorm`.
+    """
+    paths = [leaf.path for leaf in model.leaves]
+    if not all(len(path) == 2 and path[0] in (0, 1) and isinstance(path[1], int) for path in paths):
+        return set()
+    return {index for index, path in enumerate(paths) if path[0] == 1 and index not in read}
 
 
 def means_and_variances(model: Model, outputs: Sequence[Term]) -> set[tuple[int, int]]:

@@ -1,6 +1,7 @@
 """The two readers of a jaxpr in training mode."""
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -11,11 +12,11 @@ from jax.extend import core
 from ...errors import QjaxError
 from ..gradients.own_rules import is_own_rule
 from ..gradients.tape import TapeReader
-from ..jaxpr.dropout import Noise, is_dropout
 from ..jaxpr.evaluation import ELEMENTWISE
+from ..jaxpr.moves import reshape, unexpanded
 from ..jaxpr.primitives import translate
 from ..jaxpr.reading import CALLS, Position, Reader, Visit
-from ..jaxpr.terms import Term, ordered, type_of
+from ..jaxpr.terms import LAYOUTS, Term, ordered, type_of
 from ..models.model import Model
 from ..models.switches import ANY_KEY, Mark
 from ..patterns.statistics import leaf_behind
@@ -46,20 +47,62 @@ def draws_in(closed: core.ClosedJaxpr) -> dict[Callers, tuple[int, ...]]:
 
 
 class WithoutNoise(Reader):
-    """Reads what inference computes."""
+    """Reads what inference computes: it leaves out the steps that drop values or add noise to them."""
 
     def __init__(self) -> None:
         super().__init__()
         self.left_out: dict[Position, bool] = {}
         """For each step of noise, whether it belongs to a dropout."""
-        self._noise = Noise()
+        self._unscaled: dict[Term, float] = {}
+        """Terms that were multiplied by a mask and not yet divided by its share of ones, with that share."""
 
     def _equation(self, visit: Visit) -> list[Term]:
-        x = self._noise.without(visit.name, visit.args)
+        x = self._without_noise(visit.name, visit.args)
         if x is None or x.shape != type_of(visit.equation.outvars[0]).shape:
             return super()._equation(visit)
-        self.left_out[visit.position] = is_dropout(visit.name, visit.args)
+        self.left_out[visit.position] = _is_dropout(visit.name, visit.args)
         return [x]
+
+    def _without_noise(self, primitive: str, args: Sequence[Term]) -> Term | None:
+        """What stands for an equation's result in inference, if the equation is part of some noise."""
+        if primitive not in ("select_n", "mul", "div", "add") or sum(arg.live for arg in args) != 1:
+            return None
+        x = next(arg for arg in args if arg.live)
+        noise = next((arg for arg in args if arg.random), None)
+        if noise is None:
+            if x in self._unscaled and _makes_up_for(self._unscaled[x], primitive, args):
+                del self._unscaled[x]
+                return x
+            return None
+        draws = (term for term in ordered([noise], lambda term: term.random) if term.op == "lt")
+        keep = next((term.args[1].number for term in draws), None)
+        if keep is None or not _is_plain_mask(noise):
+            return x
+        scaled = x.args[0] if x.op == "reshape" else x
+        if _makes_up_for(keep, scaled.op, scaled.args):
+            return reshape(next(arg for arg in scaled.args if arg.live), x.shape)
+        self._unscaled[x] = keep
+        return x
+
+
+def _is_dropout(primitive: str, args: Sequence[Term]) -> bool:
+    """Whether a step of noise only zeroes values, or scales up the rest."""
+    return primitive != "add" and all(
+        _is_plain_mask(arg) if arg.random else arg.live or arg.number == 0 or primitive != "select_n"
+        for arg in args
+    )
+
+
+def _is_plain_mask(term: Term) -> bool:
+    return _is_plain_mask(term.args[0]) if term.op in (*LAYOUTS, "convert") else term.op == "lt"
+
+
+def _makes_up_for(keep: float, op: str, args: Sequence[Term]) -> bool:
+    """It divides by `keep`, as nearly as a 16-bit float can."""
+    numbers = [arg.number for arg in args if arg.number is not None]
+    if op not in ("div", "mul") or len(numbers) != 1 or not keep:
+        return False
+    return math.isclose(numbers[0], keep if op == "div" else 1 / keep, rel_tol=0.01)
 
 
 class AsWritten(TapeReader):
@@ -166,10 +209,8 @@ class AsWritten(TapeReader):
                 "  fix: freeze it with `qjax.trace(..., batch_norms={pattern: 'frozen'})`, or train with `net.apply`"
             )
         momentum = stated if isinstance(stated, float) else mark.momentum
-        mask = masks[0] if masks else None
-        return self._norm(
-            x, mean, variance, mark.feature_axes, momentum if live else None, mark.axis_names, mask
-        )
+        axes, mask = tuple(mark.feature_axes), masks[0] if masks else None
+        return self._started(Norm(x, mean, variance, axes, momentum if live else None, mark.axis_names, mask))
 
     def _with_unmarked_norm(self, visit: Visit) -> list[Term]:
         """The operands. A BatchNorm of another library starts where the data first meets one of its statistics."""
@@ -180,29 +221,22 @@ class AsWritten(TapeReader):
                     continue
                 (x,) = (arg for arg in args if arg.live)
                 mean, variance = (self._leaves[index] for index in pair)
-                compact = constant.args[0] if constant.op == "expand" else constant
+                compact = unexpanded(constant)
                 if visit.name not in ELEMENTWISE or compact.size != mean.size:
                     raise QjaxError(
                         f"{visit.source}  {self._model.layer_names[pair[0]]} is not applied to the data channel by "
                         "channel, so it cannot be live\n  fix: name it as 'frozen' in `batch_norms`"
                     )
-                features = [axis for axis, size in enumerate(compact.shape) if size > 1]
-                marked = self._norm(x, mean, variance, features, momentum)
+                features = tuple(axis for axis, size in enumerate(compact.shape) if size > 1)
+                marked = self._started(Norm(x, mean, variance, features, momentum))
                 args = [marked if arg is x else arg for arg in args]
         return args
 
-    def _norm(
-        self,
-        x: Term,
-        mean: Term,
-        variance: Term,
-        features: Sequence[int],
-        momentum: float | None,
-        axis_names: Sequence[str] = (),
-        mask: Term | None = None,
-    ) -> Term:
+    def _started(self, norm: Norm) -> Term:
+        """Notes a call of BatchNorm, and gives its input a term of its own."""
+        x = norm.x
         marked = Term("reshape", (x,), {"shape": x.shape}, x.shape, x.dtype, live=True)
-        norm = Norm(marked, mean, variance, tuple(features), momentum, axis_names, mask)
+        norm = dataclasses.replace(norm, x=marked)
         self.norms.append(norm)
         self._latest.update(dict.fromkeys(norm.leaves, norm))
         self._unread.update(norm.leaves)

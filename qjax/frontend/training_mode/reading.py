@@ -17,7 +17,8 @@ from ...errors import QjaxError
 from ...graph import Graph, Node, Tensor
 from ..jaxpr import sources
 from ..lower.building import build
-from ..models.model import Forward, Model, Role, Writing
+from ..models.calls import Forward, Writing
+from ..models.model import Model, Role
 from ..models.tracing import Inputs, input_terms, jaxpr_of, leaf_terms
 from ..patterns.statistics import leaves_under, means_and_variances
 from .readers import AsWritten, Callers, WithoutNoise, draws_in
@@ -149,7 +150,5 @@ def _names(tensors: Sequence[Tensor | None]) -> list[tuple[str, tuple[int, ...]]
 def _same(a: Node, b: Node) -> bool:
     if (a.op, a.attrs, _names(a.inputs + a.outputs)) != (b.op, b.attrs, _names(b.inputs + b.outputs)):
         return False
-    pairs = (
-        (x.data, y.data) for x, y in zip(a.inputs, b.inputs, strict=True) if x and y and x.data is not None
-    )
-    return all(np.allclose(x, y, rtol=1e-5, atol=0, equal_nan=True) for x, y in pairs)
+    pairs = ((x.data, y.data) for x, y in zip(a.inputs, b.inputs, strict=True) if x and y)
+    return all(np.allclose(x, y, rtol=1e-5, atol=0, equal_nan=True) for x, y in pairs if x is not None)
