@@ -15,7 +15,9 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "keras", "einops", "j
 
 @functools.cache
 def _is_users(file: str) -> bool:
-    modules = [sys.modules.get(name) for name in (*_LIBRARIES, "qjax.training", "qjax.export")]
+    # In a checkout, some of qjax's packages lie outside its folder.
+    own = [name for name in list(sys.modules) if name.startswith("qjax.")]
+    modules = [sys.modules.get(name) for name in (*_LIBRARIES, *own)]
     folders = [folder for module in modules for folder in getattr(module, "__path__", ())]
     if file.startswith(("<frozen", *(os.path.join(folder, "") for folder in folders))):
         return False
