@@ -11,7 +11,6 @@ import numpy as np
 
 from ..errors import QjaxWarning
 from ..graph import Tensor
-from ..typing import Array
 from .plan.plan import Plan
 
 WORTH_TELLING = 0.05
@@ -20,12 +19,12 @@ WORTH_TELLING = 0.05
 _TOLD: weakref.WeakSet[Tensor] = weakref.WeakSet()
 
 
-def watched(plan: Plan, results: Sequence[Array]) -> list[Array]:
+def watched(plan: Plan, results: Sequence[jax.Array]) -> list[jax.Array]:
     """`results`, the values of `plan.results`. Differentiating a pinned one looks for saturation."""
     return [_watched(plan, tensor, values) for tensor, values in zip(plan.results, results, strict=True)]
 
 
-def _watched(plan: Plan, tensor: Tensor, values: Array) -> Array:
+def _watched(plan: Plan, tensor: Tensor, values: jax.Array) -> jax.Array:
     range_ = plan.ranges.get(tensor)
     if tensor not in plan.pinned_outputs or range_ is None or range_.fixed is None:
         return values
@@ -33,7 +32,7 @@ def _watched(plan: Plan, tensor: Tensor, values: Array) -> Array:
     low, high = (scale * (end - zero_point) for end in tensor.spec.limits)
 
     @jax.custom_jvp
-    def unchanged(values: Array) -> Array:
+    def unchanged(values: jax.Array) -> jax.Array:
         return values
 
     @unchanged.defjvp

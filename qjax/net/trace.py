@@ -88,7 +88,7 @@ def trace(
         plan = plan_float_graph(source.graph, formats, target, input_pins, output_pins, state, rewrite)
         if logits:
             count, outputs = source.out_tree.num_leaves, plan.graph.outputs
-            results = logits_of(plan.graph.replace(outputs=outputs[:count])) + outputs[count:]
+            results = (*logits_of(plan.graph.replace(outputs=outputs[:count])), *outputs[count:])
             plan = dataclasses.replace(plan, results=results)
         return Net(Program(source, plan), planned)
 
