@@ -20,7 +20,7 @@ from qjax.targets.legalize.rewrites.builder import Result
 from qjax.targets.rules import operands as on
 from qjax.targets.rules.rule import names
 
-from .copies import relabelled, rescaled, unit_weights
+from .copies import can_be_copied, pooled_copy, relabelled, rescaled, unit_weights
 
 Emit = Callable[[Rewriter, Node], Result]
 
@@ -64,7 +64,14 @@ def _floats_from(scale: float, steps: np.ndarray) -> np.ndarray:
 
 # Values that Vela puts in the wrong places
 
-form("dropped-axis", "REDUCE_MAX REDUCE_MIN", "the same with its axes kept")(reductions.keep_axes)
+form("dropped-axis", "REDUCE_MAX", "the same with its axes kept")(reductions.keep_axes)
+
+
+@form("dropped-axis", "REDUCE_MIN", "the same with its axes kept, and a copy")
+def minimum_with_axes_kept(b: Rewriter, node: Node) -> Result:
+    """Vela ends a minimum with a subtraction, and would merge the reshape into that."""
+    kept = reductions.keep_axes(b, node)
+    return pooled_copy(b, kept) if isinstance(kept, Tensor) and can_be_copied(kept) else kept
 
 
 @form("sum-axes sum-rounding dropped-axis", "SUM", "a convolution with weights of 1")

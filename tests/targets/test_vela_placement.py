@@ -71,6 +71,12 @@ def test_some_published_models(name, target):
 @pytest.mark.parametrize("name", zoo_names())
 def test_every_published_model(name):
     graph = export.load(zoo_path(name))
+    if name.endswith("_vela"):
+        # Vela has placed its operators already, and a board runs them where the file has them.
+        assert list(qjax.check(graph).placement) == [
+            "npu" if n.op == "ethos-u" else "cpu" for n in graph.nodes
+        ]
+        return
     for target in ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256"):
         assert_agreement_on_a_model(graph, target)
 

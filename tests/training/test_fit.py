@@ -47,7 +47,10 @@ def test_a_range_that_clips_learns_to_widen_and_a_frozen_one_does_not():
         for ranges in ("learned", "frozen")
     )
     assert_same(frozen["ranges"], narrow["ranges"])
-    assert error(net, learned, x) < 0.1 * error(net, frozen, x) < 0.1 * error(net, narrow, x)
+    # A frozen range still follows the weights before it, so only the input's must stay as it was.
+    before, widened, held = (net.freeze(params).inputs[0].scale for params in (narrow, learned, frozen))
+    assert widened > 2 * before and held == before
+    assert error(net, learned, x) < min(0.03 * error(net, narrow, x), error(net, frozen, x))
 
 
 @pytest.mark.parametrize(
