@@ -129,8 +129,10 @@ class Plan:
         """The learned activations of the last layers with weights, and all after them.
 
         Their clipped elements keep their gradient. An output that has overshot its range could not come back
-        otherwise, and no later layer makes up for it.
+        otherwise, and no later layer makes up for it. Version 1 has no such rule, and resumes as it began.
         """
+        if self.formats.version == 1:
+            return set()
         hidden: set[Tensor | None] = set()
         for node in reversed(self.graph.nodes):
             if node.attrs.get("activation", "NONE") != "NONE" and node.output not in self.results:
