@@ -30,7 +30,7 @@ def save(graph: Model, path: str | os.PathLike[str], **options: Unpack[SaveOptio
 
     ```python
     export.save(graph, "model.tflite")
-    export.save(graph, "model.cc", test_inputs=xq[:4])   # and model.h, model_self_test.cc
+    export.save(graph, "model.cc", test_inputs=xq[:4])  # and model.h, model_self_test.cc
     ```
 
     Args:

@@ -23,8 +23,8 @@ def check(
     """What would miss the NPU, and why. It runs no compiler, unless the target has a board's budgets.
 
     ```python
-    print(qjax.check(net))                    # before calibration: rules about scales are pending
-    print(qjax.check(net, params=params))     # after it
+    print(qjax.check(net))  # before calibration: rules about scales are pending
+    print(qjax.check(net, params=params))  # after it
     assert qjax.check(export.load("model.tflite"), "ethos-u55-128").ok
     ```
 

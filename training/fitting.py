@@ -125,6 +125,7 @@ def fit_with_stats(
         logits, stats = net.train_apply(params, stats, key, x)
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), stats
 
+
     params, stats = training.fit_with_stats(params, net.stats, loss, data, optax.adam(1e-3), steps=2000)
     graph = net.with_stats(stats).freeze(params)
     ```

@@ -24,8 +24,8 @@ class QArray:
 
     ```python
     q = qjax.ops.quantize(x, scale=0.05, zero_point=-3)
-    q.values                  # int8
-    qjax.ops.dequantize(q)    # float32, and differentiable with respect to x and the scale
+    q.values  # int8
+    qjax.ops.dequantize(q)  # float32, and differentiable with respect to x and the scale
     ```
 
     Operators compute from `values` alone. `real` holds the same numbers as floats so that a gradient has

@@ -49,7 +49,7 @@ def exp(x: Fixed) -> Fixed:
     """e to the power of `x`.
 
     ```python
-    exp(Fixed.from_float(1.0, 4)).to_float()    # 2.6875
+    exp(Fixed.from_float(1.0, 4)).to_float()  # 2.6875
     ```
 
     Args:
@@ -62,7 +62,7 @@ def log(x: Fixed) -> Fixed:
     """The natural logarithm. Where `x` is not positive, the lowest number of the format.
 
     ```python
-    log(Fixed.from_float(2.0, 4)).to_float()    # 0.6875
+    log(Fixed.from_float(2.0, 4)).to_float()  # 0.6875
     ```
 
     Args:
@@ -75,7 +75,7 @@ def inv_sqrt(x: Fixed) -> Fixed:
     """`1 / sqrt(x)`. Where `x` is not positive, the highest number of the format.
 
     ```python
-    inv_sqrt(Fixed.from_float(4.0, 4)).to_float()    # 0.5
+    inv_sqrt(Fixed.from_float(4.0, 4)).to_float()  # 0.5
     ```
 
     Args:
@@ -88,7 +88,7 @@ def tanh(x: Fixed) -> Fixed:
     """The hyperbolic tangent.
 
     ```python
-    tanh(Fixed.from_float(1.0, 4)).to_float()    # 0.75
+    tanh(Fixed.from_float(1.0, 4)).to_float()  # 0.75
     ```
 
     Args:

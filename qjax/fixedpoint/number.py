@@ -35,8 +35,8 @@ class Fixed:
 
     ```python
     a = Fixed.from_float([0.5, -1.25], 4, "int8")
-    (a * a).to_float()    # [0.25, 1.5625]
-    exp(a).raw            # [26, 5]
+    (a * a).to_float()  # [0.25, 1.5625]
+    exp(a).raw  # [26, 5]
     ```
 
     Results are computed from `raw` alone, are rounded to the nearest step with ties going up, and saturate.

@@ -3,7 +3,7 @@
 ```python
 x = ops.quantize(images, scale=1 / 255, zero_point=-128)
 x = ops.conv_2d(x, weights, bias, scale=0.05, zero_point=-128, activation="relu")
-y = ops.dequantize(ops.mean(x, (1, 2)))    # the device's numbers, with a straight-through gradient
+y = ops.dequantize(ops.mean(x, (1, 2)))  # the device's numbers, with a straight-through gradient
 ```
 """
 

@@ -22,7 +22,9 @@ class Rule:
 
     ```python
     Rule(
-        "conv.stride", "CONV_2D DEPTHWISE_CONV_2D", "The stride is 1.",
+        "conv.stride",
+        "CONV_2D DEPTHWISE_CONV_2D",
+        "The stride is 1.",
         lambda node: node.attrs["stride"] == (1, 1) or f"stride is {node.attrs['stride']}, and must be 1",
         fix="pool after a stride-1 convolution",
     )
