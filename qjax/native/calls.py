@@ -56,10 +56,10 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> ArrayFunction | Non
         links, buffers = [Link(step, tuple(range(count)), count)], range(count + 1)
         numbers = step.numbers()
         if namespace(numbers, step.weights) is np:
-            (flat,) = call(kernels.run, [pack(kernels, links, buffers)], inputs, results)
+            (flat,) = call(kernels.target("qjax_run"), [pack(kernels, links, buffers)], inputs, results)
         else:
             unpacked = [outline(links, buffers), numbers, step.weights]
-            (flat,) = call(kernels.pack_and_run, unpacked, inputs, results)
+            (flat,) = call(kernels.target("qjax_pack_and_run"), unpacked, inputs, results)
         shape = use.output.shape or jax.eval_shape(kernel.compute, *leaves)[0].shape
         return kernel.with_reals(use, [flat.reshape(shape)])
 

@@ -139,7 +139,7 @@ class _Backward:
         other = self.operands[second].values if step.kind is Kind.MULTIPLY else np.zeros(1, np.int8)
         described = outline([Link(step, (0,), 1)], [0, 1])
         operands = (described, numbers, weights, x, other, self.result, self.cotangent.reshape(len(x), -1))
-        return jax.ffi.ffi_call(self.kernels.gradient, results)(*operands)
+        return jax.ffi.ffi_call(self.kernels.target("qjax_gradient"), results)(*operands)
 
 
 def _unclipped(operator: Operator, call: Call) -> tuple[Array, Array]:

@@ -61,15 +61,17 @@ class Library:
         self.functions.qjax_pack.restype = ctypes.c_int64
         self.functions.qjax_peak.argtypes = [ctypes.c_int64]
         self.functions.qjax_peak.restype = ctypes.c_int64
-        # The names hold the build's key, so JAX's compilation cache never pairs a program with other kernels.
-        build = path.stem.replace("-", "_")
-        self.run, self.pack_and_run, self.gradient = (
-            self._register(name, build) for name in ("qjax_run", "qjax_pack_and_run", "qjax_gradient")
-        )
+        self._build = path.stem.replace("-", "_")
+        self._registered: set[str] = set()
 
-    def _register(self, name: str, build: str) -> str:
-        jax.ffi.register_ffi_target(f"{name}_{build}", jax.ffi.pycapsule(getattr(self.functions, name)))
-        return f"{name}_{build}"
+    def target(self, entry_point: str) -> str:
+        """The name by which `jax.ffi.ffi_call` reaches an entry point, such as `qjax_run`."""
+        # It holds the build's key, so JAX's compilation cache never pairs a program with other kernels.
+        name = f"{entry_point}_{self._build}"
+        if name not in self._registered:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(self.functions, entry_point)))
+            self._registered.add(name)
+        return name
 
 
 def backend() -> str:

@@ -126,7 +126,7 @@ def outline(links: Sequence[Link], buffers: Sequence[Hashable]) -> np.ndarray:
 
 
 def pack(library: Library, links: Sequence[Link], buffers: Sequence[Hashable]) -> np.ndarray:
-    """The run with its weights in the kernels' own layout: the first argument of `library.run`."""
+    """The run with its weights in the kernels' own layout: the first argument of `qjax_run`."""
     described = outline(links, buffers)
     arrays = [np.ascontiguousarray(a) for link in links for a in (link.step.numbers(), link.step.weights)]
     addresses = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))

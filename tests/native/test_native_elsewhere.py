@@ -61,7 +61,7 @@ def backward_cases(rng, kernels, graph, batch=5):
     arrays = [outline([Link(step, (0,), 1)], [0, 1]), numbers, random_values(rng, weights, np.float32)]
     arrays += [x, second, y, random_values(rng, y.shape, np.float32)]
     shapes = [jax.ShapeDtypeStruct(s, np.float32) for s in (x.shape, weights_result, (2 + step.output[2],))]
-    yield message(1, batch, arrays, jax.ffi.ffi_call(kernels.gradient, shapes)(*arrays))
+    yield message(1, batch, arrays, jax.ffi.ffi_call(kernels.target("qjax_gradient"), shapes)(*arrays))
 
 
 def make_cases(kernels, seeds):
