@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +12,7 @@ import jax
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-from speed_timing import geometric_mean, heading, in_turns, milliseconds, row, spread
+from speed_timing import CORES, geometric_mean, heading, in_turns, milliseconds, row, spread
 
 from qjax import Graph, export
 from qjax.graph import Node
@@ -26,7 +25,6 @@ TINY = {
     "MobileNetV1": "mlperf_vww_mobilenetv1_int8",
 }
 MODELS = {**TINY, "MobileNetV2": "coral_mobilenetv2_224_int8"}
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def path_of(zoo: Path, name: str) -> Path:
@@ -99,34 +97,32 @@ def against_xnnpack(zoo: Path) -> None:
         row("Geometric mean", "", "", "", spread(geometric_mean(ratios)))
 
 
+def reference_kernels(model: bytes, x: np.ndarray) -> Callable[[], np.ndarray]:
+    return litert(model, x, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+
+
+def check_equal(name: str, result: np.ndarray, reference: np.ndarray) -> None:
+    if not np.array_equal(result, reference):
+        raise SystemExit(f"{name}: qjax and the reference kernels give different integers")
+
+
 def against_reference(zoo: Path) -> None:
-    for batch in (64, 1):
-        columns = ("Model", "Reference, ms", "Native", "XLA", "XNNPACK, one thread")
-        heading(f"Speed over LiteRT's reference kernels at batch {batch}", *columns)
-        ratios: dict[str, list[np.ndarray]] = {"native": [], "xla": [], "xnnpack": []}
-        for name in TINY:
-            graph = export.load(path_of(zoo, name), arithmetic="litert")
-            model, x = with_any_batch(path_of(zoo, name)), random_batch(graph, batch)
-            reference = litert(model, x, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
-            contenders = {"native": ours(graph, x), "xla": ours(graph.replace(arithmetic="tflm"), x, "xla")}
-            if not np.array_equal(contenders["native"](), reference()):
-                raise SystemExit(f"{name}: qjax and the reference kernels give different integers")
-            seconds = in_turns(
-                {**contenders, "xnnpack": litert(model, x, num_threads=1), "reference": reference}, 5
-            )
-            for contender, values in ratios.items():
-                values.append(seconds["reference"] / seconds[contender])
-            row(name, milliseconds(seconds["reference"]), *(spread(values[-1]) for values in ratios.values()))
-        row("Geometric mean", "", *(spread(geometric_mean(values)) for values in ratios.values()))
-
-
-def loading(zoo: Path) -> None:
-    heading("MobileNetV2: load, compile and run once", "Lowering", "Seconds")
-    for backend in (None, "xla"):
-        start = time.perf_counter()
-        graph = export.load(path_of(zoo, "MobileNetV2"))
-        ours(graph, random_batch(graph, 1), backend)()
-        row("XLA" if backend else "Native", f"{time.perf_counter() - start:.1f}")
+    """LiteRT's reference kernels are its only exact ones."""
+    heading(
+        "Speed over LiteRT's reference kernels at batch 64", "Model", "Reference, ms", "Native", "XLA alone"
+    )
+    ratios: dict[str, list[np.ndarray]] = {"native": [], "xla": []}
+    for name in TINY:
+        graph = export.load(path_of(zoo, name), arithmetic="litert")
+        x = random_batch(graph, 64)
+        reference = reference_kernels(with_any_batch(path_of(zoo, name)), x)
+        contenders = {"native": ours(graph, x), "xla": ours(graph.replace(arithmetic="tflm"), x, "xla")}
+        check_equal(name, contenders["native"](), reference())
+        seconds = in_turns({**contenders, "reference": reference}, 3)
+        for contender, values in ratios.items():
+            values.append(seconds["reference"] / seconds[contender])
+        row(name, milliseconds(seconds["reference"]), *(spread(values[-1]) for values in ratios.values()))
+    row("Geometric mean", "", *(spread(geometric_mean(values)) for values in ratios.values()))
 
 
 def multiply_adds(node: Node) -> int:
