@@ -115,7 +115,13 @@ def _cpu_form(run: Run, levels: Levels) -> Callable[..., Sequence[Array]] | None
         inputs = [x.reshape(-1) for x in operands]
         inputs = inputs if all(map(all, levels)) else calls.for_each_sample(*inputs)
         results = [jax.ShapeDtypeStruct((tensor.size,), tensor.dtype) for tensor in written]
-        flat = dict(zip(buffers, inputs + calls.call(kernels.run, [program], inputs, results), strict=True))
+        flat = dict(
+            zip(
+                buffers,
+                inputs + calls.call(kernels.target("qjax_run"), [program], inputs, results),
+                strict=True,
+            )
+        )
         return [flat[stored[tensor]].reshape(tensor.shape) for tensor in run.outputs]
 
     return compute
