@@ -2,14 +2,13 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable, Collection, Sequence
 
 import jax
 
 from ..core.operator import Family
 from ..core.primitive import CPU_FORMS, Kernel, Levels, make_primitive
-from ..native import calls, chunks, library, operators, runs
+from ..native import calls, chunks, library, plans, runs
 from ..native.steps import Link, pack
 from ..ops.registry import OPERATORS
 from ..typing import Array
@@ -32,7 +31,7 @@ def evaluate_fused(
         end += len(members)
         made = [node.output for node in members] if fusible else []
         outputs = tuple(tensor for tensor in made if tensor in wanted or last_use.get(tensor, -1) >= end)
-        has_kernel = any(operators.has_kernel(node.operator) for node in members)
+        has_kernel = any(plans.pays_alone(node.operator) for node in members)
         if len(members) == 1 or not outputs or not has_kernel:
             interpret(members, values, frozen_step(arithmetic))
             continue
@@ -51,7 +50,7 @@ def _is_fusible(node: Node, arithmetic: str) -> bool:
         return False
     if node.operator.family is Family.RESHAPE:
         x = node.inputs[0]
-        return _data(node) == [x] and x.dtype == node.output.dtype and x.dtype.itemsize == 1
+        return _data(node) == [x] and x.dtype == node.output.dtype and x.dtype.itemsize <= 2
     return _plan(node, arithmetic) is not None
 
 
@@ -106,7 +105,7 @@ def _cpu_form(run: Run, levels: Levels) -> Callable[..., Sequence[Array]] | None
         return chunks.forward_in_chunks(run.compute, largest)
     links, stored = run.links()
     written = list(dict.fromkeys(stored[t] for t in run.outputs if stored[t] not in run.inputs))
-    if not written or sum(math.prod(link.step.output) + 64 for link in links) >= 2**31:
+    if not written or sum(link.step.output_bytes + 64 for link in links) >= 2**31:
         return None
     buffers = [*run.inputs, *written]
     program = pack(kernels, links, buffers)

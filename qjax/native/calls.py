@@ -11,7 +11,7 @@ from ..core.kernel import OperatorKernel
 from ..core.primitive import ArrayFunction, Levels
 from ..fixedpoint.scales import namespace
 from ..typing import Array
-from . import library, operators
+from . import library, operators, plans
 from .steps import Link, outline, pack
 
 
@@ -38,22 +38,28 @@ def _copy_shared(size: int, mapped: Sequence[bool], *arrays: Array) -> tuple[lis
 
 def operator_form(kernel: OperatorKernel, levels: Levels) -> ArrayFunction | None:
     """The native stand-in for `kernel.compute`."""
-    operator = kernel.operator
-    kernels = library.selected() if operators.has_kernel(operator) else None
-    if kernels is None or not all(maps_only_data(kernel, level) for level in levels):
+    operator, count = kernel.operator, plans.data_operands(kernel.operator)
+    kernels = library.selected() if plans.pays_alone(operator) else None
+    if kernels is None or any(_maps_parameters(kernel, level, count) for level in levels):
         return None
+    mapped = [[bool(kernel.arrange(level).operands[i].values) for level in levels] for i in range(count)]
 
     def compute(*leaves: Array) -> list[Array]:
         use, operands = kernel.unpack(leaves)
-        count = operators.data_operands(operator)
         values = [None if operand is None else operand.values for operand in operands]
-        if not operators.supports(operator, use, *values[count:]):
+        own = [
+            i for i in range(count) if (any(mapped[i]) if levels else isinstance(values[i], jax.Array))
+        ] or [0]
+        planned = plans.plan(operator, use, [None if i in own else x for i, x in enumerate(values)])
+        if planned is None:
             return kernel.compute(*leaves)
-        step = operators.describe(operator, use, *values[count:])
-        sizes = zip(operators.reads(operator, use), (math.prod(step.input), step.second_size), strict=False)
-        inputs = [jnp.asarray(values[index]).reshape(-1, size) for index, size in sizes]
-        results = [jax.ShapeDtypeStruct((len(inputs[0]), math.prod(step.output)), use.output.dtype)]
-        links, buffers = [Link(step, tuple(range(count)), count)], range(count + 1)
+        step, reads = planned[0](), planned[1]
+        images = use.input.shape[0] if operators.slides(operator) else 1
+        inputs = [jnp.asarray(values[index]).reshape(images, -1) for index in reads]
+        if not all(all(mapped[index]) for index in reads):
+            inputs = for_each_sample(*inputs)
+        results = [jax.ShapeDtypeStruct((images, math.prod(step.output)), use.output.dtype)]
+        links, buffers = [Link(step, tuple(range(len(reads))), len(reads))], range(len(reads) + 1)
         numbers = step.numbers()
         if namespace(numbers, step.weights) is np:
             (flat,) = call(kernels.target("qjax_run"), [pack(kernels, links, buffers)], inputs, results)
@@ -67,8 +73,14 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> ArrayFunction | Non
 
 
 def maps_only_data(kernel: OperatorKernel, level: Sequence[bool]) -> bool:
-    """Whether a `vmap` runs over samples, with one set of weights and scales for all of them."""
-    operands, ranges = kernel.arrange(level)
+    """Whether a `vmap` runs over all the data, with one set of weights and scales for all samples."""
     count = operators.data_operands(kernel.operator)
+    data = kernel.arrange(level).operands[:count]
+    return all(x.values for x in data) and not _maps_parameters(kernel, level, count)
+
+
+def _maps_parameters(kernel: OperatorKernel, level: Sequence[bool], count: int) -> bool:
+    """Whether a `vmap` runs over anything but the values of the first `count` operands."""
+    operands, ranges = kernel.arrange(level)
     shared = (operands[count:], ranges, [(x.scale, x.zero_point) for x in operands[:count]])
-    return all(x.values for x in operands[:count]) and not any(jax.tree.leaves(shared))
+    return any(jax.tree.leaves(shared))

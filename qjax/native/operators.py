@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from ..core.operator import Call, Family, Operator, Spec
 from ..core.promotion import standard_promotion
 from ..fixedpoint.scales import divide, double, namespace
+from ..ops.accumulate import has_wide_accumulator
 from ..ops.binary import add_multipliers, product_multiplier
 from ..ops.reductions import mean_multiplier, resolve_axes
 from ..ops.windows import Window
@@ -31,8 +32,30 @@ KINDS = {
     "SOFTMAX": Kind.SOFTMAX,
     "PAD": Kind.PAD,
     "RESIZE_BILINEAR": Kind.RESIZE,
+    "SUM": Kind.SUM,
+    "TRANSPOSE": Kind.MOVE,
+    "SLICE": Kind.MOVE,
+    "STRIDED_SLICE": Kind.MOVE,
+    "BATCH_MATMUL": Kind.MATMUL,
+    "SQUARED_DIFFERENCE": Kind.SQUARED_DIFFERENCE,
+    "MAXIMUM": Kind.MAXIMUM,
+    "MINIMUM": Kind.MINIMUM,
 }
 """The kernel of each operator that has one. A function of one element needs no row."""
+
+FUNCTIONS_OF_INT16 = {
+    "QUANTIZE": Kind.REQUANTIZE,
+    "RELU": Kind.REQUANTIZE,
+    "GELU": Kind.INTERPOLATE,
+    "EXP": Kind.INTERPOLATE,
+    "LOG": Kind.INTERPOLATE,
+    "LOGISTIC": Kind.LOGISTIC,
+    "TANH": Kind.TANH,
+    "RSQRT": Kind.INVERSE_ROOT,
+}
+"""Those that need less than a table of all 65536 results, which training would fill at every step."""
+
+LAYERS_OF_INT16 = {Kind.CONVOLUTION: Kind.CONVOLUTION16, Kind.DEPTHWISE: Kind.DEPTHWISE16}
 
 BINARY = (Kind.ADD, Kind.MULTIPLY)
 
@@ -40,7 +63,16 @@ MOST_GROUPS = 16
 """A grouped convolution runs as a full one with zeros, which pays only while the groups are few."""
 
 LARGEST_TENSOR = 2**28
-"""Bytes of one sample. The kernels count within a sample in 32 bits."""
+"""Elements of one sample. The kernels count its bytes in 32 bits."""
+
+DEEPEST_SUM = 2**16
+"""Products in one sum of a batched product or an int16 layer. In XLA, twice as many can overflow."""
+
+MOST_INT16_TAPS = 511
+"""Of a depthwise filter. Its sum then fits 32 bits."""
+
+LARGEST_INT16_WINDOW = 2**15
+"""Of a pooling, for the same reason."""
 
 
 def kind_of(operator: Operator) -> Kind | None:
@@ -80,12 +112,12 @@ def repeats_in(row: Spec | None, whole: Spec | None) -> bool:
 
 
 def has_kernel(operator: Operator) -> bool:
-    """Whether a call to the kernels can pay for this operator alone."""
+    """Whether `describe` knows this operator."""
     return kind_of(operator) in _DESCRIBE
 
 
 def supports(operator: Operator, call: Call, *constants: Array | None) -> bool:
-    """Whether the kernels compute this call, if it is valid. `constants` are the operands after its data."""
+    """Whether `describe` takes this 8-bit call, if it is valid. `constants` are the operands after its data."""
     kind, data = kind_of(operator), call.inputs[: data_operands(operator)]
     if kind not in _DESCRIBE or not all(map(is_feature_map, (*data, call.output))):
         return False
@@ -95,11 +127,33 @@ def supports(operator: Operator, call: Call, *constants: Array | None) -> bool:
         return False
     if kind in BINARY:
         return len(data) == 2 and (repeats_in(data[0], data[1]) or repeats_in(data[1], data[0]))
+    return _supports_shapes(operator, call, constants)
+
+
+def supports_int16(operator: Operator, call: Call, *constants: Array | None) -> bool:
+    """The same for a layer, a pooling or a reduction of int16."""
+    if not has_kernel(operator) or operator.is_elementwise:
+        return False
+    if not all(is_activation(spec) and spec.dtype == np.int16 for spec in (call.input, call.output)):
+        return False
+    if not _supports_shapes(operator, call, constants):
+        return False
+    if operator.weights is None:
+        return not slides(operator) or math.prod(call["window"]) <= LARGEST_INT16_WINDOW
+    shape = call.inputs[1].shape
+    return (
+        math.prod(shape[1:3]) <= MOST_INT16_TAPS
+        if operator.is_depthwise
+        else math.prod(shape[1:]) <= DEEPEST_SUM
+    )
+
+
+def _supports_shapes(operator: Operator, call: Call, constants: Sequence[Array | None]) -> bool:
     if operator.weights is not None and not _supports_weights(operator, call):
         return False
     if slides(operator):
         return _padded_size(call) <= LARGEST_TENSOR
-    if kind is Kind.MEAN:
+    if operator.family is Family.REDUCTION:
         listed = np.ravel(np.asarray(constants[:1]))
         over = sorted({int(axis) % max(len(call.input.shape), 1) for axis in listed})
         return bool(over) and over[-1] - over[0] + 1 == len(over)
@@ -118,7 +172,7 @@ def _supports_weights(operator: Operator, call: Call) -> bool:
     if len(call.inputs) < 2:
         return False
     x, weights = call.inputs[:2]
-    if not _is_bytes(weights) or weights.dtype != x.dtype:
+    if not _is_bytes(weights) or weights.dtype != (np.int8 if x.dtype == np.int16 else x.dtype):
         return False
     if slides(operator):
         if len(x.shape) != 4 or len(weights.shape) != 4:
@@ -133,20 +187,34 @@ def _supports_weights(operator: Operator, call: Call) -> bool:
 
 
 def is_feature_map(spec: Spec) -> bool:
-    """Whether the kernels take this tensor as data."""
+    """Whether the kernels take this tensor as 8-bit data."""
     return _is_bytes(spec) and spec.scale.size == 1
 
 
+def is_activation(spec: Spec | None) -> bool:
+    """Whether the kernels take this tensor as data of 8 or 16 bits."""
+    return spec is not None and _is_quantized(spec, (np.int8, np.uint8, np.int16)) and spec.scale.size == 1
+
+
 def _is_bytes(spec: Spec | None) -> bool:
-    """Whether this is a quantized 8-bit tensor of a size that the kernels take."""
-    if spec is None or spec.scale is None or spec.dtype not in (np.int8, np.uint8):
+    return spec is not None and _is_quantized(spec, (np.int8, np.uint8))
+
+
+def _is_quantized(spec: Spec, types: Sequence[type]) -> bool:
+    """Whether it has a scale, one of these types, and a size that the kernels take."""
+    if spec.scale is None or spec.dtype not in types:
         return False
     return spec.shape is None or 0 < math.prod(spec.shape) <= LARGEST_TENSOR
 
 
 def describe(operator: Operator, call: Call, *constants: Array | None) -> Step:
     """The step for a supported call, from the operands after its data."""
-    return _DESCRIBE[kind_of(operator)](operator, call, *constants)
+    step = _DESCRIBE[kind_of(operator)](operator, call, *constants)
+    if call.input.dtype != np.int16 or operator.weights is None:
+        return step
+    bias = call.inputs[2] if len(call.inputs) > 2 else None
+    wide_sums = has_wide_accumulator(call.input, bias, call.attrs.get("quantized_bias_type", 0))
+    return dataclasses.replace(step, kind=LAYERS_OF_INT16[step.kind], wide_sums=wide_sums)
 
 
 def geometry(operator: Operator, call: Call) -> Step | None:
@@ -178,6 +246,8 @@ def plain_step(call: Call, kind: Kind, image: Image, output: Image, **fields: An
         output,
         unsigned_input=call.input.dtype == np.uint8,
         unsigned_output=call.output.dtype == np.uint8,
+        input_width=call.input.dtype.itemsize,
+        output_width=call.output.dtype.itemsize,
         input_zero=call.input.zero_point,
         output_zero=call.output.zero_point,
         bounds=call.bounds(),
@@ -267,21 +337,25 @@ def _mean(operator: Operator, call: Call, axes: np.ndarray) -> Step:
     over = resolve_axes(axes, len(shape))
     start, end = over[0], over[-1] + 1
     rows, count, channels = map(math.prod, (shape[:start], shape[start:end], shape[end:]))
-    multiplier, shift = mean_multiplier(call, count)
-    signed_zero = call.input.zero_point - (128 if call.input.dtype == np.uint8 else 0)
-    fields = {"kernel": (1, count), "bias": -count * signed_zero, "multiplier": multiplier, "shift": shift}
-    return plain_step(call, Kind.MEAN, (rows, count, channels), (rows, 1, channels), **fields)
+    kind = KINDS[operator.name]
+    step = plain_step(call, kind, (rows, count, channels), (rows, 1, channels), kernel=(1, count))
+    return step.rescaled(*mean_multiplier(call, count if kind is Kind.MEAN else 1))
 
 
 def every_result(operator: Operator, call: Call) -> tuple[np.ndarray, Array]:
     """For a function of one element: each input in the order of its byte, and its result."""
     inputs = np.arange(256, dtype=np.uint8).view(call.input.dtype)
+    return inputs, results_at(operator, call, inputs)
+
+
+def results_at(operator: Operator, call: Call, inputs: np.ndarray) -> Array:
+    """The results of a function of one element. They are a NumPy array unless a scale is traced."""
     parts = (part for spec in (call.input, call.output) for part in (spec.scale, spec.zero_point))
     if namespace(*parts) is not np:
-        return inputs, operator.evaluate(call, inputs)[0]
+        return operator.evaluate(call, inputs)[0]
     eagerly = jax.ensure_compile_time_eval()
     with eagerly, jax.enable_x64(True), standard_promotion(), jax.transfer_guard("allow"):
-        return inputs, np.asarray(operator.evaluate(call, inputs)[0])
+        return np.asarray(operator.evaluate(call, inputs)[0])
 
 
 def _table(operator: Operator, call: Call) -> Step:
@@ -295,8 +369,9 @@ _DESCRIBE: dict[Kind | None, Callable[..., Step]] = {
     Kind.MAX_POOL: _pool,
     Kind.AVERAGE_POOL: _pool,
     Kind.MEAN: _mean,
+    Kind.SUM: _mean,
     Kind.ADD: elementwise,
     Kind.MULTIPLY: elementwise,
     Kind.TABLE: _table,
 }
-"""The other kinds are so cheap that they pay only within a run."""
+"""plans.py and runs.py describe the other kinds."""

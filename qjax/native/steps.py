@@ -2,14 +2,17 @@
 
 import ctypes
 import enum
+import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..fixedpoint.rounding import wide
 from ..fixedpoint.scales import namespace
 from ..typing import Array
 from .library import Library
+from .views import View
 
 Integers = Array | int
 Pair = Sequence[int]
@@ -30,11 +33,27 @@ class Kind(enum.IntEnum):
     SOFTMAX = 9
     JOIN = 10
     RESIZE = 11
+    SUM = 12
+    MOVE = 13
+    MATMUL = 14
+    ANY_ADD = 15
+    ANY_MULTIPLY = 16
+    SQUARED_DIFFERENCE = 17
+    MAXIMUM = 18
+    MINIMUM = 19
+    CONVOLUTION16 = 20
+    DEPTHWISE16 = 21
+    REQUANTIZE = 22
+    INTERPOLATE = 23
+    LOGISTIC = 24
+    TANH = 25
+    INVERSE_ROOT = 26
+    TABLE16 = 27
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One 8-bit operator on one sample. The first group of fields is `Description` in kernels/step.h."""
+    """One operator on one sample. The first group of fields is `Description` in kernels/step.h."""
 
     kind: Kind
     input: Image
@@ -50,9 +69,20 @@ class Step:
     in_float64: bool = False
     """The multiplier and the shift are the low and the high word of a float64 factor."""
     second_size: int = 0
-    """Of an element-wise step's second operand, which repeats along the first."""
+    """Bytes of the second operand. In ADD and MULTIPLY it repeats along the first."""
     constant_second: bool = False
     """That operand is `weights`."""
+    constant_input: bool = False
+    """The first operand is `weights`."""
+    input_width: int = 1
+    """Bytes of an element."""
+    second_width: int = 1
+    output_width: int = 1
+    wide_sums: bool = False
+    """Products are summed in 48 bits, and the bias has as many."""
+    transposed: tuple[bool, bool] = (False, False)
+    """For each operand of a product of matrices."""
+    view: View = field(default_factory=View)
 
     # `Numbers` in kernels/step.h. In training, these and all below are traced.
     input_zero: Integers = 0
@@ -69,6 +99,13 @@ class Step:
     weights: Array = field(default_factory=lambda: np.zeros(1, np.int8))
     """OHWI for a convolution, HWC for a depthwise one, a table, or a constant operand."""
 
+    @property
+    def output_bytes(self) -> int:
+        return math.prod(self.output) * self.output_width
+
+    def rescaled(self, multiplier: Integers, shift: Integers) -> "Step":
+        return replace(self, multiplier=multiplier, shift=shift)
+
     def description(self) -> list[int]:
         # 255 less a zero point of 0 is the one weight that two int8 terms cannot hold.
         two_terms = isinstance(self.second_zero, int | np.ndarray | np.integer) and np.all(self.second_zero)
@@ -76,13 +113,17 @@ class Step:
         weight_terms = unsigned_terms if self.unsigned_weights else 0
         window = (*self.kernel, *self.stride, *self.dilation, *self.before)
         types = (self.unsigned_input, self.unsigned_output, weight_terms)
-        second = (self.second_size, self.constant_second)
-        return [self.kind, *self.input, *self.output, *window, *types, self.in_float64, *second]
+        operands = (self.second_size, self.constant_second, self.constant_input)
+        widths = (self.input_width, self.second_width, self.output_width, self.wide_sums)
+        layout = (*operands, *widths, *self.transposed, *self.view.fields())
+        return [self.kind, *self.input, *self.output, *window, *types, self.in_float64, *layout]
 
     def numbers(self) -> Array:
         scalars = (self.input_zero, self.second_zero, self.output_zero, *self.bounds, *self.addend_rescaling)
         parts = [(value, 1) for value in scalars]
         parts += [(value, self.output[2]) for value in (self.bias, self.multiplier, self.shift)]
+        if self.wide_sums:
+            parts.append((wide(self.bias) >> 32, self.output[2]))
         xp = namespace(*(value for value, _ in parts))
         return xp.concatenate([xp.broadcast_to(_flat_int32(value), (size,)) for value, size in parts])
 
@@ -110,7 +151,7 @@ def outline(links: Sequence[Link], buffers: Sequence[Hashable]) -> np.ndarray:
     for index, link in enumerate(links):
         if link.output not in places:
             live = sorted(span for span in live if span[2] >= index)
-            size = -(-int(np.prod(link.step.output)) // 64) * 64
+            size = -(-link.step.output_bytes // 64) * 64
             start = 0
             for taken, end, _ in live:
                 if start + size <= taken:

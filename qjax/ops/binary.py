@@ -107,15 +107,23 @@ def _multiply(call: Call, a: Array, b: Array) -> Array:
     return rescale(centred(call, a) * centred(call, b, 1), *product_multiplier(call)) + call.output.zero_point
 
 
-def _squared_difference(call: Call, a: Array, b: Array) -> Array:
-    spare_bits = 0 if call.output.dtype == np.int16 else 7
+def _spare_bits_of_difference(call: Call) -> int:
+    return 0 if call.output.dtype == np.int16 else 7
+
+
+def squared_difference_multipliers(call: Call) -> list[tuple[Array, Array]]:
+    """The multiplier and shift of each operand, to twice the larger scale, and then of the square."""
     common = _common_scale(call)
-    a, b = (
-        rescale(centred(call, x, i) << spare_bits, *quantize_multiplier(divide(call.inputs[i].scale, common)))
-        for i, x in enumerate((a, b))
-    )
-    to_output = divide(common * common, 4**spare_bits * double(call.output.scale))
-    return rescale(jnp.square(a - b), *quantize_multiplier(to_output)) + call.output.zero_point
+    factors = [divide(spec.scale, common) for spec in call.inputs]
+    factors.append(divide(common * common, 4 ** _spare_bits_of_difference(call) * double(call.output.scale)))
+    return [quantize_multiplier(factor) for factor in factors]
+
+
+def _squared_difference(call: Call, a: Array, b: Array) -> Array:
+    spare_bits = _spare_bits_of_difference(call)
+    *to_common, to_output = squared_difference_multipliers(call)
+    a, b = (rescale(centred(call, x, i) << spare_bits, *to_common[i]) for i, x in enumerate((a, b)))
+    return rescale(jnp.square(a - b), *to_output) + call.output.zero_point
 
 
 def _divide_real(call: Call, a: Array, b: Array) -> Array:

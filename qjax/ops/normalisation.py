@@ -78,10 +78,14 @@ def int16_softmax_tables(arithmetic: str) -> tuple[Array, Array]:
     )
 
 
+def int16_softmax_multiplier(call: Call) -> tuple[Array, Array]:
+    """The multiplier and shift from steps of the input to those of the table of exp."""
+    return quantize_multiplier(divide(double(call.input.scale) * _beta(call), 10 / 65535))
+
+
 def _softmax_of_int16(call: Call, x: Array) -> Array:
     exp_table, inverse_table = int16_softmax_tables(call.arithmetic)
-    factor = double(call.input.scale) * _beta(call)
-    to_table = quantize_multiplier(divide(factor, 10 / 65535))
+    to_table = int16_softmax_multiplier(call)
     powers = fence(
         interpolate(exp_table, jnp.clip(rescale(-_distances(x), *to_table) + 32767, -32768, 32767))
     )

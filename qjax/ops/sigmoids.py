@@ -27,6 +27,9 @@ _RAISED = (
 )
 CURVE = narrow(np.rint(2**16 / (1 + np.exp(-np.arange(256) / 24))) + np.isin(np.arange(256), _RAISED))
 
+LOGISTIC_POWERS, TANH_POWERS = (-12,), (-12, -11)
+"""Each int16 function's `exact_powers` for `table_multiplier`."""
+
 
 def input_radius(integer_bits: int, shift: Array) -> Array:
     """The largest input step that a fixed-point number with `integer_bits` holds after a left `shift`."""
@@ -89,7 +92,7 @@ def tanh_int16(steps: Array, multiplier: Array | int, shift: Array | int) -> Arr
 def _logistic(call: Call, x: Array) -> Array:
     require_output(call, PROBABILITY)
     if x.dtype == np.int16:
-        return logistic_int16(centred(call, x), *table_multiplier(call.input.scale, (-12,)))
+        return logistic_int16(centred(call, x), *table_multiplier(call.input.scale, LOGISTIC_POWERS))
     if follows_litert(call):
         return through_table(lambda v: divide(1.0, single(1 + libm("exp", call, -v))), call, x)
     return _in_fixed_point(lambda v: shift_right_half_away(q31.logistic(v, 4), 23) - 128, call, x)
@@ -100,7 +103,7 @@ def _tanh(call: Call, x: Array) -> Array:
         return through_table(lambda v: libm("tanh", call, v), call, x)
     if x.dtype == np.int16:
         require_output(call, SIGNED_UNIT)
-        return tanh_int16(centred(call, x), *table_multiplier(call.input.scale, (-12, -11)))
+        return tanh_int16(centred(call, x), *table_multiplier(call.input.scale, TANH_POWERS))
     return _in_fixed_point(lambda v: shift_right_half_away(q31.tanh(v, 4), 24), call, x)
 
 

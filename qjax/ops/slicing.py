@@ -1,5 +1,7 @@
 """Operators that read or replace a box within an array. Its place may be computed, and its size may not."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,18 +27,21 @@ def _corner(x: Array, begin: Array) -> list[Array]:
     return list(jnp.ravel(begin))
 
 
+def slice_bounds(shape: Sequence[int], begin: Array, size: Array) -> tuple[Sequence[int], Sequence[int]]:
+    """Where a SLICE with a constant start begins and ends on each axis."""
+    lengths, starts = integers(size, "size", len(shape)), integers(begin, "begin", len(shape))
+    stops = [whole if n == -1 else start + n for start, n, whole in zip(starts, lengths, shape, strict=True)]
+    if not all(0 <= a <= b <= whole for a, b, whole in zip(starts, stops, shape, strict=True)):
+        raise QjaxError(f"a slice of size {lengths} from {starts} leaves an array of shape {shape}")
+    return starts, stops
+
+
 def _slice(call: Call, x: Array, begin: Array, size: np.ndarray) -> Array:
+    if not isinstance(begin, jax.Array):
+        return lax.slice(x, *slice_bounds(x.shape, begin, size))
     lengths = integers(size, "size", x.ndim)
-    if isinstance(begin, jax.Array):
-        lengths = _stated_shape(call) if -1 in lengths else lengths
-        return lax.dynamic_slice(x, _corner(x, begin), lengths, allow_negative_indices=False)
-    starts = integers(begin, "begin", x.ndim)
-    stops = [
-        whole if n == -1 else start + n for start, n, whole in zip(starts, lengths, x.shape, strict=True)
-    ]
-    if not all(0 <= a <= b <= whole for a, b, whole in zip(starts, stops, x.shape, strict=True)):
-        raise QjaxError(f"a slice of size {lengths} from {starts} leaves an array of shape {x.shape}")
-    return lax.slice(x, starts, stops)
+    lengths = _stated_shape(call) if -1 in lengths else lengths
+    return lax.dynamic_slice(x, _corner(x, begin), lengths, allow_negative_indices=False)
 
 
 def _has(call: Call, mask: str, position: int) -> bool:
@@ -75,19 +80,31 @@ def _computed_strided_slice(call: Call, x: Array, begin: Array, steps: tuple[int
     return jnp.squeeze(x, tuple(np.flatnonzero(shrunk)))
 
 
-def _strided_slice(call: Call, x: Array, begin: Array, end: Array, strides: np.ndarray) -> Array:
+def _steps(begin: Array, end: Array, strides: Array) -> tuple[int, ...]:
     steps = integers(strides, "strides")
     if 0 in steps or not begin.size == end.size == len(steps):
         raise QjaxError(f"the strides are {list(steps)}, and must be one for each bound, and not zero")
+    return steps
+
+
+def _strided_slice(call: Call, x: Array, begin: Array, end: Array, strides: np.ndarray) -> Array:
     if isinstance(begin, jax.Array) or isinstance(end, jax.Array):
-        return _computed_strided_slice(call, x, begin, steps)
+        return _computed_strided_slice(call, x, begin, _steps(begin, end, strides))
+    return jnp.asarray(x)[strided_slice_index(call, x.shape, begin, end, strides)]
+
+
+def strided_slice_index(
+    call: Call, shape: Sequence[int], begin: Array, end: Array, strides: Array
+) -> tuple[int | slice | None, ...]:
+    """A STRIDED_SLICE with constant bounds, as an index of NumPy's."""
+    steps = _steps(begin, end, strides)
     kinds = [
         "ellipsis" if _has(call, "ellipsis", i) else "new" if _has(call, "new_axis", i) else "axis"
         for i in range(len(steps))
     ]
-    skipped = x.ndim - kinds.count("axis")
+    skipped = len(shape) - kinds.count("axis")
     if skipped < 0 or kinds.count("ellipsis") > 1:
-        raise QjaxError(f"{len(steps)} bounds with these masks do not fit an array of shape {x.shape}")
+        raise QjaxError(f"{len(steps)} bounds with these masks do not fit an array of shape {shape}")
     index: list[int | slice | None] = []
     axis = 0
     entries = zip(integers(begin, "begin"), integers(end, "end"), steps, strict=True)
@@ -98,9 +115,9 @@ def _strided_slice(call: Call, x: Array, begin: Array, end: Array, strides: np.n
             index += [slice(None)] * skipped
             axis += skipped
         else:
-            index.append(_slice_of_axis(call, position, *bounds, x.shape[axis]))
+            index.append(_slice_of_axis(call, position, *bounds, shape[axis]))
             axis += 1
-    return jnp.asarray(x)[tuple(index)]
+    return tuple(index)
 
 
 def _update_slice(call: Call, x: Array, update: Array, begin: Array) -> Array:

@@ -61,9 +61,17 @@ def _sqrt(call: Call, x: Array) -> Array:
 
 
 @functools.cache
-def _inverse_roots(count: int) -> Array:
+def inverse_roots(count: int) -> Array:
+    """Those of the first `count` steps, with `ROOT_BITS` fraction bits."""
     multiplier, shift = q31.inverse_sqrt(np.arange(count, dtype=np.int32))
     return rescale(np.ones(count, np.int32), multiplier, shift + ROOT_BITS)
+
+
+def inverse_root_multiplier(call: Call) -> tuple[Array, Array]:
+    """The multiplier and shift from `inverse_roots` to the result."""
+    unit = namespace(call.input.scale).sqrt(double(call.input.scale)) * double(call.output.scale)
+    multiplier, shift = quantize_multiplier(divide(1.0, unit))
+    return multiplier, shift - ROOT_BITS
 
 
 def _rsqrt(call: Call, x: Array) -> Array:
@@ -73,10 +81,8 @@ def _rsqrt(call: Call, x: Array) -> Array:
     if x.dtype == np.int16 and call.arithmetic == "litert":
         highest = out.limits[1] * double(out.scale)
         return through_table(lambda v: xp.where(v > 0, divide(1.0, single(xp.sqrt(v))), highest), call, x)
-    unit = xp.sqrt(double(call.input.scale)) * double(out.scale)
-    multiplier, shift = quantize_multiplier(divide(1.0, unit))
-    roots = _inverse_roots(2**15 if x.dtype == np.int16 else 2**8)
-    results = rescale_any_shift(roots, multiplier, shift - ROOT_BITS) + out.zero_point
+    roots = inverse_roots(2**15 if x.dtype == np.int16 else 2**8)
+    results = rescale_any_shift(roots, *inverse_root_multiplier(call)) + out.zero_point
     results = xp.where(np.arange(roots.size) > 0, results, out.limits[1])
     return look_up(results, jnp.clip(centred(call, x), 0, roots.size - 1))
 

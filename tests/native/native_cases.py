@@ -1,5 +1,7 @@
 """Random operators with odd sizes and extreme values, for every native path."""
 
+import re
+
 import jax
 import numpy as np
 
@@ -20,6 +22,16 @@ def run_on(name, graph, *inputs, instruction_set=""):
         lowered = jax.jit(graph.replace()).lower(*inputs)
         assert ("custom_call @qjax" in lowered.as_text()) == (name == "native")
         return lowered.compile()(*inputs)
+
+
+def assert_all_native(graph):
+    """No arithmetic is left to XLA."""
+    with backend("native"):
+        shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in graph.inputs]
+        text = jax.jit(graph.replace()).lower(*shapes).as_text()
+    assert text.count("custom_call") == 1
+    left = set(re.findall(r"stablehlo\.(\w+)", text))
+    assert left <= {"constant", "custom_call", "reshape", "broadcast_in_dim"}
 
 
 def pick(rng, options):
@@ -43,7 +55,8 @@ def weighted(rng, op, x, shape, axis, **attrs):
     """Scales that spread the results over the type, or now and then far outside or inside it."""
     filters = shape[axis]
     depth = int(np.prod(shape)) // filters
-    data = random_values(rng, shape, x.dtype)
+    weight_type = np.int8 if x.dtype == np.int16 else x.dtype
+    data = random_values(rng, shape, weight_type)
     per_tensor = x.dtype == np.uint8 or rng.random() < 0.2
     scale = 0.01 * np.exp(rng.uniform(-1, 1, 1 if per_tensor else filters))
     bias = rng.integers(-5000, 5000, filters)
@@ -65,8 +78,11 @@ def weighted(rng, op, x, shape, axis, **attrs):
     if x.dtype == np.uint8:
         zero_point = 100 if style in ("ties", "large") else pick(rng, (0, 120, 255))
         data = data + 100 if style in ("ties", "large") else data
-    weights = Tensor.constant("w", data, x.dtype, scale=scale, zero_point=zero_point, axis=axis)
-    biases = Tensor.constant("b", bias, np.int32, scale=np.float32(x.scale) * scale.astype(np.float32))
+    bias_type = pick(rng, (np.int64, np.int64, np.int32)) if x.dtype == np.int16 else np.int32
+    if bias_type is np.int64 and style == "tiny":
+        bias = bias * 333
+    weights = Tensor.constant("w", data, weight_type, scale=scale, zero_point=zero_point, axis=axis)
+    biases = Tensor.constant("b", bias, bias_type, scale=np.float32(x.scale) * scale.astype(np.float32))
     output = (x.dtype, output_scale, random_format(rng, x.dtype)[2])
     return single_operator(op, [x, weights, biases], output, activation=activation(rng), **attrs)
 
@@ -148,7 +164,7 @@ def function(rng, dtype, op=None):
 
 
 def in_a_run(graph):
-    """The graph behind a pooling that changes nothing, since the kernels never take its operator alone."""
+    """The graph behind a pooling that changes nothing, so that its operator is part of a run."""
     x = graph.inputs[0]
     source = Tensor("source", x.shape, x.dtype, x.scale, x.zero_point)
     copy = Node("MAX_POOL_2D", [source], [x], {"window": (1, 1), "stride": (1, 1)})
@@ -173,6 +189,8 @@ def broadcast(rng, dtype, op=None, shape=None):
 def softmax(rng, dtype):
     x = Tensor("x", (1, 3, 5, pick(rng, (*CHANNELS, 300))), *random_format(rng, dtype))
     output = (x.dtype, 1 / 256, np.iinfo(dtype).min)
+    if x.dtype == np.int16:
+        x, output = Tensor("x", x.shape, x.dtype, x.scale / 256, 0), (x.dtype, 1 / 32768, 0)
     return in_a_run(single_operator("SOFTMAX", [x], output, beta=pick(rng, (1.0, 1.0, 0.3, 4.0))))
 
 

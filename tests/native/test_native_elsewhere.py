@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from native_cases import FAMILIES, WITH_GRADIENTS, backend, network, run_on
+from transformer_cases import CASES
 
 from qjax.graph import Graph, fusion
 from qjax.native import library, operators
@@ -77,6 +78,7 @@ def make_cases(kernels, seeds):
             found.append(forward_case(rng, graph, 3))
             if family in WITH_GRADIENTS:
                 found += backward_cases(rng, kernels, graph)
+        found += [forward_case(rng, family(rng, dtype), 3) for family, dtype in CASES]
     return found
 
 

@@ -1,11 +1,18 @@
 """The kernels that this processor runs, against the runtimes and against the XLA lowering."""
 
-import re
-
-import jax
 import numpy as np
 import pytest
-from native_cases import FAMILIES, backend, broadcast, in_a_run, join, network, resize, run_on, softmax
+from native_cases import (
+    FAMILIES,
+    assert_all_native,
+    broadcast,
+    in_a_run,
+    join,
+    network,
+    resize,
+    run_on,
+    softmax,
+)
 
 from qjax.graph import Tensor
 from qjax.native import library
@@ -37,20 +44,6 @@ def test_a_run_is_split_by_rows_or_by_samples(rng, side, channels, batch):
     graph = graph.replace(inputs=graph.nodes[0].outputs, nodes=graph.nodes[1:])
     inputs = random_inputs(rng, graph, batch)
     assert_equal(run_on("native", graph, *inputs), tflm(graph, *inputs))
-
-
-def assert_all_native(graph):
-    """No arithmetic is left to XLA."""
-    with backend("native"):
-        shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in graph.inputs]
-        text = jax.jit(graph.replace()).lower(*shapes).as_text()
-    assert text.count("custom_call") == 1
-    assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {
-        "constant",
-        "custom_call",
-        "reshape",
-        "broadcast_in_dim",
-    }
 
 
 @pytest.mark.parametrize("family", [broadcast, softmax, join, resize])

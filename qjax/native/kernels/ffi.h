@@ -53,7 +53,7 @@ inline int64_t samples_in(const XLA_FFI_Buffer& buffer) {
 // takes longer than most kernels. So ask for huge pages, as NumPy does for its own arrays.
 inline void prefer_huge_pages(const XLA_FFI_Buffer& buffer) {
 #ifdef MADV_HUGEPAGE
-  const int64_t element = buffer.dtype == XLA_FFI_DataType_F32 ? 4 : 1;
+  const int64_t element = buffer.dtype == XLA_FFI_DataType_F32 ? 4 : buffer.dtype == XLA_FFI_DataType_S16 ? 2 : 1;
   const int64_t bytes = samples_in(buffer) * buffer.dims[buffer.rank - 1] * element;
   if (bytes < 4 << 20) return;
   const uintptr_t page = sysconf(_SC_PAGESIZE), start = uintptr_t(buffer.data), first = (start + page - 1) & -page;

@@ -1,8 +1,13 @@
 // A program is a run of steps, packed with their weights into one block that holds no address.
 #pragma once
+#include "broadcast.h"
 #include "convolution.h"
 #include "depthwise.h"
 #include "elementwise.h"
+#include "functions16.h"
+#include "layers16.h"
+#include "matmul.h"
+#include "pooling.h"
 #include "resize.h"
 #include "simple.h"
 #include "softmax.h"
@@ -30,15 +35,31 @@ constexpr Kernel kKernels[] = {
     {convolution::plan, convolution::pack, convolution::run},
     {depthwise::plan, depthwise::pack, depthwise::run},
     {elementwise::plan, elementwise::pack, elementwise::add},
-    {simple::plan, simple::pack, simple::pool<kMaxPool>},
-    {simple::plan, simple::pack, simple::pool<kAveragePool>},
-    {simple::plan, simple::pack, simple::pool<kMean>},
-    {simple::plan, simple::pack, simple::pad},
-    {simple::plan, simple::pack, simple::look_up},
+    {pooling::plan, pooling::pack, pooling::pool<kMaxPool>},
+    {pooling::plan, pooling::pack, pooling::pool<kAveragePool>},
+    {pooling::plan, pooling::pack, pooling::sum},
+    {simple::plan, pack_constant, simple::pad},
+    {simple::plan, simple::pack_table, simple::look_up},
     {elementwise::plan, elementwise::pack, elementwise::multiply},
     {softmax::plan, softmax::pack, softmax::run},
-    {simple::plan, simple::pack, simple::join},
+    {simple::plan, pack_constant, simple::join},
     {resize::plan, resize::pack, resize::run},
+    {pooling::plan, pooling::pack, pooling::sum},
+    {simple::plan, pack_constant, simple::move},
+    {matmul::plan, pack_constant, matmul::run},
+    {broadcast::plan, pack_constant, broadcast::run<kAnyAdd>},
+    {broadcast::plan, pack_constant, broadcast::run<kAnyMultiply>},
+    {broadcast::plan, pack_constant, broadcast::run<kSquaredDifference>},
+    {broadcast::plan, pack_constant, broadcast::run<kMaximum>},
+    {broadcast::plan, pack_constant, broadcast::run<kMinimum>},
+    {convolution16::plan, convolution16::pack, convolution16::run},
+    {depthwise16::plan, depthwise16::pack, depthwise16::run},
+    {functions16::plan, functions16::pack, functions16::requantize},
+    {functions16::plan, functions16::pack, functions16::interpolate},
+    {functions16::plan, functions16::pack, functions16::sigmoid<kLogistic>},
+    {functions16::plan, functions16::pack, functions16::sigmoid<kTanh>},
+    {functions16::plan, functions16::pack, functions16::inverse_root},
+    {functions16::plan, functions16::pack, functions16::look_up_each},
 };
 
 // Returns the program's size in bytes. Given zeroed memory of that size, it also packs the program there
@@ -67,6 +88,7 @@ inline int64_t pack(const Outline* outline, const void* const* arrays, char* to)
     (Numbers&)s = *numbers;
     if (s.unsigned_input) s.input_zero -= 128;
     if (s.unsigned_output) s.output_zero -= 128, s.low -= 128, s.high -= 128;
+    s.multiplier = bias[s.out_channels], s.shift = bias[2 * s.out_channels];
     pack_rescaling(s, bias + s.out_channels, bias + 2 * s.out_channels);
     kKernels[s.kind].pack(s, (const int8_t*)arrays[2 * i + 1], bias);
   }

@@ -1,71 +1,19 @@
-// Pooling, mean, padding, concatenation and tables.
+// Steps that only move elements, and tables of bytes.
 #pragma once
-#include "rescale.h"
+#include "walk.h"
 
 namespace qjax::simple {
 
 inline Sizes plan(Step& s) {
-  s.work = ceil_div(s.output_size(), kLanes) * (4 + s.kernel_height * s.kernel_width);
-  const int64_t table = s.kind == kTable ? 256 : s.kind == kMean ? 4 * s.channels : 0;
-  return {0, table, sums_bytes(s.channels)};
+  const bool scattered = s.kind == kMove && s.view.input_strides[View::kAxes - 1] != 1;
+  s.work = scattered ? s.out_height : ceil_div(s.output_size(), kLanes) * 5;
+  return {0, s.kind == kTable ? 256 : constant_bytes(s), 0};
 }
 
-inline void pack(Step& s, const int8_t* table, const int32_t* bias) {
-  if (s.kind == kTable) {
-    memcpy(s.table<char>(s.weights), table, 256);
-    s.adds_constant = true;
-    for (int i = 0; i < 256; i++) s.adds_constant &= table[i] == int8_t(table[0] + i);
-  }
-  if (s.kind == kMean) memcpy(s.table<char>(s.weights), bias, 4 * s.channels);
-}
-
-template <bool largest>
-QJAX_INLINE void gather(const int8_t* __restrict pixel, int channels, int8_t flip, int32_t* __restrict sums) {
-  int c = 0;
-  for (; c + kLanes <= channels; c += kLanes) {
-    Ints old = load<Ints>(sums + c), x = widen(pixel + c, flip);
-    store(sums + c, largest ? (x > old ? x : old) : old + x);
-  }
-  for (; c < channels; c++) {
-    int32_t x = int8_t(pixel[c] ^ flip);
-    sums[c] = largest ? max(sums[c], x) : sums[c] + x;
-  }
-}
-
-template <Kind kind>
-void pool(const Step& s, const Job& job) {
-  int32_t* __restrict sums = (int32_t*)job.scratch;
-  const int channels = s.channels, low = s.low, high = s.high, shifted = s.unsigned_input ? 128 : 0;
-  const int8_t flip = s.input_flip();
-  int8_t* __restrict output = job.output + job.first * s.out_width * channels;
-  for (int64_t row = job.first; row < job.last; row++) {
-    const int8_t* input = job.input + row / s.out_height * s.input_size();
-    const int top = row % s.out_height * s.stride_y - s.top;
-    const int y0 = max(top, 0), y1 = min(top + s.kernel_height, s.height);
-    for (int column = 0; column < s.out_width; column++, output += channels) {
-      const int left = column * s.stride_x - s.left, x0 = max(left, 0), x1 = min(left + s.kernel_width, s.width);
-      const int count = max(1, (y1 - y0) * (x1 - x0));
-      if (kind == kMean) {
-        memcpy(sums, s.table<char>(s.weights), 4 * channels);
-      } else {
-        for (int c = 0; c < channels; c += kLanes) store(sums + c, splat(kind == kMaxPool ? -128 : shifted * count));
-      }
-      for (int y = y0; y < y1; y++)
-        for (int x = x0; x < x1; x++)
-          gather<kind == kMaxPool>(input + (int64_t{y} * s.width + x) * channels, channels, flip, sums);
-      if (kind == kMean) {
-        rescale(s, sums, channels, output);
-        continue;
-      }
-      // The extra half keeps the quotient clear of whole numbers, so the reciprocal's error cannot matter.
-      const double reciprocal = 1.0 / count, nudge = count / 2 + 0.5;
-      for (int c = 0; c < channels; c++) {
-        int32_t value = sums[c];
-        if (kind == kAveragePool) value = int32_t((value + __builtin_copysign(nudge, value)) * reciprocal) - shifted;
-        output[c] = int8_t(min(max(value, low), high) ^ flip);
-      }
-    }
-  }
+inline void pack_table(Step& s, const int8_t* table, const int32_t*) {
+  memcpy(s.table<char>(s.weights), table, 256);
+  s.adds_constant = true;
+  for (int i = 0; i < 256; i++) s.adds_constant &= table[i] == int8_t(table[0] + i);
 }
 
 inline void pad(const Step& s, const Job& job) {
@@ -81,8 +29,34 @@ inline void pad(const Step& s, const Job& job) {
 
 // One input of a concatenation.
 inline void join(const Step& s, const Job& job) {
+  const int8_t* input = Operands(s, job).input;
   for (int64_t row = job.first; row < job.last; row++)
-    memcpy(job.output + row * s.out_width + s.left, job.input + row * s.width, s.width);
+    memcpy(job.output + row * s.out_width + s.left, input + (s.constant_input ? row % s.height : row) * s.width,
+           s.width);
+}
+
+template <class T>
+void copy_strided(const T* __restrict from, int64_t stride, int64_t count, T* __restrict to) {
+  _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i++) to[i] = from[i * stride];
+}
+
+// A transposition or a slice.
+inline void move(const Step& s, const Job& job) {
+  const int width = s.input_width;
+  Walk walk(s.view, job.first, s.input_size() / width, 0);
+  const int64_t stride = walk.input_stride();
+  for (int64_t at = job.first, count; at < job.last; at += count, walk.next_line()) {
+    count = min(walk.rest_of_line(), job.last - at);
+    const int8_t* from = job.input + walk.input * width;
+    int8_t* to = job.output + at * width;
+    if (stride == 1) {
+      memcpy(to, from, count * width);
+    } else if (width == 1) {
+      copy_strided(from, stride, count, to);
+    } else {
+      copy_strided((const int16_t*)from, stride, count, (int16_t*)to);
+    }
+  }
 }
 
 inline void look_up(const Step& s, const Job& job) {

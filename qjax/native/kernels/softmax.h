@@ -1,18 +1,26 @@
-// Softmax over the channels, by the steps of `_softmax_of_bytes` in qjax/ops/normalisation.py.
+// Softmax over the channels, by the steps of qjax/ops/normalisation.py.
 #pragma once
-#include "step.h"
+#include "functions16.h"
 
 namespace qjax::softmax {
 
-constexpr int kTableBytes = 256 * sizeof(int32_t), kSumBits = 12;
+using namespace lanes;
 
+constexpr int kSumBits = 12, kEnds = 513;
+
+// For bytes, the table holds the exponential of each distance from a row's maximum. For int16 there are two,
+// of exp and of 1 / (1 + x), each with the ends of its 512 lines.
 inline Sizes plan(Step& s) {
-  s.work = 8 * s.output_size() + 100 * s.out_height;
-  return {0, kTableBytes, 0};
+  s.work = s.out_height * (100 + ceil_div(s.channels, kLanes) * (30 + 2 * kLanes));
+  return {0, 4 * (s.input_width == 1 ? 256 : 2 * kEnds), sums_bytes(s.channels)};
 }
 
-// The table holds the exponential of each distance from a row's maximum.
-inline void pack(Step& s, const int8_t* table, const int32_t*) { memcpy(s.table<char>(s.weights), table, kTableBytes); }
+inline void pack(Step& s, const int8_t* given, const int32_t*) {
+  int32_t* table = s.table<int32_t>(s.weights);
+  const int32_t* entries = (const int32_t*)given;
+  if (s.input_width == 1) return (void)memcpy(table, entries, 4 * 256);
+  for (int i = 0; i + 1 < 2 * kEnds; i++) table[i] = functions16::point(entries[i], entries[i + 1]);
+}
 
 inline int32_t times(int32_t a, int32_t b) { return int32_t((int64_t{a} * b + (1 << 30)) >> 31); }
 inline int32_t saturated(int64_t x) { return int32_t(max<int64_t>(INT32_MIN, min<int64_t>(x, INT32_MAX))); }
@@ -27,25 +35,57 @@ inline int32_t reciprocal(uint32_t x) {
   return saturated(2 * int64_t{estimate});
 }
 
-inline void run(const Step& s, const Job& job) {
-  const int32_t* powers = s.table<int32_t>(s.weights);
-  const int depth = s.channels;
-  const int8_t flip = s.input_flip();
+// `interpolate` of qjax/ops/tables.py, after clamping x to int16.
+QJAX_INLINE Ints interpolated(const int32_t* table, Ints x) {
+  x = lower(higher(x, splat(INT16_MIN)), splat(INT16_MAX));
+  return functions16::along_line(look_up(table, (x >> 7) + 256), x);
+}
+
+// x / 2^shift with ties going up, for an x that is not negative and a shift of at least 1.
+QJAX_INLINE Ints rounded_right(Ints x, int shift) { return (Ints)((((Unsigned)x >> min(shift - 1, 31)) + 1) >> 1); }
+
+template <bool of_bytes>
+void run_rows(const Step& s, const Job& job) {
+  const Format format = input_format(s);
+  const Results results(s, job.output);
+  const Rescaler to_table(s.multiplier, s.shift);
+  const int32_t* table = s.table<int32_t>(s.weights);
+  const int64_t depth = s.channels;
+  int32_t* kept = (int32_t*)job.scratch;
   for (int64_t row = job.first; row < job.last; row++) {
-    const int8_t* __restrict x = job.input + row * depth;
-    int8_t* __restrict output = job.output + row * depth;
-    int8_t largest = -128;
-    for (int c = 0; c < depth; c++) largest = max(largest, int8_t(x[c] ^ flip));
-    auto power = [=](int c) { return powers[largest - int8_t(x[c] ^ flip)]; };
-    uint32_t total = 0;
-    for (int c = 0; c < depth; c++) total += (uint32_t(power(c)) + (1 << (kSumBits - 1))) >> kSumBits;
-    const int headroom = __builtin_clz(total), shift = kSumBits - headroom + 31 - 8;
-    const int32_t fraction = reciprocal(total << headroom);
-    for (int c = 0; c < depth; c++) {
-      const int64_t share = (times(fraction, power(c)) + (int64_t{1} << (shift - 1))) >> shift;
-      output[c] = int8_t((min<int64_t>(share, 255) - 128) ^ flip);
+    // Lanes past the end of the row repeat its first element.
+    const Ints first = format.one(job.input, row * depth);
+    Ints highest = first, sums = {};
+    for (int64_t c = 0; c < depth; c += kLanes) {
+      const Ints x = first ^ ((format.read(job.input, row * depth + c, depth - c) ^ first) & first_lanes(depth - c));
+      store(kept + c, x);
+      highest = higher(highest, x);
+    }
+    const int32_t largest = largest_of(highest);
+    for (int64_t c = 0; c < depth; c += kLanes) {
+      const Ints distance = largest - load<Ints>(kept + c);
+      const Ints power = of_bytes ? look_up(table, distance) : interpolated(table, to_table(-distance) + INT16_MAX);
+      store(kept + c, power);
+      sums += (of_bytes ? rounded_right(power, kSumBits) : power) & first_lanes(depth - c);
+    }
+    const uint32_t total = max(sum_of(sums), 1);
+    const int headroom = __builtin_clz(total);
+    if (of_bytes) {
+      const Ints fraction = splat(reciprocal(total << headroom)), lowest = splat(s.low);
+      const int shift = kSumBits - headroom + 31 - 8 * s.output_width;
+      for (int64_t c = 0; c < depth; c += kLanes) {
+        const Ints share = rounded_right(doubling_high(load<Ints>(kept + c), fraction), shift);
+        results.write(row * depth + c, depth - c, share + lowest);
+      }
+    } else {
+      const int32_t normalised = ((int64_t{total} << (headroom - 1)) + (1 << 13)) >> 14;
+      const Ints inverse = interpolated(table + kEnds, splat(normalised - 3 * (1 << 15)));
+      for (int64_t c = 0; c < depth; c += kLanes)
+        results.write(row * depth + c, depth - c, rounded_right(2 * load<Ints>(kept + c) * inverse, 32 - headroom));
     }
   }
 }
+
+inline void run(const Step& s, const Job& job) { s.input_width == 1 ? run_rows<true>(s, job) : run_rows<false>(s, job); }
 
 }  // namespace qjax::softmax

@@ -6,12 +6,19 @@ namespace qjax {
 
 enum Kind : int32_t {
   kConvolution, kDepthwise, kAdd, kMaxPool, kAveragePool, kMean, kPad, kTable, kMultiply, kSoftmax, kJoin,
-  kResize
+  kResize, kSum, kMove, kMatmul, kAnyAdd, kAnyMultiply, kSquaredDifference, kMaximum, kMinimum, kConvolution16,
+  kDepthwise16, kRequantize, kInterpolate, kLogistic, kTanh, kInverseRoot, kTable16
 };
 
 // A tensor is in one of the call's buffers or, where `buffer` is negative, at an offset in the arena.
 struct Place {
   int32_t buffer, offset;
+};
+
+// `View` in views.py: the sizes of the result's axes, and the operands' strides along them, in elements.
+struct View {
+  static constexpr int kAxes = 5;
+  int32_t sizes[kAxes], input_strides[kAxes], second_strides[kAxes], start;
 };
 
 // The fields of `Step` in steps.py, in the same order.
@@ -23,7 +30,11 @@ struct Description {
   int32_t unsigned_input, unsigned_output;
   int32_t unsigned_weights;  // 0 for int8; else how many int8 terms a weight less its zero point may need
   int32_t in_float64;        // each multiplier and shift are the low and the high word of a float64 factor
-  int32_t second_size, constant_second;
+  int32_t second_size, constant_second, constant_input;
+  int32_t input_width, second_width, output_width;  // bytes of an element
+  int32_t wide_sums;                                // 48-bit accumulators: the biases' high words end the numbers
+  int32_t transposed_input, transposed_second;
+  View view;
 };
 
 // The start of a step's numbers. A bias, a multiplier and a shift for each output channel follow.
@@ -34,6 +45,7 @@ struct Numbers {
 
 // Kernels compute on signed bytes: unsigned ones have their top bit flipped as they are read and written.
 struct Step : Description, Numbers {
+  int32_t multiplier, shift;               // of the first channel
   Rounding rounding;
   int32_t period;                          // of the rescaling tables: a multiple of the output channels
   int32_t taps, tap_words;                 // runs of words that one output reads
@@ -47,8 +59,9 @@ struct Step : Description, Numbers {
   int8_t output_flip() const { return unsigned_output ? -128 : 0; }
   int8_t staging_flip() const { return int8_t(input_flip() ^ kInputOffset); }
   int8_t padding() const { return int8_t(input_zero ^ input_flip()); }
-  int64_t input_size() const { return int64_t{height} * width * channels; }
-  int64_t output_size() const { return int64_t{out_height} * out_width * out_channels; }
+  // Bytes of one sample.
+  int64_t input_size() const { return int64_t{height} * width * channels * input_width; }
+  int64_t output_size() const { return int64_t{out_height} * out_width * out_channels * output_width; }
   int parts() const { return unsigned_weights && kGroup == 4 ? unsigned_weights : 1; }
   template <class T>
   T* table(int64_t offset) const {
