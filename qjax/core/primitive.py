@@ -143,18 +143,22 @@ def _axes(level: Sequence[bool]) -> tuple[int | None, ...]:
     return tuple(0 if mapped else None for mapped in level)
 
 
-_RESULT_AVALS = weakref.WeakKeyDictionary[Kernel, dict[Hashable, Sequence[object]]]()
+_JAXPRS = weakref.WeakKeyDictionary[Kernel, dict[Hashable, Any]]()
 """Weak, because a kernel of a frozen graph holds weights."""
 
 
-def _result_avals(*avals: ShapedArray, kernel: Kernel, levels: Levels) -> Sequence[object]:
-    known = _RESULT_AVALS.setdefault(kernel, {})
+def traced(kernel: Kernel, levels: Levels, avals: tuple[object, ...]) -> Any:
+    """The closed jaxpr of what a primitive computes in XLA."""
+    known = _JAXPRS.setdefault(kernel, {})
     key = (levels, avals, jax.dtypes.canonicalize_dtype(np.int64))
     if key not in known:
-        # Tracing, unlike a hand-made ShapedArray, carries what shard_map knows of each operand.
-        compute = functools.partial(_compute, kernel=kernel, levels=levels)
-        known[key] = jax.make_jaxpr(compute)(*avals).out_avals
+        known[key] = jax.make_jaxpr(functools.partial(_compute, kernel=kernel, levels=levels))(*avals)
     return known[key]
+
+
+def _result_avals(*avals: ShapedArray, kernel: Kernel, levels: Levels) -> Sequence[object]:
+    # Tracing, unlike a hand-made ShapedArray, carries what shard_map knows of each operand.
+    return traced(kernel, levels, avals).out_avals
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,6 +12,7 @@ from ..core.primitive import ArrayFunction, Levels
 from ..fixedpoint.scales import namespace
 from ..typing import Array
 from . import library, operators, plans
+from .scalars import in_one_call
 from .steps import Link, outline, pack
 
 
@@ -53,18 +54,24 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> ArrayFunction | Non
         planned = plans.plan(operator, use, [None if i in own else x for i, x in enumerate(values)])
         if planned is None:
             return kernel.compute(*leaves)
-        step, reads = planned[0](), planned[1]
+        (describe, reads), steps = planned, []
+
+        def operands_of_step() -> tuple[Array, Array]:
+            steps.append(describe())
+            return steps[0].numbers(), steps[0].weights
+
+        numbers, weights = in_one_call(operands_of_step)()
+        (step,) = steps
         images = use.input.shape[0] if operators.slides(operator) else 1
         inputs = [jnp.asarray(values[index]).reshape(images, -1) for index in reads]
         if not all(all(mapped[index]) for index in reads):
             inputs = for_each_sample(*inputs)
         results = [jax.ShapeDtypeStruct((images, math.prod(step.output)), use.output.dtype)]
         links, buffers = [Link(step, tuple(range(len(reads))), len(reads))], range(len(reads) + 1)
-        numbers = step.numbers()
-        if namespace(numbers, step.weights) is np:
+        if namespace(numbers, weights) is np:
             (flat,) = call(kernels.target("qjax_run"), [pack(kernels, links, buffers)], inputs, results)
         else:
-            unpacked = [outline(links, buffers), numbers, step.weights]
+            unpacked = [outline(links, buffers), numbers, weights]
             (flat,) = call(kernels.target("qjax_pack_and_run"), unpacked, inputs, results)
         shape = use.output.shape or jax.eval_shape(kernel.compute, *leaves)[0].shape
         return kernel.with_reals(use, [flat.reshape(shape)])

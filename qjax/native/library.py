@@ -21,7 +21,15 @@ import jaxlib
 from ..errors import QjaxError, QjaxWarning
 
 SOURCES = Path(__file__).parent / "kernels"
-FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=fast")
+FLAGS: tuple[str, ...] = (
+    "-std=c++17",
+    "-O2",
+    "-ftree-vectorize",
+    "-fwrapv",
+    "-fno-strict-aliasing",
+    "-ffp-contract=fast",
+)
+FLAGS += ("-fno-math-errno", "-fno-trapping-math")  # Without them, roots and roundings are not vectorised.
 
 
 @dataclass(frozen=True)

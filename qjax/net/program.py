@@ -61,7 +61,8 @@ class Program:
 
     def step(self, params: Params, inputs: Sequence[Array]) -> tuple[State, PyTree]:
         rules = forward.bound_rules(self.source, self.plan, params)
-        results = forward.run_quantized(self.plan, self._prepared(params), inputs, self.plan.results, rules)
+        prepared = operands.in_one_operation(lambda: self._prepared(params))
+        results = forward.run_quantized(self.plan, prepared, inputs, self.plan.results, rules)
         results = saturation.watched(self.plan, results)
         state = zip(self.state_names, results[self.source.out_tree.num_leaves :], strict=True)
         return dict(state), self._outputs(results)

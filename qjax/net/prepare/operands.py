@@ -6,12 +6,13 @@ passes the gradient of each weight and bias straight through. Only a `stretch` h
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...core.fused import fused
 from ...core.operator import Spec
 from ...core.portable import in_float64, joined, pieces, stop_gradient
 from ...core.qarray import QArray
@@ -23,7 +24,7 @@ from . import moving, ranges
 from .growth import Growth
 from .ranges import Entries, Entry
 from .rounding import quantize, quantize_weights
-from .scales import Scales
+from .scales import Format, Scales
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,23 @@ class Operands:
     constants: Mapping[Tensor, QArray]
     sizes: Array
     """What `growth` estimates for each of `plan.ranges_by_name`."""
+
+
+def in_one_operation(function: Callable[[], Operands]) -> Operands:
+    """What `function` prepares in hundreds of small operations, which XLA is slow to compile, as one."""
+    found: list[Operands] = []
+
+    def arrays() -> tuple[list[Format], list[QArray], Array]:
+        found.append(operands := function())
+        formats = [(spec.scale, spec.zero_point) for spec in operands.specs.values()]
+        return formats, list(operands.constants.values()), operands.sizes
+
+    formats, constants, sizes = fused(arrays)
+    specs = {
+        tensor: dataclasses.replace(spec, scale=scale, zero_point=zero_point)
+        for (tensor, spec), (scale, zero_point) in zip(found[0].specs.items(), formats, strict=True)
+    }
+    return Operands(specs, dict(zip(found[0].constants, constants, strict=True)), sizes)
 
 
 def real_constants(plan: Plan, from_model: Mapping[str, Array]) -> dict[Tensor, Array]:
