@@ -156,9 +156,16 @@ def traced(kernel: Kernel, levels: Levels, avals: tuple[object, ...]) -> Any:
     return known[key]
 
 
-def _result_avals(*avals: ShapedArray, kernel: Kernel, levels: Levels) -> Sequence[object]:
+def _result_avals(*avals: ShapedArray, kernel: Kernel, levels: Levels) -> Sequence[ShapedArray]:
     # Tracing, unlike a hand-made ShapedArray, carries what shard_map knows of each operand.
-    return traced(kernel, levels, avals).out_avals
+    if not levels or not all(aval.sharding.mesh.empty for aval in avals):
+        return traced(kernel, levels, avals).out_avals
+    # One sample has been traced already.
+    pairs = list(zip(avals, levels[-1], strict=True))
+    size = next(aval.shape[0] for aval, mapped in pairs if mapped)
+    samples = (ShapedArray(x.shape[1:], x.dtype, x.weak_type) if mapped else x for x, mapped in pairs)
+    results = _result_avals(*samples, kernel=kernel, levels=levels[:-1])
+    return [ShapedArray((size, *y.shape), y.dtype, y.weak_type) for y in results]
 
 
 @functools.lru_cache(maxsize=256)

@@ -24,6 +24,17 @@ from .instructions import (
 
 COMPARISONS = (Op.EQ, Op.NE, Op.LT, Op.LE)
 BITWISE = (Op.AND, Op.OR, Op.XOR)
+FOLDED: dict[Op, Callable[..., np.ndarray]] = {
+    Op.ADD: np.add,
+    Op.MUL: np.multiply,
+    Op.MAX: np.maximum,
+    Op.MIN: np.minimum,
+    Op.EQ: np.equal,
+    Op.LT: np.less,
+    Op.AND: np.bitwise_and,
+    Op.SELECT: lambda x, otherwise, condition: np.where(condition, x, otherwise),
+}
+"""On constant integers these are done at once. They are what JAX does to every index."""
 
 
 class Builder:
@@ -103,6 +114,9 @@ class Builder:
             return wide if op in COMPARISONS else self.convert(wide, first.dtype)
         shapes = {x.shape for x in operands}
         shape = first.shape if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        if op in FOLDED and first.dtype.kind != "f" and all(x.value is not None for x in operands):
+            folded = FOLDED[op](*(x.once().value for x in operands))
+            return self.constant(folded, folded.dtype).broadcast(shape)
         operands = [self.contiguous(x if x.shape == shape else x.broadcast(shape)) for x in operands]
         return self._emit(op, View.new(BOOL if op in COMPARISONS else first.dtype, shape), *operands)
 
@@ -116,11 +130,10 @@ class Builder:
         """As in XLA: floats saturate and NaN is zero, while integers wrap."""
         if x.dtype == dtype:
             return x
-        if x.size and (
-            repeated := [stride == 0 and size > 1 for size, stride in zip(x.shape, x.strides, strict=True)]
-        ).count(True):
-            once = tuple(1 if repeats else size for repeats, size in zip(repeated, x.shape, strict=True))
-            return self.convert(x._replace(shape=once), dtype).broadcast(x.shape)
+        if (once := x.once()).shape != x.shape:
+            return self.convert(once, dtype).broadcast(x.shape)
+        if x.dtype.kind != "f" and (value := x.value) is not None:
+            return self.constant(value.astype(dtype), dtype)
         if dtype == BOOL:
             return self.map(Op.NE, x, 0)
         if min(x.dtype.itemsize, dtype.itemsize) < 4 and INT32 not in (x.dtype, dtype):

@@ -85,6 +85,19 @@ class View(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.size < 2 or self.axes() == [(self.size, 1)]
 
+    @property
+    def value(self) -> np.ndarray | None:
+        """Of a constant."""
+        if self.buffer.data is None or not self.size:
+            return None
+        size, strides = self.dtype.itemsize, [stride * self.dtype.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, self.buffer.data, self.offset * size, strides)
+
+    def once(self) -> "View":
+        """Without the repeats of a broadcast."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self._replace(shape=tuple(size if stride else min(size, 1) for size, stride in pairs))
+
     def broadcast(self, shape: Shape, axes: Sequence[int] | None = None) -> "View":
         """Its axes become these `axes` of `shape`, by default the last."""
         axes = range(len(shape) - len(self.shape), len(shape)) if axes is None else axes

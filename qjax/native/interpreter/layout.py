@@ -54,16 +54,19 @@ def _grouped(instructions: Sequence[Instruction]) -> list[list[Instruction]]:
     groups: list[list[Instruction]] = []
     current: _Group | None = None
     for instruction in instructions:
-        is_large = instruction.count > TILE and instruction.op is not Op.TRANSPOSE
-        # Small instructions, such as those on a scale, move ahead of the group and do not end it.
-        if current and not (current.takes(instruction) if is_large else current.is_independent(instruction)):
+        if current and current.takes(instruction):
+            current.add(instruction)
+            continue
+        # Far smaller instructions, such as those on a scale, move ahead of the group and do not end it.
+        is_minor = current and instruction.count <= max(TILE, current.instructions[0].count // 8)
+        if current and not (is_minor and current.is_independent(instruction)):
             groups.append(current.instructions)
             current = None
-        if is_large:
-            current = current or _Group()
-            current.add(instruction)
-        else:
+        if current or instruction.count <= TILE or instruction.op is Op.TRANSPOSE:
             groups.append([instruction])
+        else:
+            current = _Group()
+            current.add(instruction)
     return groups + ([current.instructions] if current else [])
 
 
