@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..core.fused import fused
 from ..core.qarray import QArray
 from ..errors import QjaxError
 from ..frontend.gradients.gradient_pass import clipped, real_value, unless_refused, with_gradient
@@ -46,7 +47,11 @@ def run_live(
             "equalised layers need BatchNorm's frozen statistics, and no dropout inside a layer: "
             "calibrate with `equalise=False`"
         )
-    constants = operands.real_constants(plan, source.constants(params["model"], stats["model"]))
+
+    def folded() -> list[Array]:
+        return [*operands.real_constants(plan, source.constants(params["model"], stats["model"])).values()]
+
+    constants = dict(zip(plan.sources, fused(folded), strict=True))
     model = _Model(plan, replay, steps, params["model"], stats["model"], entries, constants)
 
     def over_batch(program: Callable[[Sequence[Array]], T], inputs: Sequence[Array], out_axes: PyTree) -> T:
@@ -58,10 +63,12 @@ def run_live(
     if moving_ranges:
         # The batch is seen in float first, so that it fits its ranges even on the first step.
         still, frames = model.without_gradient(), lax.stop_gradient(inputs)
-        before = operands.prepare(plan, still.entries, still.constants, averages)
+        before = operands.in_one_operation(
+            lambda: operands.prepare(plan, still.entries, still.constants, averages)
+        )
         spans = over_batch(lambda sample: _Observing(still, key, before).spans(sample), frames, None)
         averages = moving.updated(averages, spans, before.sizes)
-    prepared = operands.prepare(plan, entries, constants, averages)
+    prepared = operands.in_one_operation(lambda: operands.prepare(plan, entries, constants, averages))
     results, after = over_batch(
         lambda sample: _Rounding(model, key, prepared).results(sample), inputs, (0, None)
     )

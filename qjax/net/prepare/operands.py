@@ -113,8 +113,13 @@ def prepare_again(
         biases={tensor: bias for tensor, bias in plan.biases.items() if tensor in changed},
     )
     constants = {tensor: jnp.asarray(constants[tensor]) for tensor in part.sources}
-    specs, rounded = _rounded(Scales(part, before.specs), before.specs, entries, constants, None, None)
-    return Operands(specs, {**before.constants, **rounded}, before.sizes)
+
+    def anew() -> Operands:
+        specs, rounded = _rounded(Scales(part, before.specs), before.specs, entries, constants, None, None)
+        return Operands({tensor: specs[tensor] for tensor in part.sources}, rounded, np.zeros(0))
+
+    found = in_one_operation(anew)
+    return Operands({**before.specs, **found.specs}, {**before.constants, **found.constants}, before.sizes)
 
 
 def frozen_graph(plan: Plan, operands: Operands) -> Graph:
