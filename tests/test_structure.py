@@ -34,7 +34,7 @@ THIN_ENTRY = ("qjax.export.reporting", "qjax.page")
 """`export.report` is public, and the page stands above `export`."""
 
 GENERIC = ("qjax.graph", "qjax.net", "qjax.frontend", "qjax.native", "qjax.training")
-LOWERINGS = ("qjax.frontend.lower", "qjax.native.operators")
+LOWERINGS = ("qjax.frontend.lower", "qjax.native.operators", "qjax.native.gradient_shapes")
 """They say which operator a term becomes, or which kernel an operator, so their tables name several."""
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax.core import ShapedArray
 
 from ..typing import Array
-from .kernel import OperatorKernel
-from .operator import Operator
+from .kernel import Arguments, OperatorKernel
+from .operator import Operator, Scale
 from .primitive import Kernel, Levels, Tangents, batched_tangents, make_linear_primitive, plain_tangents
 
 HAS_CPU_BACKWARD: list[Callable[[Operator], bool]] = []
@@ -69,10 +69,13 @@ def operator_tangents(
     tangents: Tangents,
 ) -> Tangents:
     """The tangent rule of every operator's primitive."""
-    moving = {index: tangent for index, tangent in enumerate(tangents) if tangent is not None}
-    if not (moving and _is_worth_a_primitive(kernel)):
-        return batched_tangents(kernel, levels, operands, results, tangents)
     positions = kernel.arrange(range(len(operands)))
+    counted = _with_effect(kernel.operator, positions)
+    moving = {
+        index: tangent for index, tangent in enumerate(tangents) if tangent is not None and index in counted
+    }
+    if not (moving and _is_worth_a_primitive(kernel, operands)):
+        return batched_tangents(kernel, levels, operands, results, tangents)
     reals = {operand.real for operand in positions.operands if operand is not None}
     kept = tuple(index not in reals for index in range(len(operands)))
     shapes = tuple(jax.ShapeDtypeStruct(tangent.shape, tangent.dtype) for tangent in moving.values())
@@ -81,7 +84,13 @@ def operator_tangents(
     return [None, *_derivative_p.bind(*residuals, *moving.values(), kernel=derivative, levels=())]
 
 
-def _is_worth_a_primitive(kernel: OperatorKernel) -> bool:
+def _with_effect(operator: Operator, positions: Arguments) -> set[int | None]:
+    """The operands whose tangents reach the result. Those of an input's scale are part of its real value's."""
+    inputs = {x.values if x.real is None else x.real for x in positions.operands if x is not None}
+    return inputs.union(*positions.ranges) if operator.scale is Scale.OWN else inputs
+
+
+def _is_worth_a_primitive(kernel: OperatorKernel, operands: Sequence[Array]) -> bool:
     """Under a mesh the derivative is plain JAX, which XLA can split across devices."""
     operator = kernel.operator
     gains = operator.weights is not None or any(test(operator) for test in HAS_CPU_BACKWARD)
@@ -89,7 +98,8 @@ def _is_worth_a_primitive(kernel: OperatorKernel) -> bool:
         return False
     present = kernel.structure.unflatten([True] * len(kernel.constants))
     result_scale, _ = present.ranges[0]
-    return len(present.ranges) == 1 and bool(present.operands[0].scale and result_scale)
+    rounds_floats = operator.rounds_operand and operands[0].dtype == np.float32
+    return len(present.ranges) == 1 and bool((present.operands[0].scale or rounds_floats) and result_scale)
 
 
 def _transpose(derivative: Derivative, operands: Sequence[Array], cotangents: Sequence[Array]) -> Tangents:

@@ -5,7 +5,8 @@ from ..core.fused import Fused
 from ..core.kernel import OperatorKernel
 from ..core.primitive import CPU_FORMS
 from .calls import operator_form
-from .gradients import gradient_form, has_backward
+from .gradient_shapes import has_backward
+from .gradients import gradient_form
 from .scalars import fused_form
 
 CPU_FORMS[OperatorKernel] = operator_form

@@ -1,160 +1,146 @@
-"""The backward pass of an operator, computed by the kernels from the 8-bit activations."""
+"""The backward pass of an operator as one call of the kernels, which work from its integers.
+
+XLA takes as long to compile a tiny fusion as a large one. So every scale and zero point is an operand as it is,
+and every cotangent a result of its own.
+"""
 
 import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..core.derivative import Derivative
-from ..core.gradient import clip_tangent, straight_through
-from ..core.operator import PASSES_CLIPPED, Call, Operator
+from ..core.operator import Call, Operator
 from ..core.primitive import ArrayFunction, Levels
 from ..core.qarray import QArray
 from ..typing import Array
-from . import library, operators
-from .calls import maps_only_data
+from . import library
 from .chunks import backward_in_chunks
-from .steps import Kind, Link, Step, outline
+from .gradient_shapes import Kind, Use, describe
 
-FEWEST_PIXELS = 4
-"""The kernels take one sample at a time. For a smaller image, XLA's product over the batch is faster."""
-
-
-def has_backward(operator: Operator) -> bool:
-    """Whether the kernels have a backward pass for some uses of this operator."""
-    return operators.has_kernel(operator) and (operator.is_elementwise or operators.slides(operator))
+_UNUSED = np.zeros(1, np.float32)
 
 
 def gradient_form(derivative: Derivative, levels: Levels) -> ArrayFunction | None:
     """The stand-in for a transposed derivative."""
     if not derivative.transposed:
         return None
-    kernel = derivative.kernel
-    fits = has_backward(kernel.operator) and all(maps_only_data(kernel, level) for level in derivative.levels)
-    kernels = library.selected() if fits and PASSES_CLIPPED not in kernel.attrs else None
+    kernels = library.selected()
 
     def compute(*operands: Array) -> Sequence[Array]:
-        leaves, result, (cotangent,) = derivative.split(operands)
-        cotangents = None if kernels is None else _cotangents(kernels, derivative, leaves, result, cotangent)
-        return backward_in_chunks(derivative, *operands) if cotangents is None else cotangents
+        call = None if kernels is None else gradient_call(derivative, operands)
+        if kernels is None or call is None:
+            return backward_in_chunks(derivative, *operands)
+        results = list(jax.ffi.ffi_call(kernels.target("qjax_gradient"), call.results)(*call.arguments))
+        if call.clips_only and results[0].size:
+            results[0] = _through_slopes(derivative, operands, results[0])
+        pairs = zip(call.sources, derivative.tangents, strict=True)
+        return [results[source].reshape(tangent.shape) for source, tangent in pairs]
 
     return compute
 
 
-def _cotangents(
-    kernels: library.Library,
-    derivative: Derivative,
-    leaves: Sequence[Array | None],
-    result: Array,
-    cotangent: Array,
-) -> list[Array] | None:
+@dataclasses.dataclass(frozen=True)
+class GradientCall:
+    """One call of `qjax_gradient`. Its arguments and results are `Buffers` in kernels/gradient.h."""
+
+    arguments: Sequence[Array]
+    results: Sequence[jax.ShapeDtypeStruct]
+    sources: Sequence[int]
+    """Which result is each of the derivative's."""
+    clips_only: bool
+    """The input's cotangent still lacks the slopes of the operator."""
+
+
+def gradient_call(derivative: Derivative, operands: Sequence[Array]) -> GradientCall | None:
+    """The call for a transposed derivative, or None where the kernels have none."""
     kernel = derivative.kernel
-    operator, count = kernel.operator, operators.data_operands(kernel.operator)
-    call, operands = kernel.unpack(leaves)
-    mapped = len(derivative.levels)
-    samples = [dataclasses.replace(spec, shape=spec.shape[mapped:]) for spec in call.inputs[:count]]
-    call = dataclasses.replace(call, inputs=(*samples, *call.inputs[count:]))
-    if not result.size or not operators.supports(operator, call):
-        return None
-    step = operators.geometry(operator, call)
-    if step is None or (operator.weights and step.output[0] * step.output[1] < FEWEST_PIXELS):
+    leaves, result, (cotangent,) = derivative.split(operands)
+    call, inputs = kernel.unpack(leaves)
+    use = _use(derivative, call, inputs, result)
+    backward = None if use is None else describe(use)
+    if use is None or backward is None:
         return None
 
     places, (range_places,) = kernel.arrange(range(len(leaves)))
-    moves = [place is not None and place.real in derivative.moving for place in places]
-    backward = _Backward(kernels, operator, call, step, operands, result, cotangent)
-    terms, of_range = backward.cotangents(moves)
-    found = dict(zip(range_places, of_range, strict=True))
-    for operand, place, term in zip(operands, places, terms, strict=False):
-        if operand is not None:
-            found[place.values if operand.scale is None else place.real] = term
-    shapes = [aval.shape for aval in derivative.tangents]
-    return [
-        found[index].reshape(shape) if index in found else jnp.zeros(shape, np.float32)
-        for index, shape in zip(derivative.moving, shapes, strict=True)
+    reals = [
+        None if x is None else x.values if x.scale is None and x.real is None else x.real for x in places
     ]
+    of_result = [*reals, None, None][:3] + list(range_places)
+    if not set(derivative.moving) <= set(of_result):
+        return None
+    sources = [of_result.index(place) for place in derivative.moving]
+    shapes = {source: tangent.shape for source, tangent in zip(sources, derivative.tangents, strict=True)}
+    if backward.kind is Kind.ADD and shapes.get(0) == shapes.get(1) == result.shape:
+        del shapes[1]
+        sources = [0 if source == 1 else source for source in sources]
+
+    output = call.output
+    zero_point = output.zero_point if range_places[1] is None else leaves[range_places[1]]
+    first, second = inputs[0], inputs[backward.operands - 1]
+    assert first is not None
+    assert second is not None
+    if backward.kind is Kind.TABLE:
+        second = QArray(_slopes(kernel.operator, call))
+    stored = (_stored(x) for x in (QArray(result, output.scale, zero_point), first, second))
+    return GradientCall(
+        [
+            backward.header(kernel.operator, use.call),
+            cotangent,
+            *(part for parts in stored for part in parts),
+        ],
+        [
+            jax.ShapeDtypeStruct(shapes.get(index, (0,)) or (1,), np.float32)
+            for index in range(len(of_result))
+        ],
+        sources,
+        clips_only=backward.kind is Kind.ADD and backward.operands == 1,
+    )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Backward:
-    """One call of `qjax_gradient`. The classes in kernels/gradient_*.h say what its weights stand for."""
-
-    kernels: library.Library
-    operator: Operator
-    call: Call
-    step: Step
-    operands: Sequence[QArray | Any]
-    result: Array
-    cotangent: Array
-
-    def cotangents(self, moves: Sequence[bool]) -> tuple[Sequence[Array], Sequence[Array]]:
-        """Those of the operands, of which only the ones that move are needed, and of the result's range."""
-        call = self.call
-        if self.step.kind is Kind.TABLE:
-            return self._of_table()
-        if self.operator.weights:
-            weights = self.operands[1].to_float()
-            of_input, of_weights, sums = self._run(weights, weights.shape if moves[1] else (0,), moves[0])
-            terms = [of_input, of_weights * call.input.scale.reshape(()), sums[2:]]
-        elif self.step.kind is Kind.MULTIPLY:
-            order = operators.reads(self.operator, call)
-            scales = jnp.stack([call.inputs[index].scale.reshape(()) for index in order])
-            *of_factors, sums = self._run(scales, (self.operands[order[1]].values.size,))
-            terms = [of_factors[index] for index in order]
-        else:
-            of_input, _, sums = self._run(np.zeros(1, np.float32), (0,))
-            terms = [of_input, -of_input if operators.subtracts(self.operator) else of_input]
-        return terms, _range_cotangents(self.operator, call, sums[:2])
-
-    def _of_table(self) -> tuple[Sequence[Array], Sequence[Array]]:
-        """The operator's own derivative is taken at the 256 inputs, and the kernel looks it up."""
-        call = self.call
-        inputs, results = operators.every_result(self.operator, call)
-        operand = QArray(inputs, call.input.scale.reshape(()), call.input.zero_point.reshape(()))
-
-        def tangent(of_input: Array, *of_range: Array) -> Array | None:
-            return straight_through(self.operator, call, [operand], [results], [of_input], [of_range])[0]
-
-        ones, one = np.ones(256, np.float32), np.ones((), np.float32)
-        pull_back = jax.vjp(tangent, ones, one, one)[1]
-        of_input, by_byte, _ = self._run(pull_back(ones)[0], (256,))
-        return [of_input], pull_back(by_byte)[1:]
-
-    def _run(
-        self, weights: Array, weights_shape: tuple[int, ...], wants_input: bool = True
-    ) -> Sequence[Array]:
-        call, step = self.call, self.step
-        order = operators.reads(self.operator, call)
-        first, second = order[0], order[-1]
-        zeros = (call.inputs[index].zero_point.reshape(()) for index in (first, second))
-        passing = call.output.limits if step.kind is Kind.TABLE else _unclipped(self.operator, call)
-        numbers = jnp.stack([*zeros, *passing]).astype(np.int32)
-        x = self.operands[first].values.reshape(-1, math.prod(step.input))
-        shapes = [x.shape if wants_input else (0,), weights_shape, (2 + step.output[2],)]
-        results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-        other = self.operands[second].values if step.kind is Kind.MULTIPLY else np.zeros(1, np.int8)
-        described = outline([Link(step, (0,), 1)], [0, 1])
-        operands = (described, numbers, weights, x, other, self.result, self.cotangent.reshape(len(x), -1))
-        return jax.ffi.ffi_call(self.kernels.target("qjax_gradient"), results)(*operands)
+def _use(derivative: Derivative, call: Call, inputs: Sequence[QArray | None], result: Array) -> Use | None:
+    """None if a `vmap` runs over scales, or over only one of an operand's integers and real values."""
+    kernel = derivative.kernel
+    levels = [kernel.arrange(level) for level in reversed(derivative.levels)]
+    for operands, ranges in levels:
+        present = [x for x in operands if x is not None]
+        if any(jax.tree.leaves((ranges, [(x.scale, x.zero_point) for x in present]))):
+            return None
+        if any(x.real is not None and x.real != bool(x.values) for x in present):
+            return None
+    if any(tangent.dtype != np.float32 for tangent in derivative.tangents):
+        return None
+    batch, specs, batches = result.shape[: len(levels)], [], []
+    for index, spec in enumerate(call.inputs):
+        mapped = [spec is not None and bool(level.operands[index].values) for level in levels]
+        specs.append(None if spec is None else dataclasses.replace(spec, shape=spec.shape[sum(mapped) :]))
+        batches.append(tuple(size if own else 1 for size, own in zip(batch, mapped, strict=True)))
+    output = dataclasses.replace(call.output, shape=result.shape[len(levels) :])
+    of_sample = dataclasses.replace(call, inputs=tuple(specs), outputs=(output,))
+    return Use(kernel.operator, of_sample, batch, batches, [None if x is None else x.values for x in inputs])
 
 
-def _unclipped(operator: Operator, call: Call) -> tuple[Array, Array]:
-    """The lowest and the highest result that passes a gradient on."""
-    lowest, highest = call.output.limits
-    results = np.arange(lowest, highest + 1, dtype=np.int32)
-    ones = np.ones(256, np.float32)
-    passes = clip_tangent(operator, call, call.output, results, None, ones, (None, None)) != 0
-    return jnp.where(passes, results, highest + 1).min(), jnp.where(passes, results, lowest - 1).max()
+def _stored(x: QArray) -> list[Array]:
+    """`Stored` in kernels/gradient.h."""
+    if x.scale is None:
+        return [x.values, _UNUSED, _UNUSED]
+    return [x.values, x.scale.astype(np.float32), x.zero_point.astype(np.float32)]
 
 
-def _range_cotangents(operator: Operator, call: Call, at_ends: Array) -> list[Array]:
-    """Of the result's scale and zero point, from the summed cotangents at the two ends of its type."""
-    ends = np.array(call.output.limits, np.int32)
-    still, one = np.zeros(2, np.float32), np.ones((), np.float32)
-    moves = ((one, None), (None, one))
-    slopes = [clip_tangent(operator, call, call.output, ends, None, still, move) for move in moves]
-    return [(slope * at_ends).sum() for slope in slopes]
+def _slopes(operator: Operator, call: Call) -> Array:
+    """Of a function of one element, at each input in the order of its byte."""
+    every_input = np.arange(256, dtype=np.uint8).view(call.input.dtype)
+    return _times_slopes(operator, call, every_input, np.ones(256, np.float32))
+
+
+def _through_slopes(derivative: Derivative, operands: Sequence[Array], cotangent: Array) -> Array:
+    call, (x,) = derivative.kernel.unpack(derivative.split(operands)[0])
+    assert x is not None
+    return _times_slopes(derivative.kernel.operator, call, x.values, cotangent.reshape(x.shape))
+
+
+def _times_slopes(operator: Operator, call: Call, integers: Array, factors: Array) -> Array:
+    reals = QArray(integers, call.input.scale.reshape(()), call.input.zero_point.reshape(())).to_float()
+    return jax.jvp(lambda x: operator.real(call, x), [jnp.asarray(reals)], [factors])[1]

@@ -19,7 +19,7 @@ static __m512i _mm512_cvtepi8_epi32(__m128i bytes) {
 #include <vector>
 
 #include "call.h"
-#include "gradient_simple.h"
+#include "gradient_call.h"
 
 using namespace qjax;
 using Array = std::vector<char>;
@@ -52,9 +52,7 @@ int main() {
     const int backward = header[0], samples = header[1], results = header[2];
     const Outline* outline = (const Outline*)at[1];
     if (backward) {
-      const gradient::Operands operands{*(gradient::Numbers*)at[2], (float*)at[3], (int8_t*)at[4], (int8_t*)at[5],
-                                        (int8_t*)at[6], (float*)at[7], (float*)at[8], (float*)at[9], (float*)at[10]};
-      share(gradient::start_call(*(const Description*)(outline + 1), operands, samples, kThreads));
+      share(gradient::start_call(&at[1], kThreads));
     } else {
       Array program(pack(outline, nullptr, nullptr));
       pack(outline, (const void* const*)&at[2], program.data());

@@ -4,18 +4,18 @@ import platform
 import subprocess
 from pathlib import Path
 
+import gradient_cases
 import jax
 import numpy as np
 import pytest
-from native_cases import FAMILIES, WITH_GRADIENTS, backend, network, run_on
+from native_cases import FAMILIES, backend, network, run_on
 from transformer_cases import CASES
 
-from qjax.graph import Graph, fusion
-from qjax.native import library, operators
-from qjax.native.steps import Kind, Link, outline
-from qjax.ops.registry import OPERATORS
+from qjax.graph import fusion
+from qjax.native import library
+from qjax.native.steps import outline
 from support import needs
-from support.graphs import random_inputs, random_values
+from support.graphs import random_inputs
 
 pytestmark = pytest.mark.slow
 
@@ -47,38 +47,28 @@ def forward_case(rng, graph, batch):
     return message(0, batch, [*arrays, *inputs], jax.tree.leaves(run_on("xla", graph, *inputs)))
 
 
-def backward_cases(rng, kernels, graph, batch=5):
+def backward_case(rng, kernels, graph, batch=5):
     """This processor's results, which test_native_gradients.py holds to XLA's."""
-    (node,) = graph.nodes
-    step = operators.geometry(OPERATORS[node.op], node.call("tflm"))
-    if step is None:
-        return
-    shapes = {Kind.MULTIPLY: ((2,), (batch, step.second_size)), Kind.TABLE: ((256,), (256,))}
-    of_weights = [node.inputs[1].shape if node.op.endswith("CONV_2D") else (0,)] * 2
-    weights, weights_result = shapes.get(step.kind, of_weights)
-    sizes = (np.prod(step.input), step.second_size, node.output.size)
-    x, second, y = (random_values(rng, (batch, size), node.output.dtype) for size in sizes)
-    numbers = np.array([step.input_zero, 7, 3, 126], np.int32)
-    arrays = [outline([Link(step, (0,), 1)], [0, 1]), numbers, random_values(rng, weights, np.float32)]
-    arrays += [x, second, y, random_values(rng, y.shape, np.float32)]
-    shapes = [jax.ShapeDtypeStruct(s, np.float32) for s in (x.shape, weights_result, (2 + step.output[2],))]
-    yield message(1, batch, arrays, jax.ffi.ffi_call(kernels.target("qjax_gradient"), shapes)(*arrays))
+    call = gradient_cases.native_call(*gradient_cases.trainable(rng, graph, batch))
+    header, cotangent, *stored = call.arguments
+    # Whole numbers have one sum in any order, and the order depends on the lanes and the threads.
+    arguments = [header, rng.integers(-3, 9, cotangent.shape).astype(np.float32), *stored]
+    results = jax.ffi.ffi_call(kernels.target("qjax_gradient"), call.results)(*arguments)
+    return message(1, batch, arguments, results)
 
 
 def make_cases(kernels, seeds):
     rng = np.random.default_rng(seeds[0])
     sizes = [(12, 10, 29), (40, 24, 1), (40, 24, 2), (200, 40, 1)]
     found = [forward_case(rng, network(rng, side, channels), batch) for side, channels, batch in sizes]
-    large = network(rng, 32, 8)
-    for node in (node for node in large.nodes if node.op.endswith("CONV_2D")):
-        found += backward_cases(rng, kernels, Graph(node.inputs[:1], node.outputs, [node]), 35)
+    found += [backward_case(rng, kernels, graph, 35) for graph in gradient_cases.large(rng)]
     for seed in seeds:
         for family in FAMILIES:
             graph = family(rng, "uint8" if seed % 4 == 3 else "int8")
             found.append(forward_case(rng, graph, 3))
-            if family in WITH_GRADIENTS:
-                found += backward_cases(rng, kernels, graph)
         found += [forward_case(rng, family(rng, dtype), 3) for family, dtype in CASES]
+        for family in gradient_cases.FAMILIES:
+            found.append(backward_case(rng, kernels, family(rng, gradient_cases.TYPES[seed % 3])))
     return found
 
 

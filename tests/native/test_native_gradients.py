@@ -1,49 +1,20 @@
 """The native forward and backward passes of training, against XLA's."""
 
-import dataclasses
-
+import gradient_cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gradient_cases import trainable
 from native_cases import WITH_GRADIENTS, backend, function
 
-from qjax.core.binding import bind
-from qjax.core.qarray import QArray
 from qjax.graph import Tensor
 from qjax.native.operators import kind_of
 from qjax.native.steps import Kind
-from qjax.ops.registry import OPERATORS, names_where
-from support.graphs import random_inputs, random_values, single_operator
+from qjax.ops.registry import names_where
+from support.graphs import random_values, single_operator
 
 pytestmark = pytest.mark.usefixtures("kernels")
-
-
-def trainable(rng, graph, batch=3, given=None):
-    """The node as a function of real values and of its result's range, and a point at which to call it."""
-    (node,) = graph.nodes
-    inputs = dict(zip(graph.inputs, given or random_inputs(rng, graph, batch), strict=True))
-    integers = [inputs[t][:, None] if t in inputs else t.data for t in node.inputs]
-    direction = rng.standard_normal((batch, *node.output.shape)).astype(np.float32)
-
-    def one_sample(integers, reals, scale, zero_point):
-        operands = [
-            QArray(values, jnp.asarray(t.spec.scale), t.spec.zero_point, real, t.axis)
-            for t, values, real in zip(node.inputs, integers, reals, strict=True)
-        ]
-        output = dataclasses.replace(node.output.spec, scale=scale, zero_point=zero_point)
-        (result,) = bind(OPERATORS[node.op], operands, [output], node.attrs)
-        return result.real, result.values
-
-    def loss(point):
-        axes = [0 if t in inputs else None for t in node.inputs]
-        real, values = jax.vmap(one_sample, (axes, axes, None, None))(
-            list(map(jnp.asarray, integers)), *point
-        )
-        return (real * direction).sum(), values
-
-    reals = [np.zeros(values.shape, np.float32) for values in integers]
-    return loss, (reals, np.float32(node.output.scale), np.float32(node.output.zero_point))
 
 
 def assert_close(actual, expected):
@@ -57,11 +28,11 @@ def gradients(name, loss, point, instruction_set=""):
         return lowered.compile()(point), lowered.as_text()
 
 
-def assert_as_in_xla(loss, point):
+def assert_as_in_xla(loss, point, entry_point="qjax_pack_and_run"):
     """Returns the text of the native program."""
     (expected, expected_integers), _ = gradients("xla", loss, point)
     (actual, integers), text = gradients("native", loss, point)
-    assert "qjax_pack_and_run" in text
+    assert entry_point in text
     np.testing.assert_array_equal(integers, expected_integers)
     assert_close(actual, expected)
     return text
@@ -71,6 +42,83 @@ def assert_as_in_xla(loss, point):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
 def test_integers_and_gradients_are_those_of_xla(rng, family, seed):
     assert_as_in_xla(*trainable(rng, family(rng, "uint8" if seed % 4 == 3 else "int8")))
+
+
+def assert_native_backward(rng, graph, **options):
+    assert_as_in_xla(*trainable(rng, graph, **options), "qjax_gradient")
+
+
+@pytest.mark.parametrize("family", gradient_cases.FAMILIES)
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+def test_each_kernel_with_each_type(rng, family, seed):
+    assert_native_backward(rng, family(rng, gradient_cases.TYPES[seed % 3]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adj_y", [False, True])
+@pytest.mark.parametrize(("adj_x", "shared"), [(False, False), (True, False), (False, True)])
+def test_each_layout_of_a_matrix_product(rng, adj_x, adj_y, shared):
+    assert_native_backward(rng, gradient_cases.matmul(rng, "int8", (adj_x, adj_y), shared))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["MAXIMUM", "MINIMUM"])
+def test_equal_operands_share_the_gradient(rng, op):
+    a, b = (Tensor(name, (1, 37), np.int8, 0.1, 3) for name in "ab")
+    graph = single_operator(op, [a, b], (np.int8, 0.1, 3))
+    assert_native_backward(rng, graph, given=list(rng.integers(-1, 2, (2, 3, 37), np.int8)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [gradient_cases.dense, gradient_cases.binary, gradient_cases.quantize])
+def test_clipped_results_that_pass_their_gradient_on(rng, family):
+    assert_native_backward(rng, family(rng, "int8"), passes_clipped=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", gradient_cases.TYPES)
+def test_quantizing_floats(rng, dtype):
+    assert_native_backward(rng, gradient_cases.quantize(rng, dtype, "float32"))
+
+
+@pytest.mark.slow
+def test_threads_share_the_work_and_the_gradients_repeat(rng):
+    for graph in gradient_cases.large(rng):
+        loss, point = trainable(rng, graph, batch=35)
+        with backend("native"):
+            native = jax.jit(jax.grad(loss, has_aux=True))
+            first, *others = (jax.tree.leaves(native(point)[0]) for _ in range(6))
+        assert_close(first, gradients("xla", loss, point)[0][0])
+        assert all(all(map(np.array_equal, first, other)) for other in others)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [gradient_cases.dense, gradient_cases.binary, gradient_cases.matmul])
+def test_a_batch_of_batches(rng, family):
+    graph = family(rng, "int8")
+    samples = [random_values(rng, (2, 3, *x.shape[1:]), x.dtype) for x in graph.inputs]
+    point = trainable(rng, graph, given=[x[0] for x in samples])[1]
+    is_mapped = [0 if x in graph.inputs else None for x in graph.nodes[0].inputs]
+    reals = [x if axis is None else np.stack([x, x]) for x, axis in zip(point[0], is_mapped, strict=True)]
+
+    def of_batch(samples, reals, *range_):
+        return trainable(np.random.default_rng(0), graph, given=samples)[0]((reals, *range_))
+
+    def loss(point):
+        losses, integers = jax.vmap(of_batch, (0, is_mapped, None, None))(samples, *point)
+        return losses @ np.float32([1, -2]), integers
+
+    assert_as_in_xla(loss, (reals, *point[1:]), "qjax_gradient")
+
+
+@pytest.mark.parametrize("family", [gradient_cases.dense, gradient_cases.binary, gradient_cases.windowed])
+def test_the_backward_pass_is_one_call_and_no_fusion(rng, family):
+    loss, point = trainable(rng, family(rng, "int8"))
+    pullback = jax.eval_shape(lambda point: jax.vjp(loss, point, has_aux=True)[1], point)
+    with backend("native"):
+        text = jax.jit(lambda pullback: pullback(np.float32(1))).lower(pullback).compile().as_text()
+    assert text.count(" custom-call(") == 1
+    assert " fusion(" not in text
 
 
 @pytest.mark.slow

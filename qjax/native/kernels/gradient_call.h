@@ -1,0 +1,30 @@
+// The choice among the backward passes.
+#pragma once
+#include "gradient_dense.h"
+#include "gradient_elementwise.h"
+#include "gradient_rows.h"
+#include "gradient_windows.h"
+
+namespace qjax::gradient {
+
+constexpr int kBuffers = sizeof(Buffers) / sizeof(void*);
+
+// From the addresses of the `Buffers`, in order. The caller releases the result.
+inline Tasks* start_call(const void* addresses, int threads) {
+  const Buffers buffers = load<Buffers>(addresses);
+  switch (buffers.header->kind) {
+    case Kind::kConvolution:
+    case Kind::kDepthwise: return new Convolution(buffers, threads);
+    case Kind::kDense: return new Dense(buffers, threads);
+    case Kind::kMaxPool:
+    case Kind::kAveragePool: return new Pool(buffers, threads);
+    case Kind::kMean: return new Mean(buffers, threads);
+    case Kind::kSoftmax: return new Softmax(buffers, threads);
+    case Kind::kTable: return new Table(buffers, threads);
+    case Kind::kSigmoid: return new Sigmoid(buffers, threads);
+    case Kind::kQuantize: return new Quantize(buffers, threads);
+    default: return new Binary(buffers, threads);
+  }
+}
+
+}  // namespace qjax::gradient
