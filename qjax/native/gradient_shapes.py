@@ -80,11 +80,10 @@ class Backward:
     operands: int = 1
     """How many of the operator's it reads."""
 
-    def header(self, operator: Operator, call: Call) -> np.ndarray:
+    def header(self, operator: Operator, call: Call, per_channel: Sequence[bool]) -> np.ndarray:
         """`Header` in kernels/gradient.h, and then the sizes."""
         second = call.inputs[self.operands - 1]
         types = [TYPES.index(spec.dtype) for spec in (call.input, second, call.output)]
-        per_channel = [np.size(second.scale) > 1, np.size(second.zero_point) > 1]
         clipping = [operator.scale is Scale.OWN, bool(call.attrs.get(PASSES_CLIPPED))]
         floats = np.array([*call.activation, self.factor], np.float32).view(np.int32)
         return np.array([self.kind, *types, *per_channel, *clipping, *floats, *self.sizes], np.int32)

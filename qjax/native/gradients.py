@@ -5,6 +5,7 @@ and every cotangent a result of its own.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -19,6 +20,7 @@ from ..typing import Array
 from . import library
 from .chunks import backward_in_chunks
 from .gradient_shapes import Kind, Use, describe
+from .scalars import in_one_call
 
 _UNUSED = np.zeros(1, np.float32)
 
@@ -84,17 +86,12 @@ def gradient_call(derivative: Derivative, operands: Sequence[Array]) -> Gradient
     assert second is not None
     if backward.kind is Kind.TABLE:
         second = QArray(_slopes(kernel.operator, call))
-    stored = (_stored(x) for x in (QArray(result, output.scale, zero_point), first, second))
+    stored = [_stored(x) for x in (QArray(result, output.scale, zero_point), first, second)]
+    header = backward.header(kernel.operator, call, per_channel=[part.size > 1 for part in stored[2][1:]])
+    results = [shapes.get(index, (0,)) or (1,) for index in range(len(of_result))]
     return GradientCall(
-        [
-            backward.header(kernel.operator, use.call),
-            cotangent,
-            *(part for parts in stored for part in parts),
-        ],
-        [
-            jax.ShapeDtypeStruct(shapes.get(index, (0,)) or (1,), np.float32)
-            for index in range(len(of_result))
-        ],
+        [header, cotangent, *itertools.chain(*stored)],
+        [jax.ShapeDtypeStruct(shape, np.float32) for shape in results],
         sources,
         clips_only=backward.kind is Kind.ADD and backward.operands == 1,
     )
@@ -126,13 +123,18 @@ def _stored(x: QArray) -> list[Array]:
     """`Stored` in kernels/gradient.h."""
     if x.scale is None:
         return [x.values, _UNUSED, _UNUSED]
-    return [x.values, x.scale.astype(np.float32), x.zero_point.astype(np.float32)]
+    return [x.values, *(_once(part).astype(np.float32) for part in (x.scale, x.zero_point))]
+
+
+def _once(part: Array) -> Array:
+    """XLA would fill a constant of equal elements in a fusion of its own."""
+    return part.ravel()[:1] if isinstance(part, np.ndarray) and np.ptp(part) == 0 else part
 
 
 def _slopes(operator: Operator, call: Call) -> Array:
     """Of a function of one element, at each input in the order of its byte."""
     every_input = np.arange(256, dtype=np.uint8).view(call.input.dtype)
-    return _times_slopes(operator, call, every_input, np.ones(256, np.float32))
+    return in_one_call(_times_slopes)(operator, call, every_input, np.ones(256, np.float32))
 
 
 def _through_slopes(derivative: Derivative, operands: Sequence[Array], cotangent: Array) -> Array:
