@@ -4,6 +4,8 @@
 #ifdef QJAX_EMULATED_INTRINSICS
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
+
+#include "emulated_avx512.h"
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #ifndef _mm512_cvtepi8_epi32  // Older versions of SIMDe lack it.
 static __m512i _mm512_cvtepi8_epi32(__m128i bytes) {

@@ -2,14 +2,16 @@
 //
 // kGroup input rows are interleaved into a *plane* of words, so that one `dot` covers kGroup kernel rows
 // for a vector of channels. Planes are kept in a ring, since later output rows read them again.
-// Weights are packed as [vector of channels][bias, then each tap].
+// Weights are packed as [bias, then each tap][channel].
 #pragma once
+#include "depthwise_3x3.h"
 #include "rescale.h"
 
 namespace qjax::depthwise {
 
 constexpr int kTilePixels = 8;
 
+inline int64_t packed_channels(const Step& s) { return ceil_div(s.channels, kLanes) * kLanes; }
 inline int planes(const Step& s) { return ceil_div(s.kernel_height, kGroup); }
 inline int ring(const Step& s) { return (planes(s) - 1) * kGroup * s.dilation_y + 1; }
 inline int64_t plane_bytes(const Step& s) { return sums_bytes(int64_t{s.padded_width} * s.channels); }
@@ -19,22 +21,23 @@ inline Sizes plan(Step& s) {
   s.taps = planes(s) * s.kernel_width * s.parts();
   s.padded_width = max(s.left + s.width, (s.out_width - 1) * s.stride_x + (s.kernel_width - 1) * s.dilation_x + 1);
   s.strip = max(kStripSums / s.channels, kTilePixels * s.fold);
-  s.work = ceil_div(s.output_size(), kLanes) * (s.taps + 10);
+  s.work = ceil_div(s.output_size(), kLanes) * (s.taps + (sliding::suits(s) ? 4 : 10));
   return {0, ceil_div(s.channels, kLanes) * (s.taps + 1) * int64_t{sizeof(Ints)},
           sums_bytes(int64_t{s.strip} * s.channels) + ring(s) * plane_bytes(s) + 8 * (s.taps + ring(s)) +
               int64_t{s.width} * s.channels};
 }
 
 inline void pack(Step& s, const int8_t* weights, const int32_t* bias) {
+  const int64_t pitch = packed_channels(s);
   for (int lane = 0; lane < s.channels * s.fold; lane++) {
-    int32_t* column = s.table<int32_t>(s.weights) + lane / kLanes * kLanes * (s.taps + 1) + lane % kLanes;
+    int32_t* column = s.table<int32_t>(s.weights) + lane;
     int32_t c = lane % s.channels, sum = 0;
     for (int part = 0; part < s.parts(); part++)
       for (int y = 0; y < s.kernel_height; y++)
         for (int x = 0; x < s.kernel_width; x++) {
           int term = weight_term(s, weights[(y * s.kernel_width + x) * s.channels + c], part);
           int tap = (y / kGroup * s.parts() + part) * s.kernel_width + x;
-          ((Element*)(column + (1 + tap) * kLanes))[y % kGroup] = Element(term);
+          ((Element*)(column + (1 + tap) * pitch))[y % kGroup] = Element(term);
           sum += term;
         }
     *column = folded_bias(s, bias[c], sum);
@@ -48,7 +51,11 @@ inline void stage(const Step& s, const int8_t* input, int first, const int8_t* b
   for (int i = 0, y = first; i < kGroup; i++, y += s.dilation_y)
     rows[i] = y >= 0 && y < s.height ? input + int64_t{y} * length : blank;
   if (length < kInterleaved) {
-    for (int i = 0; i < length * kGroup; i++) ((Element*)to)[i] = int8_t(rows[i % kGroup][i / kGroup] ^ flip);
+    int8_t copies[kGroup][kInterleaved] = {};
+    int32_t words[kInterleaved];
+    for (int i = 0; i < kGroup; i++) rows[i] = (const int8_t*)memcpy(copies[i], rows[i], length);
+    interleave(rows, 0, flip, words);
+    memcpy(to, words, 4 * length);
     return;
   }
   const int last = length - kInterleaved;
@@ -60,7 +67,7 @@ inline void stage(const Step& s, const int8_t* input, int first, const int8_t* b
 template <int known>
 void accumulate(const Step& s, const int32_t* const* taps, int64_t start, int count, int32_t* sums) {
   const int n = known ? known : s.taps, folded = s.fold;
-  const int64_t out_step = s.channels * folded, step = out_step * s.stride_x;
+  const int64_t out_step = s.channels * folded, step = out_step * s.stride_x, pitch = packed_channels(s);
   const int pixels = folded == 1 ? count : ceil_div(count, folded), vectors = ceil_div(s.channels, kLanes);
   const int32_t* packed = s.table<int32_t>(s.weights);
   const int32_t* source[known + 1];
@@ -71,10 +78,10 @@ void accumulate(const Step& s, const int32_t* const* taps, int64_t start, int co
     const int last = min(first + together, pixels);
     // Last vector first: its spare lanes land on the next pixel's first channels.
     for (int v = vectors - 1; v >= 0; v--) {
-      const int32_t* weights = packed + v * kLanes * (n + 1);
+      const int32_t* weights = packed + v * kLanes;
       Ints w[known + 1];
       QJAX_UNROLL
-      for (int t = 0; t <= known; t++) w[t] = load<Ints>(weights + t * kLanes);
+      for (int t = 0; t <= known; t++) w[t] = load<Ints>(weights + t * pitch);
       int64_t at = start + first * step + v * kLanes;
       int32_t* to = sums + first * out_step + v * kLanes;
       for (int p = first; p < last; p++, at += step, to += out_step) {
@@ -83,7 +90,7 @@ void accumulate(const Step& s, const int32_t* const* taps, int64_t start, int co
           QJAX_UNROLL
           for (int t = 0; t < known; t++) sum = dot(sum, load<Ints>(source[t] + at), w[t + 1]);
         } else {
-          for (int t = 0; t < n; t++) sum = dot(sum, load<Ints>(taps[t] + at), load<Ints>(weights + (t + 1) * kLanes));
+          for (int t = 0; t < n; t++) sum = dot(sum, load<Ints>(taps[t] + at), load<Ints>(weights + (t + 1) * pitch));
         }
         store(to, sum);
       }
@@ -92,6 +99,9 @@ void accumulate(const Step& s, const int32_t* const* taps, int64_t start, int co
 }
 
 inline void run(const Step& s, const Job& job) {
+#ifdef QJAX_AVX512_VNNI
+  if (sliding::suits(s)) return sliding::run(s, job, packed_channels(s));
+#endif
   const int slots = ring(s), channels = s.channels;
   const int64_t plane_words = plane_bytes(s) / 4;
   int32_t* sums = (int32_t*)job.scratch;

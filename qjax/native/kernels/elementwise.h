@@ -5,7 +5,7 @@
 namespace qjax::elementwise {
 
 inline Sizes plan(Step& s) {
-  s.work = ceil_div(s.output_size(), kLanes) * (s.kind == kAdd ? 16 : 8);
+  s.work = ceil_div(s.output_size(), kLanes) * (s.kind == kAdd ? 5 : 6);
   return {0, s.constant_second ? s.second_size : 0, sums_bytes(kStripSums) + kStripSums};
 }
 
@@ -32,8 +32,9 @@ struct Addend {
 
 // `count` results from as many bytes at `a` and at `b`.
 template <class Combine>
-inline void apply(const Step& s, const Combine combine, const int8_t* a, const int8_t* b, int64_t count,
+__attribute__((noinline)) void apply(const Step& s, const Combine& by_reference, const int8_t* a, const int8_t* b, int64_t count,
                   int8_t* output, int32_t* sums) {
+  const Combine combine = by_reference;  // A copy stays in registers.
   const int8_t flip = s.input_flip();
   for (; count > 0; count -= kStripSums, a += kStripSums, b += kStripSums, output += kStripSums) {
     const int strip = min<int64_t>(kStripSums, count);
@@ -49,13 +50,12 @@ inline void apply(const Step& s, const Combine combine, const int8_t* a, const i
   }
 }
 
-template <class Combine>
-void broadcast(const Step& s, const Job& job, const Combine combine) {
-  int32_t* sums = (int32_t*)job.scratch;
+// Calls `compute(a, b, count, output)` for each stretch in which neither operand starts over.
+template <class Compute>
+void for_stretches(const Step& s, const Job& job, const Compute& compute) {
   const int64_t size = s.input_size(), row = s.second_size;
   if (row == size && !s.constant_second)
-    return apply(s, combine, job.input + job.first, job.second + job.first, job.last - job.first,
-                 job.output + job.first, sums);
+    return compute(job.input + job.first, job.second + job.first, job.last - job.first, job.output + job.first);
 
   // A short row is repeated to about a strip, so that the vectors stay full.
   int8_t* repeated = (int8_t*)job.scratch + sums_bytes(kStripSums);
@@ -69,19 +69,87 @@ void broadcast(const Step& s, const Job& job, const Combine combine) {
     }
     const int64_t offset = at % size % period;
     count = min(min(period - offset, size - at % size), job.last - at);
-    apply(s, combine, job.input + at, (period > row ? repeated : second) + offset, count, job.output + at, sums);
+    compute(job.input + at, (period > row ? repeated : second) + offset, count, job.output + at);
   }
 }
+
+// A sum in output steps is nearly linear in its addends. This computes it with one product for each, in fixed
+// point, and knows how far off it can be. Unless it is that close to a tie, it rounds to TFLM's integer.
+class Estimate {
+ public:
+  explicit Estimate(const Step& s) : s_(s) {
+    const int32_t* table = s.table<int32_t>(s.rescaling);
+    const int shift = -table[table_length(s)];
+    if (shift < 2 || shift > 31) return;
+    auto slope = [&](int32_t multiplier, int32_t exponent) {
+      return multiplier * 0x1p-11 / (int64_t{1} << min(-exponent, 31)) * table[0] / (int64_t{1} << (31 + shift));
+    };
+    const double first = slope(s.input_multiplier, s.input_shift), second = slope(s.second_multiplier, s.second_shift);
+    const double largest = 255 * (__builtin_fabs(first) + __builtin_fabs(second));
+    while (bits_ > kFewestBits && largest * (1 << bits_) >= 1 << 30) bits_--;
+    // Rounding the slopes moves the estimate by at most 255 units. TFLM's own roundings before the last move its
+    // result by at most 1 + 1 + 1/2 times 2^-shift steps.
+    error_ = 257 + (int64_t{3} << bits_ >> shift);
+    usable_ = bits_ > kFewestBits && error_ < 1 << (bits_ - 9);
+    if (!usable_) return;
+    auto fixed = [&](double x) { return int32_t(x * (1 << bits_) + __builtin_copysign(0.5, x)); };
+    first_ = fixed(first), second_ = fixed(second);
+    start_ = (1 << (bits_ - 1)) + error_ - first_ * s.input_zero - second_ * s.second_zero;
+  }
+
+  // Writes whole blocks of results up to the first that is in doubt, and returns how many results that is.
+  __attribute__((noinline)) int64_t write(const int8_t* a, const int8_t* b, int64_t count, int8_t* output) const {
+    if (!usable_) return 0;
+    const int32_t first = first_, second = second_, start = start_, bits = bits_, doubtful = 2 * error_;
+    const int8_t flip = s_.input_flip();
+    const Shorts zero = Shorts{} + int16_t(s_.output_zero);
+    const Activation activation(s_);
+    int64_t at = 0;
+    for (; at + kBlock <= count; at += kBlock) {
+      Ints steps[4], least_fraction = {};
+      QJAX_UNROLL
+      for (int i = 0; i < 4; i++) {
+        const Ints sum = widen(a + at + i * kLanes, flip) * first + widen(b + at + i * kLanes, flip) * second + start;
+        const Ints fraction = sum & ((1 << bits) - 1);
+        least_fraction = i == 0 ? fraction : fraction < least_fraction ? fraction : least_fraction;
+        steps[i] = sum >> splat(bits);
+      }
+      if (any_below(least_fraction, doubtful)) break;
+      store(output + at, activation(narrow<false>(steps, zero)));
+    }
+    return at;
+  }
+
+ private:
+  static constexpr int kFewestBits = 16;
+  const Step& s_;
+  bool usable_ = false;
+  int32_t bits_ = 24;  // after the point
+  int32_t first_ = 0, second_ = 0, start_ = 0, error_ = 0;
+};
 
 inline void add(const Step& s, const Job& job) {
   const Addend first(s.input_zero, s.input_multiplier, s.input_shift);
   const Addend second(s.second_zero, s.second_multiplier, s.second_shift);
-  broadcast(s, job, [=](Ints a, Ints b) { return first(a) + second(b); });
+  const auto exactly = [=](Ints a, Ints b) { return first(a) + second(b); };
+  const Estimate estimate(s);
+  for_stretches(s, job, [&](const int8_t* a, const int8_t* b, int64_t count, int8_t* output) {
+    // Scales in a simple ratio give a tie in every block. So while estimates keep failing, the exact stretches grow.
+    for (int64_t at = 0, stretch = kBlock / 2; at < count; at += stretch) {
+      const int64_t estimated = estimate.write(a + at, b + at, count - at, output + at);
+      at += estimated;
+      stretch = min(count - at, estimated ? kBlock : 2 * stretch);
+      apply(s, exactly, a + at, b + at, stretch, output + at, (int32_t*)job.scratch);
+    }
+  });
 }
 
 inline void multiply(const Step& s, const Job& job) {
   const int32_t first_zero = s.input_zero, second_zero = s.second_zero;
-  broadcast(s, job, [=](Ints a, Ints b) { return (a - first_zero) * (b - second_zero); });
+  const auto product = [=](Ints a, Ints b) { return (a - first_zero) * (b - second_zero); };
+  for_stretches(s, job, [&](const int8_t* a, const int8_t* b, int64_t count, int8_t* output) {
+    apply(s, product, a, b, count, output, (int32_t*)job.scratch);
+  });
 }
 
 }  // namespace qjax::elementwise

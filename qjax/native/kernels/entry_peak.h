@@ -10,16 +10,13 @@ namespace qjax {
 QJAX_EXPORT int64_t qjax_peak(int64_t rounds) {
   constexpr int kWords = 64, kWidth = kTileVectors * kLanes;
   struct {
-    Step step;
-    int32_t offsets[1];
+    int32_t word_offsets[kWords], windows[kTileRows];
     alignas(64) int32_t inputs[kWords], weights[(1 + kWords) * kWidth], sums[kTileRows * kWidth];
   } data = {};
-  data.step.taps = 1, data.step.tap_words = kWords, data.step.out_channels = kWidth;
-  data.step.offsets = (char*)data.offsets - (char*)&data.step;
-  const char* pixels[kTileRows];
-  for (const char*& pixel : pixels) pixel = (const char*)data.inputs;
+  for (int word = 0; word < kWords; word++) data.word_offsets[word] = 4 * word;
+  const convolution::Block block{(const char*)data.inputs, data.word_offsets, data.weights, kWords, kWidth};
   for (int64_t round = 0; round < rounds; round++) {
-    convolution::block<kTileVectors>(data.step, kTileVectors, pixels, kTileRows, data.weights, data.sums);
+    convolution::sum_block<kTileVectors>(block, kTileVectors, data.windows, kTileRows, data.sums);
     asm volatile("" : : "r"(&data) : "memory");
   }
   return rounds * kTileRows * kWidth * kWords * kGroup;

@@ -13,8 +13,6 @@
 
 namespace qjax::gradient {
 
-typedef float Floats __attribute__((vector_size(4 * kLanes)));
-
 // Calls `body(first, lanes)` for each vector of `count` elements. For whole vectors `lanes` is a constant.
 template <class Body>
 QJAX_INLINE void each_vector(int64_t count, Body body) {

@@ -2,6 +2,7 @@
 //
 // A vector has kLanes 32-bit lanes. For `dot`, a lane is a *word* of kGroup `Element`s.
 //   dot(sum, x, w)      sum + the dot product of each word of x with the same word of w
+//   any_below(x, n)     whether any lane is less than n
 //   halves<mode>(...)   an accumulator rescaled to halves of an output step, rounded down
 //   narrow<round>(...)  four vectors to bytes, saturating, after adding an offset (and halving)
 //   interleave(...)     kInterleaved bytes from each of kGroup rows to as many words
@@ -15,7 +16,8 @@
 namespace qjax {
 
 // kRectified is kTwice where every negative result is clamped away, so that its ties do not matter.
-enum Rounding : int32_t { kRectified, kTwice, kFloat64, kGeneral };
+// kRectifiedByFma and kTwiceByFma give the same integers as those two, in fewer instructions: see rescale.h.
+enum Rounding : int32_t { kRectified, kTwice, kFloat64, kGeneral, kRectifiedByFma, kTwiceByFma };
 
 template <class T>
 QJAX_INLINE T load(const void* from) {
@@ -37,7 +39,8 @@ QJAX_INLINE void store(void* to, T value) {
   typedef uint32_t Unsigned __attribute__((vector_size(4 * lanes)));  \
   typedef int64_t Longs __attribute__((vector_size(4 * lanes)));      \
   typedef int16_t Shorts __attribute__((vector_size(4 * lanes)));     \
-  typedef int8_t Bytes __attribute__((vector_size(4 * lanes)));
+  typedef int8_t Bytes __attribute__((vector_size(4 * lanes)));       \
+  typedef float Floats __attribute__((vector_size(4 * lanes)));
 
 #if defined(QJAX_AVX512_VNNI) || defined(QJAX_AVX_VNNI) || defined(QJAX_AVX2)
 #include "simd_x86.h"
@@ -48,5 +51,19 @@ QJAX_INLINE void store(void* to, T value) {
 #endif
 
 namespace qjax {
+
 QJAX_INLINE Ints splat(int32_t value) { return Ints{} + value; }
+
+// Stores the vector, or its first `room` bytes if that is less.
+QJAX_INLINE void store_up_to(int8_t* to, Bytes bytes, int64_t room) {
+  if (__builtin_expect(room >= int64_t{sizeof bytes}, 1)) return store(to, bytes);
+#ifdef QJAX_AVX512_VNNI
+  store_masked(to, bytes, (uint64_t{1} << room) - 1);
+#else
+  int8_t whole[sizeof bytes];
+  store(whole, bytes);
+  memcpy(to, whole, room);
+#endif
+}
+
 }  // namespace qjax

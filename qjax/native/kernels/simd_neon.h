@@ -19,6 +19,8 @@ QJAX_INLINE Ints dot(Ints sum, Ints x, Ints w) {
 #endif
 }
 
+QJAX_INLINE bool any_below(Ints x, int32_t limit) { return vminvq_s32((int32x4_t)x) < limit; }
+
 template <Rounding mode>
 QJAX_INLINE Ints halves(Ints x, Ints multiplier, Ints shift) {
   Ints high = (Ints)vqrdmulhq_s32((int32x4_t)x, (int32x4_t)multiplier);

@@ -13,6 +13,11 @@ QJAX_INLINE Ints dot(Ints sum, Ints x, Ints w) {
   return sum + (products >> 16) + ((Ints)((Unsigned)products << 16) >> 16);
 }
 
+QJAX_INLINE bool any_below(Ints x, int32_t limit) {
+  const Longs below = (Longs)(x < limit);
+  return below[0] | below[1];
+}
+
 template <Rounding mode>
 QJAX_INLINE Ints halves(Ints x, Ints multiplier, Ints shift) {
   Ints result = {};

@@ -10,12 +10,12 @@ namespace qjax {
 QJAX_VECTORS(16)
 typedef __m512i Register;
 #define X86(name) _mm512_##name
-constexpr int kTileRows = 6, kTileVectors = 4;
+constexpr int kTileRows = 6, kTileVectors = 4, kInterleaved = 64;
 #else
 QJAX_VECTORS(8)
 typedef __m256i Register;
 #define X86(name) _mm256_##name
-constexpr int kTileRows = 6, kTileVectors = 2;
+constexpr int kTileRows = 6, kTileVectors = 2, kInterleaved = 16;
 #endif
 
 #ifdef QJAX_AVX2
@@ -25,7 +25,6 @@ constexpr int kGroup = 2, kInputOffset = 0;
 typedef int8_t Element;
 constexpr int kGroup = 4, kInputOffset = 128;
 #endif
-constexpr int kInterleaved = 16;
 
 QJAX_INLINE Ints dot(Ints sum, Ints x, Ints w) {
 #if defined(QJAX_AVX2)
@@ -41,11 +40,19 @@ QJAX_INLINE Ints dot(Ints sum, Ints x, Ints w) {
   return sum;
 }
 
+QJAX_INLINE bool any_below(Ints x, int32_t limit) {
+#ifdef QJAX_AVX512_VNNI
+  return _mm512_cmpgt_epi32_mask(_mm512_set1_epi32(limit), (Register)x);
+#else
+  return _mm256_movemask_epi8((Register)(x < limit));
+#endif
+}
+
 QJAX_INLINE Longs odd_lanes(Longs pairs) {
 #ifdef QJAX_AVX512_VNNI
-  return (Longs)X86(srli_epi64)((Register)pairs, 32);
+  return (Longs)_mm512_shuffle_epi32((Register)pairs, _MM_PERM_DDBB);
 #else
-  return (Longs)X86(shuffle_epi32)((Register)pairs, 0xF5);
+  return (Longs)_mm256_shuffle_epi32((Register)pairs, 0xF5);
 #endif
 }
 
@@ -59,14 +66,31 @@ QJAX_INLINE Longs nudged_product(Longs x, Longs multiplier) {
 
 template <Rounding mode>
 QJAX_INLINE Ints halves(Ints x, Ints multiplier, Ints shift) {
-  Register even = (Register)odd_lanes(nudged_product<mode>((Longs)x, (Longs)multiplier));
+  Register even = (Register)nudged_product<mode>((Longs)x, (Longs)multiplier);
   Register odd = (Register)nudged_product<mode>(odd_lanes((Longs)x), odd_lanes((Longs)multiplier));
 #ifdef QJAX_AVX512_VNNI
-  return (Ints)_mm512_mask_blend_epi32(0xAAAA, even, odd) >> shift;
+  return (Ints)_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_DDBB) >> shift;
 #else
-  return (Ints)_mm256_blend_epi32(even, odd, 0xAA) >> shift;
+  return (Ints)_mm256_blend_epi32((Register)odd_lanes((Longs)even), odd, 0xAA) >> shift;
 #endif
 }
+
+#ifdef QJAX_AVX512_VNNI
+#define QJAX_ROUNDS_DOWN  // An instruction can name its own rounding mode.
+constexpr int kRoundDown = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+
+// a * b + c, rounded down once.
+QJAX_INLINE Floats fma_down(Floats a, Floats b, Floats c) {
+  return (Floats)_mm512_fmadd_round_ps((__m512)a, (__m512)b, (__m512)c, kRoundDown);
+}
+
+QJAX_INLINE Ints floor_to_ints(Floats x) { return (Ints)_mm512_cvt_roundps_epi32((__m512)x, kRoundDown); }
+
+// Stores the bytes whose bits are set.
+QJAX_INLINE void store_masked(int8_t* to, Bytes bytes, uint64_t mask) {
+  _mm512_mask_storeu_epi8(to, mask, (Register)bytes);
+}
+#endif
 
 template <bool halve>
 QJAX_INLINE Bytes narrow(const Ints* v, Shorts offset) {
@@ -94,16 +118,27 @@ QJAX_INLINE Ints widen(const int8_t* from, int8_t flip) {
 }
 
 #ifdef QJAX_AVX512_VNNI
+// A block of bytes from each of four rows to four vectors of words.
+QJAX_INLINE void interleave(const Bytes* rows, Ints* words) {
+  // Unpacking works within 128-bit blocks, so each row's 32-bit lanes are transposed first.
+  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  Register row[kGroup];
+  QJAX_UNROLL
+  for (int i = 0; i < kGroup; i++) row[i] = _mm512_permutexvar_epi32((Register)order, (Register)rows[i]);
+  const Register low = _mm512_unpacklo_epi8(row[0], row[1]), next_low = _mm512_unpacklo_epi8(row[2], row[3]);
+  const Register high = _mm512_unpackhi_epi8(row[0], row[1]), next_high = _mm512_unpackhi_epi8(row[2], row[3]);
+  words[0] = (Ints)_mm512_unpacklo_epi16(low, next_low), words[1] = (Ints)_mm512_unpackhi_epi16(low, next_low);
+  words[2] = (Ints)_mm512_unpacklo_epi16(high, next_high), words[3] = (Ints)_mm512_unpackhi_epi16(high, next_high);
+}
+
 QJAX_INLINE void interleave(const int8_t* const* rows, int at, int8_t flip, int32_t* to) {
-  Register all = _mm512_castsi128_si512(load<__m128i>(rows[0] + at));
-  all = _mm512_inserti32x4(all, load<__m128i>(rows[1] + at), 1);
-  all = _mm512_inserti32x4(all, load<__m128i>(rows[2] + at), 2);
-  all = _mm512_inserti32x4(all, load<__m128i>(rows[3] + at), 3);
-  // Two 4x4 transposes: of 32-bit lanes across the register, then of bytes within each 128 bits.
-  const Ints lanes = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-  const Ints bytes = (lanes >> 2) * 0x01010101 + 0x0C080400;
-  all = _mm512_shuffle_epi8(_mm512_permutexvar_epi32((Register)lanes, all), (Register)bytes);
-  store(to, (Bytes)all ^ flip);
+  Bytes bytes[kGroup];
+  Ints words[4];
+  QJAX_UNROLL
+  for (int i = 0; i < kGroup; i++) bytes[i] = load<Bytes>(rows[i] + at) ^ flip;
+  interleave(bytes, words);
+  QJAX_UNROLL
+  for (int i = 0; i < 4; i++) store(to + i * kLanes, words[i]);
 }
 #else
 QJAX_INLINE void interleave(const int8_t* const* rows, int at, int8_t flip, int32_t* to) {

@@ -102,7 +102,7 @@ inline int weight_term(const Step& s, int8_t stored, int part) {
   if (!s.unsigned_weights) return stored;
   int rest = uint8_t(stored) - s.second_zero;
   if (s.parts() == 1) return rest;
-  for (; part > 0; part--) rest -= max(-128, min(rest, 127));
+  rest -= max(-128 * part, min(rest, 127 * part));  // What the terms before hold.
   return max(-128, min(rest, 127));
 }
 
