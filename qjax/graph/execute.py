@@ -17,9 +17,9 @@ from .blame import blaming
 from .control import Control, callees, control_of
 from .dataflow import Dataflow
 from .folding import after_folding
-from .fusion import evaluate_fused
 from .interpret import interpret
 from .ir import Node, Tensor
+from .loops.frozen import evaluate_frozen
 from .state import Handle, Memory, cleared, handle_of, stalls, with_updates
 from .verify import verify_runnable
 
@@ -134,7 +134,7 @@ class _Sample:
                         operands.update({t: _array(values[t]) for t in node.inputs if t in values})
                 made = (tensor for node in segment for tensor in node.outputs)
                 kept = {*wanted, *graph.variables, *(t for t in made if last_use.get(t, -1) >= end)}
-                evaluate_fused(segment, operands, kept, self.model.arithmetic)
+                evaluate_frozen(segment, operands, kept, self.model.arithmetic)
                 values.update(operands)
             self.state.update({keys[tensor]: _array(values[tensor]) for tensor in graph.variables})
             if stalls(segment[0]):

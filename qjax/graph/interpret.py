@@ -60,11 +60,18 @@ def float_step(node: Node, operands: Sequence[Array | None]) -> Sequence[Array]:
         return lookup(node.op).evaluate(call, *operands)
 
 
-def quantized_step(specs: Mapping[Tensor, Spec], arithmetic: str) -> Step[QArray]:
+def unrounded_step(node: Node, operands: Sequence[QArray | None]) -> list[QArray]:
+    """`float_step` for values that are held without a scale."""
+    return [QArray(y) for y in float_step(node, [None if x is None else x.values for x in operands])]
+
+
+def quantized_step(
+    specs: Mapping[Tensor, Spec], arithmetic: str, differentiable: bool = True
+) -> Step[QArray]:
     """The device's arithmetic, with gradients. `specs` has the scales of the results, which may be traced."""
 
     def step(node: Node, operands: Sequence[QArray | None]) -> list[QArray]:
-        return _bound(node, operands, [specs[t] for t in node.outputs], arithmetic, differentiable=True)
+        return _bound(node, operands, [specs[t] for t in node.outputs], arithmetic, differentiable)
 
     return step
 

@@ -1,5 +1,6 @@
 """The forward pass of a plan: in integers with gradients, or in float as the model was."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -7,14 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..core.operator import Spec
 from ..core.qarray import QArray
 from ..frontend.gradients.gradient_pass import BoundRules, run_graph, run_in_float
 from ..frontend.gradients.tape import Gains
 from ..frontend.recognised import Recognised
 from ..graph import Tensor
 from ..graph.batches import over_batch
-from ..graph.interpret import float_spec, quantized_step
+from ..graph.interpret import float_spec, interpret, quantized_step, unrounded_step
+from ..graph.loops.running import Runner
+from ..graph.loops.schedule import Block, Schedule
 from ..typing import Array, Params
+from .plan.loops import schedule_of
 from .plan.plan import Plan
 from .prepare import ranges
 from .prepare.operands import Operands
@@ -63,13 +68,15 @@ def run_quantized(
     bound: BoundRules | None = None,
 ) -> list[jax.Array]:
     """The dequantized values of the `wanted` tensors for a batch."""
+    schedule = schedule_of(plan, wanted, bound and bound.rules)
+    step_for = functools.partial(quantized_step, arithmetic=plan.graph.arithmetic)
 
     def one_sample(*sample: Array) -> list[jax.Array]:
         values = dict(operands.constants)
         for tensor, x in zip(plan.graph.inputs, sample, strict=True):
             values[tensor] = held(operands, tensor, x)
-        step = quantized_step(operands.specs, plan.graph.arithmetic)
-        return with_nan_of(sample, run_graph(plan.graph, values, step, wanted, bound))
+        results = run_graph(plan.graph, values, operands.specs, step_for, wanted, bound, schedule)
+        return with_nan_of(sample, results)
 
     return over_batch(one_sample, plan.graph.inputs, inputs)
 
@@ -88,11 +95,36 @@ def run_float(
     bound: BoundRules | None = None,
 ) -> list[jax.Array]:
     """The float model's values of the `wanted` tensors for a batch."""
+    schedule = schedule_of(plan, wanted, bound and bound.rules)
 
     def one_sample(*sample: Array) -> list[jax.Array]:
-        values = float_constants(plan, constants)
-        for tensor, x in zip(plan.graph.inputs, sample, strict=True):
-            values[tensor] = x.astype(float_spec(tensor).dtype)
-        return run_in_float(plan.graph, values, wanted, bound)
+        return run_in_float(plan.graph, _float_values(plan, constants, sample), wanted, bound, schedule)
 
     return over_batch(one_sample, plan.graph.inputs, inputs)
+
+
+def observe_float(
+    plan: Plan, constants: Mapping[Tensor, Array], inputs: Sequence[Array], schedule: Schedule
+) -> list[Array]:
+    """`run_float` without gradient rules, and with one result for each of `schedule.wanted_in_groups`.
+
+    A result has an axis of samples, then one along the group. So a loop has no result for each of its steps.
+    """
+
+    def evaluate(block: Block, values: dict[Tensor, QArray], specs: Mapping[Tensor, Spec]) -> None:
+        interpret(block.nodes, values, unrounded_step)
+
+    def one_sample(*sample: Array) -> list[Array]:
+        values = _float_values(plan, constants, sample)
+        runner = Runner(schedule, {tensor: QArray(x) for tensor, x in values.items()}, {})
+        runner.run(evaluate, evaluate)
+        return [runner.stack(group).values[None] for group in schedule.wanted_in_groups]
+
+    return over_batch(one_sample, plan.graph.inputs, inputs)
+
+
+def _float_values(
+    plan: Plan, constants: Mapping[Tensor, Array], sample: Sequence[Array]
+) -> dict[Tensor, Array]:
+    inputs = zip(plan.graph.inputs, sample, strict=True)
+    return float_constants(plan, constants) | {t: x.astype(float_spec(t).dtype) for t, x in inputs}

@@ -12,8 +12,10 @@ import numpy as np
 from ..core.promotion import standard_promotion
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Tensor
+from ..graph.loops.schedule import Schedule
 from ..typing import Array, Params, PyTree, Stats
 from . import forward, live, saturation
+from .plan.loops import schedule_of
 from .plan.plan import Plan
 from .prepare import operands
 from .prepare.moving import Moving
@@ -61,7 +63,8 @@ class Program:
 
     def step(self, params: Params, inputs: Sequence[Array]) -> tuple[State, PyTree]:
         rules = forward.bound_rules(self.source, self.plan, params)
-        prepared = operands.in_one_operation(lambda: self._prepared(params))
+        schedule = schedule_of(self.plan, self.plan.results, rules.rules)
+        prepared = operands.in_one_operation(lambda: self._prepared(params, schedule))
         results = forward.run_quantized(self.plan, prepared, inputs, self.plan.results, rules)
         results = saturation.watched(self.plan, results)
         state = zip(self.state_names, results[self.source.out_tree.num_leaves :], strict=True)
@@ -88,8 +91,9 @@ class Program:
         program = Program(dataclasses.replace(self.source, stats=stats), self.plan, averages)
         return operands.frozen_graph(self.plan, program._prepared(params))
 
-    def _prepared(self, params: Params) -> operands.Operands:
-        return operands.prepare(self.plan, params["ranges"], self.constants(params["model"]), self.averages)
+    def _prepared(self, params: Params, schedule: Schedule | None = None) -> operands.Operands:
+        constants = self.constants(params["model"])
+        return operands.prepare(self.plan, params["ranges"], constants, self.averages, schedule)
 
     def _outputs(self, values: Sequence[Array]) -> PyTree:
         """In the model's own structure. Logits take the shape of the output that they stand before."""

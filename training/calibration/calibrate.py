@@ -13,6 +13,7 @@ from qjax.net import recipe
 from qjax.net.net import Net
 from qjax.net.prepare import ranges
 from qjax.net.prepare.operands import real_constants
+from qjax.net.prepare.repeats import once_each
 from qjax.net.steps import INT8_MAGNITUDE
 from qjax.typing import Params, PyTree
 
@@ -97,7 +98,8 @@ def calibrate(
 def model_constants(net: Net, model: PyTree) -> dict[Tensor, np.ndarray]:
     """The float constants that these parameters give, with BatchNorm folded in."""
     from_model = net.source.constants(*jax.tree.map(np.asarray, (model, net.source.stats)))
-    values = {tensor: np.array(x, order="C") for tensor, x in real_constants(net.plan, from_model).items()}
+    real = real_constants(net.plan, from_model)
+    values = dict(zip(real, once_each(lambda x: np.array(x, order="C"), list(real.values())), strict=True))
     for tensor, value in values.items():
         multiplies = tensor in net.plan.weights or tensor in net.plan.biases
         if np.isnan(value).any() or (multiplies and np.isinf(value).any()):

@@ -10,11 +10,14 @@ import numpy as np
 from qjax.core.operator import Family
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.graph import Tensor
+from qjax.graph.loops.schedule import Schedule
 from qjax.net import forward
 from qjax.net.net import Net
+from qjax.net.plan.loops import schedule_of
 from qjax.net.plan.plan import Plan, Range
 from qjax.net.prepare import ranges
 from qjax.net.prepare.ranges import Entries, Entry
+from qjax.net.prepare.repeats import distinct
 from qjax.typing import Array
 
 from ..samples import Inputs, size_of, unpadded
@@ -24,24 +27,28 @@ FEW_LEVELS = 8
 ROOM = 2 / 255
 """Two steps of an 8-bit range."""
 
-Observer = Callable[[Sequence[Array], Inputs], Sequence[Array]]
+Observer = Callable[[Sequence[Array], tuple[int, ...], Inputs], Sequence[Array]]
 _OBSERVERS: weakref.WeakKeyDictionary[Plan, Observer] = weakref.WeakKeyDictionary()
 
 
-def _watched(plan: Plan) -> list[Tensor]:
-    return [t for t, range_ in plan.ranges.items() if range_.fixed is None and t.data is None]
+def _schedule(plan: Plan) -> Schedule:
+    return schedule_of(
+        plan, [t for t, range_ in plan.ranges.items() if range_.fixed is None and t.data is None]
+    )
 
 
 def _observer(plan: Plan) -> Observer:
+    """It takes the distinct constants, and the position of each of `plan.sources` among them."""
     if plan not in _OBSERVERS:
         alive = weakref.proxy(plan)  # The cache must not keep its own key alive.
 
-        def observe(constants: Sequence[Array], inputs: Inputs) -> Sequence[Array]:
-            return forward.run_float(
-                alive, dict(zip(alive.sources, constants, strict=True)), inputs, _watched(alive)
-            )
+        def observe(
+            constants: Sequence[Array], positions: tuple[int, ...], inputs: Inputs
+        ) -> Sequence[Array]:
+            by_tensor = {tensor: constants[i] for tensor, i in zip(alive.sources, positions, strict=True)}
+            return forward.observe_float(alive, by_tensor, inputs, _schedule(alive))
 
-        _OBSERVERS[plan] = jax.jit(observe)
+        _OBSERVERS[plan] = jax.jit(observe, static_argnums=1)
     return _OBSERVERS[plan]
 
 
@@ -60,11 +67,17 @@ class Observations:
         for tensor, values in forward.float_constants(plan, constants).items():
             if tensor in plan.ranges:
                 self._widen(tensor, np.asarray(values)[np.isfinite(values)])
-        on_device = jax.device_put([constants[tensor] for tensor in plan.sources])
+        arrays, positions = distinct([constants[tensor] for tensor in plan.sources])
+        on_device, groups = jax.device_put(arrays), _schedule(plan).wanted_in_groups
         for inputs, count in stream:
-            results = dict(zip(_watched(plan), _observer(plan)(on_device, inputs), strict=True))
+            results = {}
+            for group, stack in zip(
+                groups, _observer(plan)(on_device, tuple(positions), inputs), strict=True
+            ):
+                by_tensor = unpadded(stack, count, size_of(net, inputs)).swapaxes(0, 1)
+                results.update(zip(group, by_tensor, strict=True))
             for tensor in filter(results.__contains__, plan.graph.tensors):
-                self._add(tensor, unpadded(results[tensor], count, size_of(net, inputs)), count)
+                self._add(tensor, results[tensor], count)
             self._samples += count
 
     def _add(self, tensor: Tensor, values: np.ndarray, samples: int) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 import jax
@@ -10,12 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...core.operator import Spec
 from ...core.qarray import QArray
 from ...errors import QjaxError
 from ...graph import Graph, Node, Tensor
-from ...graph.interpret import Step, float_step, interpret
+from ...graph.interpret import Step, interpret, unrounded_step
+from ...graph.loops.running import Runner
+from ...graph.loops.schedule import Block, Schedule
 from ...typing import Array
-from .paths import GradientPaths
+from .replays import Replays
 from .rules import GradientRules
 from .tape import Gains, Leaves, Player, varying_axes
 
@@ -40,78 +43,109 @@ def real_value(x: QArray) -> jax.Array:
 def run_graph(
     graph: Graph,
     values: Mapping[Tensor, QArray],
-    step: Step[QArray],
+    specs: Mapping[Tensor, Spec],
+    step_for: Callable[[Mapping[Tensor, Spec]], Step[QArray]],
     wanted: Sequence[Tensor],
     bound: BoundRules | None = None,
+    schedule: Schedule | None = None,
 ) -> list[jax.Array]:
-    """The real values of the `wanted` tensors for one sample, from the `values` of inputs and constants."""
-    run = _Pass(graph, values, step, bound or BoundRules())
-    interpret(graph.nodes, run.values, run.step, then=run.noted)
-    return unless_refused(run.refusal, [real_value(run.result(tensor)) for tensor in wanted])
+    """The real values of the `wanted` tensors for one sample.
+
+    Args:
+        graph: What to run.
+        values: Those of the inputs and constants.
+        specs: Those of the computed tensors that have a scale.
+        step_for: From the specs of some results to the step that computes them.
+        wanted: Any of the graph's tensors.
+        bound: The model's gradient rules, if it has any.
+        schedule: One that `Replays` made for these rules and `wanted`. Left out, it is made here.
+    """
+    bound = bound or BoundRules()
+    rules = bound.rules
+    has_custom = any(rule.kind != "stop_gradient" for rule in rules.found)
+    if has_custom and any(varying_axes(values[tensor].values) for tensor in graph.inputs):
+        cause = "`shard_map` checks types here that the rule was traced without"
+        rules = rules.refused(cause, "pass `check_vma=False` to `shard_map`")
+    replays = Replays(GradientRules() if rules.refusal else rules, graph)
+    runner = Runner(schedule or replays.schedule(wanted, {}), values, specs)
+    new_pass = functools.partial(_Pass, graph, replays, bound, step_for)
+    outside = new_pass()
+    # A step of a loop replays by itself, since nothing that it traces may outlive it.
+    runner.run(outside.evaluate, lambda *arguments: new_pass().evaluate(*arguments))
+    outside.know({tensor: runner.value(tensor) for tensor in replays.read_for(wanted)})
+    results = [outside.result(tensor, runner.value(tensor)) for tensor in wanted]
+    return unless_refused(rules.refusal, list(map(real_value, results)))
 
 
 def run_in_float(
-    graph: Graph, values: Mapping[Tensor, Array], wanted: Sequence[Tensor], bound: BoundRules | None = None
+    graph: Graph,
+    values: Mapping[Tensor, Array],
+    wanted: Sequence[Tensor],
+    bound: BoundRules | None = None,
+    schedule: Schedule | None = None,
 ) -> list[jax.Array]:
     """`run_graph` with nothing rounded."""
-
-    def step(node: Node, operands: Sequence[QArray | None]) -> list[QArray]:
-        return [QArray(y) for y in float_step(node, [None if x is None else x.values for x in operands])]
-
-    return run_graph(graph, {tensor: QArray(x) for tensor, x in values.items()}, step, wanted, bound)
+    given = {tensor: QArray(x) for tensor, x in values.items()}
+    return run_graph(graph, given, {}, lambda _: unrounded_step, wanted, bound, schedule)
 
 
 class _Pass:
     """Wraps a step of the interpreter, and changes only gradients. Without rules it changes nothing."""
 
     def __init__(
-        self, graph: Graph, values: Mapping[Tensor, QArray], step: Step[QArray], bound: BoundRules
+        self,
+        graph: Graph,
+        replays: Replays,
+        bound: BoundRules,
+        step_for: Callable[[Mapping[Tensor, Spec]], Step[QArray]],
     ) -> None:
-        self._graph, self.values, self._step, rules = graph, dict(values), step, bound.rules
-        has_custom = any(rule.kind != "stop_gradient" for rule in rules.found)
-        if has_custom and any(varying_axes(values[tensor].values) for tensor in graph.inputs):
-            cause = "`shard_map` checks types here that the rule was traced without"
-            rules = rules.refused(cause, "pass `check_vma=False` to `shard_map`")
-        self.refusal = rules.refusal
-        self._paths = GradientPaths(GradientRules() if rules.refusal else rules, graph)
-        self._player = Player(rules.views, bound.leaves, bound.gains)
-        for tensor in graph.inputs:
-            self.noted(tensor, values[tensor])
+        self._graph, self._step_for, self._paths, self._reads = graph, step_for, replays.paths, replays.reads
+        self._player = Player(bound.rules.views, bound.leaves, bound.gains)
+        self._known: set[Tensor] = set()
 
-    def step(self, node: Node, operands: Sequence[QArray | None]) -> list[QArray]:
-        read = [None if tensor is None else self._as_read_by(node, tensor) for tensor in node.inputs]
-        results = list(self._step(node, read))
-        for index, tensor in enumerate(node.outputs):
-            if tensor in self._paths.replayed:
-                real = self._player.tensor_of(self._paths.owners[tensor])
-                activations = [self.values[x] for x in node.inputs if x is not None and x.data is None]
-                results[index] = with_gradient(results[index], clipped(real, results[index], activations))
-        return results
+    def evaluate(self, block: Block, values: dict[Tensor, QArray], specs: Mapping[Tensor, Spec]) -> None:
+        plain = self._step_for(specs)
 
-    def noted(self, tensor: Tensor, x: QArray) -> QArray:
-        """`x`, which later replays start from."""
-        for term in self._paths.held.get(tensor, ()):
-            self._player.know(term, real_value(x))
-        return x
+        def step(node: Node, operands: Sequence[QArray | None]) -> Sequence[QArray]:
+            if node not in self._reads:
+                return plain(node, operands)
+            self.know({tensor: values[tensor] for tensor in self._reads[node]})
+            read = [None if t is None else self._as_read_by(node, t, values[t]) for t in node.inputs]
+            results = list(plain(node, read))
+            for index, tensor in enumerate(node.outputs):
+                if tensor in self._paths.replayed:
+                    real = self._player.tensor_of(self._paths.owners[tensor])
+                    activations = [values[x] for x in node.inputs if x is not None and x.data is None]
+                    results[index] = with_gradient(results[index], clipped(real, results[index], activations))
+            return results
 
-    def result(self, tensor: Tensor) -> QArray:
+        interpret(block.nodes, values, step)
+
+    def know(self, values: Mapping[Tensor, QArray]) -> None:
+        """Later replays start from these."""
+        for tensor, x in values.items():
+            for term in () if tensor in self._known else self._paths.held[tensor]:
+                self._player.know(term, real_value(x))
+        self._known.update(values)
+
+    def result(self, tensor: Tensor, x: QArray) -> QArray:
+        """The values `x` of a tensor, with the gradient that they have as a result of the model."""
         if tensor in self._paths.outputs:
-            real = self._player.value(self._paths.outputs[tensor]).reshape(tensor.shape)
-            return with_gradient(self.values[tensor], real)
-        if tensor in self._graph.outputs:
-            return self.values[tensor]
+            return with_gradient(x, self._player.value(self._paths.outputs[tensor]).reshape(tensor.shape))
+        if tensor in self._graph.outputs or not self._reads:
+            return x
         # Logits have the gradient with which the final softmax reads them.
         for output in self._graph.outputs:
             node = self._graph.producers.get(output)
             while node is not None and node.inputs[0] is not tensor:
                 node = self._graph.producers.get(node.inputs[0])
             if node is not None:
-                return self._as_read_by(node, tensor)
-        return self.values[tensor]
+                return self._as_read_by(node, tensor, x)
+        return x
 
-    def _as_read_by(self, node: Node, tensor: Tensor) -> QArray:
+    def _as_read_by(self, node: Node, tensor: Tensor, x: QArray) -> QArray:
         """A tensor's values, with the gradient that they have where the model reads them for this node."""
-        term, x = self._paths.operands.get(node, {}).get(tensor), self.values[tensor]
+        term = self._paths.operands.get(node, {}).get(tensor)
         return x if term is None else with_gradient(x, self._player.tensor_of(term))
 
 

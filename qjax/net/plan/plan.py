@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
 from ...graph import Graph, Node, Tensor
+from ...graph.loops.schedule import Schedule
 from ...targets.toolchain import ScaleMatching
 from ..formats import Formats
 
@@ -110,6 +111,11 @@ class Plan:
     def matching(self) -> ScaleMatching | None:
         """How scales are moved so that the target's compiler and the runtime find the same multipliers."""
         return self.graph.target.toolchain.matching
+
+    @functools.cached_property
+    def schedules(self) -> dict[Hashable, Schedule]:
+        """Those that `schedule_of` has made."""
+        return {}
 
     @functools.cached_property
     def learned_ranges(self) -> list[Range]:

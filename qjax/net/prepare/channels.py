@@ -17,7 +17,7 @@ BLOCK = 32
 class Channels:
     """Cuts every channel into blocks of one size, filled up with zeros, so that all layers make one matrix."""
 
-    def __init__(self, tensors: Sequence[Tensor], axes: Sequence[int | None]) -> None:
+    def __init__(self, tensors: Sequence[Tensor | Array], axes: Sequence[int | None]) -> None:
         """A tensor whose axis is None is one channel."""
         self._axes = axes
         self.counts = [1 if axis is None else t.shape[axis] for t, axis in zip(tensors, axes, strict=True)]

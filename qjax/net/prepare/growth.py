@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import numpy as np
 
-from ...core.portable import in_float64, joined, over_rows, scatter, stop_gradient
+from ...core.portable import in_float64, over_rows, scatter, stop_gradient
 from ...fixedpoint.scales import namespace
 from ...graph import Node, Tensor
 from ...typing import Array
@@ -20,6 +20,7 @@ from ..plan.plan import Plan, Range
 from . import ranges
 from .channels import Channels
 from .ranges import Entries, Entry
+from .repeats import joined_once, once_each
 
 ZERO, ONE = 0, 1
 """The first two slots of the vector of sizes. The learned ranges follow, in order of name."""
@@ -142,7 +143,7 @@ class Growth:
         activations = ranges.stack([entries[range_.name] for range_ in self.ranges], fields)
         norms = ranges.stack([entries[tensor.name] for tensor in self.weights], ("norm", "unit"))
         weights = self.channels.blocks([stop_gradient(constants[tensor]) for tensor in self.weights])
-        others = joined([stop_gradient(constants[tensor]) for tensor in self.constants])
+        others = joined_once(once_each(stop_gradient, [constants[tensor] for tensor in self.constants]))
         activations, norms = jax.tree.map(stop_gradient, (activations, norms))
         return in_float64(self._sizes, activations, norms, weights, others)
 

@@ -6,7 +6,7 @@ passes the gradient of each weight and bias straight through. Only a `stretch` h
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,21 @@ import numpy as np
 
 from ...core.fused import fused
 from ...core.operator import Spec
-from ...core.portable import in_float64, joined, pieces, stop_gradient
+from ...core.portable import in_float64, joined, stop_gradient
 from ...core.qarray import QArray
 from ...fixedpoint.scales import namespace
 from ...graph import Graph, Tensor
+from ...graph.loops.schedule import Schedule
 from ...typing import Array
 from ..plan.plan import Plan
 from . import moving, ranges
 from .growth import Growth
 from .ranges import Entries, Entry
+from .repeats import joined_once, once_each, picked, spans, stacked_once
 from .rounding import quantize, quantize_weights
 from .scales import Format, Scales
+
+_SMALL = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Operands:
     """What the nodes of a plan need besides their inputs."""
 
     specs: Mapping[Tensor, Spec]
-    """For every tensor."""
+    """For every tensor; or, if prepared for a schedule, for its stacks and the tensors that it uses alone."""
     constants: Mapping[Tensor, QArray]
     sizes: Array
     """What `growth` estimates for each of `plan.ranges_by_name`."""
@@ -58,11 +62,18 @@ def in_one_operation(function: Callable[[], Operands]) -> Operands:
 def real_constants(plan: Plan, from_model: Mapping[str, Array]) -> dict[Tensor, Array]:
     """The float value of each constant in `plan.sources`, given those that the model's parameters decide."""
     xp = namespace(*from_model.values())
+    equal: dict[Hashable, Array] = {}
 
     @functools.cache
     def value(source: Tensor) -> Array:
+        if source.origin is None and source.name in from_model:
+            return from_model[source.name]
         if source.origin is None:
-            return from_model[source.name] if source.name in from_model else xp.asarray(source.data)
+            # Each step of a loop has a copy of its small constants.
+            key = (source.shape, source.dtype, source.data.tobytes()) if source.size <= _SMALL else source
+            if key not in equal:
+                equal[key] = xp.asarray(source.data)
+            return equal[key]
         function, arguments = source.origin
         return in_float64(lambda *values: [function(*values)], *map(value, arguments))[0]
 
@@ -83,16 +94,28 @@ def corrected(plan: Plan, entries: Entries, constants: Mapping[Tensor, Array]) -
 
 
 def prepare(
-    plan: Plan, entries: Entries, constants: Mapping[Tensor, Array], averages: moving.Moving | None = None
+    plan: Plan,
+    entries: Entries,
+    constants: Mapping[Tensor, Array],
+    averages: moving.Moving | None = None,
+    schedule: Schedule | None = None,
 ) -> Operands:
-    """The scales and integer constants for these ranges and float constants, and for moving ranges if any."""
+    """The scales and integer constants for these ranges and float constants, and for moving ranges if any.
+
+    With a `schedule`, what differs between the steps of a loop comes as stacks, in as many operations as one step.
+    """
     # A constant that no parameter decides may be NumPy's, and must follow the others.
     xp = namespace(*constants.values(), *jax.tree.leaves(entries))
-    constants = {tensor: xp.asarray(values) for tensor, values in constants.items()}
+    constants = dict(zip(constants, once_each(xp.asarray, list(constants.values())), strict=True))
     activations, sizes = _activations(plan, entries, constants, averages)
-    specs = {t: dataclasses.replace(t.spec, passes_clipped=t in plan.head) for t in plan.graph.tensors}
-    specs, rounded = _rounded(Scales(plan), specs, entries, constants, activations, sizes)
-    fixed = {t: t.holding(t.data) for t in plan.graph.tensors if t.data is not None and t not in constants}
+    graph, stacks = plan.graph, schedule.columns if schedule else {}
+    alone = {*schedule.alone, *graph.inputs} if schedule and stacks else graph.consumers
+    like = {t: t for t in graph.tensors if t in alone} | {
+        stack: column[-1] for stack, column in stacks.items()
+    }
+    specs = {t: dataclasses.replace(one.spec, passes_clipped=one in plan.head) for t, one in like.items()}
+    specs, rounded = _rounded(Scales(plan), specs, entries, constants, activations, sizes, stacks)
+    fixed = {t: t.holding(t.data) for t in graph.tensors if t.data is not None and t not in constants}
     return Operands(specs, fixed | rounded, sizes[1] if sizes else xp.zeros(len(plan.learned_ranges)))
 
 
@@ -115,7 +138,7 @@ def prepare_again(
     constants = {tensor: jnp.asarray(constants[tensor]) for tensor in part.sources}
 
     def anew() -> Operands:
-        specs, rounded = _rounded(Scales(part, before.specs), before.specs, entries, constants, None, None)
+        specs, rounded = _rounded(Scales(part, before.specs), before.specs, entries, constants, None, None, {})
         return Operands({tensor: specs[tensor] for tensor in part.sources}, rounded, np.zeros(0))
 
     found = in_one_operation(anew)
@@ -163,37 +186,67 @@ def _rounded(
     constants: Mapping[Tensor, Array],
     activations: Entry | None,
     sizes: Sequence[Array] | None,
+    stacks: Mapping[Tensor, Sequence[Tensor]],
 ) -> tuple[dict[Tensor, Spec], dict[Tensor, QArray]]:
+    """`specs` with their scales, and the integers of the constants and stacks among them."""
     plan, specs = scales.plan, dict(specs)
     constants = corrected(plan, entries, constants)
-    formats, bias_scales = scales.resolve(entries, constants, activations, sizes)
+    formats, bias_scales = scales.resolve(entries, constants, activations, sizes, specs, stacks)
     for tensor, (scale, zero_point) in formats.items():
-        specs[tensor] = dataclasses.replace(specs[tensor], scale=scale, zero_point=zero_point)
+        if tensor in specs:
+            specs[tensor] = dataclasses.replace(specs[tensor], scale=scale, zero_point=zero_point)
 
-    rounded = _biases(plan, constants, bias_scales) if plan.biases else {}
-    for tensor, values in constants.items():
+    members = {t: (t,) for t in constants if t in specs} | {
+        s: c for s, c in stacks.items() if c[-1] in constants
+    }
+    reals = {
+        tensor: stacked_once([constants[t] for t in column]) if tensor in stacks else constants[tensor]
+        for tensor, column in members.items()
+    }
+    rounded = _biases(plan, constants, bias_scales, members, reals) if plan.biases else {}
+    for tensor, values in reals.items():
         if tensor.scale is None:
             rounded[tensor] = QArray(values)
         elif tensor in plan.weights:
             rounded[tensor] = quantize_weights(tensor, plan.weights[tensor], values, formats[tensor][0])
-        elif tensor not in plan.biases:
-            if np.isinf(plan.sources[tensor].data).any():
+        elif tensor not in rounded:
+            if any(np.isinf(plan.sources[member].data).any() for member in members[tensor]):
                 # An infinite mask saturates either way, but would make the gradient of its scale NaN.
                 values = values.clip(-1e20, 1e20)
-            rounded[tensor] = quantize(values, specs[tensor])
+            rounded[tensor] = quantize(values, dataclasses.replace(specs[tensor], shape=tensor.shape))
     return specs, rounded
 
 
-def _biases(plan: Plan, constants: Mapping[Tensor, Array], scales: Array) -> dict[Tensor, QArray]:
-    """All biases, rounded in one operation. That is far below a step of the result, so gradients ignore it."""
-    values = joined([stop_gradient(constants[tensor]) for tensor in plan.biases])
-    rounded = quantize(values, Spec(None, np.dtype(np.int32), scales, np.zeros(scales.shape, np.int32)))
-    shapes = [tensor.shape for tensor in plan.biases]
-    parts = zip(plan.biases.items(), pieces(rounded.values, shapes), pieces(scales, shapes), strict=True)
-    biases = {}
-    for (tensor, bias), integers, scale in parts:
-        integers = integers if bias.remainder is None else integers + bias.remainder
-        scale = scale.ravel()[0] if plan.weights[bias.weights].axis is None else scale.ravel()
-        zero_point = np.zeros(scale.shape, np.int32)
-        biases[tensor] = QArray(integers, scale, zero_point, constants[tensor], stored_as=tensor.dtype)
-    return biases
+def _biases(
+    plan: Plan,
+    constants: Mapping[Tensor, Array],
+    scales: Array,
+    members: Mapping[Tensor, Sequence[Tensor]],
+    reals: Mapping[Tensor, Array],
+) -> dict[Tensor, QArray]:
+    """All biases, rounded in one operation. That is far below a step of the result, so gradients ignore it.
+
+    `members` has the tensors in each constant or stack that is wanted, and `reals` its float values.
+    """
+    values = joined_once(once_each(stop_gradient, [constants[tensor] for tensor in plan.biases]))
+    integers = quantize(
+        values, Spec(None, np.dtype(np.int32), scales, np.zeros(scales.shape, np.int32))
+    ).values
+    if any(bias.remainder is not None for bias in plan.biases.values()):
+        lost = [
+            np.zeros(t.size, np.int32) if b.remainder is None else b.remainder for t, b in plan.biases.items()
+        ]
+        integers = integers + joined(lost)
+    span_of = dict(zip(plan.biases, spans([tensor.size for tensor in plan.biases]), strict=True))
+    elements, channels = {}, []
+    for tensor, column in members.items():
+        if column[-1] in plan.biases:
+            rows = np.stack([span_of[member] for member in column])
+            elements[tensor] = rows.reshape(tensor.shape)
+            rows = rows[:, 0] if plan.weights[plan.biases[column[-1]].weights].axis is None else rows
+            channels.append(rows[0, ...] if tensor is column[-1] else rows)
+    parts = zip(elements, picked(integers, list(elements.values())), picked(scales, channels), strict=True)
+    return {
+        tensor: QArray(part, scale, np.zeros(scale.shape, np.int32), reals[tensor], stored_as=tensor.dtype)
+        for tensor, part, scale in parts
+    }

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ...core.portable import joined, stop_gradient, without_last_bits
+from ...core.portable import stop_gradient, without_last_bits
 from ...core.qarray import along
 from ...fixedpoint.scales import namespace
 from ...typing import Array
@@ -49,8 +49,12 @@ def is_entry(node: object) -> bool:
 
 def stack(entries: Sequence[Entry], fields: Sequence[str]) -> dict[str, Array]:
     """These fields of many entries, as one entry with a first axis."""
-    vectors = {name: joined([entry[name] for entry in entries]).astype(np.float32) for name in fields}
-    return {name: x.reshape(-1, 2) if name == LEARNED else x for name, x in vectors.items()}
+    vectors = {name: _stacked([entry[name] for entry in entries]).astype(np.float32) for name in fields}
+    return {name: x.reshape(-1, 2) if name == LEARNED else x.ravel() for name, x in vectors.items()}
+
+
+def _stacked(arrays: Sequence[Array]) -> Array:
+    return namespace(*arrays).stack(arrays) if arrays else np.zeros(0)
 
 
 def finite(values: Array) -> Array:

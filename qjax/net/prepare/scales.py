@@ -5,7 +5,8 @@ kernels for every layer.
 """
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from ..plan.plan import HIGHEST_SCALE, Plan, Range
 from . import ranges
 from .channels import Channels
 from .ranges import Entries, Entry
+from .repeats import distinct, joined_once, once_each, picked
 
 Format = tuple[Array, Array]
 """A scale and a zero point."""
@@ -128,18 +130,17 @@ class Scales:
         constants: Mapping[Tensor, Array],
         activations: Entry | None,
         sizes: Sequence[Array] | None,
+        wanted: Collection[Tensor],
+        stacks: Mapping[Tensor, Sequence[Tensor]],
     ) -> tuple[dict[Tensor, Format], Array]:
-        """The format of every activation and constant but the biases, and a scale for each element of those."""
+        """The formats of activations and constants but the biases, and a scale for each element of those.
+
+        Formats are given for weights, for the `wanted` tensors, and as vectors for the tensors in each stack.
+        """
         plan, measures = self.plan, self._measures(entries, constants, activations, sizes)
         # Gradients go straight through the adjustments.
         scales, zero_points, channels = in_float64(self._adjusted, measures, surrogate=self._learned)
-        scalars = [()] * len(zero_points)
-        by_slot = list(zip(pieces(scales, scalars), pieces(zero_points, scalars), strict=True))
-        formats = {tensor: by_slot[slot] for tensor, slot in self._slot_of.items() if slot < len(by_slot)}
-        for tensor, range_ in plan.ranges.items():
-            if range_.fixed is not None and self._settled is None:
-                scale, zero_point = range_.fixed
-                formats[tensor] = np.asarray(scale, np.float32), np.asarray(zero_point, np.int32)
+        formats = self._formats(scales, zero_points, wanted, stacks)
         shapes = [() if w.axis is None else (tensor.shape[w.axis],) for tensor, w in plan.weights.items()]
         for (tensor, weights), piece in zip(plan.weights.items(), pieces(channels, shapes), strict=True):
             piece = piece if plan.learns_scale(tensor) else stop_gradient(piece)
@@ -147,6 +148,38 @@ class Scales:
         return formats, stop_gradient(scales)[self._bias_inputs] * stop_gradient(channels)[
             self._bias_channels
         ]
+
+    def _formats(
+        self,
+        scales: Array,
+        zero_points: Array,
+        wanted: Collection[Tensor],
+        stacks: Mapping[Tensor, Sequence[Tensor]],
+    ) -> dict[Tensor, Format]:
+        slots = {tensor: slot for tensor, slot in self._slot_of.items() if slot < len(zero_points)}
+        fixed = {t: r.fixed for t, r in self.plan.ranges.items() if r.fixed and self._settled is None}
+        keys: dict[Tensor, int | tuple[int, ...]] = {t: slot for t, slot in slots.items() if t in wanted}
+        for stack, column in stacks.items():
+            if any(tensor in slots for tensor in column):
+                keys[stack] = tuple(slots.get(tensor, 0) for tensor in column)
+        # Tensors that share a range get the same arrays.
+        indices = {key: np.array(key) for key in keys.values()}
+        found = zip(
+            *(picked(vector, list(indices.values())) for vector in (scales, zero_points)), strict=True
+        )
+        by_key = dict(zip(indices, found, strict=True))
+        formats = {tensor: by_key[key] for tensor, key in keys.items()}
+        for tensor, (scale, zero_point) in fixed.items():
+            formats[tensor] = np.asarray(scale, np.float32), np.asarray(zero_point, np.int32)
+        for stack, column in stacks.items():
+            if any(is_fixed := [tensor in fixed for tensor in column]):
+                given = np.array([fixed.get(tensor, (1, 0)) for tensor in column], np.float32).T
+                if stack in formats:
+                    where = functools.partial(namespace(scales).where, np.array(is_fixed))
+                    formats[stack] = where(given[0], formats[stack][0]), where(given[1], formats[stack][1])
+                else:
+                    formats[stack] = given[0], given[1].astype(np.int32)
+        return formats
 
     def _measures(
         self,
@@ -157,17 +190,20 @@ class Scales:
     ) -> _Measures:
         """Nothing here rounds, so float32 will do."""
         plan = self.plan
-        constants = {tensor: stop_gradient(values) for tensor, values in constants.items()}
+        constants = dict(zip(constants, once_each(stop_gradient, list(constants.values())), strict=True))
         of_weights = [entries[tensor.name] for tensor in plan.weights]
         weights = {name: joined([entry[name] for entry in of_weights]) for name in ranges.WEIGHT_FIELDS}
         weights["unit"] = weights["unit"][self._channels.tensor_of_channel]
         blocks = self._channels.blocks([constants[tensor] for tensor in plan.weights])
         peaks = self._channels.maxima(namespace(blocks).abs(blocks))
-        whole = Channels(self._constants, [None] * len(self._constants))
-        finite = ranges.finite(whole.blocks([constants[tensor] for tensor in self._constants]))
-        biases = joined([constants[tensor] for tensor in plan.biases])
+        own, positions = distinct([constants[tensor] for tensor in self._constants])
+        whole = Channels(own, [None] * len(own))
+        finite = ranges.finite(whole.blocks(own))
+        biases = joined_once([constants[tensor] for tensor in plan.biases])
         fixed = stop_gradient(namespace(*self._fixed).asarray(self._fixed, np.float32))
         lowest, highest = -whole.maxima(-finite), whole.maxima(finite)
+        if len(own) < len(positions):
+            lowest, highest = lowest[positions], highest[positions]
         return _Measures(activations, sizes, weights, peaks, lowest, highest, biases, fixed)
 
     def _learned(self, measures: _Measures) -> tuple[Array, Array, Array]:
