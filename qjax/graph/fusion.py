@@ -1,8 +1,9 @@
 """Joins neighbouring operators into runs that the native kernels compute in one call."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import jax
 
@@ -24,21 +25,27 @@ def evaluate_fused(
     """Interpret the nodes, and add at least the `wanted` results to `values`."""
     if jax.default_backend() != "cpu":
         return interpret(nodes, values, frozen_step(arithmetic))
+    for members, outputs in fusible_groups(nodes, wanted, arithmetic):
+        if not outputs:
+            interpret(members, values, frozen_step(arithmetic))
+            continue
+        run = Run.of(members, outputs, arithmetic)
+        results = _run_p.bind(*(values[tensor] for tensor in run.inputs), kernel=run, levels=())
+        values.update(zip(outputs, results, strict=True))
+
+
+def fusible_groups(
+    nodes: Sequence[Node], wanted: Collection[Tensor], arithmetic: str
+) -> Iterator[tuple[tuple[Node, ...], tuple[Tensor, ...]]]:
+    """The nodes in groups. One that is worth a run comes with the results that are needed after it."""
     last_use = {tensor: index for index, node in enumerate(nodes) for tensor in node.inputs}
     end = 0
     for fusible, group in itertools.groupby(nodes, lambda node: _is_fusible(node, arithmetic)):
         members = tuple(group)
         end += len(members)
-        made = [node.output for node in members] if fusible else []
-        outputs = tuple(tensor for tensor in made if tensor in wanted or last_use.get(tensor, -1) >= end)
-        has_kernel = any(plans.pays_alone(node.operator) for node in members)
-        if len(members) == 1 or not outputs or not has_kernel:
-            interpret(members, values, frozen_step(arithmetic))
-            continue
-        inputs = tuple(dict.fromkeys(t for node in members for t in _data(node) if t not in made))
-        run = Run(members, inputs, outputs, arithmetic)
-        results = _run_p.bind(*(values[tensor] for tensor in inputs), kernel=run, levels=())
-        values.update(zip(outputs, results, strict=True))
+        pays = fusible and len(members) > 1 and any(plans.pays_alone(node.operator) for node in members)
+        made = [node.output for node in members] if pays else []
+        yield members, tuple(tensor for tensor in made if tensor in wanted or last_use.get(tensor, -1) >= end)
 
 
 def _data(node: Node) -> list[Tensor]:
@@ -67,6 +74,12 @@ class Run(Kernel):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     arithmetic: str
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], outputs: Sequence[Tensor], arithmetic: str) -> "Run":
+        made = {node.output for node in nodes}
+        inputs = dict.fromkeys(tensor for node in nodes for tensor in _data(node) if tensor not in made)
+        return cls(tuple(nodes), tuple(inputs), tuple(outputs), arithmetic)
 
     def __repr__(self) -> str:
         return " ".join(f"qjax_{node.op.lower()}" for node in self.nodes)
@@ -97,33 +110,45 @@ class Run(Kernel):
                 links.append(Link(step, tuple(stored[node.inputs[i]] for i in reads), node.output))
         return links, stored
 
+    def packed(self, kernels: library.Library) -> "Packed | None":
+        """None if the kernels cannot compute it, or would have nothing to do."""
+        if not all(_is_fusible(node, self.arithmetic) for node in self.nodes):
+            return None
+        links, stored = self.links()
+        written = list(dict.fromkeys(stored[t] for t in self.outputs if stored[t] not in self.inputs))
+        if not written or sum(link.step.output_bytes + 64 for link in links) >= 2**31:
+            return None
+        return Packed(self, kernels, pack(kernels, links, [*self.inputs, *written]), written, stored)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Packed:
+    """A run as a program of the kernels."""
+
+    run: Run
+    kernels: library.Library
+    program: Array
+    written: Sequence[Tensor]
+    stored: Mapping[Tensor, Tensor]
+    """For each tensor, the one that holds its bytes: a reshape moves none."""
+
+    def compute(self, *operands: Array, all_mapped: bool) -> list[Array]:
+        """`all_mapped` says that each enclosing `vmap` runs over all the operands."""
+        inputs = [x.reshape(-1) for x in operands]
+        inputs = inputs if all_mapped else calls.for_each_sample(*inputs)
+        types = [jax.ShapeDtypeStruct((tensor.size,), tensor.dtype) for tensor in self.written]
+        results = calls.call(self.kernels.target("qjax_run"), [self.program], inputs, types)
+        flat = dict(zip((*self.run.inputs, *self.written), (*inputs, *results), strict=True))
+        return [flat[self.stored[tensor]].reshape(tensor.shape) for tensor in self.run.outputs]
+
 
 def _cpu_form(run: Run, levels: Levels) -> Callable[..., Sequence[Array]] | None:
     kernels = library.selected()
     if kernels is None:
         largest = max(tensor.size for tensor in (*run.inputs, *(node.output for node in run.nodes)))
         return chunks.forward_in_chunks(run.compute, largest)
-    links, stored = run.links()
-    written = list(dict.fromkeys(stored[t] for t in run.outputs if stored[t] not in run.inputs))
-    if not written or sum(link.step.output_bytes + 64 for link in links) >= 2**31:
-        return None
-    buffers = [*run.inputs, *written]
-    program = pack(kernels, links, buffers)
-
-    def compute(*operands: Array) -> list[Array]:
-        inputs = [x.reshape(-1) for x in operands]
-        inputs = inputs if all(map(all, levels)) else calls.for_each_sample(*inputs)
-        results = [jax.ShapeDtypeStruct((tensor.size,), tensor.dtype) for tensor in written]
-        flat = dict(
-            zip(
-                buffers,
-                inputs + calls.call(kernels.target("qjax_run"), [program], inputs, results),
-                strict=True,
-            )
-        )
-        return [flat[stored[tensor]].reshape(tensor.shape) for tensor in run.outputs]
-
-    return compute
+    packed = run.packed(kernels)
+    return None if packed is None else functools.partial(packed.compute, all_mapped=all(map(all, levels)))
 
 
 CPU_FORMS[Run] = _cpu_form

@@ -225,9 +225,9 @@ def test_float_gradients_are_the_models(name):
     [
         {"activations": "int16"},
         {"weights": "int4"},
-        {"activations": "uint8", "target": "tflite"},
+        {"activations": "uint8", "target": "ethos-n-2020"},
         {"target": "ethos-u85-256"},
-        {"weights": {"*": "int8", "*dense_h*": "float32"}, "target": "tflite"},
+        {"weights": {"*": "int8", "*dense_h*": "float32"}},
     ],
     ids=str,
 )

@@ -16,7 +16,7 @@ from ...core.qarray import QArray
 from ...fixedpoint.scales import namespace
 from ...typing import Array
 from ..ir import Tensor
-from .schedule import Block, Loop, Schedule
+from .schedule import STEP, Block, Loop, Schedule
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ class Runner:
     def _run_loop(self, loop: Loop, evaluate: Evaluate) -> None:
         columns = {tensor: self._schedule.columns[stack] for tensor, stack in loop.stacks.items()}
         shared = {tensor: self.value(tensor) for tensor in loop.body.reads if tensor not in columns}
-        fed, specs = {}, {}
+        fed, specs = {STEP: QArray(np.arange(len(loop.steps), dtype=np.int32))}, {}
         for tensor, column in columns.items():
             stack = loop.stacks[tensor]
             if tensor.data is None:

@@ -46,6 +46,10 @@ class Loop:
     """The results that are needed of more steps than the last."""
 
 
+STEP = Tensor("step", (), np.int32)
+"""Within a loop, its value is the number of the step."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schedule:
     items: Sequence[Block | Loop]

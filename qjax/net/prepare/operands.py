@@ -138,7 +138,9 @@ def prepare_again(
     constants = {tensor: jnp.asarray(constants[tensor]) for tensor in part.sources}
 
     def anew() -> Operands:
-        specs, rounded = _rounded(Scales(part, before.specs), before.specs, entries, constants, None, None, {})
+        specs, rounded = _rounded(
+            Scales(part, before.specs), before.specs, entries, constants, None, None, {}
+        )
         return Operands({tensor: specs[tensor] for tensor in part.sources}, rounded, np.zeros(0))
 
     found = in_one_operation(anew)
