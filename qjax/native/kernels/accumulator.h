@@ -59,7 +59,7 @@ class Accumulator {
     constexpr double kLargest = 1 << 30;
     Ints steps = {};
     for (int lane = 0; lane < kLanes; lane++) {
-      const int64_t total = lane % 2 ? odd[lane / 2] : even[lane / 2];
+      const int64_t total = Wide{even, odd}[lane];
       const uint64_t bits = uint64_t{uint32_t(shift_[lane])} << 32 | uint32_t(multiplier_[lane]);
       const double product = double(wide ? total : int32_t(total)) * load<double>(&bits);
       steps[lane] = int32_t(__builtin_round(max(-kLargest, min(product, kLargest))));

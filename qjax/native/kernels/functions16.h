@@ -85,7 +85,7 @@ void sigmoid(const Step& s, const Job& job) {
     const Ints position =
         words_of<0>({(Longs)((UnsignedLongs)scaled.even >> shift), (Longs)((UnsignedLongs)scaled.odd >> shift)});
     const Ints negative = position >> 31, distance = (position ^ negative) - negative;
-    const Ints found = look_up(curve, lower(distance >> kFraction, splat(kCurvePoints - 1)));
+    const Ints found = look_up_in_256(curve, lower(distance >> kFraction, splat(kCurvePoints - 1)));
     const Ints upper = ((found & 0xFFFF) << kFraction) + (distance & ((1 << kFraction) - 1)) * (found >> 16);
     // Flipping the bits of a number gives -1 less that number.
     if (kind == kTanh) return (((upper - (1 << 23)) ^ negative) + (1 << 7)) >> 8;

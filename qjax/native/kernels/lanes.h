@@ -50,6 +50,81 @@ QJAX_INLINE Ints look_up(const int32_t* table, Ints index) {
 #endif
 }
 
+// The same for a table of 256 entries, which fits few enough registers to be faster than a gather.
+QJAX_INLINE Ints look_up_in_256(const int32_t* table, Ints index) {
+#ifdef QJAX_LANES_AVX512
+  __m512i found[8];
+  QJAX_UNROLL
+  for (int i = 0; i < 8; i++)
+    found[i] = _mm512_permutex2var_epi32(load<__m512i>(table + 32 * i), (__m512i)index, load<__m512i>(table + 32 * i + 16));
+  QJAX_UNROLL
+  for (int level = 0; level < 3; level++) {
+    const __mmask16 upper = _mm512_test_epi32_mask((__m512i)index, _mm512_set1_epi32(32 << level));
+    QJAX_UNROLL
+    for (int i = 0; i < 4 >> level; i++) found[i] = _mm512_mask_blend_epi32(upper, found[2 * i], found[2 * i + 1]);
+  }
+  return (Ints)found[0];
+#else
+  return look_up(table, index);
+#endif
+}
+
+// Looks up as many bytes as fill whole vectors, in a table of 256, and returns how many that is.
+QJAX_INLINE int64_t look_up_bytes(const int8_t* table, const int8_t* input, int64_t count, int8_t* output) {
+  int64_t done = 0;
+#if defined(QJAX_LANES_AVX512)
+  __m512i part[4];  // Permutations move 16 bits, so each entry comes with a neighbour.
+  memcpy(part, table, sizeof part);
+  for (; done + 32 <= count; done += 32) {
+    const __m512i index = _mm512_cvtepu8_epi16(load<__m256i>(input + done)), pair = _mm512_srli_epi16(index, 1);
+    const __m512i found = _mm512_mask_blend_epi16(_mm512_test_epi16_mask(index, _mm512_set1_epi16(128)),
+                                                  _mm512_permutex2var_epi16(part[0], pair, part[1]),
+                                                  _mm512_permutex2var_epi16(part[2], pair, part[3]));
+    const __mmask32 odd = _mm512_test_epi16_mask(index, _mm512_set1_epi16(1));
+    store(output + done, _mm512_cvtepi16_epi8(_mm512_mask_srli_epi16(found, odd, found, 8)));
+  }
+#elif defined(QJAX_NEON)
+  int8x16x4_t part[4];
+  memcpy(part, table, sizeof part);
+  for (; done + 16 <= count; done += 16) {
+    const uint8x16_t index = load<uint8x16_t>(input + done);
+    int8x16_t found = vqtbl4q_s8(part[0], index);
+    QJAX_UNROLL
+    for (int i = 1; i < 4; i++) found = vqtbx4q_s8(found, part[i], vsubq_u8(index, vdupq_n_u8(64 * i)));
+    store(output + done, found);
+  }
+#endif
+  return done;
+}
+
+// The lanes of a and b in turn: those of their first halves in `low`, and the others in `high`.
+QJAX_INLINE void zip(Ints a, Ints b, Ints& low, Ints& high) {
+#if defined(QJAX_LANES_AVX512)
+  const Ints order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  low = (Ints)_mm512_permutex2var_epi32((__m512i)a, (__m512i)order, (__m512i)b);
+  high = (Ints)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(order + 8), (__m512i)b);
+#elif defined(QJAX_LANES_AVX2)
+  const __m256i first = _mm256_unpacklo_epi32((__m256i)a, (__m256i)b);
+  const __m256i second = _mm256_unpackhi_epi32((__m256i)a, (__m256i)b);
+  low = (Ints)_mm256_permute2x128_si256(first, second, 0x20);
+  high = (Ints)_mm256_permute2x128_si256(first, second, 0x31);
+#elif defined(QJAX_NEON)
+  low = (Ints)vzip1q_s32((int32x4_t)a, (int32x4_t)b), high = (Ints)vzip2q_s32((int32x4_t)a, (int32x4_t)b);
+#else
+  for (int i = 0; i < kLanes; i++) low[i] = (i % 2 ? b : a)[i / 2], high[i] = (i % 2 ? b : a)[(kLanes + i) / 2];
+#endif
+}
+
+inline void transpose(Ints (&square)[kLanes]) {
+  for (int round = 1; round < kLanes; round *= 2) {
+    Ints zipped[kLanes];
+    QJAX_UNROLL
+    for (int i = 0; i < kLanes / 2; i++) zip(square[i], square[i + kLanes / 2], zipped[2 * i], zipped[2 * i + 1]);
+    QJAX_UNROLL
+    for (int i = 0; i < kLanes; i++) square[i] = zipped[i];
+  }
+}
+
 // sum + the dot product of each pair of int16 in x with the same pair in w.
 QJAX_INLINE Ints dot_pairs(Ints sum, Ints x, Ints w) {
 #if defined(QJAX_LANES_AVX512)
@@ -71,6 +146,7 @@ QJAX_INLINE Ints dot_pairs(Ints sum, Ints x, Ints w) {
 // A vector of 64-bit numbers: those of the even lanes, and those of the odd ones.
 struct Wide {
   Longs even, odd;
+  int64_t operator[](int lane) const { return (lane % 2 ? odd : even)[lane / 2]; }
 };
 
 QJAX_INLINE Wide operator+(Wide a, Wide b) { return {a.even + b.even, a.odd + b.odd}; }

@@ -11,19 +11,18 @@ inline Shape shape_of(const Step& s) {
   return {int64_t{s.kernel_height} * s.kernel_width * s.channels, s.out_channels, 1};
 }
 
-// A filter is widened in the table of offsets, which has no other use here.
 inline Sizes plan(Step& s) {
   const Shape shape = shape_of(s);
   s.work = shape.work(int64_t{s.out_height} * s.out_width);
-  return {Right::line_bytes(shape), shape.right_bytes(), shape.left_bytes() + shape.sums_bytes()};
+  return {0, shape.right_bytes(), shape.left_bytes() + shape.sums_bytes()};
 }
 
 inline void pack(Step& s, const int8_t* weights, const int32_t* numbers) {
   const Right right(shape_of(s), s.table<char>(s.weights));
-  for (int c = 0; c < s.out_channels; c++) {
-    const int8_t* filter = weights + c * right.shape.depth;
-    const int64_t sum = right.set_column(c, Format(1, false), filter, 0, s.table<int8_t>(s.offsets));
-    right.accumulators[c / kLanes].set(s, numbers, c, -sum * s.input_zero);
+  for (int first = 0; first < s.out_channels; first += kLanes) {
+    const Wide sums = right.pack(first, Format(1, false), weights, true, 0);
+    for (int c = first; c < min(first + kLanes, s.out_channels); c++)
+      right.accumulators[c / kLanes].set(s, numbers, c, -sums[c - first] * s.input_zero);
   }
 }
 

@@ -13,41 +13,16 @@ inline Shape shape_of(const Step& s) { return {s.channels, s.out_channels, s.sec
 
 inline Sizes plan(Step& s) {
   const Shape shape = shape_of(s);
-  s.work = shape.work(s.out_height) + s.out_height / s.width * shape.digits * shape.words() * shape.columns;
-  return {0, constant_bytes(s),
-          shape.right_bytes() + shape.left_bytes() + shape.sums_bytes() + Right::line_bytes(shape)};
+  s.work = shape.work(s.out_height) + 8 * (s.out_height / s.width) * shape.depth * ceil_div(shape.columns, kLanes);
+  return {0, constant_bytes(s), shape.right_bytes() + shape.left_bytes() + shape.sums_bytes()};
 }
 
 // The left matrix keeps its zero point, which the sums of the columns make up for.
-inline void pack_right(const Step& s, const int8_t* from, const Right& right, int8_t* line) {
-  const Format format = second_format(s);
-  const int64_t depth = s.channels, columns = s.out_channels;
-  const int32_t zero = s.second_zero;
-  auto set_sum = [&](int64_t column, int64_t sum) {
-    right.accumulators[column / kLanes].set_lane(s, column % kLanes, -sum * s.input_zero, s.multiplier, s.shift);
-  };
-  memset((void*)&right.accumulators[(columns - 1) / kLanes], 0, sizeof(Accumulator));
-  if (s.transposed_second) {
-    for (int64_t c = 0; c < columns; c++)
-      set_sum(c, right.set_column(c, format, from + c * depth * format.width(), zero, line));
-    return;
-  }
-  for (int64_t c = 0; c < columns; c += kLanes) {
-    Wide total = {};
-    for (int digit = 0; digit < right.shape.digits; digit++) {
-      int32_t* to = right.column(c, digit);
-      Ints sums = {};
-      for (int64_t k = 0; k < depth; k += 2, to += kColumns) {
-        auto row = [&](int64_t k) __attribute__((always_inline)) {
-          return right.digit_of(format.read(from, k * columns + c, columns - c) - zero, digit);
-        };
-        const Ints first = row(k), second = k + 1 < depth ? row(k + 1) : Ints{};
-        store(to, (first & 0xFFFF) | shifted_left(second, 16));
-        sums += first + second;
-      }
-      total = total + products(sums, splat(digit ? 256 : 1));
-    }
-    for (int lane = 0; lane < kLanes; lane++) set_sum(c + lane, (lane % 2 ? total.odd : total.even)[lane / 2]);
+inline void pack_right(const Step& s, const int8_t* from, const Right& right) {
+  for (int64_t c = 0; c < s.out_channels; c += kLanes) {
+    const Wide sums = right.pack(c, second_format(s), from, s.transposed_second, s.second_zero);
+    for (int lane = 0; lane < kLanes; lane++)
+      right.accumulators[c / kLanes].set_lane(s, lane, -sums[lane] * s.input_zero, s.multiplier, s.shift);
   }
 }
 
@@ -71,12 +46,11 @@ inline void run(const Step& s, const Job& job) {
   const Right right(shape, job.scratch);
   int8_t* left = (int8_t*)job.scratch + shape.right_bytes();
   int32_t* sums = (int32_t*)(left + shape.left_bytes());
-  int8_t* line = (int8_t*)sums + shape.sums_bytes();
   const int8_t* packed = nullptr;
   for (int64_t row = job.first, rows; row < job.last; row += rows) {
     const Walk stack(s.view, row / s.width, operands.input_sample, operands.second_sample);
     const int8_t* second = operands.second + stack.second * s.second_width;
-    if (packed != second) pack_right(s, packed = second, right, line);
+    if (packed != second) pack_right(s, packed = second, right);
     rows = min<int64_t>(kBand, min(s.width - row % s.width, job.last - row));
     stage_left(s, operands.input + stack.input * s.input_width, row % s.width, rows, left);
     multiply(s, (const int32_t*)left, rows, right, sums, job.output, row);

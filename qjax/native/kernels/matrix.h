@@ -42,34 +42,37 @@ struct Right {
     return panels + index / kColumns * shape.panel_words() + digit * shape.words() * kColumns + index % kColumns;
   }
 
-  // Packs a column from `depth` neighbouring elements, less `zero`, and returns its sum.
-  // `line` is scratch memory of `line_bytes`.
-  __attribute__((noinline)) int64_t set_column(int64_t index, const Format format, const int8_t* from, int32_t zero,
-                                               int8_t* line) const {
-    const Format shorts(2, false);
-    const int64_t depth = shape.depth, words = shape.words();
-    int64_t sum = 0;
-    for (int digit = 0; digit < shape.digits; digit++) {
-      Ints sums = {};
-      for (int64_t k = 0; k < depth; k += kLanes) {
-        const Ints x = digit_of((format.read(from, k, depth - k) - zero) & first_lanes(depth - k), digit);
-        shorts.write(line, k, kLanes, x);
-        sums += x;
+  // Packs a vector of columns from the `first` on, less `zero`, and returns their sums.
+  // The matrix is [depth][columns], or [columns][depth] if it is `transposed`.
+  __attribute__((noinline)) Wide pack(int64_t first, const Format format, const int8_t* matrix, bool transposed,
+                                      int32_t zero) const {
+    const int64_t depth = shape.depth, columns = shape.columns;
+    const bool two_digits = shape.digits == 2;
+    int32_t *low = column(first, 0), *high = column(first, two_digits);
+    Wide total = {};
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      const int64_t deep = min<int64_t>(kLanes, depth - k), wide = min<int64_t>(kLanes, columns - first);
+      const int64_t corner = transposed ? first * depth + k : k * columns + first;
+      const int64_t lines = transposed ? wide : deep, length = transposed ? deep : wide;
+      const Ints inside = first_lanes(length);
+      Ints square[kLanes], sums = {};
+      for (int i = 0; i < kLanes; i++) {
+        const int64_t at = corner + i * (transposed ? depth : columns);
+        square[i] = i < lines ? (format.read(matrix, at, length) - zero) & inside : Ints{};
       }
-      sum += int64_t{sum_of(sums)} * (digit ? 256 : 1);
-      int32_t* to = column(index, digit);
-      _Pragma("GCC unroll 4") for (int64_t word = 0; word < words; word++) {
-        to[word * kColumns] = load<int32_t>(line + 4 * word);
+      if (transposed) transpose(square);
+      for (int i = 0; i < deep; i += 2, low += kColumns, high += kColumns) {
+        const Ints a = square[i], b = square[i + 1];
+        sums += a + b;
+        store(low, two_digits ? word_of(a & 255, b & 255) : word_of(a, b));
+        if (two_digits) store(high, word_of(a >> 8, b >> 8));
       }
+      total = total + products(sums, splat(1));
     }
-    return sum;
+    return total;
   }
 
-  __attribute__((always_inline)) Ints digit_of(Ints x, int digit) const {
-    return shape.digits == 1 ? x : digit ? x >> 8 : x & 255;
-  }
-
-  static int64_t line_bytes(const Shape& shape) { return aligned(2 * (shape.depth + kLanes)); }
+  QJAX_INLINE Ints word_of(Ints first, Ints second) { return (first & 0xFFFF) | shifted_left(second, 16); }
 };
 
 // Sums over `count` words, as [row][column].

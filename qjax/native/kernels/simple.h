@@ -1,5 +1,6 @@
 // Steps that only move elements, and tables of bytes.
 #pragma once
+#include "lanes.h"
 #include "walk.h"
 
 namespace qjax::simple {
@@ -67,7 +68,8 @@ inline void look_up(const Step& s, const Job& job) {
   if (s.adds_constant) {
     for (int64_t i = job.first, last = job.last; i < last; i++) output[i] = int8_t(input[i] + constant);
   } else {
-    for (int64_t i = job.first, last = job.last; i < last; i++) output[i] = table[input[i]];
+    const int64_t done = lanes::look_up_bytes(table, job.input + job.first, job.last - job.first, output + job.first);
+    for (int64_t i = job.first + done, last = job.last; i < last; i++) output[i] = table[input[i]];
   }
 }
 

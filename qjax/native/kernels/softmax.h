@@ -64,7 +64,7 @@ void run_rows(const Step& s, const Job& job) {
     const int32_t largest = largest_of(highest);
     for (int64_t c = 0; c < depth; c += kLanes) {
       const Ints distance = largest - load<Ints>(kept + c);
-      const Ints power = of_bytes ? look_up(table, distance) : interpolated(table, to_table(-distance) + INT16_MAX);
+      const Ints power = of_bytes ? look_up_in_256(table, distance) : interpolated(table, to_table(-distance) + INT16_MAX);
       store(kept + c, power);
       sums += (of_bytes ? rounded_right(power, kSumBits) : power) & first_lanes(depth - c);
     }
