@@ -79,13 +79,6 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> ArrayFunction | Non
     return compute
 
 
-def maps_only_data(kernel: OperatorKernel, level: Sequence[bool]) -> bool:
-    """Whether a `vmap` runs over all the data, with one set of weights and scales for all samples."""
-    count = operators.data_operands(kernel.operator)
-    data = kernel.arrange(level).operands[:count]
-    return all(x.values for x in data) and not _maps_parameters(kernel, level, count)
-
-
 def _maps_parameters(kernel: OperatorKernel, level: Sequence[bool], count: int) -> bool:
     """Whether a `vmap` runs over anything but the values of the first `count` operands."""
     operands, ranges = kernel.arrange(level)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,11 +10,8 @@ from ..core.operator import Call, Operator
 from ..ops.axes import one_axis
 from ..ops.bilinear import whole_sides
 from . import operators, plans
-from .operators import is_activation, is_feature_map, plain_step
-from .steps import Kind, Step
-
-Constants = Sequence[np.ndarray | None]
-"""For each operand, its value. None where it is computed, or absent."""
+from .operators import is_activation
+from .steps import Constants, Kind, Step, plain_step
 
 Steps = list[tuple[Step, tuple[int, ...]]]
 """Each with the positions of the operands that it reads."""
@@ -29,7 +26,7 @@ def plan(operator: Operator, call: Call, constants: Constants) -> Callable[[], S
     if kind is Kind.JOIN:
         return (lambda: _join(call, constants, computed[0])) if _only_copies(call) else None
     one_image = is_activation(call.input) and call.input.shape[:1] == (1,)
-    if kind not in plans.ONLY_IN_RUNS:
+    if kind not in (Kind.PAD, Kind.RESIZE):
         alone = plans.plan(operator, call, constants) if one_image or not operators.slides(operator) else None
         if alone is None:
             return None
@@ -38,7 +35,7 @@ def plan(operator: Operator, call: Call, constants: Constants) -> Callable[[], S
     if computed != [0] or not one_image or call.input.dtype != call.output.dtype:
         return None
     if kind is Kind.RESIZE:
-        return _plan_resize(call, np.asarray(constants[1])) if is_feature_map(call.input) else None
+        return _plan_resize(call, np.asarray(constants[1])) if call.input.dtype != np.int16 else None
     if _pads_height_and_width(call, constants[1:]):
         return lambda: [(_pad(call, np.asarray(constants[1])), (0,))]
     return None
@@ -80,7 +77,7 @@ def _pads_height_and_width(call: Call, widths: Constants) -> bool:
     first = np.asarray(widths[0] if len(widths) == 1 else ())
     spatial = first.shape == (4, 2) and not first[[0, 3]].any() and first.min() >= 0
     # The kernel fills the border with one byte.
-    one_byte = is_feature_map(call.input) or call.input.zero_point == 0
+    one_byte = call.input.dtype != np.int16 or call.input.zero_point == 0
     return bool(spatial and one_byte and call.input.zero_point == call.output.zero_point)
 
 

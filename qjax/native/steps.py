@@ -3,11 +3,13 @@
 import ctypes
 import enum
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from ..core.operator import Call
 from ..fixedpoint.rounding import wide
 from ..fixedpoint.scales import namespace
 from ..typing import Array
@@ -126,6 +128,30 @@ class Step:
             parts.append((wide(self.bias) >> 32, self.output[2]))
         xp = namespace(*(value for value, _ in parts))
         return xp.concatenate([xp.broadcast_to(_flat_int32(value), (size,)) for value, size in parts])
+
+
+Constants = Sequence[Array | None]
+"""For each operand, its value if all samples share it. None where it changes with the sample, or is absent."""
+
+Plan = Callable[[], Step]
+"""Makes a step. That costs more than choosing it, and needs the call to be valid."""
+
+
+def plain_step(call: Call, kind: Kind, image: Image, output: Image, **fields: Any) -> Step:
+    """A step with the types, zero points and bounds of a call."""
+    return Step(
+        kind,
+        image,
+        output,
+        unsigned_input=call.input.dtype == np.uint8,
+        unsigned_output=call.output.dtype == np.uint8,
+        input_width=call.input.dtype.itemsize,
+        output_width=call.output.dtype.itemsize,
+        input_zero=call.input.zero_point,
+        output_zero=call.output.zero_point,
+        bounds=call.bounds(),
+        **fields,
+    )
 
 
 def _flat_int32(value: Integers) -> Array:

@@ -51,6 +51,9 @@ def test_every_instruction_set_gives_the_integers_of_xla(rng, family, dtype, see
 @pytest.mark.parametrize("seed", slow(range(6)))
 def test_int16_equals_tflm(rng, family, seed):
     graph = family(rng, "int16").replace(arithmetic="tflm")
+    if family is depthwise:  # TFLM reads its bias as int64, whatever the file says.
+        bias = graph.nodes[0].inputs[2]
+        graph = graph.with_tensors({bias: Tensor.constant("b", bias.data, np.int64, scale=bias.scale)})
     inputs = random_inputs(rng, graph, batch=3)
     assert_equal(run_on("native", graph, *inputs), tflm(graph, *inputs))
 
