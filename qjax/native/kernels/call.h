@@ -103,7 +103,8 @@ inline Tasks* start_call(const Program& program, char* const* buffers, int64_t s
   const int64_t best = __builtin_sqrt(program.divisible_work * samples / kWakeWork);
   const int sharing = min<int64_t>(best, min(threads, ByRows::kMostThreads));
   if (sharing > samples) return new ByRows(program, buffers, samples, sharing);
-  const int64_t useful = min(samples, program.work * samples / Tasks::kThreadWork);
+  // Samples need no waiting between steps, so half the usual work pays for a thread.
+  const int64_t useful = min(samples, 2 * program.work * samples / Tasks::kThreadWork);
   return new BySamples(program, buffers, samples, max<int64_t>(1, min<int64_t>(threads, useful)));
 }
 

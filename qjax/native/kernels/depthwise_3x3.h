@@ -28,10 +28,11 @@ QJAX_INLINE Bytes load_pieces(const Row* rows, int input, int64_t at) {
   if (together == 1) return load<Bytes>(piece(0));
   if (together == 2)
     return (Bytes)_mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(piece(0))), load<__m256i>(piece(1)), 1);
+  // A masked broadcast from memory leaves the shuffle units free, and an insertion does not.
   Register all = _mm512_castsi128_si512(load<__m128i>(piece(0)));
-  all = _mm512_inserti32x4(all, load<__m128i>(piece(1)), 1);
-  all = _mm512_inserti32x4(all, load<__m128i>(piece(2)), 2);
-  return (Bytes)_mm512_inserti32x4(all, load<__m128i>(piece(3)), 3);
+  QJAX_UNROLL
+  for (int i = 1; i < 4; i++) all = _mm512_mask_broadcast_i32x4(all, 15 << 4 * i, load<__m128i>(piece(i)));
+  return (Bytes)all;
 }
 
 template <int together>

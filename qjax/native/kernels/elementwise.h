@@ -32,8 +32,8 @@ struct Addend {
 
 // `count` results from as many bytes at `a` and at `b`.
 template <class Combine>
-__attribute__((noinline)) void apply(const Step& s, const Combine& by_reference, const int8_t* a, const int8_t* b, int64_t count,
-                  int8_t* output, int32_t* sums) {
+__attribute__((noinline)) void apply(const Step& s, const Combine& by_reference, const int8_t* a, const int8_t* b,
+                                     int64_t count, int8_t* output, int32_t* sums) {
   const Combine combine = by_reference;  // A copy stays in registers.
   const int8_t flip = s.input_flip();
   for (; count > 0; count -= kStripSums, a += kStripSums, b += kStripSums, output += kStripSums) {
@@ -98,10 +98,10 @@ class Estimate {
   }
 
   // Writes whole blocks of results up to the first that is in doubt, and returns how many results that is.
+  template <int8_t flip>
   __attribute__((noinline)) int64_t write(const int8_t* a, const int8_t* b, int64_t count, int8_t* output) const {
     if (!usable_) return 0;
     const int32_t first = first_, second = second_, start = start_, bits = bits_, doubtful = 2 * error_;
-    const int8_t flip = s_.input_flip();
     const Shorts zero = Shorts{} + int16_t(s_.output_zero);
     const Activation activation(s_);
     int64_t at = 0;
@@ -136,7 +136,8 @@ inline void add(const Step& s, const Job& job) {
   for_stretches(s, job, [&](const int8_t* a, const int8_t* b, int64_t count, int8_t* output) {
     // Scales in a simple ratio give a tie in every block. So while estimates keep failing, the exact stretches grow.
     for (int64_t at = 0, stretch = kBlock / 2; at < count; at += stretch) {
-      const int64_t estimated = estimate.write(a + at, b + at, count - at, output + at);
+      const int64_t estimated = s.unsigned_input ? estimate.write<-128>(a + at, b + at, count - at, output + at)
+                                                 : estimate.write<0>(a + at, b + at, count - at, output + at);
       at += estimated;
       stretch = min(count - at, estimated ? kBlock : 2 * stretch);
       apply(s, exactly, a + at, b + at, stretch, output + at, (int32_t*)job.scratch);

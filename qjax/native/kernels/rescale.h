@@ -11,7 +11,7 @@
 
 namespace qjax {
 
-// The tables repeat the channels, so that a block of sums may span several pixels.
+// The tables hold multipliers, then shifts. They repeat the channels, so that a block may span several pixels.
 inline int table_length(const Step& s) { return s.period + kBlock; }
 
 // Computes the halves for a vector of channels.
@@ -134,10 +134,15 @@ inline void pack_rescaling(Step& s, const int32_t* multipliers, const int32_t* s
 // Clamps signed bytes to the activation's range, and gives them the output's type.
 struct Activation {
   Bytes low, high, flip;
+  bool needed;  // A rectifier's int8 output usually fills the type, so saturation has done the work.
 
   explicit Activation(const Step& s)
-      : low(Bytes{} + int8_t(s.low)), high(Bytes{} + int8_t(s.high)), flip(Bytes{} + s.output_flip()) {}
+      : low(Bytes{} + int8_t(s.low)),
+        high(Bytes{} + int8_t(s.high)),
+        flip(Bytes{} + s.output_flip()),
+        needed(s.low > -128 || s.high < 127 || s.unsigned_output) {}
   Bytes operator()(Bytes x) const {
+    if (!needed) return x;
     x = x < low ? low : x;
     return (x > high ? high : x) ^ flip;
   }

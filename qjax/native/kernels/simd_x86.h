@@ -26,6 +26,13 @@ typedef int8_t Element;
 constexpr int kGroup = 4, kInputOffset = 128;
 #endif
 
+// Hides where a value came from. Otherwise the compiler reorders or copies a tile's sums, which spills them.
+QJAX_INLINE void keep_in_register([[maybe_unused]] Ints& value) {
+#ifndef QJAX_EMULATED_INTRINSICS
+  asm("" : "+v"(value));
+#endif
+}
+
 QJAX_INLINE Ints dot(Ints sum, Ints x, Ints w) {
 #if defined(QJAX_AVX2)
   sum = (Ints)X86(add_epi32)((Register)sum, X86(madd_epi16)((Register)x, (Register)w));
@@ -34,9 +41,7 @@ QJAX_INLINE Ints dot(Ints sum, Ints x, Ints w) {
 #else
   sum = (Ints)_mm512_dpbusd_epi32((Register)sum, (Register)x, (Register)w);
 #endif
-#ifndef QJAX_EMULATED_INTRINSICS
-  asm("" : "+v"(sum));  // Keeps the compiler from reordering the sums, which spills them.
-#endif
+  keep_in_register(sum);
   return sum;
 }
 
@@ -139,6 +144,22 @@ QJAX_INLINE void interleave(const int8_t* const* rows, int at, int8_t flip, int3
   interleave(bytes, words);
   QJAX_UNROLL
   for (int i = 0; i < 4; i++) store(to + i * kLanes, words[i]);
+}
+
+// Four words from each of kLanes rows, which are `pitch` bytes apart, to four vectors: one for each word.
+QJAX_INLINE void transpose_words(const int8_t* from, int64_t pitch, Ints* words) {
+  Register rows[4];  // Register i has rows i, 4 + i, 8 + i and 12 + i.
+  QJAX_UNROLL
+  for (int i = 0; i < 4; i++) {
+    rows[i] = _mm512_castsi128_si512(load<__m128i>(from + i * pitch));
+    QJAX_UNROLL
+    for (int j = 1; j < 4; j++)
+      rows[i] = _mm512_mask_broadcast_i32x4(rows[i], 15 << 4 * j, load<__m128i>(from + (4 * j + i) * pitch));
+  }
+  const Register low = _mm512_unpacklo_epi32(rows[0], rows[1]), next_low = _mm512_unpacklo_epi32(rows[2], rows[3]);
+  const Register high = _mm512_unpackhi_epi32(rows[0], rows[1]), next_high = _mm512_unpackhi_epi32(rows[2], rows[3]);
+  words[0] = (Ints)_mm512_unpacklo_epi64(low, next_low), words[1] = (Ints)_mm512_unpackhi_epi64(low, next_low);
+  words[2] = (Ints)_mm512_unpacklo_epi64(high, next_high), words[3] = (Ints)_mm512_unpackhi_epi64(high, next_high);
 }
 #else
 QJAX_INLINE void interleave(const int8_t* const* rows, int at, int8_t flip, int32_t* to) {
