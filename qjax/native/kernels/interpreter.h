@@ -166,9 +166,11 @@ static void transpose(const Span& s) {
   const int64_t stride = s.instruction.axes[1].stride;
   uint32_t *to = (uint32_t*)s.to, *from = (uint32_t*)s.a;
   const int64_t whole_rows = rows & ~3, whole_columns = columns & ~3;
-  for (int64_t band = 0; band < whole_rows; band += 16)
-    for (int64_t column = 0; column < whole_columns; column += 4)
-      for (int64_t row = band; row < band + 16 && row < whole_rows; row += 4) {
+  for (int64_t band = 0; band < whole_columns; band += 16)
+    for (int64_t row = 0; row < whole_rows; row += 4)
+      for (int64_t column = band; column < band + 16 && column < whole_columns; column += 4) {
+        // The processor does not foresee these strides, so fetch the next band meanwhile.
+        __builtin_prefetch(from + (band + 16) * stride + 16 * row + 4 * (column - band));
         Four x[4];
         QJAX_UNROLL for (int i = 0; i < 4; i++) x[i] = load<Four>(from + (column + i) * stride + row);
         // Two rounds of interleaving.
