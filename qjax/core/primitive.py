@@ -31,6 +31,9 @@ ArrayFunction = Callable[..., Sequence[Array]]
 class Kernel(abc.ABC):
     """The static, hashable part of one use of a primitive. It sees one sample, whatever `vmap` is around."""
 
+    keeps_jaxpr = False
+    """Whether to keep the trace that gave the results' types, because a lowering will read it."""
+
     @abc.abstractmethod
     def compute(self, *operands: Array) -> Sequence[Array]:
         """The results. Traced with 64-bit types on."""
@@ -143,23 +146,29 @@ def _axes(level: Sequence[bool]) -> tuple[int | None, ...]:
     return tuple(0 if mapped else None for mapped in level)
 
 
-_JAXPRS = weakref.WeakKeyDictionary[Kernel, dict[Hashable, Any]]()
-"""Weak, because a kernel of a frozen graph holds weights."""
+_TRACED = weakref.WeakKeyDictionary[Kernel, dict[Hashable, tuple[Any, Sequence[ShapedArray]]]]()
+"""Each use's jaxpr and the types of its results. Weak, because a kernel of a frozen graph holds weights."""
 
 
-def traced(kernel: Kernel, levels: Levels, avals: tuple[object, ...]) -> Any:
-    """The closed jaxpr of what a primitive computes in XLA."""
-    known = _JAXPRS.setdefault(kernel, {})
-    key = (levels, avals, jax.dtypes.canonicalize_dtype(np.int64))
+def _traced(kernel: Kernel, levels: Levels, avals: Sequence[object]) -> tuple[Any, Sequence[ShapedArray]]:
+    known = _TRACED.setdefault(kernel, {})
+    key = (levels, *avals, jax.dtypes.canonicalize_dtype(np.int64))
     if key not in known:
-        known[key] = jax.make_jaxpr(functools.partial(_compute, kernel=kernel, levels=levels))(*avals)
+        closed = jax.make_jaxpr(functools.partial(_compute, kernel=kernel, levels=levels))(*avals)
+        known[key] = closed if kernel.keeps_jaxpr else None, closed.out_avals
     return known[key]
+
+
+def jaxpr_of(kernel: Kernel, levels: Levels, avals: Sequence[object]) -> Any:
+    """The closed jaxpr of what a primitive computes in XLA."""
+    compute = functools.partial(_compute, kernel=kernel, levels=levels)
+    return _traced(kernel, levels, avals)[0] if kernel.keeps_jaxpr else jax.make_jaxpr(compute)(*avals)
 
 
 def _result_avals(*avals: ShapedArray, kernel: Kernel, levels: Levels) -> Sequence[ShapedArray]:
     # Tracing, unlike a hand-made ShapedArray, carries what shard_map knows of each operand.
     if not levels or not all(aval.sharding.mesh.empty for aval in avals):
-        return traced(kernel, levels, avals).out_avals
+        return _traced(kernel, levels, avals)[1]
     # One sample has been traced already.
     pairs = list(zip(avals, levels[-1], strict=True))
     size = next(aval.shape[0] for aval, mapped in pairs if mapped)

@@ -16,6 +16,7 @@ from .primitive import ArrayFunction, Kernel, Tangents, make_primitive, plain_ta
 class _ReproducibleKernel(Kernel):
     function: ArrayFunction
     in_float64: ArrayFunction
+    keeps_jaxpr = True
 
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", "function")

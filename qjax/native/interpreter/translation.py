@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from ...core.jaxprs import CALLS, CUSTOM_GRADIENTS, body_of, scan_counts
 from ...core.kernel import OperatorKernel
-from ...core.primitive import Kernel, traced
+from ...core.primitive import Kernel, jaxpr_of
 from ...core.qarray import along
 from ...typing import Array
 from .builder import Builder
@@ -79,8 +79,8 @@ def _kernel_jaxpr(equation: JaxprEqn) -> Any:
     kernel, levels = equation.params["kernel"], equation.params["levels"]
     avals = tuple(atom.aval for atom in equation.invars)
     if isinstance(kernel, OperatorKernel) and kernel.operator.rounds_operand and not levels:
-        return _rounding_jaxpr(kernel, avals) or traced(kernel, levels, avals)
-    return traced(kernel, levels, avals)
+        return _rounding_jaxpr(kernel, avals) or jaxpr_of(kernel, levels, avals)
+    return jaxpr_of(kernel, levels, avals)
 
 
 @functools.lru_cache(maxsize=256)
