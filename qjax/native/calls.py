@@ -13,7 +13,7 @@ from ..fixedpoint.scales import namespace
 from ..typing import Array
 from . import library, operators, plans
 from .scalars import in_one_call
-from .steps import Link, outline, pack
+from .steps import Link, Step, outline, pack
 
 
 def call(
@@ -54,29 +54,27 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> ArrayFunction | Non
         planned = plans.plan(operator, use, [None if i in own else x for i, x in enumerate(values)])
         if planned is None:
             return kernel.compute(*leaves)
-        (describe, reads), steps = planned, []
-
-        def operands_of_step() -> tuple[Array, Array]:
-            steps.append(describe())
-            return steps[0].numbers(), steps[0].weights
-
-        numbers, weights = in_one_call(operands_of_step)()
-        (step,) = steps
+        describe, reads = planned
+        entry_point, fixed, size = in_one_call(lambda: _alone(kernels, describe(), len(reads)))()
         images = use.input.shape[0] if operators.slides(operator) else 1
         inputs = [jnp.asarray(values[index]).reshape(images, -1) for index in reads]
         if not all(all(mapped[index]) for index in reads):
             inputs = for_each_sample(*inputs)
-        results = [jax.ShapeDtypeStruct((images, math.prod(step.output)), use.output.dtype)]
-        links, buffers = [Link(step, tuple(range(len(reads))), len(reads))], range(len(reads) + 1)
-        if namespace(numbers, weights) is np:
-            (flat,) = call(kernels.target("qjax_run"), [pack(kernels, links, buffers)], inputs, results)
-        else:
-            unpacked = [outline(links, buffers), numbers, weights]
-            (flat,) = call(kernels.target("qjax_pack_and_run"), unpacked, inputs, results)
+        results = [jax.ShapeDtypeStruct((images, size), use.output.dtype)]
+        (flat,) = call(kernels.target(entry_point), fixed, inputs, results)
         shape = use.output.shape or jax.eval_shape(kernel.compute, *leaves)[0].shape
         return kernel.with_reals(use, [flat.reshape(shape)])
 
     return compute
+
+
+def _alone(kernels: library.Library, step: Step, inputs: int) -> tuple[str, list[Array], int]:
+    """For a run of one step: its entry point, the operands before its inputs, and the size of its result."""
+    links, buffers = [Link(step, tuple(range(inputs)), inputs)], range(inputs + 1)
+    numbers, size = step.numbers(), math.prod(step.output)
+    if namespace(numbers, step.weights) is np:
+        return "qjax_run", [pack(kernels, links, buffers)], size
+    return "qjax_pack_and_run", [outline(links, buffers), numbers, step.weights], size
 
 
 def _maps_parameters(kernel: OperatorKernel, level: Sequence[bool], count: int) -> bool:

@@ -63,12 +63,10 @@ def run_live(
     if moving_ranges:
         # The batch is seen in float first, so that it fits its ranges even on the first step.
         still, frames = model.without_gradient(), lax.stop_gradient(inputs)
-        before = operands.in_one_operation(
-            lambda: operands.prepare(plan, still.entries, still.constants, averages)
-        )
+        before = fused(lambda: operands.prepare(plan, still.entries, still.constants, averages))
         spans = over_batch(lambda sample: _Observing(still, key, before).spans(sample), frames, None)
         averages = moving.updated(averages, spans, before.sizes)
-    prepared = operands.in_one_operation(lambda: operands.prepare(plan, entries, constants, averages))
+    prepared = fused(lambda: operands.prepare(plan, entries, constants, averages))
     results, after = over_batch(
         lambda sample: _Rounding(model, key, prepared).results(sample), inputs, (0, None)
     )

@@ -9,6 +9,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from ..core.fused import fused
 from ..core.promotion import standard_promotion
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Tensor
@@ -64,7 +65,7 @@ class Program:
     def step(self, params: Params, inputs: Sequence[Array]) -> tuple[State, PyTree]:
         rules = forward.bound_rules(self.source, self.plan, params)
         schedule = schedule_of(self.plan, self.plan.results, rules.rules)
-        prepared = operands.in_one_operation(lambda: self._prepared(params, schedule))
+        prepared = fused(lambda: self._prepared(params, schedule))
         results = forward.run_quantized(self.plan, prepared, inputs, self.plan.results, rules)
         results = saturation.watched(self.plan, results)
         state = zip(self.state_names, results[self.source.out_tree.num_leaves :], strict=True)

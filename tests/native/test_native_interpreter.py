@@ -26,6 +26,7 @@ def edges(dtype):
         return np.array([info.min, info.max, -70, -3, -1, 0, 1, 2, 7, 31, 32, 63, 64, 200]).astype(dtype)
     below_half = np.nextafter(dtype(0.5), dtype(0))
     sizes = [0, below_half, 0.5, 1, 1.5, 2.5, 127.6, 300, 2.0**23 + 1, 2.0**31, 2.0**52 + 1, 2.0**63, np.inf]
+    sizes += [np.finfo(dtype).tiny, np.finfo(dtype).smallest_subnormal]
     return np.array([*sizes, *np.negative(sizes), np.nan], dtype)
 
 

@@ -57,11 +57,11 @@ QJAX_INLINE void unary(const Span& s, F function) {
   map((decltype(function(T()))*)s.to, (const T*)s.a, (const T*)s.a, s.count, of_first);
 }
 
-// These work on vectors too. NaN wins a maximum and a minimum.
+// These work on vectors too. NaN wins a maximum and a minimum, and adding zero flushes a subnormal as XLA does.
 constexpr auto second = [](auto, auto y) { return y; };
 constexpr auto sum = [](auto x, auto y) { return x + y; };
-constexpr auto maximum = [](auto x, auto y) { return (x > y) | (x != x) ? x : y; };
-constexpr auto minimum = [](auto x, auto y) { return (x < y) | (x != x) ? x : y; };
+constexpr auto maximum = [](auto x, auto y) { return ((x > y) | (x != x) ? x : y) + 0; };
+constexpr auto minimum = [](auto x, auto y) { return ((x < y) | (x != x) ? x : y) + 0; };
 
 // Calls `visit(offset in the strided view, offset in the tile, length, stride)` for each stretch of its last axis.
 template <class F>
@@ -275,7 +275,7 @@ static void compute(const Span& s) {
     case kLt: return binary<T>(s, [](T x, T y) { return uint8_t(x < y); });
     case kLe: return binary<T>(s, [](T x, T y) { return uint8_t(x <= y); });
     case kNeg: return unary<T>(s, [](T x) { return -x; });
-    case kSign: return unary<T>(s, [](T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; });
+    case kSign: return unary<T>(s, [](T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x + 0; });
     default:
       if constexpr (std::is_integral_v<T>) return on_integers<T>(s);
       else return on_floats<T>(s);

@@ -6,7 +6,7 @@ passes the gradient of each weight and bias straight through. Only a `stretch` h
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -31,9 +31,10 @@ from .scales import Format, Scales
 _SMALL = 4096
 
 
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class Operands:
-    """What the nodes of a plan need besides their inputs."""
+    """What the nodes of a plan need besides their inputs. A pytree, so that it can be the result of `fused`."""
 
     specs: Mapping[Tensor, Spec]
     """For every tensor; or, if prepared for a schedule, for its stacks and the tensors that it uses alone."""
@@ -41,22 +42,21 @@ class Operands:
     sizes: Array
     """What `growth` estimates for each of `plan.ranges_by_name`."""
 
+    def tree_flatten(self) -> tuple[Sequence[object], tuple[dict[Tensor, Spec], list[Tensor]]]:
+        formats = [(spec.scale, spec.zero_point) for spec in self.specs.values()]
+        bare = {t: dataclasses.replace(spec, scale=None, zero_point=None) for t, spec in self.specs.items()}
+        return (formats, list(self.constants.values()), self.sizes), (bare, list(self.constants))
 
-def in_one_operation(function: Callable[[], Operands]) -> Operands:
-    """What `function` prepares in hundreds of small operations, which XLA is slow to compile, as one."""
-    found: list[Operands] = []
-
-    def arrays() -> tuple[list[Format], list[QArray], Array]:
-        found.append(operands := function())
-        formats = [(spec.scale, spec.zero_point) for spec in operands.specs.values()]
-        return formats, list(operands.constants.values()), operands.sizes
-
-    formats, constants, sizes = fused(arrays)
-    specs = {
-        tensor: dataclasses.replace(spec, scale=scale, zero_point=zero_point)
-        for (tensor, spec), (scale, zero_point) in zip(found[0].specs.items(), formats, strict=True)
-    }
-    return Operands(specs, dict(zip(found[0].constants, constants, strict=True)), sizes)
+    @classmethod
+    def tree_unflatten(
+        cls, keys: tuple[dict[Tensor, Spec], list[Tensor]], parts: tuple[list[Format], list[QArray], Array]
+    ) -> "Operands":
+        (bare, tensors), (formats, constants, sizes) = keys, parts
+        specs = {
+            tensor: dataclasses.replace(spec, scale=scale, zero_point=zero_point)
+            for (tensor, spec), (scale, zero_point) in zip(bare.items(), formats, strict=True)
+        }
+        return cls(specs, dict(zip(tensors, constants, strict=True)), sizes)
 
 
 def real_constants(plan: Plan, from_model: Mapping[str, Array]) -> dict[Tensor, Array]:
@@ -143,7 +143,7 @@ def prepare_again(
         )
         return Operands({tensor: specs[tensor] for tensor in part.sources}, rounded, np.zeros(0))
 
-    found = in_one_operation(anew)
+    found = fused(anew)
     return Operands({**before.specs, **found.specs}, {**before.constants, **found.constants}, before.sizes)
 
 
