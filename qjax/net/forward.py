@@ -46,11 +46,11 @@ def channel_gains(plan: Plan, entries: Mapping[str, Mapping[str, Array]]) -> Gai
     return {tensor.name: gain for tensor, gain in gains.items()}
 
 
-def held(operands: Operands, tensor: Tensor, x: Array) -> QArray:
+def held(specs: Mapping[Tensor, Spec], tensor: Tensor, x: Array) -> QArray:
     """Real values as the tensor holds them: rounded, unless it has no scale."""
     if tensor.scale is None:
         return tensor.holding(x)
-    return quantize(x.astype(np.float32), operands.specs[tensor])
+    return quantize(x.astype(np.float32), specs[tensor])
 
 
 def with_nan_of(sample: Sequence[Array], results: Sequence[jax.Array]) -> list[jax.Array]:
@@ -74,7 +74,7 @@ def run_quantized(
     def one_sample(*sample: Array) -> list[jax.Array]:
         values = dict(operands.constants)
         for tensor, x in zip(plan.graph.inputs, sample, strict=True):
-            values[tensor] = held(operands, tensor, x)
+            values[tensor] = held(operands.specs, tensor, x)
         results = run_graph(plan.graph, values, operands.specs, step_for, wanted, bound, schedule)
         return with_nan_of(sample, results)
 
@@ -103,6 +103,11 @@ def run_float(
     return over_batch(one_sample, plan.graph.inputs, inputs)
 
 
+def evaluate_in_float(block: Block, values: dict[Tensor, QArray], specs: Mapping[Tensor, Spec]) -> None:
+    """For a `Runner` that rounds nothing."""
+    interpret(block.nodes, values, unrounded_step)
+
+
 def observe_float(
     plan: Plan, constants: Mapping[Tensor, Array], inputs: Sequence[Array], schedule: Schedule
 ) -> list[Array]:
@@ -111,13 +116,10 @@ def observe_float(
     A result has an axis of samples, then one along the group. So a loop has no result for each of its steps.
     """
 
-    def evaluate(block: Block, values: dict[Tensor, QArray], specs: Mapping[Tensor, Spec]) -> None:
-        interpret(block.nodes, values, unrounded_step)
-
     def one_sample(*sample: Array) -> list[Array]:
         values = _float_values(plan, constants, sample)
         runner = Runner(schedule, {tensor: QArray(x) for tensor, x in values.items()}, {})
-        runner.run(evaluate, evaluate)
+        runner.run(evaluate_in_float, evaluate_in_float)
         return [runner.stack(group).values[None] for group in schedule.wanted_in_groups]
 
     return over_batch(one_sample, plan.graph.inputs, inputs)

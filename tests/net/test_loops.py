@@ -256,6 +256,43 @@ def test_a_loaded_file_is_rolled_and_trains(tmp_path):
     assert_equal(again.apply(again.params, x), dequantized(graph, expected))
 
 
+class Regularised(nnx.Module):
+    """Dropout and BatchNorm before the loop, and dropout after it."""
+
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first, self.norm = nnx.Linear(FEATURES, FEATURES, rngs=rngs), nnx.BatchNorm(FEATURES, rngs=rngs)
+        self.drop, self.head = nnx.Dropout(0.25, rngs=rngs), nnx.Linear(UNITS, 2, rngs=rngs)
+        self.rnn = nnx.RNN(nnx.SimpleCell(FEATURES, UNITS, rngs=rngs))
+
+    def __call__(self, x):
+        return self.head(self.drop(self.rnn(self.drop(self.norm(self.first(x))))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_training_mode_is_that_of_the_unrolled_graph(weights):
+    case = Case(as_if_trained(Regularised()), [(12, FEATURES)])
+    net, (x,) = case.trace(weights=weights), case.batch(np.random.default_rng(1))
+    params = training.calibrate(net, [x], adaround=False)
+
+    def trained(net):
+        def loss(params, x):
+            y, stats = net.train_apply(params, net.stats, jax.random.key(0), x)
+            return jnp.sin(1 + y).sum(), (y, stats)
+
+        traced = jax.jit(jax.grad(loss, (0, 1), has_aux=True)).trace(params, x)
+        scans = [e for e in equations(traced.jaxpr.jaxpr) if e.primitive.name == "scan"]
+        return len(scans), *compiled(traced.lower())(params, x)
+
+    scans, found, (y, stats) = trained(net)
+    with never_rolling():
+        other_scans, expected, (expected_y, expected_stats) = trained(case.trace(weights=weights))
+    assert scans > other_scans
+    jax.tree.map(np.testing.assert_array_equal, (y, stats), (expected_y, expected_stats))
+    assert_same_sums(found, expected)
+
+
 def sharded(function, *arguments):
     mesh, rows = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,)), jax.P("batch")
     specs = (*[jax.P()] * (len(arguments) - 1), rows)
@@ -277,7 +314,9 @@ def with_64_bits(function, *arguments):
 
 def without_kernels(function, *arguments):
     with mock.patch.dict("os.environ", QJAX_BACKEND="xla"):
-        return jax.jit(lambda *arguments: function(*arguments))(*arguments)
+        lowered = jax.jit(lambda *arguments: function(*arguments)).lower(*arguments)
+    assert "custom_call @qjax" not in lowered.as_text()
+    return lowered.compile()(*arguments)
 
 
 @pytest.mark.slow

@@ -105,7 +105,7 @@ class Runner:
             carry: list[QArray], row: tuple[list[QArray], list[Array]]
         ) -> tuple[list[QArray], list[QArray]]:
             given = dict(zip((*loop.carried, *fed), (*carry, *row[0]), strict=True))
-            now = {tensor: tensor.spec for tensor in specs if tensor not in quantized}
+            now = {tensor: Spec(tensor.shape, tensor.dtype) for tensor in specs if tensor not in quantized}
             for (tensor, spec), (scale, zero_point) in zip(quantized.items(), row[1], strict=True):
                 now[tensor] = dataclasses.replace(
                     spec, shape=tensor.shape, scale=scale, zero_point=zero_point

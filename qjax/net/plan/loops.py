@@ -14,12 +14,12 @@ def schedule_of(plan: Plan, wanted: Sequence[Tensor], rules: GradientRules | Non
     rules = rules if rules is not None and rules.views and not rules.refusal else None
     known, key = plan.schedules, (rules, *wanted)
     if key not in known:
-        marks = {node: _roles(plan, node) for node in plan.graph.nodes}
+        marks = {node: roles(plan, node) for node in plan.graph.nodes}
         known[key] = Replays(rules or GradientRules(), plan.graph).schedule(wanted, marks)
     return known[key]
 
 
-def _roles(plan: Plan, node: Node) -> Hashable:
+def roles(plan: Plan, node: Node) -> Hashable:
     """How the node's constants are prepared, and whether its results pass the gradient of clipped elements."""
     constants = [tensor for tensor in node.tensors if tensor.data is not None]
     prepared = [(t in plan.sources, t in plan.biases, t if t in plan.weights else None) for t in constants]

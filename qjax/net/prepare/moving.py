@@ -1,6 +1,6 @@
 """Ranges that follow a moving average of what training sees."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TypeGuard
 
 import jax.numpy as jnp
@@ -44,11 +44,10 @@ def has_average(moving: Moving) -> Array:
     return (moving["steps"] > 0) & ~(moving["low"] > moving["high"])
 
 
-def updated(moving: Moving, spans: Sequence[tuple[Array, Array]], sizes: Array) -> Moving:
-    """After a batch in which the ranges had these lowest and highest values, and these estimated sizes."""
+def updated(moving: Moving, spans: Array, sizes: Array) -> Moving:
+    """After a batch in which the ranges had these rows of lowest and highest values, and these estimated sizes."""
     weight, started = jnp.maximum(2 / (moving["steps"] + 2), SLOWEST), has_average(moving)
-    ends = jnp.asarray(spans, np.float32).reshape(-1, 2)
-    seen, empty = {"low": ends[:, 0], "high": ends[:, 1], "size": sizes}, {"low": 1, "high": -1, "size": 0}
+    seen, empty = {"low": spans[:, 0], "high": spans[:, 1], "size": sizes}, {"low": 1, "high": -1, "size": 0}
     averages = {**moving, "steps": moving["steps"] + 1}
     for name in filter(moving.__contains__, seen):
         averages[name] = jnp.where(started, moving[name] + weight * (seen[name] - moving[name]), seen[name])
