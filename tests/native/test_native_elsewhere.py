@@ -20,7 +20,7 @@ from support.graphs import random_inputs
 pytestmark = pytest.mark.slow
 
 ARM = ("aarch64-linux-gnu-g++", "-static")
-EMULATED = ("g++", "-DQJAX_EMULATED_INTRINSICS", "-Wno-psabi")
+EMULATED = ("g++", "-DQJAX_EMULATED_INTRINSICS", "-Wno-psabi", "-O1")
 BUILDS = {
     "neon-dot": (*ARM, *library.INSTRUCTION_SETS["neon-dot"].flags),
     "neon": (*ARM, *library.INSTRUCTION_SETS["neon"].flags),

@@ -10,8 +10,13 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef QJAX_EMULATED_INTRINSICS  // Each is then a loop, and unrolled tiles of them take minutes to compile.
+#define QJAX_INLINE static inline
+#define QJAX_UNROLL
+#else
 #define QJAX_INLINE static inline __attribute__((always_inline))
 #define QJAX_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace qjax {
 
