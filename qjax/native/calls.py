@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from ..fixedpoint.scales import namespace
 from ..typing import Array
 from . import library, operators, plans
 from .scalars import in_one_call
-from .steps import Link, Step, outline, pack
+from .steps import Constants, Link, outline, pack
 
 
 def call(
@@ -48,14 +49,13 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> ArrayFunction | Non
     def compute(*leaves: Array) -> list[Array]:
         use, operands = kernel.unpack(leaves)
         values = [None if operand is None else operand.values for operand in operands]
-        own = [
-            i for i in range(count) if (any(mapped[i]) if levels else isinstance(values[i], jax.Array))
-        ] or [0]
-        planned = plans.plan(operator, use, [None if i in own else x for i, x in enumerate(values)])
-        if planned is None:
+        changing = [any(mapped[i]) if levels else isinstance(values[i], jax.Array) for i in range(count)]
+        own = [index for index in range(count) if changing[index]] or [0]
+        constants = [None if index in own else x for index, x in enumerate(values)]
+        alone = in_one_call(lambda: _alone(kernels, kernel, leaves, constants))()
+        if alone is None:
             return kernel.compute(*leaves)
-        describe, reads = planned
-        entry_point, fixed, size = in_one_call(lambda: _alone(kernels, describe(), len(reads)))()
+        entry_point, fixed, reads, size = alone
         images = use.input.shape[0] if operators.slides(operator) else 1
         inputs = [jnp.asarray(values[index]).reshape(images, -1) for index in reads]
         if not all(all(mapped[index]) for index in reads):
@@ -68,13 +68,31 @@ def operator_form(kernel: OperatorKernel, levels: Levels) -> ArrayFunction | Non
     return compute
 
 
-def _alone(kernels: library.Library, step: Step, inputs: int) -> tuple[str, list[Array], int]:
-    """For a run of one step: its entry point, the operands before its inputs, and the size of its result."""
-    links, buffers = [Link(step, tuple(range(inputs)), inputs)], range(inputs + 1)
+class _Alone(NamedTuple):
+    """A run of one step."""
+
+    entry_point: str
+    fixed: list[Array]
+    """The arguments before the inputs."""
+    reads: tuple[int, ...]
+    """The positions of the inputs among the operator's operands."""
+    result_size: int
+
+
+def _alone(
+    kernels: library.Library, kernel: OperatorKernel, leaves: Sequence[Array], constants: Constants
+) -> _Alone | None:
+    # Unpacking rounds the zero points. Done here, that is no fusion of XLA's.
+    planned = plans.plan(kernel.operator, kernel.unpack(leaves)[0], constants)
+    if planned is None:
+        return None
+    describe, reads = planned
+    step, buffers = describe(), range(len(reads) + 1)
+    links = [Link(step, tuple(buffers[:-1]), buffers[-1])]
     numbers, size = step.numbers(), math.prod(step.output)
     if namespace(numbers, step.weights) is np:
-        return "qjax_run", [pack(kernels, links, buffers)], size
-    return "qjax_pack_and_run", [outline(links, buffers), numbers, step.weights], size
+        return _Alone("qjax_run", [pack(kernels, links, buffers)], reads, size)
+    return _Alone("qjax_pack_and_run", [outline(links, buffers), numbers, step.weights], reads, size)
 
 
 def _maps_parameters(kernel: OperatorKernel, level: Sequence[bool], count: int) -> bool:

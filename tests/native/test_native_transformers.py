@@ -139,7 +139,7 @@ def in_training(node):
         spec = dataclasses.replace(node.output.spec, scale=scale, zero_point=zero_point)
         return bind(node.operator, operands, [spec], node.attrs)[0].values
 
-    return function, (given, node.output.spec.scale, node.output.spec.zero_point)
+    return function, (given, node.output.spec.scale, node.output.spec.zero_point.astype(np.float32))
 
 
 def lowered_on(name, function, *arguments):
@@ -180,7 +180,10 @@ def test_traced_scales_and_constants(rng, family, dtype, seed):
 
     native, xla = (lowered_on(name, for_a_batch, computed, *shared) for name in ("native", "xla"))
     assert len(re.findall(r"custom_call @qjax_(?:pack_and_)?run", native.as_text())) == 1
-    assert_equal(native.compile()(computed, *shared), xla.compile()(computed, *shared))
+    compiled = native.compile()
+    # XLA may copy 8- and 16-bit tensors, and does no work on scales.
+    assert set(re.findall(r"= (\w+)\S* fusion\(", compiled.as_text())) <= {"s8", "u8", "s16"}
+    assert_equal(compiled(computed, *shared), xla.compile()(computed, *shared))
 
 
 def test_operands_that_different_vmaps_run_over(rng):
