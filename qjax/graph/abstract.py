@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Hashable
 
 import jax
 import numpy as np
@@ -49,6 +50,20 @@ def result_shapes(node: Node, arithmetic: str, *, stated: bool = True) -> list[t
 
     with standard_promotion():
         return [result.shape for result in jax.eval_shape(results, computed)]
+
+
+def shape_key(node: Node) -> Hashable:
+    """Equal for nodes that `verify_result_shapes` cannot tell apart."""
+
+    def key(tensor: Tensor, is_static: bool) -> Hashable:
+        is_read = tensor.data is not None and (is_static or _is_index(tensor))
+        scales = None if tensor.scale is None else np.shape(tensor.scale)
+        return tensor.shape, tensor.dtype, scales, tensor.axis, tensor.data.tobytes() if is_read else None
+
+    inputs = (
+        tensor and key(tensor, index in node.operator.static) for index, tensor in enumerate(node.inputs)
+    )
+    return node.op, repr(node.attrs), tuple(inputs), tuple(key(tensor, False) for tensor in node.outputs)
 
 
 def _is_index(tensor: Tensor) -> bool:

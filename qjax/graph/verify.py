@@ -1,14 +1,14 @@
 """Checks that a graph is well formed, and that qjax can compute it. A device's limits are another matter."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from ..core.operator import Family, Operator
 from ..errors import QjaxError
 from ..ops.registry import OPERATORS, lookup
-from .abstract import verify_result_shapes
+from .abstract import shape_key, verify_result_shapes
 from .blame import blaming
 from .control import Control, arguments, callees, control_of
 from .dataflow import Dataflow
@@ -28,8 +28,12 @@ def verify(model: Dataflow) -> None:
         for node in graph.nodes:
             with blaming(node):
                 _verify_node(model, node)
+        # The steps of an unrolled loop repeat the same few nodes.
+        unlike: dict[Hashable, Node] = {}
         for node in filter(_is_defined, graph.nodes):
-            _verify_shapes(with_updates(with_constants(node, graph.folded)), graph.arithmetic)
+            whole = with_updates(with_constants(node, graph.folded))
+            if unlike.setdefault(shape_key(whole), whole) is whole:
+                _verify_shapes(whole, graph.arithmetic)
 
 
 def verify_order(graph: Dataflow) -> None:

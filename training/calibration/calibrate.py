@@ -92,7 +92,7 @@ def calibrate(
         if adaptive or correct_bias:
             entries = reconstructed(net, constants, entries, sample.chunks, adaptive, correct_bias)
     entries = recipe.completed(plan, entries, unequalised, net.stats["model"], seen.silent)
-    return jax.tree.map(jnp.asarray, {"model": model, "ranges": entries})
+    return {"model": jax.tree.map(jnp.asarray, model), "ranges": jax.device_put(entries)}
 
 
 def model_constants(net: Net, model: PyTree) -> dict[Tensor, np.ndarray]:

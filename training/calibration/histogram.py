@@ -31,7 +31,7 @@ class Histogram:
         self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
         counts = np.bincount(values.view(np.uint32) >> 16, minlength=BINS)
         counts[self._bins] += self._counts
-        self._bins = np.flatnonzero(counts)
+        self._bins = np.flatnonzero(counts != 0)  # NumPy searches booleans several times as fast.
         self._counts = counts[self._bins]
 
     @property
@@ -75,9 +75,13 @@ def _least_squares(histogram: Histogram, steps: int, symmetric: bool) -> Span:
     values, counts = histogram.nonzero()
 
     def error(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        clipping = np.square(values - np.clip(values, low[:, None], high[:, None]))
+        # The larger of the errors of clipping and of rounding, with few temporary arrays.
+        errors = np.maximum(values, low[:, None])
+        np.minimum(errors, high[:, None], out=errors)
+        errors -= values
+        errors *= errors
         rounding = np.minimum(np.square((high - low) / steps)[:, None] / 12, np.square(values))
-        return np.maximum(clipping, rounding) @ counts
+        return np.maximum(errors, rounding, out=errors) @ counts
 
     return _search(error, histogram.span, symmetric)
 

@@ -1,14 +1,16 @@
 """Runs the float model over calibration data, and chooses each activation's range from what it sees."""
 
+import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from qjax.core.operator import Family
 from qjax.errors import QjaxError, QjaxWarning
+from qjax.frontend.checks.values import compiled
 from qjax.graph import Tensor
 from qjax.graph.loops.schedule import Schedule
 from qjax.net import forward
@@ -27,8 +29,11 @@ FEW_LEVELS = 8
 ROOM = 2 / 255
 """Two steps of an 8-bit range."""
 
-Observer = Callable[[Sequence[Array], tuple[int, ...], Inputs], Sequence[Array]]
-_OBSERVERS: weakref.WeakKeyDictionary[Plan, Observer] = weakref.WeakKeyDictionary()
+FEW_CHUNKS = 8
+"""Up to so many, optimising the float model takes XLA longer than it saves."""
+
+Observer = Callable[[Sequence[Array], Inputs], Sequence[Array]]
+_OBSERVERS = weakref.WeakKeyDictionary[Plan, dict[Hashable, Observer]]()
 
 
 def _schedule(plan: Plan) -> Schedule:
@@ -37,19 +42,20 @@ def _schedule(plan: Plan) -> Schedule:
     )
 
 
-def _observer(plan: Plan) -> Observer:
-    """It takes the distinct constants, and the position of each of `plan.sources` among them."""
-    if plan not in _OBSERVERS:
+def _observer(
+    plan: Plan, positions: Sequence[int], optimised: bool, constants: Sequence[Array], chunk: Inputs
+) -> Observer:
+    """The float model, for arguments like the last two. `positions` finds `plan.sources` among the constants."""
+    known, key = _OBSERVERS.setdefault(plan, {}), (*positions, optimised, *map(jax.typeof, chunk))
+    if key not in known:
         alive = weakref.proxy(plan)  # The cache must not keep its own key alive.
 
-        def observe(
-            constants: Sequence[Array], positions: tuple[int, ...], inputs: Inputs
-        ) -> Sequence[Array]:
+        def observe(constants: Sequence[Array], inputs: Inputs) -> Sequence[Array]:
             by_tensor = {tensor: constants[i] for tensor, i in zip(alive.sources, positions, strict=True)}
             return forward.observe_float(alive, by_tensor, inputs, _schedule(alive))
 
-        _OBSERVERS[plan] = jax.jit(observe, static_argnums=1)
-    return _OBSERVERS[plan]
+        known[key] = jax.jit(observe) if optimised else compiled(jax.jit(observe).lower(constants, chunk))
+    return known[key]
 
 
 class Observations:
@@ -69,11 +75,13 @@ class Observations:
                 self._widen(tensor, np.asarray(values)[np.isfinite(values)])
         arrays, positions = distinct([constants[tensor] for tensor in plan.sources])
         on_device, groups = jax.device_put(arrays), _schedule(plan).wanted_in_groups
-        for inputs, count in stream:
+        # All chunks go through one program, so that their order cannot change a value's last bit.
+        stream = iter(stream)
+        first = list(itertools.islice(stream, FEW_CHUNKS + 1))
+        observe = _observer(plan, positions.tolist(), len(first) > FEW_CHUNKS, on_device, first[0][0])
+        for inputs, count in itertools.chain(first, stream):
             results = {}
-            for group, stack in zip(
-                groups, _observer(plan)(on_device, tuple(positions), inputs), strict=True
-            ):
+            for group, stack in zip(groups, observe(on_device, inputs), strict=True):
                 by_tensor = unpadded(stack, count, size_of(net, inputs)).swapaxes(0, 1)
                 results.update(zip(group, by_tensor, strict=True))
             for tensor in filter(results.__contains__, plan.graph.tensors):
