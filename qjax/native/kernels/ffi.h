@@ -55,9 +55,10 @@ inline void prefer_huge_pages(const XLA_FFI_Buffer& buffer) {
 #ifdef MADV_HUGEPAGE
   const int64_t element = buffer.dtype == XLA_FFI_DataType_F32 ? 4 : buffer.dtype == XLA_FFI_DataType_S16 ? 2 : 1;
   const int64_t bytes = samples_in(buffer) * buffer.dims[buffer.rank - 1] * element;
-  if (bytes < 4 << 20) return;
-  const uintptr_t page = sysconf(_SC_PAGESIZE), start = uintptr_t(buffer.data), first = (start + page - 1) & -page;
-  madvise((void*)first, (start + bytes - first) & -page, MADV_HUGEPAGE);
+  if (bytes < 256 << 10) return;
+  // Results lie side by side in XLA's buffer, so the advice is for each huge page that this one touches.
+  const uintptr_t page = 2 << 20, start = uintptr_t(buffer.data), first = start & -page;
+  madvise((void*)first, (start + bytes - first + page - 1) & -page, MADV_HUGEPAGE);
 #endif
 }
 
