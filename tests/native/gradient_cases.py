@@ -96,12 +96,28 @@ def dense(rng, dtype, sizes=None):
     return layer(rng, "FULLY_CONNECTED", x, (units, depth), keep_num_dims=bool(rng.integers(2)))
 
 
-def windowed(rng, dtype):
+def _windowed(rng, dtype, channels=None):
     size, least, attrs = window(rng)
-    x = tensor(rng, "x", image(rng, dtype, least=np.multiply(least, 2) + 4).shape, dtype)
-    if rng.random() < 0.5:
-        return layer(rng, "DEPTHWISE_CONV_2D", x, (1, *size, x.shape[3]), 3, **attrs)
+    shape = image(rng, dtype, channels, least=np.add(least, 4)).shape
+    return tensor(rng, "x", shape, dtype), size, attrs
+
+
+def convolution(rng, dtype):
+    x, size, attrs = _windowed(rng, dtype, pick(rng, (1, 3, None, None)))
     return layer(rng, "CONV_2D", x, (pick(rng, CHANNELS), *size, x.shape[3]), **attrs)
+
+
+def depthwise(rng, dtype):
+    x, size, attrs = _windowed(rng, dtype)
+    return layer(rng, "DEPTHWISE_CONV_2D", x, (1, *size, x.shape[3]), 3, **attrs)
+
+
+def winograd(rng, dtype):
+    """A 3x3 convolution that is large enough for that form."""
+    channels, filters = pair(rng, CHANNELS[5:])
+    x = tensor(rng, "x", (1, *pair(rng, (9, 10, 13, 16)), channels), dtype)
+    attrs = {"stride": (1, 1), "padding": pick(rng, ("SAME", "VALID"))}
+    return layer(rng, "CONV_2D", x, (filters, 3, 3, channels), **attrs)
 
 
 def pooling(rng, dtype):
@@ -187,7 +203,9 @@ def quantize(rng, dtype, source=None):
 
 FAMILIES = (
     dense,
-    windowed,
+    convolution,
+    depthwise,
+    winograd,
     pooling,
     matmul,
     binary,
@@ -204,9 +222,11 @@ def large(rng):
     """Operators with work for several threads, at a batch of 35."""
     x = tensor(rng, "x", (1, 24, 24, 12), "int8")
     yield layer(rng, "CONV_2D", x, (20, 3, 3, 12))
+    yield layer(rng, "CONV_2D", x, (20, 3, 3, 12), stride=(2, 1))
     yield layer(rng, "DEPTHWISE_CONV_2D", x, (1, 3, 3, 12), 3)
     yield dense(rng, "int16", (21, 70, 100))
     yield dense(rng, "int8", (1, 200, 530))
+    yield dense(rng, "int8", (12, 40, 320))
     for other in ((1, 24, 24, 13), (1, 1, 1, 13), (24, 24, 1), (13,), (1, 1)):
         yield binary(rng, "int8", "MUL", [(1, 24, 24, 13), other])
     yield single_operator("SOFTMAX", [x], _fixed("SOFTMAX", "int8"))

@@ -82,6 +82,20 @@ def test_quantizing_floats(rng, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", gradient_cases.FAMILIES)
+def test_with_only_some_cotangents_wanted(rng, family):
+    graph = family(rng, "int8")
+    for moving in range(min(2, len(graph.nodes[0].inputs))):
+        if graph.nodes[0].inputs[moving].dtype != np.int32:
+            loss, point = trainable(rng, graph)
+
+            def of_one(real, loss=loss, point=point, moving=moving):
+                return loss(([real if i == moving else x for i, x in enumerate(point[0])], *point[1:]))
+
+            assert_as_in_xla(of_one, point[0][moving], "qjax_gradient")
+
+
+@pytest.mark.slow
 def test_threads_share_the_work_and_the_gradients_repeat(rng):
     for graph in gradient_cases.large(rng):
         loss, point = trainable(rng, graph, batch=35)
@@ -111,7 +125,7 @@ def test_a_batch_of_batches(rng, family):
     assert_as_in_xla(loss, (reals, *point[1:]), "qjax_gradient")
 
 
-@pytest.mark.parametrize("family", [gradient_cases.dense, gradient_cases.binary, gradient_cases.windowed])
+@pytest.mark.parametrize("family", [gradient_cases.dense, gradient_cases.binary, gradient_cases.convolution])
 def test_the_backward_pass_is_one_call_and_no_fusion(rng, family):
     loss, point = trainable(rng, family(rng, "int8"))
     pullback = jax.eval_shape(lambda point: jax.vjp(loss, point, has_aux=True)[1], point)

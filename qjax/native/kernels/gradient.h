@@ -105,6 +105,15 @@ constexpr float kTie = 0.501f;
 
 constexpr int64_t whole(int64_t count) { return ceil_div(count, kLanes) * kLanes; }
 
+// An odd number of vectors. With that distance between rows, a column spreads over all sets of a cache.
+constexpr int64_t spread(int64_t count) { return whole(count) | kLanes; }
+
+// The sizes of a convolution or a pooling.
+struct Windows {
+  int32_t samples, height, width, channels, out_height, out_width, out_channels;
+  int32_t kernel_height, kernel_width, stride_y, stride_x, dilation_y, dilation_x, top, left;
+};
+
 class Call : public Tasks {
  public:
   bool prepare() override {

@@ -1,9 +1,12 @@
 // The choice among the backward passes.
 #pragma once
+#include "gradient_convolution.h"
 #include "gradient_dense.h"
+#include "gradient_depthwise.h"
 #include "gradient_elementwise.h"
+#include "gradient_pooling.h"
 #include "gradient_rows.h"
-#include "gradient_windows.h"
+#include "gradient_winograd.h"
 
 namespace qjax::gradient {
 
@@ -14,7 +17,9 @@ inline Tasks* start_call(const void* addresses, int threads) {
   const Buffers buffers = load<Buffers>(addresses);
   switch (buffers.header->kind) {
     case Kind::kConvolution:
-    case Kind::kDepthwise: return new Convolution(buffers, threads);
+      if (Winograd::pays(buffers.sizes<Windows>())) return new Winograd(buffers, threads);
+      return new Convolution(buffers, threads);
+    case Kind::kDepthwise: return new Depthwise(buffers, threads);
     case Kind::kDense: return new Dense(buffers, threads);
     case Kind::kMaxPool:
     case Kind::kAveragePool: return new Pool(buffers, threads);

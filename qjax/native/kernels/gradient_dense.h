@@ -11,55 +11,68 @@ struct Matrices {
   int32_t input_transposed, second_transposed;  // stored with the depth first
 };
 
-// Both cotangents have vectors along the depth, and no sum runs along it. So a task takes a panel of the depth, and
-// shares no result with the others. Only where that gives too few tasks are the rows cut into bands as well.
+// Both cotangents have vectors along the depth, and no sum runs along it. So tasks that take different panels of
+// the depth share no result. Those that take different bands of rows have their own sums for the second operand.
 class Dense : public Call {
  public:
-  Dense(const Buffers& buffers, int threads)
-      : Call(buffers), s(buffers.sizes<Matrices>()), panels_(ceil_div(s.depth, kPanel)), pitch_(whole(s.units) | kLanes) {
-    const int64_t panels = s.stacks * panels_, strips = ceil_div(s.rows, kStrip);
-    const int64_t work = int64_t{s.stacks} * (s.rows + 4) * s.units * (2 * whole(s.depth) / kLanes + 1);
-    divide(threads, panels * strips, work);
-    bands_ = threads_ == 1 ? 1 : min(strips, ceil_div(4 * threads_, panels));
-    units_ = panels * bands_;
-    tasks_ = min<int64_t>(units_, threads_ == 1 ? 1 : 16 * threads_);
+  Dense(const Buffers& buffers, int threads) : Call(buffers), s(buffers.sizes<Matrices>()), pitch_(spread(s.units)) {
+    divide(threads, INT32_MAX, int64_t{s.stacks} * (s.rows + 4) * s.units * (2 * whole(s.depth) / kLanes + 1));
+    const int64_t wanted = ceil_div(threads_ == 1 ? 1 : 4 * threads_, s.stacks);
+    const int64_t widest = max<int64_t>(1, min<int64_t>(kCachedFloats / s.units, kWidest) / kPanel) * kPanel;
+    const int64_t fewest_panels = ceil_div(s.depth, widest);
+    bands_ = max<int64_t>(1, min<int64_t>(s.rows / (2 * kStrip), ceil_div(wanted, fewest_panels)));
+    width_ = ceil_div(s.depth, max(fewest_panels, ceil_div(wanted, bands_)) * kPanel) * kPanel;
+    panels_ = ceil_div(s.depth, width_);
+    panel_pitch_ = width_ == kPanel ? min(width_, whole(s.depth)) : spread(min<int64_t>(width_, s.depth));
+    units_ = s.stacks * bands_ * panels_;
+    tasks_ = min<int64_t>(units_, threads_ == 1 ? 1 : 8 * threads_);
+    threads_ = min<int64_t>(threads_, tasks_);
     keep_sums(io.of_bias ? s.units : 0, 0);
     shared_size_ = io.of_second ? (bands_ - 1) * second_size() : 0;
-    const int64_t longest = max(kStrip, s.units);
-    thread_bytes_ = 4 * (2 * kPanel * (int64_t{s.units} + kStrip) + kStrip * pitch_) + 20 * (longest + kStrip);
+    thread_bytes_ = 4 * (2 * panel_pitch_ * (int64_t{s.units} + kStrip) + kStrip * pitch_);
   }
 
  private:
-  static constexpr int kPanel = 64, kStrip = 96;
+  static constexpr int kPanel = 64, kWidest = 256;  // The narrowest and the widest panel.
+  static constexpr int kCachedFloats = 50000;       // of a panel: it and its cotangent stay in the second-level cache
+  static constexpr int kStrip = 4 * kWholeTiles;    // rows
 
-  // A part of one matrix of an operand. In scratch memory it has `kPanel` floats in each row.
-  struct Block {
-    int64_t start, row_stride, column_stride;
-    int columns;
+  // A panel of one matrix of an operand, and the way between it and rows of whole vectors.
+  struct Panel {
+    int64_t start, row_stride, column_stride, columns, pitch;
 
-    void stage(const Reader& reader, int64_t row, float* to) const {
-      const int64_t at = start + row * row_stride;
-      store(to + whole(columns) - kLanes, Floats{});
-      if (column_stride == 1) return reader.dequantize(at, columns, to);
-      for (int i = 0; i < columns; i++) to[i] = reader.real(at + i * column_stride);
+    bool has_whole_vectors() const { return column_stride == 1 && columns % kLanes == 0; }
+    int64_t at(int64_t row) const { return start + row * row_stride; }
+
+    __attribute__((noinline)) void stage(const Reader reader, int64_t first, int64_t rows, float* to) const {
+      const Panel p = *this;
+      for (int64_t row = first; row < first + rows; row++, to += p.pitch) {
+        const int64_t at = p.at(row);
+        if (p.column_stride == 1) {
+          each_vector(p.columns, [&](int64_t i, int lanes) QJAX_LAMBDA { store(to + i, reader.reals(at + i, lanes)); });
+        } else {
+          for (int64_t i = 0; i < whole(p.columns); i++) to[i] = i < p.columns ? reader.real(at + i * p.column_stride) : 0;
+        }
+      }
     }
 
-    void put(const float* from, int64_t first, int rows, float* result) const {
-      for (int64_t row = first; row < first + rows; row++, from += kPanel) {
-        float* to = result + start + row * row_stride;
-        if (column_stride == 1) {
-          each_vector(columns, [&](int64_t i, int lanes) QJAX_LAMBDA { write(to + i, load<Floats>(from + i), lanes); });
+    __attribute__((noinline)) void put(const float* from, int64_t first, int64_t rows, float* result) const {
+      const Panel p = *this;
+      for (int64_t row = first; row < first + rows; row++, from += p.pitch) {
+        float* to = result + p.at(row);
+        if (p.column_stride == 1) {
+          each_vector(p.columns, [&](int64_t i, int lanes) QJAX_LAMBDA { write(to + i, load<Floats>(from + i), lanes); });
         } else {
-          for (int i = 0; i < columns; i++) to[i * column_stride] = from[i];
+          for (int64_t i = 0; i < p.columns; i++) to[i * p.column_stride] = from[i];
         }
       }
     }
   };
 
-  Block block(int64_t stack, int64_t rows, bool transposed, int64_t column) const {
-    const int64_t start = stack * rows * s.depth;
-    const int columns = min<int64_t>(kPanel, s.depth - column);
-    return transposed ? Block{start + column * rows, 1, rows, columns} : Block{start + column, s.depth, 1, columns};
+  Panel panel(int64_t stack, int64_t rows, bool transposed, int64_t column) const {
+    const int64_t start = stack * rows * s.depth, columns = min(width_, s.depth - column);
+    if (transposed) return {start + column * rows, 1, rows, columns, panel_pitch_};
+    return {start + column, s.depth, 1, columns, panel_pitch_};
   }
 
   int64_t second_size() const { return int64_t{s.stacks} * s.units * s.depth; }
@@ -67,42 +80,41 @@ class Dense : public Call {
   void through(int64_t first, int64_t last, Clip& clip, const Part& part, float* scratch) const override {
     for (int64_t unit = first; unit < last; unit++) {
       // Every panel reads the whole cotangent, and the first one sums it.
-      const int64_t panel = unit % panels_;
+      const int64_t column = unit % panels_ * width_;
       Clip uncounted = clip;
-      float* bias = panel || !io.of_bias ? nullptr : part.bias;
-      one_panel(unit / panels_ / bands_, unit / panels_ % bands_, panel * kPanel, panel ? uncounted : clip, bias, scratch);
+      float* bias = column || !io.of_bias ? nullptr : part.bias;
+      one_panel(unit / panels_ / bands_, unit / panels_ % bands_, column, column ? uncounted : clip, bias, scratch);
     }
   }
 
   void one_panel(int64_t stack, int64_t band, int64_t column, Clip& clip, float* bias, float* scratch) const {
-    const int64_t units = s.units, longest = max(kStrip, s.units);
-    float *second = scratch, *of_second = second + units * kPanel, *input = of_second + units * kPanel;
-    float *of_input = input + kStrip * kPanel, *kept = of_input + kStrip * kPanel;
-    const float** kept_columns = (const float**)(kept + kStrip * pitch_);
-    const float** kept_rows = kept_columns + longest;
-    float **second_rows = (float**)kept_rows + kStrip, **input_rows = second_rows + longest;
-    int32_t *in_order = (int32_t*)(input_rows + kStrip), *row_starts = in_order + longest;
-    for (int64_t i = 0; i < units; i++) kept_columns[i] = kept + i, second_rows[i] = of_second + i * kPanel, in_order[i] = i;
-    for (int i = 0; i < kStrip; i++) kept_rows[i] = kept + i * pitch_, input_rows[i] = of_input + i * kPanel, row_starts[i] = i * pitch_;
+    const int64_t units = s.units, pitch = panel_pitch_;
+    float *second = scratch, *of_second = second + units * pitch, *input = of_second + units * pitch;
+    float *of_input = input + kStrip * pitch, *kept = of_input + kStrip * pitch;
+    const Panel x = panel(stack, s.rows, s.input_transposed, column), w = panel(stack, units, s.second_transposed, column);
+    const int64_t columns = whole(x.columns), first = s.rows * band / bands_, last = s.rows * (band + 1) / bands_;
+    float* second_result = band && io.of_second ? shared_ + (band - 1) * second_size() : io.of_second;
+    // A result that is written only once, in whole vectors, needs no stop in scratch memory.
+    const bool second_at_once = last - first <= kStrip && w.has_whole_vectors();
+    for (int64_t i = 0; i < units && io.of_input; i++) w.stage(weights_of(i), i, 1, second + i * pitch);
 
-    const Block x = block(stack, s.rows, s.input_transposed, column), w = block(stack, units, s.second_transposed, column);
-    const int columns = whole(x.columns);
-    for (int64_t i = 0; i < units && io.of_input; i++) w.stage(weights_of(i), i, second + i * kPanel);
-    if (io.of_second) memset(of_second, 0, 4 * units * kPanel);
-    for (int64_t row = s.rows * band / bands_, end = s.rows * (band + 1) / bands_; row < end; row += kStrip) {
-      const int rows = min<int64_t>(kStrip, end - row);
+    for (int64_t row = first; row < last; row += kStrip) {
+      const int64_t rows = min<int64_t>(kStrip, last - row);
       clip.keep((stack * s.rows + row) * units, rows, units, kept, pitch_, bias);
       if (io.of_input) {
-        memset(of_input, 0, 4 * rows * kPanel);
-        Product{kept_rows, in_order, s.units, second, kPanel, input_rows}.add(rows, columns);
-        x.put(of_input, row, rows, io.of_input);
+        Strided places{kept, pitch_, 1, of_input, pitch, false};
+        if (x.has_whole_vectors()) places.to = io.of_input + x.at(row), places.to_stride = x.row_stride;
+        Product<Strided>{places, second, pitch, units}.run(rows, columns);
+        if (!x.has_whole_vectors()) x.put(of_input, row, rows, io.of_input);
       }
-      if (io.of_second) {
-        for (int i = 0; i < rows; i++) x.stage(input_, row + i, input + i * kPanel);
-        Product{kept_columns, row_starts, rows, input, kPanel, second_rows}.add(units, columns);
+      if (second_result) {
+        Strided places{kept, 1, pitch_, of_second, pitch, row > first};
+        if (second_at_once) places.to = second_result + w.start, places.to_stride = w.row_stride;
+        x.stage(input_, row, rows, input);
+        Product<Strided>{places, input, pitch, rows}.run(units, columns);
       }
     }
-    if (io.of_second) w.put(of_second, 0, units, band ? shared_ + (band - 1) * second_size() : io.of_second);
+    if (second_result && !second_at_once) w.put(of_second, 0, units, second_result);
   }
 
   void finish() const override {
@@ -111,9 +123,8 @@ class Dense : public Call {
   }
 
   const Matrices s;
-  const int64_t panels_;
-  const int64_t pitch_;  // An odd number of vectors, so that a column spreads over the cache's sets.
-  int64_t bands_;
+  const int64_t pitch_;  // of the cotangent
+  int64_t bands_, panels_, width_, panel_pitch_;
 };
 
 }  // namespace qjax::gradient
