@@ -63,6 +63,8 @@ def clip_tangent(
     low, high = call.activation
     if spec.scale is None:
         return tangent if np.isinf(low) else jnp.where((result > low) & (result < high), tangent, 0)
+    if operator.scale is not Scale.OWN and np.isinf(low):
+        return tangent
 
     scale, zero_point = (along(part, spec.axis, result.ndim) for part in (spec.scale, spec.zero_point))
     zero = jnp.asarray(zero_point, np.float32)
@@ -73,7 +75,8 @@ def clip_tangent(
     if np.isfinite(low):
         active = (steps > low / scale + tie) & (steps < high / scale - tie)
     if operator.scale is not Scale.OWN:
-        return tangent if active is None else jnp.where(active, tangent, 0)
+        assert active is not None
+        return jnp.where(active, tangent, 0)
 
     def from_range(*slopes: Array) -> Array | int:
         """The tangent of a value with these slopes in the scale and in the zero point."""

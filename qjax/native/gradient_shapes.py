@@ -46,7 +46,7 @@ MOST_AXES = 6
 MOST_ELEMENTS = 2**31 - 1
 """Of an array, or of a padded image. Sizes reach the kernels in 32 bits."""
 
-MOST_UNITS = 2**20
+MOST_UNITS = 2**16
 """Of a matrix product, whose scratch memory grows with them."""
 
 FEWEST_PIXELS = 4
@@ -81,7 +81,7 @@ class Backward:
     """How many of the operator's it reads."""
 
     def header(self, operator: Operator, call: Call, per_channel: Sequence[bool]) -> np.ndarray:
-        """`Header` in kernels/gradient.h, and then the sizes."""
+        """`Header` in kernels/gradient.h, and then the sizes. `per_channel` is for the second operand."""
         second = call.inputs[self.operands - 1]
         types = [TYPES.index(spec.dtype) for spec in (call.input, second, call.output)]
         clipping = [operator.scale is Scale.OWN, bool(call.attrs.get(PASSES_CLIPPED))]
