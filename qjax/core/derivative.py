@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -84,7 +84,7 @@ def operator_tangents(
     return [None, *_derivative_p.bind(*residuals, *moving.values(), kernel=derivative, levels=())]
 
 
-def _with_effect(operator: Operator, positions: Arguments) -> set[int | None]:
+def _with_effect(operator: Operator, positions: Arguments) -> Container[object]:
     """The operands whose tangents reach the result. Those of an input's scale are part of its real value's."""
     inputs = {x.values if x.real is None else x.real for x in positions.operands if x is not None}
     return inputs.union(*positions.ranges) if operator.scale is Scale.OWN else inputs

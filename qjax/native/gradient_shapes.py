@@ -149,7 +149,7 @@ def _batch_matmul(use: Use) -> Backward | None:
     call = use.call
     if not _is_activation(call.inputs[1]):
         return None
-    *stacks, rows, units = (*use.batch, *call.output.shape)
+    *stacks, rows, units = use.batch + tuple(call.output.shape)
     a, b = (math.prod(shape[:-2]) for shape in _aligned(use))
     depth = call.input.shape[-2 if call["adj_x"] else -1]
     transposed = (bool(call["adj_x"]), not call["adj_y"])

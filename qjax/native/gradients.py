@@ -35,7 +35,8 @@ def gradient_form(derivative: Derivative, levels: Levels) -> ArrayFunction | Non
         call = None if kernels is None else gradient_call(derivative, operands)
         if kernels is None or call is None:
             return backward_in_chunks(derivative, *operands)
-        results = list(jax.ffi.ffi_call(kernels.target("qjax_gradient"), call.results)(*call.arguments))
+        run = jax.ffi.ffi_call(kernels.target("qjax_gradient"), call.results)
+        results: list[Array] = list(run(*call.arguments))
         if call.clips_only and results[0].size:
             results[0] = _through_slopes(derivative, operands, results[0])
         pairs = zip(call.sources, derivative.tangents, strict=True)
