@@ -146,7 +146,8 @@ QJAX_INLINE Ints dot_pairs(Ints sum, Ints x, Ints w) {
 // A vector of 64-bit numbers: those of the even lanes, and those of the odd ones.
 struct Wide {
   Longs even, odd;
-  int64_t operator[](int lane) const { return (lane % 2 ? odd : even)[lane / 2]; }
+  // GCC 12's undefined-behaviour sanitizer miscompiles a subscript of a conditional vector.
+  int64_t operator[](int lane) const { return lane % 2 ? odd[lane / 2] : even[lane / 2]; }
 };
 
 QJAX_INLINE Wide operator+(Wide a, Wide b) { return {a.even + b.even, a.odd + b.odd}; }
