@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -39,7 +40,7 @@ def plan_layer(operator: Operator, call: Call, constants: Constants) -> Plan | N
         return None
     if slides(operator) and _padded_size(call) > LARGEST_TENSOR:
         return None
-    describe = _depthwise if operator.is_depthwise else _convolution
+    describe: Callable[..., Step] = _depthwise if operator.is_depthwise else _convolution
     if call.input.dtype != np.int16:
         return lambda: describe(operator, call, *constants[1:])
     shape = call.inputs[1].shape

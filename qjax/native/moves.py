@@ -33,7 +33,9 @@ def _moved(operator: Operator, call: Call, x: np.ndarray, constants: Sequence[np
     if operator.family is not Family.SLICE:
         (permutation,) = constants
         return x.transpose([one_axis(axis, x.ndim) for axis in integers(permutation, "permutation", x.ndim)])
-    # The ellipsis keeps a single element a view.
+    index: tuple[int | slice | None, ...]
     if operator.name == "SLICE":
-        return x[(*map(slice, *slice_bounds(x.shape, *constants)), ...)]
-    return x[(*strided_slice_index(call, x.shape, *constants), ...)]
+        index = tuple(map(slice, *slice_bounds(x.shape, *constants)))
+    else:
+        index = strided_slice_index(call, x.shape, *constants)
+    return x[(*index, ...)]  # The ellipsis keeps a single element a view.

@@ -56,8 +56,8 @@ def of_broadcast(first: Shape, second: Shape, elements: tuple[int, int] = (1, 1)
     if any(1 != a != b != 1 for a, b in pairs):
         return None
     sizes = [max(pair) for pair in pairs]
-    strides = (_broadcast_strides(x, len(sizes), n) for x, n in zip((first, second), elements, strict=True))
-    return _merged(sizes, *strides)
+    first_strides = _broadcast_strides(first, len(sizes), elements[0])
+    return _merged(sizes, first_strides, _broadcast_strides(second, len(sizes), elements[1]))
 
 
 def of_numpy_view(whole: np.ndarray, part: np.ndarray) -> View | None:

@@ -4,8 +4,10 @@ import dataclasses
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from native_cases import assert_all_native, backend, convolution, dense, depthwise, mean, run_on, softmax
 from transformer_cases import (
     CASES,
@@ -19,6 +21,8 @@ from transformer_cases import (
     transpose,
 )
 
+import qjax
+from qjax import training
 from qjax.core.binding import bind
 from qjax.core.qarray import QArray
 from qjax.graph import Tensor
@@ -199,3 +203,37 @@ def test_operands_that_different_vmaps_run_over(rng):
     native, xla = (lowered_on(name, each_with_each, *inputs) for name in ("native", "xla"))
     assert "custom_call @qjax" in native.as_text()
     assert_equal(native.compile()(*inputs), xla.compile()(*inputs))
+
+
+class VisionTransformer(nnx.Module):
+    def __init__(self, width, rngs):
+        self.patches = nnx.Conv(3, width, (4, 4), strides=4, rngs=rngs)
+        self.token = nnx.Param(jax.random.normal(rngs(), (1, 1, width)))
+        self.positions = nnx.Param(jax.random.normal(rngs(), (1, 10, width)))
+        self.norm = nnx.LayerNorm(width, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(2, width, decode=False, rngs=rngs)
+        self.dense = nnx.Linear(width, width, rngs=rngs)
+
+    def __call__(self, images):
+        x = self.patches(images)
+        x = x.reshape(len(x), -1, x.shape[-1])
+        token = jnp.broadcast_to(self.token[...], (len(x), 1, x.shape[-1]))
+        x = jnp.concatenate([token, x], axis=1) + self.positions[...]
+        x = x + self.attention(self.norm(x))
+        return nnx.silu(self.dense(x))[:, 0]  # TFLM has no GELU.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+def test_a_transformer_is_one_call_and_trains_on_tflms_integers(rng, activations):
+    model, x = VisionTransformer(18, nnx.Rngs(0)), random_values(rng, (5, 12, 12, 3), np.float32)
+    model.eval()
+    net = qjax.trace(model, x[:1], activations=activations)
+    params = training.calibrate(net, [x])
+    graph = net.freeze(params)
+    quantized = graph.inputs[0].quantize(x)
+    expected = tflm(graph, quantized)
+    assert_all_native(graph)
+    assert_equal(run_on("native", graph, quantized), expected)
+    with backend("native"):
+        assert_equal(jax.jit(net.apply)(params, x), graph.outputs[0].dequantize(expected))
