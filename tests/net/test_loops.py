@@ -1,6 +1,7 @@
 """The steps of a loop run as one `lax.scan`, with the file's integers and the gradients of the unrolled graph."""
 
 import contextlib
+import dataclasses
 import functools
 from unittest import mock
 
@@ -168,11 +169,14 @@ def equations(jaxpr):
             yield from equations(inner)
 
 
-def gradients(apply, params, x):
-    def loss(params, x):
-        return sum(jnp.sum(jnp.sin(1 + y)) for y in jax.tree.leaves(apply(params, x)))
+def gradient_of(apply):
+    return jax.grad(
+        lambda params, x: sum(jnp.sin(1 + y).sum() for y in jax.tree.leaves(apply(params, x))), (0, 1)
+    )
 
-    return compiled(jax.jit(jax.grad(loss, (0, 1))).lower(params, x))(params, x)
+
+def gradients(apply, params, x):
+    return compiled(jax.jit(gradient_of(apply)).lower(params, x))(params, x)
 
 
 def assert_same_sums(found, expected):
@@ -256,6 +260,41 @@ def test_a_loaded_file_is_rolled_and_trains(tmp_path):
     assert_equal(again.apply(again.params, x), dequantized(graph, expected))
 
 
+@pytest.mark.slow
+def test_parameters_of_version_1():
+    net, _, x = calibrated("gru")
+    first = net.in_formats(dataclasses.replace(net.plan.formats, version=1))
+    params = training.calibrate(first, [x])
+    assert net.for_params(params).plan is first.plan and recurrences(first)
+    assert_exact(net, params, x, emulate=False)
+
+
+class Streaming(nnx.Module):
+    """Each call takes several steps, and goes on from the state that the last call left."""
+
+    def __init__(self):
+        self.cell = nnx.GRUCell(FEATURES, UNITS, rngs=nnx.Rngs(0))
+        self.state = nnx.Variable(jnp.zeros((1, UNITS)))
+
+    def __call__(self, x):
+        self.state[...], outputs = lax.scan(self.cell.__call__, self.state[...], x.swapaxes(0, 1))
+        return outputs.swapaxes(0, 1)
+
+
+@pytest.mark.slow
+def test_a_state_that_outlasts_the_call(rng):
+    frames = rng.uniform(-1, 1, (3, 1, STEPS, FEATURES)).astype(np.float32)
+    net = qjax.trace(Streaming(), frames[0])
+    params = training.calibrate(net, list(frames))
+    graph = net.freeze(params)
+    integers = graph.inputs[0].quantize(frames)
+    expected = tflm(graph, integers[:, 0])
+    assert recurrences(net) and net.source.state
+    assert_equal(lax.scan(graph.step, graph.init_state(), integers)[1][:, 0], expected)
+    trained = lax.scan(functools.partial(net.step, params), net.init_state(), frames)[1]
+    assert_equal(trained[:, 0], dequantized(graph, expected))
+
+
 class Regularised(nnx.Module):
     """Dropout and BatchNorm before the loop, and dropout after it."""
 
@@ -299,6 +338,12 @@ def sharded(function, *arguments):
     return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=rows))(*arguments)
 
 
+def explicitly_sharded(function, *arguments):
+    with jax.set_mesh(jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,))):
+        *others, x = jax.tree.map(np.asarray, arguments)
+        return jax.jit(function)(*others, jax.device_put(x, jax.P("batch")))
+
+
 def twice(function, *arguments):
     return jax.vmap(function)(*jax.tree.map(lambda x: np.stack([x, x]), arguments))[1]
 
@@ -320,7 +365,7 @@ def without_kernels(function, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", [sharded, twice, exported, with_64_bits, without_kernels])
+@pytest.mark.parametrize("way", [sharded, explicitly_sharded, twice, exported, with_64_bits, without_kernels])
 def test_under_transformations(way):
     net, params, x = calibrated("every step, reversed")
     graph = net.freeze(params)
@@ -328,6 +373,15 @@ def test_under_transformations(way):
     expected = tflm(graph, integers)
     assert_equal(way(graph.__call__, integers), expected)
     assert_equal(way(net.apply, params, x), dequantized(graph, expected))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", [sharded, explicitly_sharded, without_kernels])
+def test_gradients_under_transformations(way):
+    net, params, x = calibrated("every step, reversed")
+    apply = functools.partial(sharded, net.apply) if way is sharded else jax.checkpoint(net.apply)
+    found = gradients(apply, params, x) if way is sharded else way(gradient_of(apply), params, x)
+    assert_same_sums(found, gradients(net.apply, params, x))
 
 
 def test_the_programs_are_as_long_for_more_steps():

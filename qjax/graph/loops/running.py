@@ -135,9 +135,8 @@ def _scan(
 
     def turn(carry: list[QArray], row: Sequence[Array]) -> tuple[list[QArray], T]:
         now = dict(zip(varying, row, strict=True))
-        after, results = step(
-            carry, structure.unflatten(now[id(x)] if id(x) in now else x[0, ...] for x in leaves)
-        )
+        filled = [now[id(x)] if id(x) in now else x[0, ...] for x in leaves]
+        after, results = step(carry, jax.tree.unflatten(structure, filled))
         return jax.tree.map(lambda x: _varying_along(x, axes), after), results
 
     # Under `shard_map` a carry must differ between the same devices at both ends of a step.

@@ -275,9 +275,8 @@ class _Scheduler:
                 result.append(item)
             elif item.output in kept or not self._is_nested(item.output):
                 runs = itertools.groupby(self._parts(item, kept), lambda t: column_of.get(t, t))
-                node = dataclasses.replace(
-                    item, inputs=[t for _, run in runs for t in self._merge(item, *run)]
-                )
+                inputs = tuple(tensor for _, run in runs for tensor in self._merge(item, *run))
+                node = dataclasses.replace(item, inputs=inputs)
                 self._operands[node] = node.inputs
                 result.append(node)
         return result
@@ -287,7 +286,7 @@ class _Scheduler:
             return tensors
         shape = list(tensors[0].shape)
         shape[join.attrs["axis"]] *= len(tensors)
-        merged = dataclasses.replace(tensors[0], shape=shape)
+        merged = dataclasses.replace(tensors[0], shape=tuple(shape))
         self._merged[merged] = join, tensors
         return (merged,)
 

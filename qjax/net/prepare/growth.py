@@ -137,10 +137,13 @@ class Growth:
             found[range_.name]["bound"] = np.asarray(stored, np.float32)
         return found
 
-    def sizes(self, entries: Entries, constants: Mapping[Tensor, Array]) -> list[Array]:
-        """The size of each range when it was calibrated, or zero if it held only zeros; and its size now."""
-        fields = ("scale", "zero_point", "bound", "unit")
-        activations = ranges.stack([entries[range_.name] for range_ in self.ranges], fields)
+    def sizes(self, activations: Entry, entries: Entries, constants: Mapping[Tensor, Array]) -> list[Array]:
+        """The size of each range when it was calibrated, or zero if it held only zeros; and its size now.
+
+        `activations` are the stacked entries of the ranges.
+        """
+        bounds = ranges.stack([entries[range_.name] for range_ in self.ranges], ("bound",))
+        activations = {name: activations[name] for name in ("scale", "zero_point", "unit")} | bounds
         norms = ranges.stack([entries[tensor.name] for tensor in self.weights], ("norm", "unit"))
         weights = self.channels.blocks([stop_gradient(constants[tensor]) for tensor in self.weights])
         others = joined_once(once_each(stop_gradient, [constants[tensor] for tensor in self.constants]))

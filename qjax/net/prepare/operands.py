@@ -169,7 +169,7 @@ def _activations(
         return None, None
     stacked, sizes = ranges.stack(learned, ranges.ACTIVATION_FIELDS), None
     if plan.formats.version > 1:
-        sizes = Growth(plan).sizes(entries, constants)
+        sizes = Growth(plan).sizes(stacked, entries, constants)
     if averages is not None:
         xp, started = namespace(*averages.values(), stacked["unit"]), moving.has_average(averages)
         ends = stop_gradient(averages["low"]), stop_gradient(averages["high"])
