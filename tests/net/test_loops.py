@@ -365,7 +365,7 @@ def without_kernels(function, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", [sharded, explicitly_sharded, twice, exported, with_64_bits, without_kernels])
+@pytest.mark.parametrize("way", [sharded, twice, exported, with_64_bits, without_kernels])
 def test_under_transformations(way):
     net, params, x = calibrated("every step, reversed")
     graph = net.freeze(params)
@@ -376,12 +376,24 @@ def test_under_transformations(way):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", [sharded, explicitly_sharded, without_kernels])
+@pytest.mark.parametrize("way", [sharded, without_kernels])
 def test_gradients_under_transformations(way):
     net, params, x = calibrated("every step, reversed")
     apply = functools.partial(sharded, net.apply) if way is sharded else jax.checkpoint(net.apply)
     found = gradients(apply, params, x) if way is sharded else way(gradient_of(apply), params, x)
     assert_same_sums(found, gradients(net.apply, params, x))
+
+
+@pytest.mark.slow
+def test_under_an_explicit_mesh(rng):
+    case = of_function(scanned(lambda p, h, x: jax.nn.relu6(x @ p["input"] + h @ p["state"]) + 0.5 * h, True))
+    net, (x,) = case.trace(), case.batch(rng)
+    params = training.calibrate(net, [x])
+    graph = net.freeze(params)
+    integers = graph.inputs[0].quantize(x)
+    assert recurrences(net)
+    assert_equal(explicitly_sharded(graph.__call__, integers), tflm(graph, integers))
+    assert_same_sums(explicitly_sharded(gradient_of(net.apply), params, x), gradients(net.apply, params, x))
 
 
 def test_the_programs_are_as_long_for_more_steps():
