@@ -229,7 +229,7 @@ def test_float_gradients_are_the_models(name):
     [
         {"activations": "int16"},
         {"weights": "int4"},
-        {"activations": "uint8", "target": "ethos-n-2020"},
+        {"activations": "uint8", "target": "ethos-n-2020", "rewrite": False},
         {"target": "ethos-u85-256"},
         {"weights": {"*": "int8", "*dense_h*": "float32"}},
     ],
@@ -244,6 +244,12 @@ def test_other_formats(options):
         assert_exact(net, params, x, emulate=False)
     with never_rolling():
         assert_equal(net.apply(params, x), case.trace(**options).apply(params, x))
+
+
+@pytest.mark.slow
+def test_steps_that_a_rewrite_gives_weights_of_their_own_stay_unrolled():
+    net = of_layers(nnx.GRUCell).trace(activations="uint8", target="ethos-n-2020")
+    assert len(net.plan.weights) > STEPS and not recurrences(net)
 
 
 @pytest.mark.slow

@@ -77,7 +77,8 @@ class Finder:
         for node in dict.fromkeys(map(self.producers.get, tensors)):
             if node is not None and node not in self._taken:
                 alike[self._signature(node, any_start=True)].append(node)
-        column = max(map(tuple, alike.values()), key=lambda nodes: len(nodes), default=())
+        columns: list[Column] = [(), *map(tuple, alike.values())]
+        column = max(columns, key=len)
         if len(column) < FEWEST_STEPS:
             return []
         self._taken.update(column)
