@@ -68,7 +68,7 @@ def run_quantized(
     bound: BoundRules | None = None,
 ) -> list[jax.Array]:
     """The dequantized values of the `wanted` tensors for a batch."""
-    schedule = schedule_of(plan, wanted, bound and bound.rules)
+    schedule = schedule_of(plan, wanted, None if bound is None else bound.rules)
     step_for = functools.partial(quantized_step, arithmetic=plan.graph.arithmetic)
 
     def one_sample(*sample: Array) -> list[jax.Array]:
@@ -95,7 +95,7 @@ def run_float(
     bound: BoundRules | None = None,
 ) -> list[jax.Array]:
     """The float model's values of the `wanted` tensors for a batch."""
-    schedule = schedule_of(plan, wanted, bound and bound.rules)
+    schedule = schedule_of(plan, wanted, None if bound is None else bound.rules)
 
     def one_sample(*sample: Array) -> list[jax.Array]:
         return run_in_float(plan.graph, _float_values(plan, constants, sample), wanted, bound, schedule)

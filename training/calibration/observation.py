@@ -80,7 +80,7 @@ class Observations:
         first = list(itertools.islice(stream, FEW_CHUNKS + 1))
         observe = _observer(plan, positions.tolist(), len(first) > FEW_CHUNKS, on_device, first[0][0])
         for inputs, count in itertools.chain(first, stream):
-            results = {}
+            results: dict[Tensor, np.ndarray] = {}
             for group, stack in zip(groups, observe(on_device, inputs), strict=True):
                 by_tensor = unpadded(stack, count, size_of(net, inputs)).swapaxes(0, 1)
                 results.update(zip(group, by_tensor, strict=True))

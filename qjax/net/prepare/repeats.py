@@ -1,11 +1,14 @@
 """The steps of a loop each have their own constants, which are mostly one array. These handle that array once."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from ...core.portable import joined, pieces
 from ...typing import Array
+
+Result = TypeVar("Result")
 
 
 def distinct(arrays: Sequence[Array]) -> tuple[list[Array], np.ndarray]:
@@ -15,7 +18,7 @@ def distinct(arrays: Sequence[Array]) -> tuple[list[Array], np.ndarray]:
     return list(by_id.values()), np.array([positions[id(x)] for x in arrays], np.int32)
 
 
-def once_each(function: Callable[[Array], Array], arrays: Sequence[Array]) -> list[Array]:
+def once_each(function: Callable[[Array], Result], arrays: Sequence[Array]) -> list[Result]:
     """`map`, which gives one object for one object."""
     originals, positions = distinct(arrays)
     results = list(map(function, originals))
