@@ -111,7 +111,10 @@ QJAX_INLINE void zip(Ints a, Ints b, Ints& low, Ints& high) {
 #elif defined(QJAX_NEON)
   low = (Ints)vzip1q_s32((int32x4_t)a, (int32x4_t)b), high = (Ints)vzip2q_s32((int32x4_t)a, (int32x4_t)b);
 #else
-  for (int i = 0; i < kLanes; i++) low[i] = (i % 2 ? b : a)[i / 2], high[i] = (i % 2 ? b : a)[(kLanes + i) / 2];
+  for (int i = 0; i < kLanes / 2; i++) {
+    low[2 * i] = a[i], low[2 * i + 1] = b[i];
+    high[2 * i] = a[kLanes / 2 + i], high[2 * i + 1] = b[kLanes / 2 + i];
+  }
 #endif
 }
 
