@@ -95,7 +95,7 @@ def _depend_on(jaxpr: Any, inputs: Sequence[Any]) -> Mask:
     return tuple(not isinstance(x, Literal) and x in reached for x in jaxpr.outvars)
 
 
-def _bind(kernel: Fused, *operands: Array) -> list[Array]:
+def _bind(kernel: Fused, *operands: object) -> list[Array]:
     return _fused_p.bind(*operands, kernel=kernel, levels=())
 
 

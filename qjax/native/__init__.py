@@ -7,7 +7,7 @@ from ..core.primitive import CPU_FORMS
 from .calls import operator_form
 from .gradient_shapes import has_backward
 from .gradients import gradient_form
-from .scalars import fused_form
+from .interpreted import fused_form
 
 CPU_FORMS[OperatorKernel] = operator_form
 CPU_FORMS[Fused] = fused_form

@@ -13,7 +13,7 @@ from ..core.primitive import ArrayFunction, Levels
 from ..fixedpoint.scales import namespace
 from ..typing import Array
 from . import library, operators, plans
-from .scalars import in_one_call
+from .interpreted import in_one_call
 from .steps import Constants, Link, outline, pack
 
 

@@ -20,7 +20,7 @@ from ..typing import Array
 from . import library
 from .chunks import backward_in_chunks
 from .gradient_shapes import Kind, Use, describe
-from .scalars import in_one_call
+from .interpreted import in_one_call
 
 _UNUSED = np.zeros(1, np.float32)
 

@@ -6,6 +6,7 @@ by `single`, which gives the same bits from NumPy, from XLA and on any device.
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -23,8 +24,11 @@ SEGMENTS = 512
 
 
 def look_up(table: Array, index: Array) -> Array:
+    # Under a mesh with explicit axes, JAX must be told that the entries are sharded as their indices are.
+    sharding = jax.typeof(index).sharding if jax.sharding.get_abstract_mesh().explicit_axes else None
     # The fence keeps XLA from computing the entry again for every element.
-    return jnp.asarray(fence(table)).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    entries = jnp.asarray(fence(table)).at[index]
+    return entries.get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=sharding)
 
 
 def tabulate(function: Function, x: Array) -> Array:

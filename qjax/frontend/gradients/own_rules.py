@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from ...core.jaxprs import CUSTOM_GRADIENTS
 from ..jaxpr.evaluation import ELEMENTWISE
-from ..jaxpr.reading import CUSTOM_GRADIENTS, Position, Reader, Visit
+from ..jaxpr.reading import Position, Reader, Visit
 from ..jaxpr.terms import REAL, Term, compute, ordered
 from ..models.model import Model
 

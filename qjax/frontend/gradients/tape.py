@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from ...core.jaxprs import CALLS
 from ...typing import Array
 from ..jaxpr.evaluation import ELEMENTWISE
-from ..jaxpr.reading import CALLS, Equation, Reader, Visit
+from ..jaxpr.reading import Equation, Reader, Visit
 from ..jaxpr.terms import REAL, Term, compute, constants_of, held_as, ordered, type_of
 from ..lower.views import View
 from .own_rules import jax_function

@@ -10,14 +10,13 @@ import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
 
+from ...core.jaxprs import CALLS, CUSTOM_GRADIENTS, body_of, scan_counts
 from ...typing import Array
 from . import sources
 from .moves import along, concat, reshape
 from .primitives import translate
 from .terms import REAL, Term, held_as, literal, make, stamp, type_of
 
-CALLS = {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "remat", "remat2", "checkpoint"}
-CUSTOM_GRADIENTS = {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 _LONGEST_LOOP = 10_000
 
 
@@ -125,7 +124,7 @@ class Reader:
         trains = any(arg.leaves for arg in args) and not visit.live
         results: list[Term] | None
         if name in CALLS or (name in CUSTOM_GRADIENTS and not trains):
-            body = next(params[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in params)
+            body = body_of(visit.equation)
             results = self.read(body, args, visit.source)
         elif name == "scan":
             results = self._scan(visit)
@@ -145,7 +144,7 @@ class Reader:
 
     def _scan(self, visit: Visit) -> list[Term]:
         params, args = visit.equation.params, visit.args
-        whole, carried = _scan_counts(visit.equation)
+        whole, carried = scan_counts(visit.equation)
         shared, carry = args[: whole - carried], args[whole - carried : whole]
         rows = {}
         for turn in range(params["length"])[:: -1 if params["reverse"] else 1]:
@@ -169,14 +168,3 @@ class Reader:
                 return None if goes_on is None else carry
             carry = self.read(params["body_jaxpr"], args[tested:shared] + carry, visit.source)
         return None
-
-
-def _scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are not sliced, and how many of those are carried."""
-    # JAX versions count the operands in different ways; the sliced ones always have one more axis.
-    body = equation.params["jaxpr"]
-    operands = zip(equation.invars, body.in_avals, strict=True)
-    results = zip(equation.outvars, body.out_avals, strict=True)
-    whole = sum(type_of(x).ndim == inner.ndim for x, inner in operands)
-    carried = sum(type_of(y).ndim == inner.ndim for y, inner in results)
-    return whole, carried

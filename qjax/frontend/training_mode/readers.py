@@ -9,13 +9,14 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from ...core.jaxprs import CALLS
 from ...errors import QjaxError
 from ..gradients.own_rules import is_own_rule
 from ..gradients.tape import TapeReader
 from ..jaxpr.evaluation import ELEMENTWISE
 from ..jaxpr.moves import reshape, unexpanded
 from ..jaxpr.primitives import translate
-from ..jaxpr.reading import CALLS, Position, Reader, Visit
+from ..jaxpr.reading import Position, Reader, Visit
 from ..jaxpr.terms import LAYOUTS, Term, ordered, type_of
 from ..models.model import Model
 from ..models.switches import ANY_KEY, Mark

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
@@ -24,7 +25,7 @@ from .instructions import (
 
 COMPARISONS = (Op.EQ, Op.NE, Op.LT, Op.LE)
 BITWISE = (Op.AND, Op.OR, Op.XOR)
-FOLDED: dict[Op, Callable[..., np.ndarray]] = {
+FOLDED: dict[Op, Callable[..., Any]] = {
     Op.ADD: np.add,
     Op.MUL: np.multiply,
     Op.MAX: np.maximum,

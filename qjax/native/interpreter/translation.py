@@ -95,7 +95,7 @@ def _rounding_jaxpr(kernel: OperatorKernel, avals: tuple[Any, ...]) -> Any:
         assert operand is not None
         x, out = operand.values, call.output
         scale, zero_point = (along(part, out.axis, x.ndim) for part in (out.scale, out.zero_point))
-        low, high = np.float32(call["levels"] or out.limits)
+        low, high = map(np.float32, call["levels"] or out.limits)
         steps = lax.round(jax.numpy.divide(x, scale)) + zero_point.astype(np.float32)
         return kernel.with_reals(call, [lax.clamp(low, steps, high).astype(np.int32).astype(out.dtype)])
 

@@ -1,4 +1,4 @@
-"""Small computations as one native call."""
+"""The two ways into the interpreter: from a lowering, and as the CPU form of `qjax_fused`."""
 
 from collections.abc import Callable
 from typing import TypeVar
