@@ -392,7 +392,7 @@ def test_gradients_under_transformations(way):
 
 @pytest.mark.slow
 def test_under_an_explicit_mesh(rng):
-    case = of_function(scanned(lambda p, h, x: jax.nn.relu6(x @ p["input"] + h @ p["state"]) + 0.5 * h, True))
+    case = of_function(scanned(elman, every_step=True))
     net, (x,) = case.trace(), case.batch(rng)
     params = training.calibrate(net, [x])
     graph = net.freeze(params)
