@@ -138,6 +138,7 @@ class ZeroStart(nnx.Module):
         return x + zero, self.after(zero), self.head(x), nnx.softmax(zero)
 
 
+@pytest.mark.slow
 def test_what_starts_at_zero_has_the_float_gradient_and_runs_on_the_device():
     net, x = qjax.trace(ZeroStart(), X[:1]), X[:64]
     params = training.calibrate(net, [2 * X])

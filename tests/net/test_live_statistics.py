@@ -68,6 +68,7 @@ def test_dropout_follows_the_key_and_differs_between_samples():
     assert first.mean() == pytest.approx(float(net.apply(params, x).mean()), rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_model_trains_from_scratch_and_freezes_exactly():
     net, params = untrained(Small(0.1))
 

@@ -26,6 +26,7 @@ def toy(data, steps, loss=square, **options):
 ONES = (np.ones(2, np.float32),)
 
 
+@pytest.mark.slow
 def test_three_level_weights_learn_and_the_file_agrees():
     net, params, loss = classifier("int2")
     trained = training.fit(

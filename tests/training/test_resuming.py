@@ -85,6 +85,7 @@ def test_a_checkpoint_that_does_not_belong_is_refused_and_kept(tmp_path):
         noisy(contents, 5)
 
 
+@pytest.mark.slow
 def test_two_devices_give_what_one_does():
     mesh = jax.make_mesh((2,), ("data",))
     params = run(labelled(), devices=mesh)

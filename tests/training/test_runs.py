@@ -210,6 +210,7 @@ def test_what_cannot_be_meant_is_refused(options, message):
         fit(1, **options)
 
 
+@pytest.mark.slow
 def test_lbfgs_searches_along_the_parameters_that_train():
     params = fit(3, optax.lbfgs(), frozen="b")
     np.testing.assert_allclose(params["w"], X, atol=1e-5)
