@@ -1,5 +1,6 @@
 """A whole model as a list of nodes."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -106,7 +107,12 @@ class Graph(Dataflow):
     @functools.cached_property
     def memory(self) -> Memory:
         """The entries of the state. A model that does not stream has none."""
-        return Memory(self)
+        return Memory(self._twin)
+
+    @functools.cached_property
+    def _twin(self) -> "Graph":
+        """The same nodes, for what this graph caches to refer to. A cycle would delay freeing its weights."""
+        return copy.copy(self)
 
     @functools.cached_property
     def _verified(self) -> Memory:
@@ -116,7 +122,7 @@ class Graph(Dataflow):
     def _executor(self) -> Executor:
         self.verify()
         verify_runnable(self, self.nodes)
-        return Executor(self, self.memory)
+        return Executor(self._twin, self.memory)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., tuple[jax.Array, ...]]:

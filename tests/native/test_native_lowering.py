@@ -1,9 +1,11 @@
 """When the kernels are used, and that JAX's transformations do not notice them."""
 
 import ctypes
+import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import jax
 import numpy as np
@@ -39,6 +41,19 @@ def test_a_whole_model_is_one_call_with_one_copy_of_the_weights(case):
     assert ": (tensor<1x" in call
     assert "f32" not in lowered.as_text()
     assert_equal(lowered.compile()(x), expected)
+
+
+def test_a_dropped_graph_frees_its_weights_without_the_collector():
+    rng = np.random.default_rng(0)
+    graph = network(rng)
+    gc.disable()
+    try:
+        jax.block_until_ready(graph(*random_inputs(rng, graph, batch=1)))
+        weights = weakref.ref(next(node.inputs[1] for node in graph.nodes if node.op == "CONV_2D"))
+        del graph
+        assert weights() is None
+    finally:
+        gc.enable()
 
 
 def test_vmap_and_an_empty_batch(case):
