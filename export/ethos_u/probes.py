@@ -38,7 +38,7 @@ def draw(rng: np.random.Generator, graph: Graph, tensor: Tensor, count: int) -> 
 
 def _signal(rng: np.random.Generator, shape: tuple[int, ...], faintest: int = 7) -> np.ndarray:
     """Noise of a random strength from `2**-faintest` to 1, on top of patches that a pool does not average away."""
-    patches = rng.uniform(-1, 1, [min(size, rng.choice([1, 2, 4, 16])) for size in shape])
+    patches = rng.uniform(-1, 1, [min(size, int(rng.choice([1, 2, 4, 16]))) for size in shape])
     for axis, size in enumerate(shape):
         patches = patches.take(np.arange(size) * patches.shape[axis] // max(size, 1), axis)
     share = rng.choice([0.1, 0.5, 1.0])

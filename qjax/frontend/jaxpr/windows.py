@@ -152,7 +152,7 @@ def _pooled(kind: str, x: Term, window: Sizes, stride: Sizes, widths: Widths, di
         sides = tuple(window[axis] if axis in pair else 1 for axis in range(x.ndim))
         steps = tuple(stride[axis] if axis in pair else 1 for axis in range(x.ndim))
         edges = [widths[axis] if axis in pair else (0, 0) for axis in range(x.ndim)]
-        shape = (np.add(x.shape, np.sum(edges, 1)) - sides) // steps + 1
+        shape = ((np.add(x.shape, np.sum(edges, 1)) - sides) // steps + 1).tolist()
         x, padding = _padded(x, fill, edges, sides, steps)
         x = make(f"window_{kind}", [x], shape, axes=pair, window=sides, stride=steps, padding=padding)
     return x

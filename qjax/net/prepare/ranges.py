@@ -256,7 +256,7 @@ def least_error_scale(weights: Weights, values: np.ndarray) -> np.ndarray:
     low, high = (level - weights.zero_point for level in weights.levels)
     factors = np.linspace(1, 0.1, 46, dtype=np.float32)
     errors = [np.square(np.clip(np.round(steps / f), low, high) * f - steps).sum(axis=1) for f in factors]
-    return widest * factors[np.argmin(errors, axis=0)].reshape(widest.shape)
+    return np.asarray(widest * factors[np.argmin(errors, axis=0)].reshape(widest.shape))
 
 
 def with_corrections(entry: Entry | None, **corrections: Array) -> dict[str, Array]:
