@@ -1,14 +1,15 @@
-"""The number format that the user asked for in each layer."""
+"""The number format of each layer: what the user asked for, and what calibration decided beyond that."""
 
 import dataclasses
 import difflib
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
 
 from ..errors import QjaxError
-from ..graph import Graph, Node
+from ..graph import Graph, Node, Tensor
 from ..ops.registry import OPERATORS
 
 Choice = str | Mapping[str, str]
@@ -33,9 +34,13 @@ class Patterns:
     argument: str
     default: str
     patterns: Mapping[str, str]
+    names_default: bool = dataclasses.field(default=False, compare=False, repr=False)
+    """Whether the user wrote `default` out, so that calibration must keep to it."""
 
     @classmethod
-    def parse(cls, argument: str, choice: Choice, known: Sequence[str]) -> "Patterns":
+    def parse(cls, argument: str, choice: Choice | None, known: Sequence[str]) -> "Patterns":
+        if choice is None:
+            return cls(argument, "int8", {})
         given = dict(choice) if isinstance(choice, Mapping) else {"*": choice}
         for pattern, name in given.items():
             if not isinstance(pattern, str):
@@ -44,7 +49,8 @@ class Patterns:
                 )
             if not isinstance(name, str) or name not in known:
                 raise QjaxError(f"`{argument}` names the format {name!r}; the formats are {', '.join(known)}")
-        return cls(argument, given.pop("*", "int8"), given)
+        names_default = "*" in given
+        return cls(argument, given.pop("*", "int8"), given, names_default)
 
     def matching(self, paths: Iterable[str]) -> list[str]:
         paths = list(paths)
@@ -82,18 +88,48 @@ def _paths(node: Node) -> list[str]:
     return [node.name, node.inputs[weights[0]].name] if weights else [node.name]
 
 
+@dataclasses.dataclass(frozen=True, order=True)
+class Decision:
+    """One thing that calibration chose, since plain int8 lost too much. The recipe keeps it as text."""
+
+    kind: str
+    """One word. For "activations" the value is a format; the pass that reads another kind describes it."""
+    place: str
+    """The name of a tensor of the traced graph. For a node, that of its first result."""
+    value: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Formats:
     weights: Patterns
     activations: Patterns
     version: int = VERSION
+    decisions: tuple[Decision, ...] = ()
+    """Sorted, and at most one of a kind for each place."""
 
     @classmethod
-    def parse(cls, weights: Choice, activations: Choice) -> "Formats":
+    def parse(cls, weights: Choice, activations: Choice | None) -> "Formats":
         return cls(
             Patterns.parse("weights", weights, WEIGHT_FORMATS),
             Patterns.parse("activations", activations, ACTIVATION_FORMATS),
         )
+
+    def with_decisions(self, decisions: Iterable[Decision]) -> "Formats":
+        """These formats with `decisions` in place of their own. Of two for one place, the later holds."""
+        latest = {(decision.kind, decision.place): decision for decision in decisions}
+        return dataclasses.replace(self, decisions=tuple(sorted(latest.values())))
+
+    def decided(self, kind: str, tensor: Tensor) -> str | None:
+        return self._decided.get((kind, tensor.name))
+
+    @functools.cached_property
+    def _decided(self) -> dict[tuple[str, str], str]:
+        return {(decision.kind, decision.place): decision.value for decision in self.decisions}
+
+    def leaves_open(self, node: Node) -> bool:
+        """Whether calibration may choose the type of a node's activations, since the user named none."""
+        stays_float = bool(weights_of(node)) and self.weight_format(node) == FLOAT
+        return not (self.activations.names_default or self.activations.chosen(_paths(node)) or stays_float)
 
     def require_matches(self, graph: Graph) -> None:
         self.weights.require_matches([node for node in graph.nodes if weights_of(node)])
@@ -103,6 +139,8 @@ class Formats:
         """The first layer of `graph` that the two give other formats."""
         if (self.weights, self.activations) == (other.weights, other.activations):
             return None
+        if self.decisions or other.decisions:
+            return self.with_decisions(()).difference(other.with_decisions(()), graph)
         for node in graph.nodes:
             if weights_of(node) and (ours := self.weight_format(node)) != other.weight_format(node):
                 return f"{ours} weights in {node.name}, and not {other.weight_format(node)}"
@@ -118,10 +156,14 @@ class Formats:
         return 2 ** (int(self.weight_format(node).removeprefix("int")) - 1) - 1
 
     def singles_out(self, node: Node) -> bool:
-        return self.activations.chosen(_paths(node)) is not None
+        return self._own_format(node) is not None
 
     def dtype_of(self, node: Node) -> np.dtype:
         """The type of a node's activations. A layer with float weights is float throughout."""
         if weights_of(node) and self.weight_format(node) == FLOAT:
             return np.dtype(FLOAT)
-        return np.dtype(self.activations.chosen(_paths(node)) or self.activations.default)
+        return np.dtype(self._own_format(node) or self.activations.default)
+
+    def _own_format(self, node: Node) -> str | None:
+        decided = self.decided("activations", node.outputs[0]) if node.outputs else None
+        return self.activations.chosen(_paths(node)) or decided

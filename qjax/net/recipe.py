@@ -16,7 +16,7 @@ import numpy as np
 from ..errors import QjaxError
 from ..graph import Graph, Tensor
 from ..typing import Params, PyTree
-from .formats import VERSION, Formats, Patterns
+from .formats import VERSION, Decision, Formats, Patterns
 from .plan.plan import Plan, Range
 from .prepare.growth import Growth
 from .prepare.ranges import Entry
@@ -50,7 +50,7 @@ class Recipe:
                 f"{VERSION}: use the qjax that wrote it"
             )
         formats = Formats(_read_patterns("weights", facts), _read_patterns("activations", facts))
-        return cls(formats, facts.get("statistics"))
+        return cls(formats.with_decisions(_read_decisions(facts)), facts.get("statistics"))
 
 
 def completed(
@@ -73,6 +73,7 @@ def _entry(formats: Formats, statistics: PyTree) -> dict[str, np.ndarray]:
         # Patterns are numbered, since the later of two wins a tie and JAX sorts keys.
         for number, (pattern, name) in enumerate(patterns.patterns.items()):
             keys.append(f"{patterns.argument} {number} {quote(pattern)}={name}")
+    keys += [f"decided {one.kind} {quote(one.place)}={quote(one.value)}" for one in formats.decisions]
     record = {key: np.ones((), np.float32) for key in keys}
     if (found := digest(statistics)) is not None:
         record[f"statistics={found}"] = _sizes(statistics)
@@ -166,6 +167,11 @@ def _read_patterns(argument: str, facts: Mapping[str, str]) -> Patterns:
     numbered = [(*key.split(" ")[1:], name) for key, name in facts.items() if key.startswith(f"{argument} ")]
     in_order = sorted(numbered, key=lambda row: int(row[0]))
     return Patterns(argument, facts[argument], {unquote(pattern): name for _, pattern, name in in_order})
+
+
+def _read_decisions(facts: Mapping[str, str]) -> list[Decision]:
+    rows = [(*key.split(" ")[1:], value) for key, value in facts.items() if key.startswith("decided ")]
+    return [Decision(kind, unquote(place), unquote(value)) for kind, place, value in rows]
 
 
 def _in_order(statistics: PyTree) -> dict[str, np.ndarray]:

@@ -27,7 +27,7 @@ def trace(
     params: PyTree = None,
     target: targets.Target | str | os.PathLike[str] = "ethos-u55-128",
     weights: Choice = "int8",
-    activations: Choice = "int8",
+    activations: Choice | None = None,
     pin_inputs: Pins = None,
     pin_outputs: Pins = None,
     feedback: Mapping[int | str, int | str] | None = None,
@@ -49,7 +49,8 @@ def trace(
         target: A target, or its name.
         weights: "int2" to "int8"; or a mapping from patterns on the parameter path to those, in which
             "*" is the default, the longest match wins, and "float32" keeps a layer in float.
-        activations: "int8", "int16" or "uint8", or such a mapping.
+        activations: "int8", "int16" or "uint8", or such a mapping. A layer that it does not name is int8,
+            unless `calibrate` finds that it needs more.
         pin_inputs: `(scale, zero_point)` or `(scale, zero_point, dtype)` for the first input, or a mapping
             from positions or names to those.
         pin_outputs: The same for outputs. Those of an integer graph can widen in training unless pinned.
