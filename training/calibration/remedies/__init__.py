@@ -1,0 +1,1 @@
+"""What calibration can try where plain int8 loses too much."""
