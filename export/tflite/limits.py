@@ -1,5 +1,8 @@
 """The most that qjax reads. Each is far above what real models need, and is checked before allocating."""
 
+import math
+from collections.abc import Sequence
+
 from qjax.errors import QjaxError
 
 FILE_BYTES = 2**30
@@ -14,6 +17,11 @@ SUBGRAPHS = 1_000
 def require(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise QjaxError(f"{what}: {count:,} is above qjax's limit of {limit:,}")
+
+
+def require_shape(shape: Sequence[int], name: str) -> None:
+    require(len(shape), RANK, f"axes of {name}")
+    require(math.prod(max(size, 1) for size in shape), TENSOR_ELEMENTS, f"elements of {name}")
 
 
 class Budget:

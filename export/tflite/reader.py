@@ -42,10 +42,6 @@ def _pick(items: Sequence[T], index: int, what: str) -> T:
     return items[index]
 
 
-def _require_size(name: str, shape: tuple[int, ...]) -> None:
-    limits.require(math.prod(max(size, 1) for size in shape), limits.TENSOR_ELEMENTS, f"elements of {name}")
-
-
 class _Reader:
     def __init__(self, data: bytes, arithmetic: str) -> None:
         self.data, self.arithmetic = data, arithmetic
@@ -153,7 +149,7 @@ class _Reader:
             shape, signature = tuple(1 if size == -1 else size for size in shape), shape
         if min(shape, default=0) < 0:
             raise QjaxError(f"the model is damaged: tensor {name} has the shape {list(shape)}")
-        _require_size(name, shape)
+        limits.require_shape(shape, name)
         if table.Type() not in _TYPE_NAMES:
             raise QjaxError(f"tensor {name} has the type {table.Type()}, which this LiteRT does not know")
         if table.ExternalBuffer():
@@ -226,7 +222,7 @@ class _Reader:
         verify_order(graph)
         graph = with_inferred_shapes(graph)
         for tensor in graph.producers:
-            _require_size(tensor.name, tensor.shape)
+            limits.require_shape(tensor.shape, tensor.name)
         return graph
 
     def graph(self) -> Graph:
