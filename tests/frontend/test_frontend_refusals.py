@@ -34,13 +34,13 @@ def reported(message, function):
 def test_everything_is_reported_at_once():
     def model(x):
         x = jnp.sort(x)
-        x = jnp.abs(jnp.fft.fft(x))
+        x = jnp.floor(x)
         x = lax.cond(x.sum() > 0, jnp.tanh, jnp.exp, x)
         x = lax.while_loop(lambda x: x.max() > 1, lambda x: x / 2, x)
         x = jnp.sort(x) + x
-        return jnp.sin(x)
+        return jnp.arctan(x)
 
-    expected = {1: "sort", 2: "fft", 3: "cond", 4: "while", 5: "sort", 6: "sin"}
+    expected = {1: "sort", 2: "floor", 3: "cond", 4: "while", 5: "sort", 6: "atan"}
     assert reported(refusal(model, X), model) == expected
 
 

@@ -56,6 +56,10 @@ def apply(op: str, *operands: Term | float, to: np.dtype | None = None, **params
     return expand(make(op, args, outer, dtype, **params), shape)
 
 
+def sum_of_squares(a: Term, b: Term) -> Term:
+    return apply("add", apply("mul", a, a), apply("mul", b, b))
+
+
 def _compact(x: Term, rank: int) -> Term:
     x = unexpanded(x)
     if x.number is not None:
@@ -64,7 +68,7 @@ def _compact(x: Term, rank: int) -> Term:
 
 
 def _trivial(op: str, args: Sequence[Term]) -> Term | None:
-    """The operand that is the result, where there is one."""
+    """The result, where it is an operand or undoes one."""
     if op == "select":
         mask, if_true, if_false = args
         if mask.number is None:
@@ -73,6 +77,8 @@ def _trivial(op: str, args: Sequence[Term]) -> Term | None:
     if len(args) != 2:
         return None
     a, b = args
+    if op == "mul" and a is b and (root := a.args[0] if a.op == "reshape" else a).op == "magnitude":
+        return reshape(sum_of_squares(*root.args), a.shape)  # The power of a spectrum needs no root.
     neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "max": -np.inf, "min": np.inf}
     if a.dtype == BOOL:
         neutral = {"and": 1, "or": 0}

@@ -98,11 +98,13 @@ def gather(equation: core.JaxprEqn, x: Term, indices: Term) -> Term | None:
         return None
     numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
     columns = [(c, axis) for c, axis in enumerate(numbers.start_index_map) if sizes[axis] != x.shape[axis]]
-    if len(columns) != 1 or any(x.shape[axis] != 1 for axis in numbers.operand_batching_dims):
+    if any(x.shape[axis] != 1 for axis in numbers.operand_batching_dims):
         return None
+    if len(columns) != 1 or sizes[columns[0][1]] != 1:
+        # `vmap` makes a gather of a dynamic slice.
+        starts = _starts(x, indices, numbers.start_index_map, params["mode"])
+        return None if starts is None else _read_box(x, starts, sizes)
     column, axis = columns[0]
-    if sizes[axis] != 1:
-        return None
     x = section(x, [range(x.shape[a] if a == axis else size) for a, size in enumerate(sizes)])
     rows = _look_up(x, along(indices, indices.ndim - 1, column, column + 1), axis)
     rows = transpose(rows, [axis, *(a for a in range(x.ndim) if a != axis)])
@@ -126,10 +128,52 @@ def _moving_axes(x: Term, starts: Sequence[Term], sizes: Sequence[int]) -> list[
     return axes if all(sizes[axis] == 1 and starts[axis].live for axis in axes) else None
 
 
+def _starts(x: Term, indices: Term, axes: Sequence[int], mode: lax.GatherScatterMode) -> list[Term] | None:
+    """Where a gather or a scatter starts on each axis, if it has one box and keeps that inside."""
+    if indices.size != len(axes) or mode == lax.GatherScatterMode.FILL_OR_DROP:
+        return None
+    given = {axis: along(indices, indices.ndim - 1, column, column + 1) for column, axis in enumerate(axes)}
+    return [reshape(given[axis], ()) if axis in given else literal(0, INDEX) for axis in range(x.ndim)]
+
+
+def _live_starts(x: Term, starts: Sequence[Term], sizes: Sequence[int]) -> dict[int, Term] | None:
+    """By axis, the starts of a box that follow the input, kept inside. None if one follows a parameter."""
+    moving = [axis for axis, start in enumerate(starts) if not start.fixed and sizes[axis] != x.shape[axis]]
+    if not all(starts[axis].live for axis in moving):
+        return None
+    return {axis: _clipped(starts[axis], x.shape[axis] - sizes[axis]) for axis in moving}
+
+
+def _clipped(indices: Term, last: int) -> Term:
+    return apply("min", apply("max", indices, 0), last)
+
+
+def _read_box(x: Term, starts: Sequence[Term], sizes: Sequence[int]) -> Term | None:
+    if (moving := _live_starts(x, starts, sizes)) is None:
+        return None
+    x = section(x, _box(x, starts, sizes))
+    for axis, start in moving.items():
+        x = _look_up(x, apply("add", start, literal(np.arange(sizes[axis]), INDEX)), axis)
+    return x
+
+
+def _write_box(x: Term, update: Term, starts: Sequence[Term]) -> Term | None:
+    """Each place picks its own value, or the step of `update` that lands on it."""
+    if (moving := _live_starts(x, starts, update.shape)) is None:
+        return None
+    box, inside = _box(x, starts, update.shape), literal(True)
+    for axis, start in moving.items():
+        steps, last = apply("sub", literal(_places(x, axis)), start), update.shape[axis] - 1
+        nearest = _clipped(steps, last) if last else literal(0, INDEX)
+        inside = apply("and", inside, apply("eq", steps, nearest))
+        update = _look_up(update, nearest, axis) if last else update
+    return _overwritten(x, apply("select", inside, update, section(x, box)), box)
+
+
 def dynamic_slice(equation: core.JaxprEqn, x: Term, *starts: Term) -> Term | None:
     sizes = equation.params["slice_sizes"]
     if (moving := _moving_axes(x, starts, sizes)) is None:
-        return None
+        return _read_box(x, starts, sizes)
     x = section(x, _box(x, starts, sizes))
     for axis in moving:
         x = _look_up(x, starts[axis], axis)
@@ -146,7 +190,7 @@ def _overwritten(x: Term, update: Term, box: Sequence[range]) -> Term:
 
 def dynamic_update_slice(equation: core.JaxprEqn, x: Term, update: Term, *starts: Term) -> Term | None:
     if (moving := _moving_axes(x, starts, update.shape)) is None:
-        return None
+        return _write_box(x, update, starts)
     box = _box(x, starts, update.shape)
     for axis in moving:
         update = apply("select", _is_at(starts[axis], x, axis), update, section(x, box))
@@ -184,6 +228,13 @@ def scatter(equation: core.JaxprEqn, x: Term, indices: Term, updates: Term) -> T
     combine = equation.primitive.name.partition("-")[2]
     if indices.live and not combine and mode == lax.GatherScatterMode.FILL_OR_DROP:
         return _set_at(numbers, x, indices, updates)
+    if indices.live and not combine:
+        # `vmap` makes a scatter of a dynamic update.
+        starts = _starts(x, indices, numbers.scatter_dims_to_operand_dims, mode)
+        thin = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
+        sizes = iter(updates.shape[axis] for axis in numbers.update_window_dims)
+        shape = [1 if axis in thin else next(sizes) for axis in range(x.ndim)]
+        return None if starts is None else _write_box(x, reshape(updates, shape), starts)
     if not indices.fixed or not (x.live or updates.live):
         return None
     untouched = np.full(x.shape, -1, INDEX)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax.extend import core
 
-from . import indexing, windows
+from . import complex_numbers, indexing, windows
 from .arithmetic import apply, matmul, reduce
 from .evaluation import ELEMENTWISE
 from .moves import along, concat, expand, move_axis, pad, remake, reshape, reverse, section, spread, transpose
@@ -32,18 +32,25 @@ _REDUCTIONS = {
 
 def translate(equation: core.JaxprEqn, args: list[Term]) -> list[Term] | None:
     """The results of an equation, or None if no terms say what it does."""
-    name, params = equation.primitive.name, equation.params
+    name = equation.primitive.name
     if name in _IDENTITIES or (name == "stop_gradient" and not args[0].leaves):
         return args
     if not all(isinstance(getattr(v.aval, "dtype", None), np.dtype) for v in equation.outvars):
         return None
+    if not any(map(complex_numbers.is_complex, (*args, *equation.outvars))):
+        return _translate_real(equation, args)
+    is_live = any(arg.live for arg in args)
+    return complex_numbers.translate(equation, args, _translate_real) if is_live else None
+
+
+def _translate_real(equation: core.JaxprEqn, args: list[Term]) -> list[Term] | None:
+    name, params = equation.primitive.name, equation.params
     if name in _SEVERAL_RESULTS:
         return _SEVERAL_RESULTS[name](*args, **params)
     if len(equation.outvars) != 1:
         return None
     out = type_of(equation.outvars[0])
-    types = [out.dtype, *(arg.dtype for arg in args)]
-    if any(not isinstance(dtype, np.dtype) or dtype.kind == "c" for dtype in types):
+    if any(not isinstance(arg.dtype, np.dtype) for arg in args):
         return None
     result: Term | None = None
     if name in _RULES:

@@ -14,8 +14,8 @@ from .drafts import Drafts, Refusal
 from .views import View, constant_in_frame, frame_order, framed_shape
 
 _LOOKUPS = names_where(lambda operator: operator.is_lookup)
-UNARY = {op: op.upper() for op in ELEMENTWISE if op.upper() in _LOOKUPS}
-"""A function of one element lowers to the operator of its own name."""
+UNARY = {op: op.upper() for op in ELEMENTWISE if op.upper() in _LOOKUPS or op in ("sin", "cos")}
+"""A function of one element lowers to the operator of its own name. The plan gives sines an integer form."""
 ARITHMETIC = {"add": "ADD", "sub": "SUB", "mul": "MUL", "div": "DIV", "max": "MAXIMUM", "min": "MINIMUM"}
 COMPARISONS = {
     "eq": "EQUAL",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ..jaxpr.arithmetic import apply, reduce
+from ..jaxpr.arithmetic import apply, reduce, sum_of_squares
 from ..jaxpr.evaluation import ELEMENTWISE
 from ..jaxpr.moves import expand, remake, reshape
 from ..jaxpr.terms import INDEX, LAYOUTS, REAL, Term, live_terms, make, scalar, stamp
@@ -97,6 +97,8 @@ def _expanded(term: Term) -> Term:
         case "sum":
             # Vela computes a SUM differently from TFLM, and a MEAN alike.
             return apply("mul", reduce("mean", x, term["axes"]), x.size // term.size)
+        case "magnitude":
+            return apply("sqrt", sum_of_squares(*term.args))
         case "log1p":
             return apply("log", apply("add", x, 1))
         case "expm1":
