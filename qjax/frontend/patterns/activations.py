@@ -84,7 +84,9 @@ class Functions:
                     probes = [known[arg][x] if arg.live else _constant(arg) for arg in term.args]
                     constants = {probe.constant for probe in probes} - {None}
                     if len(constants) <= 1 and all(c and c.dtype == REAL for c in constants):
-                        values = compute(term, np, [probe.values for probe in probes], np.float64)
+                        # The grid stands only for real numbers: logic on it would raise.
+                        operands = [probe.values for probe in probes]
+                        values = compute(term, np, operands, np.float64) if x.dtype == REAL else _INPUT
                         values = np.broadcast_to(values, _INPUT.shape)
                         self._probes[term][x] = _Probe(values, next(iter(constants), None))
         return self._probes[term]
