@@ -23,7 +23,7 @@ LAYERS = [
     {"ops"},
     {"native"},
     {"graph"},
-    {"frontend", "targets"},
+    {"frontend", "targets", "data"},
     {"net"},
     {"export"},
     {"training", "checking"},
