@@ -1,6 +1,5 @@
 """A whole model as a list of nodes."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from ..typing import Array
 from .batches import accept_inputs, accept_state
+from .cutting import Places, cut
 from .dataflow import Dataflow
 from .execute import Executor
 from .state import Memory
@@ -63,6 +63,10 @@ class Graph(Dataflow):
     def __repr__(self) -> str:
         return f"Graph({len(self.nodes)} operators, inputs={list(self.inputs)}, outputs={list(self.outputs)})"
 
+    def __getstate__(self) -> dict[str, object]:
+        # Pickle cannot hold the compiled functions, and they are made again when they are needed.
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def __call__(self, *inputs: ArrayLike) -> Any:
         """One array for one output, else a tuple. A streaming model starts from its initial state.
 
@@ -100,6 +104,32 @@ class Graph(Dataflow):
         new_state, outputs = step(accept_state(self, self.memory, state, arrays), *arrays)
         return new_state, outputs[0] if len(outputs) == 1 else outputs
 
+    def cut(self, outputs: Places, inputs: Places | None = None) -> "Graph":
+        """The part of the graph between the named tensors or layers, which computes the same values.
+
+        ```python
+        backbone = graph.cut("model/flatten/Reshape")
+        head = graph.cut(graph.outputs, inputs="model/flatten/Reshape")
+        ```
+
+        A layer's name, short or full, stands for its results. A part of a streaming model keeps the state
+        that it reads. The file's signatures, metadata and labels describe the whole, and are left behind.
+
+        Args:
+            outputs: A name or a tensor, or several: what the part returns.
+            inputs: The same, for what it takes. Left out, they are those of the graph's inputs that it needs.
+        """
+        self.verify()
+        part = cut(self, outputs, inputs)
+        layers = {node.name for node in part.nodes}
+        return part.replace(
+            rewrites=tuple(rewrite for rewrite in self.rewrites if rewrite.name in layers),
+            subgraphs=[called.replace(signatures=()) for called in part.subgraphs],
+            signatures=(),
+            metadata={},
+            attachments={},
+        )
+
     def verify(self) -> None:
         """Raise a `QjaxError` that names the first malformed node. Running and saving do this first."""
         _ = self._verified
@@ -112,7 +142,9 @@ class Graph(Dataflow):
     @functools.cached_property
     def _twin(self) -> "Graph":
         """The same nodes, for what this graph caches to refer to. A cycle would delay freeing its weights."""
-        return copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     @functools.cached_property
     def _verified(self) -> Memory:

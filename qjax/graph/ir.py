@@ -111,6 +111,10 @@ class Tensor:
             scale = f" scale {self.scale:.6g} zero point {self.zero_point}"
         return f"Tensor({self.name!r} {self.dtype}{list(self.shape)}{scale})"
 
+    def __getstate__(self) -> dict[str, object]:
+        # `origin` holds a function that may have no name, and serves only the net that made the tensor.
+        return {**vars(self), "origin": None}
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
@@ -179,10 +183,12 @@ class Node:
         inputs: Tensors, with None for an optional one that is absent. Shapes and axes are constant tensors.
         outputs: The tensors that it writes.
         attrs: Those left out have their defaults. A custom operator has its bytes under `custom_options`.
-        name: The layer's parameter path if traced. Left out, it is the name of the first output.
+        name: The layer's parameter path if traced, and a short name if loaded. Left out, it is the name of
+            the first output.
         source: The user's `file:line`, if traced.
         intermediates: Tensors that only carry the scales of steps within the operator.
         version: The operator's version in the file that it came from. Saving raises it where it is too low.
+        alias: A loaded layer's full name, if `name` differs from that. Patterns match both.
     """
 
     op: str
@@ -193,6 +199,7 @@ class Node:
     source: str | None
     intermediates: tuple[Tensor, ...]
     version: int
+    alias: str | None
 
     def __init__(
         self,
@@ -204,6 +211,7 @@ class Node:
         source: str | None = None,
         intermediates: Iterable[Tensor] = (),
         version: int = 1,
+        alias: str | None = None,
     ) -> None:
         outputs = tuple(outputs)
         if not name and outputs:
@@ -211,7 +219,7 @@ class Node:
         fields = vars(self)
         fields.update(op=op, inputs=tuple(inputs), outputs=outputs, intermediates=tuple(intermediates))
         attrs = {**traits_of(op).attrs, **(attrs or {})}
-        fields.update(attrs=attrs, name=name, source=source, version=version)
+        fields.update(attrs=attrs, name=name, source=source, version=version, alias=alias)
 
     @property
     def operator(self) -> Operator:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import QjaxError
 from ..graph import Graph, Node, Tensor
+from ..graph.layer_names import translated, with_full_names
 from ..ops.registry import OPERATORS
 
 Choice = str | Mapping[str, str]
@@ -66,15 +67,17 @@ class Patterns:
         choice = {"*": self.default, **self.patterns} if self.patterns else self.default
         return f"{self.argument}={choice!r}"
 
+    def unused(self, nodes: Sequence[Node]) -> list[str]:
+        used = self.matching(path for node in nodes for path in paths_of(node))
+        return [pattern for pattern in self.patterns if pattern not in used]
+
     def require_matches(self, nodes: Sequence[Node]) -> None:
-        used = self.matching(path for node in nodes for path in _paths(node))
-        for pattern in self.patterns:
-            if pattern not in used:
-                near = difflib.get_close_matches(pattern, [node.name for node in nodes], n=5, cutoff=0)
-                raise QjaxError(
-                    f"the pattern {pattern!r} in `{self.argument}` matches no layer; "
-                    f"the nearest are {', '.join(near) or 'none'}, and `print(net)` lists them all"
-                )
+        for pattern in self.unused(nodes):
+            near = difflib.get_close_matches(pattern, [node.name for node in nodes], n=5, cutoff=0)
+            raise QjaxError(
+                f"the pattern {pattern!r} in `{self.argument}` matches no layer; "
+                f"the nearest are {', '.join(near) or 'none'}, and `print(net)` lists them all"
+            )
 
 
 def weights_of(node: Node) -> tuple[int, int] | None:
@@ -83,9 +86,11 @@ def weights_of(node: Node) -> tuple[int, int] | None:
     return weights if weights and node.inputs[weights[0]].data is not None else None
 
 
-def _paths(node: Node) -> list[str]:
+def paths_of(node: Node) -> list[str]:
+    """What patterns are tried on: a layer's short and full names, and that of its weights."""
     weights = weights_of(node)
-    return [node.name, node.inputs[weights[0]].name] if weights else [node.name]
+    names = [node.name] if node.alias is None else [node.name, node.alias]
+    return [*names, node.inputs[weights[0]].name] if weights else names
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -106,6 +111,8 @@ class Formats:
     version: int = VERSION
     decisions: tuple[Decision, ...] = ()
     """Sorted, and at most one of a kind for each place."""
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    """Each layer's other name, by which patterns also match the nodes that a rewrite puts in its place."""
 
     @classmethod
     def parse(cls, weights: Choice, activations: Choice | None) -> "Formats":
@@ -129,11 +136,30 @@ class Formats:
     def leaves_open(self, node: Node) -> bool:
         """Whether calibration may choose the type of a node's activations, since the user named none."""
         stays_float = bool(weights_of(node)) and self.weight_format(node) == FLOAT
-        return not (self.activations.names_default or self.activations.chosen(_paths(node)) or stays_float)
+        return not (
+            self.activations.names_default or self.activations.chosen(self.paths(node)) or stays_float
+        )
 
     def require_matches(self, graph: Graph) -> None:
         self.weights.require_matches([node for node in graph.nodes if weights_of(node)])
         self.activations.require_matches(graph.nodes)
+
+    def matched_to(self, graph: Graph) -> tuple[Graph, "Formats"]:
+        """The graph and the formats to plan with. A pattern that matches no layer is refused."""
+        self.require_matches(graph)
+        if all(node.alias is None for node in graph.nodes):
+            return graph, self
+        if self.version == 1:
+            # Its ranges are stored under full names, and a short name must not give a layer another format.
+            graph = with_full_names(graph)
+            plain = [dataclasses.replace(node, alias=None) for node in graph.nodes]
+            if not (self.weights.unused(list(filter(weights_of, plain))) or self.activations.unused(plain)):
+                graph = graph.replace(nodes=plain)
+        aliases = {node.name: node.alias or node.name for node in graph.nodes}
+        return graph, dataclasses.replace(self, aliases=aliases)
+
+    def paths(self, node: Node) -> list[str]:
+        return [*paths_of(node), translated(node.name, self.aliases)] if self.aliases else paths_of(node)
 
     def difference(self, other: "Formats", graph: Graph) -> str | None:
         """The first layer of `graph` that the two give other formats."""
@@ -149,7 +175,7 @@ class Formats:
         return None
 
     def weight_format(self, node: Node) -> str:
-        return self.weights.chosen(_paths(node)) or self.weights.default
+        return self.weights.chosen(self.paths(node)) or self.weights.default
 
     def highest_level(self, node: Node) -> int:
         """The largest magnitude of a node's integer weights: 7 for int4."""
@@ -166,4 +192,4 @@ class Formats:
 
     def _own_format(self, node: Node) -> str | None:
         decided = self.decided("activations", node.outputs[0]) if node.outputs else None
-        return self.activations.chosen(_paths(node)) or decided
+        return self.activations.chosen(self.paths(node)) or decided

@@ -18,6 +18,7 @@ from ..targets import Rewrite, Target
 from ..typing import Array, Params, PyTree, Stats
 from . import recipe, usage
 from .formats import Formats
+from .output_names import with_output_names
 from .plan.plan import Plan
 from .prepare import moving
 from .prepare.ranges import Entry
@@ -83,7 +84,7 @@ class Net:
     def skeleton(self) -> Graph:
         """The graph that `freeze` will give, with placeholders for the scales that calibration decides."""
         graph = self.plan.graph if self.calibrated else skeleton(self.plan)
-        return with_variables(graph, self.source.state)
+        return self._finished(graph)
 
     def apply(self, params: Params, *inputs: PyTree) -> Any:
         """The model's outputs, dequantized from the integers that the device computes.
@@ -209,7 +210,8 @@ class Net:
         Args:
             params: As for `apply`, but concrete: call it outside `jit`.
         """
-        return with_variables(self.freeze_plan(params), self.for_params(params).source.state)
+        graph = self.freeze_plan(params)
+        return self.for_params(params)._finished(graph)
 
     def to_model(self, params: Params) -> Any:
         """Your kind of model, in float, or your kind of parameters if the model was a function of them.
@@ -310,6 +312,10 @@ class Net:
         same_stats = first_difference(self.source.stats, net.source.stats) is None
         stats = self.source.stats if same_stats else net.source.stats
         return net._using(stats, self.averages if same_ranges else moving.unseen(net.plan))
+
+    def _finished(self, graph: Graph) -> Graph:
+        """A graph with the plan's nodes, as a user gets it."""
+        return with_output_names(with_variables(graph, self.source.state), self.source, self.plan)
 
     def _using(self, stats: PyTree, averages: moving.Moving) -> "Net":
         source = dataclasses.replace(self.source, stats=stats)

@@ -1,15 +1,17 @@
 """The targets that qjax knows, and a user's own."""
 
+import copyreg
+import dataclasses
 import difflib
 import os
 import runpy
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..errors import QjaxError
 from . import ethos_n
-from .board import Size
+from .board import Board, Size
 from .definition import Target
 from .ethos_u import u55, u85, vela_2020
 from .runtimes import tflite
@@ -55,6 +57,20 @@ def target(
             f"nothing estimates memory for {found}, so it takes no {next(iter(board))}; these do: {able}"
         )
     return found.replace(**board) if board else found
+
+
+def _on_board(name: str, board: Board) -> Target:
+    return TARGETS[name].replace(board=board)
+
+
+def _pickled(found: Target) -> tuple[Callable[..., Target], tuple[object, ...]]:
+    """A built-in target is stored by its name, since pickle cannot hold the functions in its rules."""
+    if found.name in TARGETS and found == _on_board(found.name, found.board):
+        return _on_board, (found.name, found.board)
+    return Target, tuple(getattr(found, field.name) for field in dataclasses.fields(found))
+
+
+copyreg.pickle(Target, _pickled)
 
 
 def _find(name: object) -> Target:
