@@ -10,6 +10,7 @@ from jax.tree_util import FlattenedIndexKey, SequenceKey, keystr
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Signature, Tensor
 from ..graph.names import Names
+from .plan.boundary import Pins
 from .plan.plan import Plan
 
 Key = TypeVar("Key")
@@ -32,6 +33,13 @@ def output_position(source: Recognised, name: Key) -> Key | int:
     if any(tensor.name == name for tensor in source.graph.outputs):
         return name
     return next((position for position, key in output_keys(source).items() if key == name), name)
+
+
+def by_position(source: Recognised, pins: Pins) -> Pins:
+    """`pin_outputs`, with positions in the place of the model's keys."""
+    if not isinstance(pins, Mapping):
+        return pins
+    return {output_position(source, name): pin for name, pin in pins.items()}
 
 
 def frozen_names(source: Recognised, plan: Plan) -> dict[str, str]:
