@@ -1,5 +1,8 @@
-"""Keeping a model's accuracy: calibration, training, distillation and the choice of precision."""
+"""Keeping a model's accuracy: measuring it, calibration, training, distillation and the choice of precision."""
 
+from .analysis.evaluation import evaluate
+from .analysis.scores import Evaluation
+from .analysis.sensitivity import LayerError, sensitivity
 from .calibration.calibrate import calibrate
 from .distillation import distillation_loss
 from .fitting import fit, fit_with_stats
@@ -10,15 +13,19 @@ from .runs.loop import TrainingStopped
 from .saving import restore, save
 
 __all__ = [
+    "Evaluation",
     "History",
+    "LayerError",
     "Precision",
     "TrainingStopped",
     "calibrate",
     "distillation_loss",
+    "evaluate",
     "fit",
     "fit_with_stats",
     "restore",
     "save",
     "search_precision",
+    "sensitivity",
     "trainable",
 ]

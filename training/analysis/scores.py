@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from qjax.errors import QjaxError
 
 FLOAT32_NOISE = 2 * float(np.finfo(np.float32).eps)
 """A channel that moves by less than this share of its mean is constant."""
+
+Channel = tuple[int, int]
+"""The position of an output, and a position along its last axis."""
 
 
 def decibels(share: float) -> float:
@@ -91,14 +94,9 @@ class Tally:
         return self
 
     def result(self) -> Evaluation:
-        filled = {position: sums for position, sums in enumerate(self._sums) if sums.rows}
-        if not filled:
-            raise QjaxError("there are no outputs to compare: give at least 1 sample")
-        # The distance between two class numbers means little, so they count only where there is nothing else.
-        counted = {position: sums for position, sums in filled.items() if not sums.discrete} or filled
-        shares = [sums.channel_shares() for sums in self._sums]
+        counted, shares = self._counted(), [sums.channel_shares() for sums in self._sums]
         worst = max(counted, key=lambda position: shares[position].max())
-        classes = next((sums for sums in filled.values() if sums.discrete or sums.channels > 1), None)
+        classes = next((s for s in self._sums if s.rows and (s.discrete or s.channels > 1)), None)
         return Evaluation(
             db=decibels(float(np.mean([sums.share() for sums in counted.values()]))),
             worst_db=decibels(float(shares[worst].max())),
@@ -110,6 +108,29 @@ class Tally:
             varied=any(sums.varies().any() for sums in counted.values()),
             channel_db=tuple(np.array([decibels(share) for share in channels]) for channels in shares),
         )
+
+    def importance(self, channels: Collection[Channel] = ()) -> list[np.ndarray]:
+        """For each output, the factors that turn its channels' sums of squared errors into `Evaluation.error`.
+
+        With `channels`, into the mean of just those channels' own shares.
+        """
+        factors = [np.zeros(sums.channels) for sums in self._sums]
+        if channels:
+            signals = [sums.channel_signals() for sums in self._sums]
+            for output, channel in channels:
+                factors[output][channel] = 1 / (signals[output][channel] or 1) / len(channels)
+        else:
+            counted = self._counted()
+            for output, sums in counted.items():
+                factors[output][:] = 1 / (sums.signal() or 1) / len(counted)
+        return factors
+
+    def _counted(self) -> dict[int, "_Sums"]:
+        filled = {position: sums for position, sums in enumerate(self._sums) if sums.rows}
+        if not filled:
+            raise QjaxError("there are no outputs to compare: give at least 1 sample")
+        # The distance between two class numbers means little, so they count only where there is nothing else.
+        return {position: sums for position, sums in filled.items() if not sums.discrete} or filled
 
 
 class _Sums:
@@ -158,13 +179,16 @@ class _Sums:
         return self._spread > self._count * np.square(FLOAT32_NOISE * self._mean)
 
     def share(self) -> float:
-        return float(_ratio(self._error.sum(), self._signal()))
+        return float(_ratio(self._error.sum(), self.signal()))
 
     def channel_shares(self) -> np.ndarray:
-        """A constant channel has no signal of its own, so its error is set against the average channel's."""
-        return _ratio(self._error, np.where(self.varies(), self._spread, self._signal() / self.channels))
+        return _ratio(self._error, self.channel_signals())
 
-    def _signal(self) -> float:
+    def channel_signals(self) -> np.ndarray:
+        """A constant channel has no signal of its own, so its error is set against the average channel's."""
+        return np.where(self.varies(), self._spread, self.signal() / self.channels)
+
+    def signal(self) -> float:
         """If no channel varies, what is left is how they differ; and if they are all alike, their size."""
         if self.varies().any():
             return float(self._spread.sum())
