@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from ..errors import QjaxError
 from ..typing import PyTree
@@ -17,11 +18,12 @@ from .jaxpr.reading import Reader
 from .jaxpr.terms import Term, held_as
 from .lower.building import build
 from .lower.constants import Constants
-from .models.adapt import adapt
-from .models.model import Model
+from .models.adapt import adapt, has_keras
+from .models.calls import Forward
+from .models.model import Model, Role
 from .models.streaming import with_state_passed
 from .models.tracing import Inputs, first_that_traces, flat_function, input_terms, leaf_terms
-from .patterns.statistics import with_statistics_found
+from .patterns.statistics import leaf_behind, with_statistics_found
 from .recognised import Recognised
 from .training_mode.reading import Training
 
@@ -38,11 +40,17 @@ def recognise(model: object, inputs: Sequence[PyTree], params: PyTree = None) ->
         inputs: An example of each argument. Axis 0 is the batch.
         params: The first argument of `model`, if it takes its parameters.
     """
-    adapted, examples = adapt(model, params), Inputs.of(inputs)
-    found = _recognised(*with_state_passed(adapted, examples))
-    if found.state or len(jax.tree.leaves(found.params)) != len(jax.tree.leaves(adapted.params)):
-        by_name = dataclasses.replace(adapted, declares_roles=True)
-        version_1 = functools.cache(functools.partial(_recognised, by_name, examples, []))
+    examples = Inputs.of(inputs)
+    adapted = adapt(model, params, examples)
+    found = _recognised(*with_state_passed(adapted, examples.named(adapted.input_names)))
+
+    @functools.cache
+    def version_1() -> Recognised:
+        earlier = adapted.version_1() if adapted.version_1 else adapted
+        return _recognised(dataclasses.replace(earlier, declares_roles=True), examples, [])
+
+    same_params = len(jax.tree.leaves(found.params)) == len(jax.tree.leaves(adapted.params))
+    if adapted.version_1 or found.state or not same_params:
         return dataclasses.replace(found, version_1=version_1)
     return found
 
@@ -54,7 +62,7 @@ def _recognised(model: Model, inputs: Inputs, state: Sequence[np.ndarray]) -> Re
     args = leaf_terms(model) + given
     outputs = reader.read(jaxpr, args, caller)
     _require_outputs(outputs, results, caller)
-    model = with_statistics_found(model, outputs)
+    model = _with_frozen_found(with_statistics_found(model, outputs), forward, inputs, jaxpr)
     built = build(model, inputs.names, given, outputs, reader.low_precision)
     trial = verify(built, model, flat_function(model, forward, inputs), inputs)
     rules = read_rules(model, jaxpr, args, reader, built, caller)
@@ -71,6 +79,16 @@ def _recognised(model: Model, inputs: Inputs, state: Sequence[np.ndarray]) -> Re
         state=tuple(first.astype(held_as(jax.dtypes.canonicalize_dtype(first.dtype))) for first in state),
         training=Training(model, forward, inputs, built.graph, caller),
     )
+
+
+def _with_frozen_found(model: Model, forward: Forward, inputs: Inputs, jaxpr: core.ClosedJaxpr) -> Model:
+    """`model`, in which no array trains that it gives to Keras in place of a variable that does not."""
+    if model.declares_roles or not has_keras() or not model.positions(Role.PARAMETER):
+        return model
+    from .models.keras_stateless import not_trainable
+
+    found = set(map(leaf_behind, not_trainable(model, forward, inputs, jaxpr)))
+    return model.with_role(Role.FROZEN, model.positions(Role.PARAMETER) & found)
 
 
 def _require_outputs(outputs: Sequence[Term], results: PyTree, caller: str) -> None:

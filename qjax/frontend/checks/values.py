@@ -69,7 +69,7 @@ def _without_zeros(model: Model) -> Model:
     """Parameters that start at zero get random values. A head of zeros would hide all that is before it."""
     random, leaves = np.random.default_rng(0), list(model.leaves)
     for index, leaf in enumerate(leaves):
-        if leaf.is_real and leaf.trains and not np.asarray(leaf.value).any():
+        if leaf.is_real and leaf.is_weight and not np.asarray(leaf.value).any():
             value = random.uniform(-0.1, 0.1, leaf.value.shape).astype(leaf.value.dtype)
             leaves[index] = dataclasses.replace(leaf, value=value)
     return dataclasses.replace(model, leaves=leaves)

@@ -1,5 +1,6 @@
 """Chooses the file that knows the model's library. A library that the user has not imported stays unloaded."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Sequence
@@ -12,10 +13,36 @@ from . import switches
 from .calls import Function
 from .model import Leaf, Model
 from .pytree import from_pytree
+from .tracing import Inputs
 
 
-def adapt(model: object, params: PyTree) -> Model:
+def adapt(model: object, params: PyTree, inputs: Inputs) -> Model:
     """`model` is a module or a method of one, a function of the inputs, or one of `params` and the inputs."""
+    if not has_keras():
+        return _without_keras(model, params)
+    from . import keras, keras_stateless
+
+    adapted = keras.adapt(model, params, inputs)
+    if adapted is None:
+        arrays = keras_stateless.with_arrays(params)
+        adapted = _without_keras(model, arrays)
+        if arrays is params:
+            return adapted
+    # Version 1 took whatever Keras's variables held for constants.
+    return dataclasses.replace(adapted, version_1=functools.partial(_without_keras, model, params))
+
+
+def has_keras() -> bool:
+    """Whether the user has imported Keras 3. Keras 2 has no such scope."""
+    return hasattr(sys.modules.get("keras"), "StatelessScope")
+
+
+def _without_keras(model: object, params: PyTree) -> Model:
+    if "haiku" in sys.modules:
+        from . import haiku
+
+        if (adapted := haiku.adapt(model, params)) is not None:
+            return adapted
     if "flax.nnx" in sys.modules:
         from . import nnx
 
@@ -42,7 +69,7 @@ def _for_each_sample(model: Function, *inputs: PyTree) -> PyTree:
 
 
 def _from_any_tree(tree: PyTree, functions: Sequence[Function]) -> Model:
-    """Any tree may hold Equinox's layers, and any function may call Linen's."""
+    """Any tree may hold Equinox's layers, and any function may call Linen's or Haiku's."""
     model = from_pytree(tree, functions)
     if "equinox" in sys.modules:
         from . import equinox
@@ -52,4 +79,8 @@ def _from_any_tree(tree: PyTree, functions: Sequence[Function]) -> Model:
         from . import linen
 
         model = linen.extended(model, tree, functions[0])
+    if "haiku" in sys.modules:
+        from . import haiku
+
+        model = haiku.extended(model)
     return model

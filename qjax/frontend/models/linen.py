@@ -99,7 +99,8 @@ def _switch(method: Function, args: tuple, kwargs: dict, context: InterceptorCon
         object.__setattr__(module, "use_running_average", None)
         mean: jax.Array = module.get_variable("batch_stats", "mean")
         variance: jax.Array = module.get_variable("batch_stats", "var")
-        return method(switches.marked(module, given["x"], mean, variance, True, given.get("mask")), True)
+        x = switches.marked_for_flax(module, given["x"], mean, variance, True, given.get("mask"))
+        return method(x, True)
     for kind, key in _KEY_ARGUMENTS.items():
         if own is inspect.unwrap(kind.__call__):
             object.__setattr__(module, "deterministic", None)

@@ -23,6 +23,7 @@ Path = tuple[str | int, ...]
 class Role(enum.Enum):
     PARAMETER = "trains by gradient"
     STATISTIC = "follows the data in training, as BatchNorm's mean does"
+    FROZEN = "is a weight that its library marks as not trainable"
     BUFFER = "is left alone by training"
     STATE = "is written by each call, and read by the next"
 
@@ -37,6 +38,10 @@ class Leaf:
     @property
     def trains(self) -> bool:
         return self.role is Role.PARAMETER
+
+    @property
+    def is_weight(self) -> bool:
+        return self.role in (Role.PARAMETER, Role.FROZEN)
 
     @property
     def is_array(self) -> bool:
@@ -68,6 +73,11 @@ class Model:
     """The positions of the leaves that could be state."""
     declares_roles: bool = False
     """Its library says which leaves train."""
+    input_names: Sequence[str | None] = ()
+    """What the model itself calls each of its flat inputs, if anything."""
+    output_names: Sequence[str | None] = ()
+    version_1: Callable[[], "Model"] | None = None
+    """The model as `params` of version 1 need it, if its library was not known then."""
 
     @functools.cached_property
     def params(self) -> PyTree:
@@ -76,7 +86,7 @@ class Model:
 
     @functools.cached_property
     def stats(self) -> PyTree:
-        positions = self.positions(Role.STATISTIC, Role.BUFFER)
+        positions = self.positions(Role.STATISTIC, Role.FROZEN, Role.BUFFER)
         return self.arrange(positions) if positions else {}
 
     def positions(self, *roles: Role) -> set[int]:
@@ -121,6 +131,15 @@ class Model:
             own = len(path) < 2 or kernels[leaf.path[:-1]] > 1
             names[index] = "/".join(map(str, path if own else path[:-1])) or "params"
         return names
+
+
+def nested_positions(leaves: Sequence[Leaf], positions: Collection[int]) -> PyTree:
+    """Dicts in which the path of each of these leaves leads to its position."""
+    tree: dict = {}
+    for index in sorted(positions):
+        *parents, name = leaves[index].path
+        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[name] = index
+    return tree
 
 
 def plain_path(path: KeyPath) -> Path:

@@ -10,7 +10,7 @@ from ...errors import QjaxError
 from ...typing import PyTree
 from . import switches
 from .calls import Arguments, Forward, Function, Values, Writing, Written
-from .model import Leaf, Model, Path, Role, changed_leaves, plain_path
+from .model import Leaf, Model, Path, Role, changed_leaves, nested_positions, plain_path
 
 _FLAGS = ("deterministic", "use_running_average")
 _OTHER_VARIABLES = nnx.Not((nnx.Param, nnx.RngState))
@@ -55,13 +55,7 @@ def _from_module(module: nnx.Module, function: Function) -> Model:
 
         return call
 
-    def arrange(positions: Collection[int]) -> PyTree:
-        tree: dict = {}
-        for index in sorted(positions):
-            *parents, name = leaves[index].path
-            functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[name] = index
-        return tree
-
+    arrange = functools.partial(nested_positions, leaves)
     batch_norms = {path for path, layer in nnx.iter_graph(module) if type(layer) is nnx.BatchNorm}
     others = _leaves(nnx.state(module, _OTHER_VARIABLES))
     paths = {leaf.path for leaf in others if leaf.path[:-1] not in batch_norms}
@@ -112,7 +106,7 @@ class _Marking(nnx.BatchNorm):
         self, x: jax.Array, use_running_average: bool | None = None, *, mask: jax.Array | None = None
     ) -> jax.Array:
         frozen = self.use_running_average if use_running_average is None else use_running_average
-        x = switches.marked(self, x, self.mean[...], self.var[...], not frozen, mask)
+        x = switches.marked_for_flax(self, x, self.mean[...], self.var[...], not frozen, mask)
         return super().__call__(x, True)
 
 

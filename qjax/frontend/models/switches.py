@@ -1,6 +1,6 @@
 """Calls a model in training mode, in such a way that its jaxpr can be read for one sample.
 
-Dropout is switched on. Flax's BatchNorm goes on using its running statistics, and leaves a mark that says
+Dropout is switched on. A library's BatchNorm goes on using its running statistics, and leaves a mark that says
 what it would have measured.
 """
 
@@ -54,14 +54,36 @@ class Mark:
 
 
 def marked(
+    x: jax.Array,
+    mean: jax.Array,
+    variance: jax.Array,
+    mask: jax.Array | None,
+    *,
+    live: bool,
+    momentum: float,
+    axes: int | Sequence[int],
+    axis_names: str | Sequence[str] | None = None,
+) -> jax.Array:
+    """`x`, with the mark of a BatchNorm in the jaxpr. `axes` are those of the features."""
+    features = sorted(axis % x.ndim for axis in jax.tree.leaves(axes))
+    mark = Mark(live, float(momentum), x.shape, features, mask is not None, jax.tree.leaves(axis_names))
+    return checkpoint_name((mean, variance, mask, x), _MARK + json.dumps(dataclasses.asdict(mark)))[-1]
+
+
+def marked_for_flax(
     layer: Any, x: jax.Array, mean: jax.Array, variance: jax.Array, live: bool, mask: jax.Array | None
 ) -> jax.Array:
-    """`x`, with a mark in the jaxpr. `layer` is a BatchNorm of NNX or of Linen."""
-    axes = layer.axis if isinstance(layer.axis, Sequence) else [layer.axis]
-    features = sorted(axis % x.ndim for axis in axes)
-    axis_names = jax.tree.leaves(layer.axis_name)
-    mark = Mark(live, float(layer.momentum), x.shape, features, mask is not None, axis_names)
-    return checkpoint_name((mean, variance, mask, x), _MARK + json.dumps(dataclasses.asdict(mark)))[-1]
+    """`layer` is a BatchNorm of NNX or of Linen."""
+    return marked(
+        x,
+        mean,
+        variance,
+        mask,
+        live=live,
+        momentum=layer.momentum,
+        axes=layer.axis,
+        axis_names=layer.axis_name,
+    )
 
 
 def traced_anew() -> contextlib.AbstractContextManager[None]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.tree_util import KeyPath, PyTreeDef
+from jax.tree_util import KeyPath, PyTreeDef, SequenceKey
 
 from ...errors import QjaxError
 from ...typing import Array, PyTree
@@ -22,6 +22,11 @@ _ON_DATA = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
     jax.errors.NonConcreteBooleanIndexError,
+)
+_INFERENCE = "`model.eval()`, `train=False`, `deterministic=True` or `inference_mode`"
+OWN_NOISE = (
+    "an NPU draws no random numbers, so take the noise as another input, as in `mean + deviation * noise`, "
+    "or use the mean alone"
 )
 
 
@@ -53,6 +58,17 @@ class Inputs:
         if len(set(sizes.values()) - {1}) > 1:
             raise QjaxError(f"axis 0 of every input is the batch, but its sizes differ: {sizes}")
         return cls(tree, names, [x for _, x in flat])
+
+    def named(self, names: Sequence[str | None]) -> "Inputs":
+        """With the model's own names, where it has them and no key of a dict gives one."""
+        paths = [path for path, _ in jax.tree.leaves_with_path(self.tree.unflatten(self.names))]
+        if len(names) != len(paths) or not all(
+            isinstance(key, SequenceKey) for path in paths for key in path
+        ):
+            return self
+        return dataclasses.replace(
+            self, names=[own or name for own, name in zip(names, self.names, strict=True)]
+        )
 
     def abstract(self, batch: int) -> list[jax.ShapeDtypeStruct]:
         return [
@@ -128,10 +144,10 @@ def _explanation(error: Exception, inputs: Inputs) -> str:
             f"{place}  Python control flow, a shape or a NumPy call depends on the data ({kind})\n"
             "  fix: compute both branches and choose with `jnp.where`; keep shapes fixed; use `jax.numpy`"
         )
-    if any(word in summary.lower() for word in ("batch_stats", "dropout", "prng", "inference", "rngs")):
-        fix = (
-            "trace it for inference: `model.eval()`, `train=False`, `deterministic=True` or `inference_mode`"
-        )
+    if any(word in summary.lower() for word in ("batch_stats", "dropout", "inference")):
+        fix = f"trace it for inference: {_INFERENCE}"
+    elif "rng" in summary.lower():
+        fix = f"{OWN_NOISE}. If the noise is only for training, trace for inference: {_INFERENCE}"
     elif "cache" in summary.lower():
         fix = "make its cache for a batch of one before tracing, and trace it on one step"
     else:

@@ -67,7 +67,7 @@ class Training:
                 raise QjaxError(
                     f"{term.source or self.caller}  in training mode the model updates "
                     f"{model.layer_names[index]} in a way of its own, which qjax cannot reproduce\n"
-                    f"  fix: use Flax's BatchNorm; or {self._freezing(index)}; or {_WAY_OUT}"
+                    f"  fix: use your library's own BatchNorm; or {self._freezing(index)}; or {_WAY_OUT}"
                 )
         try:
             built = build(model, self.inputs.names, given, outputs, plain.low_precision)
@@ -82,8 +82,8 @@ class Training:
         known = {index for norm in reader.norms for index in norm.leaves} | self.stated.keys()
         for index in sorted(used & model.positions(Role.STATISTIC) - known):
             raise QjaxError(
-                f"{self.caller}  {model.layer_names[index]} holds running statistics, and is not Flax's "
-                "BatchNorm, so qjax cannot tell how training updates them\n"
+                f"{self.caller}  {model.layer_names[index]} holds running statistics, and is no BatchNorm that "
+                "qjax can switch, so it cannot tell how training updates them\n"
                 f"  fix: {self._freezing(index)}, or give its momentum there in place of 'frozen'"
             )
         return Replay(
@@ -112,7 +112,7 @@ class Training:
             raise QjaxError(
                 f"{sources.of_exception(error)}  in training mode the model raised "
                 f"{type(error).__name__}: {sources.first_line(error)}\n"
-                f"  fix: use Flax's BatchNorm and Dropout, which qjax can switch; or {_WAY_OUT}"
+                f"  fix: use the BatchNorm and dropout of Flax, Keras or Haiku, which qjax can switch; or {_WAY_OUT}"
             ) from error
         assert isinstance(results, tuple)
         return jaxpr, sorted(results[1])
@@ -139,7 +139,7 @@ class Training:
             place = self.caller
         raise QjaxError(
             f"{place}: in training mode the model differs from inference here, by more than dropout and "
-            f"Flax's BatchNorm\n  fix: take that step out of the model, or {_WAY_OUT}"
+            f"BatchNorm\n  fix: take that step out of the model, or {_WAY_OUT}"
         )
 
 

@@ -1,0 +1,42 @@
+"""Keras on its JAX back end, and models whose every weight matters."""
+
+import os
+
+os.environ["KERAS_BACKEND"] = "jax"
+
+import jax
+import keras
+import numpy as np
+
+layers = keras.layers
+
+
+class Drawn(keras.initializers.Initializer):
+    """Draws with NumPy. Keras's own initializers compile a program for each shape."""
+
+    def __call__(self, shape, dtype=None):
+        return np.zeros(shape, dtype)
+
+
+def randomised(model, seed=0):
+    """Gives `model` weights that keep the size of its activations, with no zeros or ones to hide a fault."""
+    random = np.random.default_rng(seed)
+    for variable in (v for v in model.weights if v.dtype == "float32"):
+        if variable.ndim > 1:
+            fan_in = np.prod(variable.shape[: 2 if variable.shape[-1] == 1 and variable.ndim == 4 else -1])
+            variable.assign(random.normal(size=variable.shape) / np.sqrt(fan_in))
+        else:
+            is_factor = variable.name in ("gamma", "moving_variance", "variance")
+            variable.assign(random.uniform(-0.3, 0.3, variable.shape) + is_factor)
+    return model
+
+
+def predicted(model, *inputs):
+    """Keras's own float outputs."""
+    return jax.jit(lambda *xs: model(*xs, training=False))(*inputs)
+
+
+def assert_close(ours, theirs):
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert np.shape(a) == np.shape(b)
+        np.testing.assert_allclose(a, b, rtol=0, atol=1e-4 * np.abs(b).max())
