@@ -132,7 +132,7 @@ def _frozen_in(
     layers = collections.defaultdict(list)
     for node in net.plan.graph.nodes if net else ():
         for tensor in filter(None, node.inputs):
-            layers[tensor.name].append(node.name)
+            layers[tensor.name] += [node.name, node.alias or node.name]
 
     def trains(path: KeyPath, _: PyTree) -> bool:
         return not patterns.freeze([_name(path), *layers[_name(path)]], outer)
@@ -157,9 +157,13 @@ def _frozen_ranges(net: Net, mask: PyTree, outer: str, patterns: _FrozenPatterns
     def is_frozen(node: Node) -> bool | None:
         """None for a step that has no parameters."""
         has_trained, has_frozen = (not found.isdisjoint(node.inputs) for found in (from_trained, from_frozen))
-        if has_trained and has_frozen:
-            return patterns.freeze([node.name], outer)
-        return has_frozen if has_trained or has_frozen else None
+        if has_trained != has_frozen:
+            return has_frozen
+        if has_trained:
+            return patterns.freeze([node.name, node.alias or ""], outer)
+        # Weights that the model itself freezes are no parameters, and a pattern can still hold their ranges.
+        has_weights = not plan.weights.keys().isdisjoint(node.inputs)
+        return True if has_weights and patterns.freeze([node.name], outer) else None
 
     layers = {node: is_frozen(node) for node in plan.graph.nodes}
     held: dict[Tensor, bool] = {}
