@@ -3,10 +3,14 @@
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from qjax.errors import QjaxError
+
+Contents = bytes | Callable[[BinaryIO], None]
+"""A file's bytes, or a function that writes them where they are too many to hold."""
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
@@ -14,7 +18,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     write_together({Path(path): data})
 
 
-def write_together(files: Mapping[Path, bytes]) -> None:
+def write_together(files: Mapping[Path, Contents]) -> None:
     """As `write_atomically`, but no file is replaced until all are on the disk."""
     staged: dict[Path, Path] = {}
     try:
@@ -25,7 +29,10 @@ def write_together(files: Mapping[Path, bytes]) -> None:
             temporary = destination.with_name(f".qjax-{secrets.token_hex(8)}.tmp")
             with temporary.open("xb") as file:
                 staged[path] = temporary
-                file.write(data)
+                if callable(data):
+                    data(file)
+                else:
+                    file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             if destination.exists():

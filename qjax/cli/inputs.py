@@ -1,117 +1,165 @@
-"""Data files as users bring them, turned into the arrays that a model takes."""
+"""The files that a command was given, matched with a model's inputs and read in batches."""
 
-import zlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from tokenize import TokenError
-from zipfile import BadZipFile
 
 import numpy as np
+from tqdm import tqdm
 
+from qjax.data import arrays
+from qjax.data.arrays import StoredArray
+from qjax.data.sources import Source, open_source
 from qjax.errors import QjaxError
 from qjax.graph import Tensor
 from qjax.graph.batches import is_batched
 
-from .images import read_images
+from .printing import tell
+from .values import Conversion, Reading, sample_shape, warn_of_idle_options
 
-LARGEST_ARCHIVE = 16 << 30
-"""Bytes, unpacked."""
-_DAMAGED_ARCHIVE = (BadZipFile, RuntimeError, zlib.error)
-_DAMAGED_ARRAY = (ValueError, EOFError, MemoryError, OverflowError, TokenError)
+Batch = tuple[np.ndarray, ...]
 
 
-def read_inputs(
-    paths: Sequence[Path], tensors: Sequence[Tensor], pixel_range: tuple[float, float] | None
-) -> list[np.ndarray]:
-    """One array for each tensor, from `.npy` files, an `.npz` or folders of images."""
-    if len(paths) == 1 and not paths[0].is_dir():
-        arrays = _in_order(paths[0], _read_arrays(paths[0]), tensors)
-        return [_fitted(paths[0], x, tensor) for x, tensor in zip(arrays, tensors, strict=True)]
+class DataSet:
+    """The data for a model's inputs. Opening it checks what can be checked without decoding pictures.
+
+    Args:
+        paths: A file or a folder for each input, or one `.npz` for all.
+        tensors: The inputs.
+        reading: The options.
+        origins: The inputs that the data was made for, if those are another model's.
+        shared_pixels: Pixels too stand for what they do in `origins`, where an 8-bit input would have its own range.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path] | None,
+        tensors: Sequence[Tensor],
+        reading: Reading,
+        origins: Sequence[Tensor] | None = None,
+        shared_pixels: bool = True,
+    ) -> None:
+        if not paths and tensors:
+            raise QjaxError("there is no data to run on: pass --input X.npy")
+        self._tensors, self._reading, origins = tensors, reading, origins or tensors
+        self.sources = _sources(paths or [], tensors, origins, reading)
+        self.count = _count(self.sources, tensors)
+        self._conversions = [
+            Conversion(*each, reading, shared_pixels)
+            for each in zip(self.sources, tensors, origins, strict=True)
+        ]
+        self.listing = next((source for source in self.sources if source.folder), None)
+        """The first folder. Its files name the samples, and its subfolders label them."""
+
+    @property
+    def files(self) -> list[Path]:
+        return [file.path for source in self.sources for file in source.files]
+
+    @property
+    def skipped(self) -> list[str]:
+        folders = [source.folder for source in self.sources if source.folder]
+        return [str(folder.root / name) for folder in folders for name in folder.skipped]
+
+    def notes(self) -> list[str]:
+        """How the data is read, unless it is an array that is taken as it is."""
+        return [
+            "; ".join(filter(None, [f"{source.path}: {source.describe()}", conversion.note]))
+            for source, conversion in zip(self.sources, self._conversions, strict=True)
+            if source.folder or source.files[0].kind != "array" or conversion.note
+        ]
+
+    def announce(self) -> "DataSet":
+        for note in self.notes():
+            tell(note)
+        for source in self.sources:
+            if source.folder:
+                source.folder.warn_of_skipped()
+        warn_of_idle_options(self._reading, self.sources, self._conversions)
+        return self
+
+    def batches(self, size: int, progress: bool = True) -> Iterator[Batch]:
+        """Up to `size` samples at a time, in the inputs' types. A terminal shows a progress bar."""
+        streams = [
+            map(convert, source.batches(size))
+            if is_batched(tensor)
+            else itertools.repeat(convert(next(source.batches(1))).reshape(tensor.shape))
+            for source, convert, tensor in zip(self.sources, self._conversions, self._tensors, strict=True)
+        ]
+        hidden = None if progress and self.count > size else True
+        with tqdm(total=self.count, unit="sample", leave=False, disable=hidden) as bar:
+            for start in range(0, self.count, size):
+                yield tuple(next(stream) for stream in streams)
+                bar.update(min(size, self.count - start))
+
+    def whole(self) -> Batch:
+        return next(self.batches(self.count))
+
+
+def _sources(
+    paths: Sequence[Path], tensors: Sequence[Tensor], origins: Sequence[Tensor], reading: Reading
+) -> list[Source]:
+    if len(paths) == 1:
+        (path,) = paths
+        if not path.is_dir() and arrays.is_array_file(path):
+            chosen = zip(_in_order(path, arrays.stored_arrays(path), tensors, origins), tensors, strict=True)
+            return [Source(path, [arrays.array_samples(x, sample_shape(tensor))]) for x, tensor in chosen]
+        if len(tensors) == 1:
+            return [open_source(path, reading.request(tensors[0], origins[0]))]
     if len(paths) != len(tensors):
         raise QjaxError(
             f"{_needs(tensors)}, and {len(paths)} were given: give one file for each, or one .npz"
         )
-    return [
-        _fitted(path, read_images(path, tensor, pixel_range), tensor)
-        if path.is_dir()
-        else read_inputs([path], [tensor], pixel_range)[0]
-        for path, tensor in zip(paths, tensors, strict=True)
-    ]
+    each = zip(paths, tensors, origins, strict=True)
+    return [_sources([path], [tensor], [origin], reading)[0] for path, tensor, origin in each]
 
 
 def _needs(tensors: Sequence[Tensor]) -> str:
     return f"the model takes {len(tensors)} input(s) ({', '.join(tensor.name for tensor in tensors)})"
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
-    try:
-        # Mapping the file allocates nothing for a header that lies about its size.
-        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {"": loaded}
-        with loaded as archive:
-            size = sum(member.file_size for member in archive.zip.infolist())
-            if size > LARGEST_ARCHIVE:
-                raise QjaxError(f"{path} unpacks to {size:,} bytes, and the limit is {LARGEST_ARCHIVE:,}")
-            return {name: np.asarray(archive[name]) for name in archive.files}
-    except OSError as error:
-        raise QjaxError(f"cannot read {path}: {error.strerror or error}") from None
-    except (*_DAMAGED_ARCHIVE, *_DAMAGED_ARRAY):
-        raise QjaxError(
-            f"cannot read {path}: it is not a .npy or .npz file, is damaged or cut short, or holds pickled "
-            "Python objects, which qjax never opens; write a plain array of numbers with numpy.save"
-        ) from None
-
-
-def _in_order(path: Path, arrays: dict[str, np.ndarray], tensors: Sequence[Tensor]) -> list[np.ndarray]:
+def _in_order(
+    path: Path, stored: Mapping[str, StoredArray], tensors: Sequence[Tensor], origins: Sequence[Tensor]
+) -> list[StoredArray]:
     """By the inputs' names, or by position if they were saved without names."""
-    by_name, by_position = [tensor.name for tensor in tensors], [f"arr_{i}" for i in range(len(tensors))]
-    if all(name in arrays for name in by_name):
-        return [arrays[name] for name in by_name]
-    if list(arrays) == by_position or len(arrays) == len(tensors) == 1:
-        return list(arrays.values())
+    for named in (origins, tensors):
+        if all(tensor.name in stored for tensor in named):
+            return [stored[tensor.name] for tensor in named]
+    if list(stored) == [f"arr_{i}" for i in range(len(tensors))] or len(stored) == len(tensors) == 1:
+        return list(stored.values())
     # An archive of samples and their labels, or of inputs under other names, is clear if the shapes are.
-    fitting = [[name for name, x in arrays.items() if _batch_shape(x.shape, tensor)] for tensor in tensors]
+    fitting = [_fitting(stored, tensor) for tensor in tensors]
     if all(len(names) == 1 for names in fitting) and len({names[0] for names in fitting}) == len(tensors):
-        return [arrays[names[0]] for names in fitting]
-    held = ", ".join(f"{name} {x.shape}".strip() for name, x in arrays.items()) or "nothing"
+        return [stored[names[0]] for names in fitting]
+    held = ", ".join(f"{name} {x.shape}".strip() for name, x in stored.items()) or "nothing"
     raise QjaxError(
         f"{_needs(tensors)}, and {path} holds {held}: use those names in a .npz, or one file for each"
     )
 
 
-def _batch_shape(shape: tuple[int, ...], tensor: Tensor) -> tuple[int, ...] | None:
-    """The shape that an array has with its batch axis, if it fits at all."""
-    if shape == tensor.shape:
-        return shape or (1,)
-    sample = tensor.shape[1:]
-    if is_batched(tensor) and shape == sample:
-        return tensor.shape
-    if is_batched(tensor) and shape and shape[1:] in (sample, tensor.shape):
-        return (shape[0], *sample)
-    return None
+def _fitting(stored: Mapping[str, StoredArray], tensor: Tensor) -> list[str]:
+    """The arrays of the very shape, or else those that differ from it by axes of size 1."""
+    shapes = (sample_shape(tensor), tensor.shape)
+    exact = [
+        name
+        for name, x in stored.items()
+        if x.shape in shapes or (is_batched(tensor) and x.shape[1:] in shapes)
+    ]
+    return exact or [name for name, x in stored.items() if x.count_of(shapes[0]) is not None]
 
 
-def _fitted(path: Path, x: np.ndarray, tensor: Tensor) -> np.ndarray:
-    shape = _batch_shape(x.shape, tensor)
-    if shape is None:
-        of_sample = f"{tensor.shape[1:]}, with or without a batch axis in front"
-        wanted = of_sample if is_batched(tensor) else tensor.shape
-        raise QjaxError(f"{path} has shape {x.shape}, and input {tensor.name} needs {wanted}")
-    if x.size == 0:
-        raise QjaxError(f"{path} has shape {x.shape}, and so holds no sample")
-    if x.dtype.kind not in "biuf":
-        raise QjaxError(f"{path} has type {x.dtype}, and must hold real numbers or integers")
-    x = np.array(x, x.dtype.newbyteorder("="), order="C").reshape(shape if tensor.shape else ())
-    if x.dtype.kind == "f" and np.isnan(x).any():
-        raise QjaxError(f"{path} contains NaN, first at {tuple(np.argwhere(np.isnan(x))[0].tolist())}")
-    if tensor.dtype.kind == "f" or (x.dtype.kind == "f" and tensor.scale is not None):
-        return np.asarray(tensor.quantize(x))
-    low, high = (0, 1) if tensor.dtype == bool else (np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max)
-    if x.min().item() < low or x.max().item() > high or (x.dtype.kind == "f" and np.any(x != np.floor(x))):
-        way_out = "" if tensor.scale is None else "; save real values as floats, and they will be quantized"
-        raise QjaxError(
-            f"{path} has {x.dtype} values from {x.min()} to {x.max()}, and input {tensor.name} takes "
-            f"{tensor.dtype}: whole numbers from {low} to {high}{way_out}"
+def _count(sources: Sequence[Source], tensors: Sequence[Tensor]) -> int:
+    batched = []
+    for source, tensor in zip(sources, tensors, strict=True):
+        if is_batched(tensor):
+            batched.append((source, tensor))
+        elif source.count != 1:
+            raise QjaxError(
+                f"{source.path} holds {source.count:,} samples, and input {tensor.name}, which has no batch axis "
+                f"of size 1, needs {tensor.shape} once"
+            )
+    if len({source.count for source, _ in batched}) > 1:
+        counts = ", ".join(
+            f"{source.count:,} for {tensor.name} in {source.path}" for source, tensor in batched
         )
-    return x.astype(tensor.dtype)
+        raise QjaxError(f"the inputs must have one number of samples, and there are {counts}")
+    return batched[0][0].count if batched else 1

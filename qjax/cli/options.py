@@ -5,8 +5,21 @@ from typing import Annotated
 
 import typer
 
+from .values import Meaning
+
 File = Annotated[
-    Path, typer.Argument(help="A .tflite model: plain, gzipped or as a C array.", metavar="FILE")
+    Path,
+    typer.Argument(
+        help="A .tflite (plain, gzipped or as a C array), .onnx, .keras or .h5 model.", metavar="FILE"
+    ),
+]
+InputShapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input-shape",
+        help="An input's shape with its batch axis, such as 1,96,96,3. Repeat it for each input, or name them.",
+        metavar="[NAME=]SHAPE",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TargetName = Annotated[
@@ -14,12 +27,31 @@ TargetName = Annotated[
 ]
 Inputs = Annotated[
     list[Path] | None,
-    typer.Option("--input", "-i", help="A .npy file or a folder of images for each input, or one .npz."),
+    typer.Option(
+        "--input",
+        "-i",
+        help="For each input a .npy, .csv, .wav or raw .bin file, a picture, or a folder; or one .npz.",
+    ),
 ]
-Arrays = Annotated[Path | None, typer.Option("--output", "-o", help="A .npz file for the outputs.")]
+Arrays = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", help="A .npz file for the outputs; for one, also .npy or raw .bin."),
+]
 PixelRange = Annotated[
     tuple[float, float] | None, typer.Option(help="The real values that pixels 0 and 255 stand for.")
 ]
+Values = Annotated[
+    Meaning | None,
+    typer.Option(
+        help="What the stored numbers are, where their type says otherwise: `integers` are the input's own."
+    ),
+]
+Rescale = Annotated[
+    tuple[float, float] | None,
+    typer.Option(help="The real values are the stored ones times GAIN, plus OFFSET.", metavar="GAIN OFFSET"),
+]
+Clip = Annotated[bool, typer.Option("--clip", help="Take data that is mostly outside the input's range.")]
+Columns = Annotated[str | None, typer.Option(help="The columns of a CSV file to read, such as 2-4 or x,y,z.")]
 Stream = Annotated[bool, typer.Option("--stream", help="Samples are consecutive frames, and state is kept.")]
 Arithmetic = Annotated[str, typer.Option(help="Whose integers: tflm or litert.")]
 Sram = Annotated[

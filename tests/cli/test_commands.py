@@ -12,50 +12,10 @@ import pytest
 from PIL import Image
 
 from qjax import export
-from qjax.cli import main
 from qjax.graph import Graph, Node, Tensor
+from support.command_line import RNG, U55, X, convolution, float_convolution, outputs_for
 from support.graphs import random_values, single_operator
 from support.oracles import assert_equal, tflm
-
-RNG = np.random.default_rng(0)
-X = random_values(RNG, (5, 4, 4, 3), np.int8)
-WEIGHTS = random_values(RNG, (2, 3, 3, 3), np.int8)
-U55 = ("--target", "ethos-u55-128")
-
-
-def convolution():
-    x = Tensor("pixels", (1, 4, 4, 3), np.int8, 1 / 255, -128)
-    weights = Tensor.constant("w", WEIGHTS, scale=[0.01, 0.02])
-    bias = Tensor.constant("b", [5, -7], np.int32, scale=np.float32(x.scale) * weights.scale)
-    return single_operator("CONV_2D", [x, weights, bias], ("int8", 0.1, 3))
-
-
-def float_convolution():
-    inputs = [Tensor("x", (1, 4, 4, 3), np.float32), Tensor.constant("w", WEIGHTS / 100, np.float32)]
-    return single_operator("CONV_2D", [*inputs, Tensor.constant("b", [1, 0], np.float32)], ("float32",))
-
-
-@pytest.fixture
-def qjax(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder with a model and data, and gives its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    export.save(convolution(), "model.tflite")
-    export.save(float_convolution(), "float.tflite")
-    np.save("x.npy", X)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return stop.value.code, *capsys.readouterr()
-
-    return run
-
-
-def outputs_for(qjax, *inputs, command=("run",), model="model.tflite"):
-    status, _, errors = qjax(*command, model, *(f"--input={path}" for path in inputs), "--output", "y.npz")
-    assert status == 0, errors
-    (values,) = np.load("y.npz").values()
-    return values
 
 
 def test_inspect(qjax):

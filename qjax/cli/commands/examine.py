@@ -1,0 +1,90 @@
+"""`inspect`, `check` and `report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import qjax
+from qjax import export
+from qjax.errors import QjaxError
+from qjax.export.outputs import protect
+
+from .. import inspection, options
+from ..inputs import DataSet
+from ..models import load, target_name
+from ..printing import show, to_json, wrote
+from ..running import real_values, samples_at_once
+from ..values import Reading
+
+
+def inspect(
+    file: options.File, input_shapes: options.InputShapes = None, as_json: options.Json = False
+) -> None:
+    """List a model's inputs, outputs and operators."""
+    graph = load(file, input_shapes)
+    print(to_json(inspection.as_json(graph)) if as_json else inspection.as_text(graph))
+
+
+def check(
+    file: options.File,
+    target: options.TargetName = None,
+    sram: options.Sram = None,
+    flash: options.Flash = None,
+    memory_mode: options.MemoryMode = None,
+    system_config: options.SystemConfig = None,
+    config: options.Config = None,
+    input_shapes: options.InputShapes = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say what would miss the NPU, why, and how to fix it."""
+    graph = load(file, input_shapes)
+    chosen = qjax.target(target_name(target, graph), sram, flash, memory_mode, system_config, config)
+    verdict = qjax.check(graph, chosen)
+    show(as_json, verdict.to_dict(), verdict)
+    raise typer.Exit(0 if verdict.ok else 1)
+
+
+def report(
+    file: options.File,
+    target: options.TargetName = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .html file for the whole page.")
+    ] = None,
+    inputs: options.Inputs = None,
+    pixel_range: options.PixelRange = None,
+    values: options.Values = None,
+    rescale: options.Rescale = None,
+    clip: options.Clip = False,
+    columns: options.Columns = None,
+    sram: options.Sram = None,
+    flash: options.Flash = None,
+    memory_mode: options.MemoryMode = None,
+    system_config: options.SystemConfig = None,
+    config: options.Config = None,
+    optimise: options.Optimise = None,
+    input_shapes: options.InputShapes = None,
+    as_json: options.Json = False,
+) -> None:
+    """Give Vela's estimates of cycles and memory for each layer, or write a page that adds accuracy."""
+    graph = load(file, input_shapes)
+    chosen = qjax.target(target_name(target, graph), sram, flash, memory_mode, system_config, config)
+    if output:
+        protect(output, [file, target, config, *(inputs or ())])
+        batches = None
+        if inputs:
+            data = DataSet(
+                inputs, graph.inputs, Reading(pixel_range, values, rescale, clip, columns)
+            ).announce()
+            batches = (real_values(graph.inputs, batch) for batch in data.batches(samples_at_once(graph)))
+        # The page takes its title from a path.
+        export.report(
+            graph if input_shapes else file, output, batches=batches, target=chosen, optimise=optimise
+        )
+        show(as_json, {"output": str(output)}, wrote(output))
+    elif inputs:
+        raise QjaxError("the figures on accuracy are on the page: pass --output report.html")
+    else:
+        estimate = export.estimate(graph, chosen, optimise=optimise)
+        show(as_json, estimate.to_dict(), estimate)
+    raise typer.Exit(0 if qjax.check(graph, chosen).ok else 1)
