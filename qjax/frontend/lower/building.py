@@ -3,13 +3,11 @@
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 
-import jax
-
 from ...core.operator import Family
 from ...graph import Graph, Tensor
 from ...graph.builder import Builder
-from ..jaxpr.terms import INDEX, REAL, Term, live_terms
-from ..models.model import Model
+from ..jaxpr.terms import INDEX, REAL, Shape, Term, live_terms
+from ..models.model import Model, Role
 from ..patterns.simplify import Program, simplify
 from .constants import value_now
 from .drafts import Draft, Drafts
@@ -44,10 +42,17 @@ class Built:
 
 
 def build(
-    model: Model, names: Sequence[str], inputs: Sequence[Term], outputs: Sequence[Term], low_precision: bool
+    model: Model,
+    names: Sequence[str],
+    inputs: Sequence[Term],
+    outputs: Sequence[Term],
+    low_precision: bool,
+    sizes: Sequence[Shape] | None = None,
 ) -> Built:
+    """Unless `sizes` gives the outputs' shapes, those that lack a batch axis get one."""
     program, inputs = _with_real_inputs(Program(outputs), inputs)
-    layers = {index: model.leaves[index].path[:-1] for index in jax.tree.leaves(model.stats)}
+    statistics = model.positions(Role.STATISTIC, Role.BUFFER)
+    layers = {index: model.leaves[index].path[:-1] for index in statistics}
     program = simplify(program, layers, low_precision)
 
     d = Drafts(lambda term: _layer_of(model, term))
@@ -55,7 +60,7 @@ def build(
     for name, term in zip(names, inputs, strict=True):
         graph_inputs.append(d.input(name, term.shape, term.dtype))
         d.views[term] = View.of(graph_inputs[-1], term.shape)
-    sizes = [y.shape if y.shape[:1] == (1,) else (1, *y.shape) for y in outputs]
+    sizes = sizes or [y.shape if y.shape[:1] == (1,) else (1, *y.shape) for y in outputs]
     graph, trained = _assemble(d, model, graph_inputs, lower(d, program, sizes))
     masks = [index for index, term in enumerate(inputs) if term.params.get("binary")]
     return Built(graph, trained, program, d, masks, low_precision)
@@ -88,7 +93,7 @@ def _layer_of(model: Model, constant: Term) -> str | None:
     if not constant.leaves:
         return None
     leaves = model.leaves
-    main = max(sorted(constant.leaves), key=lambda index: (leaves[index].trains, leaves[index].value.size))
+    main = max(sorted(constant.leaves), key=lambda index: (leaves[index].is_weight, leaves[index].value.size))
     return model.layer_names[main]
 
 
