@@ -48,7 +48,7 @@ def run_live(
     """The dequantized results for a batch, and the statistics after it."""
     replay = source.training.replay if source.training else Replay()
     steps, entries = Steps(plan, replay, GradientPaths(source.rules, plan.graph).replayed), params["ranges"]
-    if steps.replays and any("input_gain" in entry for entry in entries.values()):
+    if steps.replays and any("gain" in entries[tensor.name] for tensor in plan.weights):
         raise QjaxError(
             "equalised layers need BatchNorm's frozen statistics, and no dropout inside a layer: "
             "calibrate with `equalise=False`"

@@ -29,6 +29,16 @@ class ScaleBound:
     limit: float
 
 
+@dataclasses.dataclass(frozen=True)
+class Tie:
+    """A range from `low` to `high`, times `size ** degree`, where the learned range of `source` reaches `size`."""
+
+    low: float
+    high: float
+    source: Tensor | None = None
+    degree: float = 0.0
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Range:
     """The scale and zero point that some tensors share."""
@@ -49,6 +59,8 @@ class Range:
     """Whether training can make its values negative."""
     ceiling: float = np.inf
     """What training cannot make them exceed, as after a ReLU6."""
+    tie: Tie | None = None
+    """Its ends, if they follow from arithmetic. Neither data nor training has a say in them then."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -106,6 +118,8 @@ class Plan:
     pinned_outputs: tuple[Tensor, ...] = ()
     agreeing_matmuls: tuple[Node, ...] = ()
     """Products of two matrices whose operands' scales must suit `Plan.matching`."""
+    smoothing: tuple[Node, ...] = ()
+    """Products with a constant of ones, to which calibration gives a gain for each channel."""
 
     @property
     def matching(self) -> ScaleMatching | None:

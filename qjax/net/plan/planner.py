@@ -10,14 +10,19 @@ from ...graph import Graph, Node, Tensor
 from ...graph.builder import Builder
 from ...graph.names import Names
 from ...ops.signatures import QUANTIZED_TYPES
-from ...targets import Target
+from ...targets import Rewrite, Target
 from ...targets.legalize.cpu import fit_board
+from ...targets.legalize.forms.applying import Choices, with_forms
+from ...targets.legalize.forms.builder import Notes, Span
 from ...targets.legalize.search import fit
 from ..formats import Formats, weights_of
 from .boundary import Pin
-from .plan import Bias, Plan, Weights, made_from
-from .sharing import Groups, ScaleRules, with_headroom
-from .types import FLOAT32, INT8, Types, casts_to_float, is_real
+from .plan import Bias, Plan, Tie, Weights, made_from
+from .sharing import Groups, ScaleRules, with_headroom, with_ties
+from .types import FLOAT32, INT8, INT16, NodeTypes, Types, casts_to_float, is_real
+
+SMOOTHING = "smoothing"
+"""A kind of decision, for a tensor that dense layers read. Its value is "channels"."""
 
 
 def plan_float_graph(
@@ -31,19 +36,21 @@ def plan_float_graph(
 ) -> Plan:
     """The plan of a float graph. The pins, and `feedback`'s inputs and outputs, are by position."""
     legalize = fit_board if formats.version >= 2 else fit
-    graph, rewrites = legalize(original, target, formats.dtype_of) if rewrite else (original, [])
-    planner = _Planner(original, graph, formats, target, rewrite)
+    formed, forms, notes = _with_forms(original, formats, target, rewrite)
+    asked = NodeTypes(formed, formats, notes.types)
+    graph, rewrites = legalize(formed, target, asked.dtype_of) if rewrite else (formed, [])
+    planner = _Planner(original, graph, formats, asked, target, rewrite)
     inputs = [planner.add_input(tensor, pinned_inputs.get(i)) for i, tensor in enumerate(graph.inputs)]
     for node in graph.nodes:
         planner.add_node(node)
     outputs = [planner.output(tensor, pinned_outputs.get(i)) for i, tensor in enumerate(graph.outputs)]
     for i, o in feedback:
         outputs[o] = planner.fed_back(outputs[o], inputs[i])
-    nodes, changes = planner.builder.nodes, (*rewrites, *planner.types.rewrites)
+    nodes, changes = planner.builder.nodes, (*forms, *rewrites, *planner.types.rewrites)
     typed = graph.replace(inputs=inputs, outputs=outputs, nodes=nodes, target=target, rewrites=changes)
     ranges = planner.groups.ranges(typed, planner.rules.scale_bounds)
     masks = [tensor for tensor, source in planner.sources.items() if np.isneginf(source.data).any()]
-    ranges = with_headroom(typed, ranges, masks)
+    ranges = with_ties(with_headroom(typed, ranges, masks, notes.softmaxes), planner.ties(notes))
     return Plan(
         graph=typed,
         results=tuple(outputs),
@@ -55,17 +62,34 @@ def plan_float_graph(
         formats=formats,
         pinned_outputs=tuple(outputs[position] for position in pinned_outputs),
         agreeing_matmuls=tuple(planner.agreeing_matmuls),
+        smoothing=tuple(node for node in nodes if node.output.name in notes.smoothed),
     )
+
+
+def _with_forms(
+    graph: Graph, formats: Formats, target: Target, rewrite: bool
+) -> tuple[Graph, list[Rewrite], Notes]:
+    if formats.version == 1:
+        return graph, [], Notes()
+    asked = NodeTypes(graph, formats, {})
+    choices = Choices(
+        is_wide=lambda node: asked.dtype_of(node) == np.int16,
+        is_named=asked.is_named,
+        is_decided=asked.is_decided,
+        is_smoothed=lambda tensor: formats.decided(SMOOTHING, tensor) is not None,
+        rewrite=rewrite,
+    )
+    return with_forms(graph, target, choices)
 
 
 class _Planner:
     """Takes the nodes of a float graph in order, and emits each with integer types."""
 
     def __init__(
-        self, original: Graph, graph: Graph, formats: Formats, target: Target, rewrite: bool
+        self, original: Graph, graph: Graph, formats: Formats, asked: NodeTypes, target: Target, rewrite: bool
     ) -> None:
         self.graph, self.formats, self.rules = graph, formats, ScaleRules(target)
-        self.types = Types(graph, formats, self.rules, rewrite)
+        self.types = Types(graph, formats, asked, self.rules, rewrite)
         self.from_model = {tensor.name for tensor in original.tensors}
         self.builder = Builder()
         self.names = Names(reserved=(tensor.name for tensor in graph.tensors))
@@ -267,6 +291,22 @@ class _Planner:
             result = self.convert(result, state.dtype, None)
         self.groups.join([state, result])
         return result
+
+    def ties(self, notes: Notes) -> dict[Tensor, Tie]:
+        """The ranges that forms state, for the typed tensors and their conversions."""
+        by_name = {tensor.name: typed for tensor, typed in self.typed.items()}
+
+        def tie(span: Span) -> Tie:
+            source = None if span.of is None else by_name[span.of]
+            return Tie(span.low, span.high, self.made.get((source, INT16), source), span.degree)
+
+        ties: dict[Tensor | None, Tie] = {}
+        for name in by_name.keys() & notes.spans:
+            typed = by_name[name]
+            ties |= dict.fromkeys([typed, self.made.get((typed, INT16))], tie(notes.spans[name]))
+        for name in by_name.keys() & notes.narrowed:
+            ties[self.made.get((by_name[name], INT8))] = tie(notes.narrowed[name])
+        return {tensor: found for tensor, found in ties.items() if tensor is not None}
 
 
 def _placeholder_scale(dtype: np.dtype) -> float | None:

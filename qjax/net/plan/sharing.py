@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from ...core.operator import ACTIVATIONS
 from ...graph import Graph, Node, Tensor
 from ...targets import Target
-from .plan import Range, ScaleBound
+from .plan import Range, ScaleBound, Tie
 
 MASKED_SHARE = 2.0**-10
 """What all masked positions together may take of a softmax: a quarter of an int8 step."""
@@ -104,14 +104,30 @@ def _possible_values(graph: Graph) -> dict[Tensor, tuple[float, float]]:
     return possible
 
 
+def with_ties(ranges: Mapping[Tensor, Range], ties: Mapping[Tensor, Tie]) -> dict[Tensor, Range]:
+    tied = dict(ranges)
+    for tensor, tie in ties.items():
+        source = None if tie.source is None else ranges[tie.source]
+        if source is not None and source.fixed is not None:
+            (scale, zero_point), limits = source.fixed, source.tensors[0].spec.limits
+            factor = (scale * max(abs(limit - zero_point) for limit in limits)) ** tie.degree
+            tie = Tie(tie.low * factor, tie.high * factor)
+        tied.update(dict.fromkeys(ranges[tensor].tensors, dataclasses.replace(ranges[tensor], tie=tie)))
+    return tied
+
+
 def with_headroom(
-    graph: Graph, ranges: Mapping[Tensor, Range], masks: Iterable[Tensor]
+    graph: Graph, ranges: Mapping[Tensor, Range], masks: Iterable[Tensor], replaced: Mapping[str, Node]
 ) -> dict[Tensor, Range]:
-    """`masks` are constants of minus infinity. They saturate, so before a softmax the range must go lower."""
+    """`masks` are constants of minus infinity. They saturate, so before a softmax the range must go lower.
+
+    `replaced` has the softmaxes that a form stands for, by the name of their operand.
+    """
     widened = dict(ranges)
     for range_ in dict.fromkeys(ranges[mask] for mask in masks if mask in ranges):
         readers = [node for tensor in range_.tensors for node in graph.consumers[tensor]]
         softmaxes = [node for node in readers if node.op == "SOFTMAX"]
+        softmaxes += [replaced[tensor.name] for tensor in range_.tensors if tensor.name in replaced]
         gaps = [math.log(node.output.shape[-1] / MASKED_SHARE) / node.attrs["beta"] for node in softmaxes]
         if gaps:
             widened.update(dict.fromkeys(range_.tensors, dataclasses.replace(range_, headroom=max(gaps))))

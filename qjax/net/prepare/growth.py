@@ -86,6 +86,8 @@ class Growth:
         follows = range_ in self.slots or (range_ is None and node.output.dtype.kind == "f")
         if not follows or not operands or (range_ and range_ is self.plan.ranges.get(operands[0])):
             return []
+        if range_ and range_.tie and range_.tie.source is None:
+            return []
         result, slots = self._slot(node.output), [self._slot(tensor) for tensor in operands]
         if operator.weights is not None:
             first, second, *bias = slots

@@ -15,7 +15,7 @@ from ...core.portable import stop_gradient, without_last_bits
 from ...core.qarray import along
 from ...fixedpoint.scales import namespace
 from ...typing import Array
-from ..plan.plan import HIGHEST_SCALE, LOWEST_SCALE, Plan, Range, Weights
+from ..plan.plan import HIGHEST_SCALE, LOWEST_SCALE, Plan, Range, Tie, Weights
 
 Entry = Mapping[str, Array]
 Entries = Mapping[str, Entry]
@@ -174,7 +174,33 @@ def activation_formats(plan: Plan, entries: Entry, sizes: Sequence[Array] | None
         low = namespace(low).where(symmetric, 0, low * factor[:, 0])
         return formats_covering(low, high * factor[:, 1], dtypes)
     low, high = _following(plan, low, high, *map(stop_gradient, sizes))
-    return formats_covering(*_stretched(plan, low, high, read(entries, LEARNED)), dtypes)
+    return formats_covering(*_tied(plan, *_stretched(plan, low, high, read(entries, LEARNED))), dtypes)
+
+
+def _tied(plan: Plan, low: Array, high: Array) -> tuple[Array, Array]:
+    """The ends of all ranges, with those that have a tie worked out from the others. Those have no gradient."""
+    if not any(range_.tie for range_ in plan.ranges_by_name):
+        return low, high
+    xp, numbers = namespace(low), {range_: number for number, range_ in enumerate(plan.ranges_by_name)}
+    ties = [range_.tie or Tie(0, 0) for range_ in numbers]
+    sources = np.array([0 if tie.source is None else numbers[plan.ranges[tie.source]] for tie in ties], np.int32)
+    lows, highs, degrees = np.array([(tie.low, tie.high, tie.degree) for tie in ties], np.float32).T
+    factors = xp.maximum(stop_gradient(xp.maximum(-low, high))[sources], LOWEST_SCALE) ** degrees
+    is_tied = np.array([range_.tie is not None for range_ in numbers])
+    return xp.where(is_tied, lows * factors, low), xp.where(is_tied, highs * factors, high)
+
+
+def tied_entries(plan: Plan, entries: Entries) -> dict[str, Entry]:
+    """Fresh entries for the ranges that have a tie, given those of the others."""
+    found: dict[str, Entry] = {}
+    for range_ in plan.learned_ranges:
+        if (tie := range_.tie) is not None:
+            factor = 1.0
+            if tie.source is not None:
+                entry = entries[plan.ranges[tie.source].name]
+                factor = extent(entry["scale"], entry["zero_point"], tie.source.dtype) ** tie.degree
+            found[range_.name] = entry_covering(range_, tie.low * factor, tie.high * factor)
+    return found
 
 
 def _following(plan: Plan, low: Array, high: Array, before: Array, now: Array) -> tuple[Array, Array]:

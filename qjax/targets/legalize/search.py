@@ -68,6 +68,14 @@ def is_float(node: Node) -> bool:
     return node.op in OPERATORS and all(tensor.dtype.kind == "f" for tensor in node.outputs)
 
 
+def runs_in(node: Node, dtype: np.dtype, target: Target, producers: Producers) -> bool:
+    """Whether the target runs a float node in this type, as it is or as `fit` would rewrite it."""
+    if node.operator.signatures and not node.operator.takes(dtype):
+        return False
+    is_legal = not _Search(target, dtype, None, producers).faults(node)
+    return is_legal or _improve(node, target, dtype, producers) is not None
+
+
 def fuse_islands(graph: Graph, target: Target) -> Graph:
     """An integer graph, with one operator for each float sigmoid or tanh between DEQUANTIZE and QUANTIZE."""
 
