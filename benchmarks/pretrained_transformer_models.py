@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +85,11 @@ def vision_params(weights, prefix, **of_blocks):
         layers(weights, f"{prefix}encoder.layer.{index}.", out="attention.output.dense", **of_blocks)
         for index in range(12)
     ]
-    embeddings = {"patches": "patch_embeddings.projection", "token": "cls_token", "positions": "position_embeddings"}
+    embeddings = {
+        "patches": "patch_embeddings.projection",
+        "token": "cls_token",
+        "positions": "position_embeddings",
+    }
     return {
         "blocks": blocks,
         **layers(weights, f"{prefix}embeddings.", **embeddings),
@@ -116,13 +121,17 @@ def dinov2(folder, scored):
 def vit(folder, scored):
     weights = load_file(hf_hub_download("google/vit-base-patch16-224", "model.safetensors"))
     names = {"norm1": "layernorm_before", "norm2": "layernorm_after", "fc1": "intermediate.dense"}
-    params = vision_params(weights, "vit.", fc2="output.dense", **names) | layers(weights, "", head="classifier")
+    params = vision_params(weights, "vit.", fc2="output.dense", **names) | layers(
+        weights, "", head="classifier"
+    )
     data = photographs(folder, 20, scored, 0.5, 0.5)
     return Case(lambda p, images: dense(p["head"], class_token(p, images, 1e-12)), params, *data)
 
 
 # Model-written. Each subject goes with each verdict, and many verdicts are mixed, so that some logits are close.
-SCORED_SUBJECTS = "The film|This novel|Her second album|The hotel|Our dinner|The new phone|His lecture|The play"
+SCORED_SUBJECTS = (
+    "The film|This novel|Her second album|The hotel|Our dinner|The new phone|His lecture|The play"
+)
 SCORED_VERDICTS = """was a delight from start to finish|is a dull and clumsy mess|left me cold|is not bad at all
     |has flaws, but it won me over|promised much and delivered little|was about what I expected
     |is slow, yet oddly rewarding|could hardly have been better|is hard to recommend|made my whole week
@@ -157,8 +166,12 @@ def distilbert(folder, scored):
         **layers(weights, "distilbert.embeddings.", words="word_embeddings.weight", norm="LayerNorm"),
         **layers(weights, "", pool="pre_classifier", head="classifier"),
     }
-    tokenizer = Tokenizer(models.WordPiece.from_file(hf_hub_download(repository, "vocab.txt")))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    pieces = Path(hf_hub_download(repository, "vocab.txt")).read_text(encoding="utf-8").splitlines()
+    tokenizer = Tokenizer(models.WordPiece({piece: n for n, piece in enumerate(pieces)}, unk_token="[UNK]"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = (
+        normalizers.BertNormalizer(),
+        pre_tokenizers.BertPreTokenizer(),
+    )
     calibration = sentences(tokenizer, CALIBRATION_SUBJECTS, CALIBRATION_VERDICTS)
     return Case(sentiment, params, calibration, sentences(tokenizer, SCORED_SUBJECTS, SCORED_VERDICTS))
 

@@ -55,7 +55,9 @@ def main():
         parser.error(f"{options.model} needs --photographs")
 
     case = MODELS[options.model](options.photographs, options.scored)
-    net = qjax.trace(case.apply, *(x[:1] for x in case.calibration), params=case.params, target=options.target)
+    net = qjax.trace(
+        case.apply, *(x[:1] for x in case.calibration), params=case.params, target=options.target
+    )
     start = time.process_time()
     params = training.calibrate(net, batches(case.calibration), repair=not options.plain)
     row = {

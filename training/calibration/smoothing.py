@@ -48,7 +48,9 @@ def _channel_peaks(
 
     values, chunks = jax.device_put(list(constants.values())), list(chunks)
     program = compiled(jax.jit(of_chunk).lower(values, chunks[0]))
-    return [np.max(rows, axis=0) for rows in zip(*(program(values, inputs) for inputs in chunks), strict=True)]
+    return [
+        np.max(rows, axis=0) for rows in zip(*(program(values, inputs) for inputs in chunks), strict=True)
+    ]
 
 
 def _weights_after(plan: Plan, tensor: Tensor) -> list[Tensor]:

@@ -135,6 +135,11 @@ class Plan:
     def learned_ranges(self) -> list[Range]:
         return [range_ for range_ in dict.fromkeys(self.ranges.values()) if range_.fixed is None]
 
+    @functools.cached_property
+    def observed_ranges(self) -> list[Range]:
+        """The learned ranges that calibration chooses from data."""
+        return [range_ for range_ in self.learned_ranges if range_.tie is None]
+
     def learns_scale(self, tensor: Tensor) -> bool:
         """Eight bits hold every weight well enough, so only narrower ones learn where to clip."""
         return self.weights[tensor].max_magnitude < 127 or self.formats.version == 1

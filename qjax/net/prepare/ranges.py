@@ -183,7 +183,9 @@ def _tied(plan: Plan, low: Array, high: Array) -> tuple[Array, Array]:
         return low, high
     xp, numbers = namespace(low), {range_: number for number, range_ in enumerate(plan.ranges_by_name)}
     ties = [range_.tie or Tie(0, 0) for range_ in numbers]
-    sources = np.array([0 if tie.source is None else numbers[plan.ranges[tie.source]] for tie in ties], np.int32)
+    sources = np.array(
+        [0 if tie.source is None else numbers[plan.ranges[tie.source]] for tie in ties], np.int32
+    )
     lows, highs, degrees = np.array([(tie.low, tie.high, tie.degree) for tie in ties], np.float32).T
     factors = xp.maximum(stop_gradient(xp.maximum(-low, high))[sources], LOWEST_SCALE) ** degrees
     is_tied = np.array([range_.tie is not None for range_ in numbers])

@@ -71,10 +71,14 @@ class _Forms:
         choices = self.choices
         for norm in find_norms(self.graph):
             statistics = (norm.square, norm.reduction, norm.root)
-            if not all(choices.is_wide(n) and (choices.is_named(n) or choices.is_decided(n)) for n in statistics):
+            if not all(
+                choices.is_wide(n) and (choices.is_named(n) or choices.is_decided(n)) for n in statistics
+            ):
                 continue
             if norms.is_over_rows(norm):
-                b = self._builder(norm.root, "each row is divided by its largest magnitude before it is squared")
+                b = self._builder(
+                    norm.root, "each row is divided by its largest magnitude before it is squared"
+                )
                 self.replaced |= norms.scaled_rows(b, self.graph, norm)
             elif self._is_inexact(norm.root):
                 self._replace(norm.root, norms.refined_root, "it became two int8 tables, joined in int16")
@@ -92,7 +96,9 @@ class _Forms:
         readers = dense_readers(self.graph, tensor)
         if not readers:
             return
-        b = self._builder(readers[0], "the channels that it reads are evened out, and its weights make up for it")
+        b = self._builder(
+            readers[0], "the channels that it reads are evened out, and its weights make up for it"
+        )
         b.layer = tensor.name
         even = b.step("MUL", tensor, b.constant(np.ones(tensor.shape[-1])))
         self.notes.smoothed.append(even.name)

@@ -52,9 +52,7 @@ class FormBuilder(Builder):
         super().__init__(original.name, original.source, names=names)
         self.notes = notes
 
-    def step(
-        self, op: str, *operands: Tensor | float, span: Span | None = None, **attrs: object
-    ) -> Tensor:
+    def step(self, op: str, *operands: Tensor | float, span: Span | None = None, **attrs: object) -> Tensor:
         """An elementwise node in int16. Without a `span`, its range is calibrated."""
         inputs = [x if isinstance(x, Tensor) else self.constant([x]) for x in operands]
         shape = np.broadcast_shapes(*(x.shape for x in inputs))
@@ -75,4 +73,6 @@ class FormBuilder(Builder):
         """The last node so far takes the place of `original`, and writes its result."""
         result = self.noted(original.output, INT16, span)
         last = self.nodes[-1]
-        self.nodes[-1] = dataclasses.replace(last, outputs=(result,), name=original.name, alias=original.alias)
+        self.nodes[-1] = dataclasses.replace(
+            last, outputs=(result,), name=original.name, alias=original.alias
+        )

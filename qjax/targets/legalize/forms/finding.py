@@ -33,7 +33,9 @@ def activations_of(node: Node) -> list[Tensor]:
 
 
 def constant_of(node: Node) -> Tensor | None:
-    return next((t for t in node.inputs if t is not None and t.data is not None and t.dtype.kind == "f"), None)
+    return next(
+        (t for t in node.inputs if t is not None and t.data is not None and t.dtype.kind == "f"), None
+    )
 
 
 def moves(node: Node) -> bool:

@@ -58,7 +58,11 @@ def scaled_rows(b: FormBuilder, graph: Graph, norm: Norm) -> dict[Node, list[Nod
     factor, span = inverse_root(b, variance, _SQUARED)
     gain = 1.0
     if norm.factors or count > 1:
-        gains = Tensor.derived(b.name("gain"), gain_of, *norm.factors) if norm.factors else b.constant([gain_of()])
+        gains = (
+            Tensor.derived(b.name("gain"), gain_of, *norm.factors)
+            if norm.factors
+            else b.constant([gain_of()])
+        )
         gain = gains.data.item()
         factor = b.step("MUL", factor, gains, span=span.power(1, gain))
 
