@@ -1,6 +1,5 @@
 """What a transformer needs beyond int8, in three steps. They are found from the wiring, and not from names."""
 
-import dataclasses
 from collections.abc import Collection, Iterable
 
 from qjax.core.operator import Family
@@ -9,9 +8,9 @@ from qjax.net.formats import Decision
 from qjax.net.net import Net
 from qjax.net.plan.planner import SMOOTHING
 from qjax.net.plan.types import INT8, INT16
-from qjax.targets.legalize.forms.applying import dense_readers
+from qjax.targets.legalize.forms.applying import dense_readers, has_int16_form
 from qjax.targets.legalize.forms.finding import Norm, activations_of, find_norms, is_channelwise, moves
-from qjax.targets.legalize.search import is_float, runs_in
+from qjax.targets.legalize.search import is_float
 
 from .remedy import Remedy
 
@@ -109,11 +108,7 @@ def _widened(net: Net, nodes: Collection[Node]) -> list[Decision]:
 
 
 def _can_widen(net: Net, node: Node) -> bool:
-    # The exact GELU has a form wherever the approximate one has.
-    judged = dataclasses.replace(node, attrs={"approximate": True}) if node.op == "GELU" else node
-    return net.plan.formats.leaves_open(node) and runs_in(
-        judged, INT16, net.target, net.source.graph.producers
-    )
+    return net.plan.formats.leaves_open(node) and has_int16_form(node, net.source.graph, net.target)
 
 
 def _is_product(node: Node) -> bool:

@@ -47,6 +47,14 @@ def with_forms(graph: Graph, target: Target, choices: Choices) -> tuple[Graph, l
     return graph.replace(nodes=_needed(nodes, graph.outputs)), forms.rewrites, forms.notes
 
 
+def has_int16_form(node: Node, graph: Graph, target: Target) -> bool:
+    """Whether the target runs a node in int16: as it is, rewritten, or in one of these forms."""
+    if node.op == "GELU":
+        # The rewrite of the approximate one has the operators that the form of the exact one needs.
+        node = dataclasses.replace(node, attrs={"approximate": True})
+    return runs_in(node, INT16, target, graph.producers)
+
+
 def dense_readers(graph: Graph, tensor: Tensor) -> list[Node]:
     """The dense layers that read a tensor's rows, with weights that no other node has."""
     readers = (node for node in graph.consumers[tensor] if node.op == "FULLY_CONNECTED")
@@ -88,8 +96,9 @@ class _Forms:
             # One that ends the model keeps its fixed format, and the logits that `trace` can stop at.
             if self.choices.is_decided(node) and self._is_inexact(node) and not self._ends_model(node):
                 self._replace(node, softmax.from_squares, "it became an int8 table and int16 arithmetic")
-        elif node.op == "GELU" and not node.attrs["approximate"] and self.choices.rewrite:
-            if not runs_in(node, INT16, self.target, self.graph.producers):
+        elif node.op == "GELU" and (self.choices.rewrite or self.choices.is_decided(node)):
+            graph, target = self.graph, self.target
+            if not runs_in(node, INT16, target, graph.producers) and has_int16_form(node, graph, target):
                 self._replace(node, gelu.from_sigmoid, "it became x times the sigmoid of a polynomial")
 
     def smooth(self, tensor: Tensor) -> None:
