@@ -1,7 +1,7 @@
 """What the front end hands to the rest of qjax."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from jax.tree_util import PyTreeDef
@@ -9,6 +9,8 @@ from jax.tree_util import PyTreeDef
 from ..graph import Graph
 from ..typing import Array, PyTree
 from .gradients.rules import GradientRules
+from .jaxpr.terms import Term
+from .lower.constants import Constants
 from .training_mode.reading import Training
 
 
@@ -40,6 +42,17 @@ class Recognised:
     version_1: Callable[[], "Recognised"] | None = None
     """Reads the model as `params` of version 1 need it, if that differs: statistics were then known by name
     only, and state was constant."""
+    output_names: Sequence[str | None] = ()
+    """What the model itself calls its flat outputs, where it has names other than the keys of `out_tree`."""
+    calls_nets: bool = False
+    """It calls the `apply_float` of a net."""
+
+    def constant_terms(self, params: PyTree, stats: PyTree) -> Mapping[str, Term]:
+        """`constants` for a model that calls this one, and so holds the leaves as terms."""
+        if isinstance(self.constants, Constants):
+            return self.constants.over(params, stats)
+        assert isinstance(params, Mapping)
+        return params  # A file's parameters are its constants.
 
     def as_version_1(self) -> "Recognised":
         if self.version_1 is None:

@@ -1,5 +1,6 @@
 """The forward pass of a plan: in integers with gradients, or in float as the model was."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +11,7 @@ from jax import lax
 
 from ..core.operator import Spec
 from ..core.qarray import QArray
-from ..frontend.gradients.gradient_pass import BoundRules, run_graph, run_in_float
+from ..frontend.gradients.gradient_pass import BoundRules, run_for_integers, run_graph, run_in_float
 from ..frontend.gradients.tape import Gains
 from ..frontend.recognised import Recognised
 from ..graph import Tensor
@@ -79,6 +80,32 @@ def run_quantized(
         return with_nan_of(sample, results)
 
     return over_batch(one_sample, plan.graph.inputs, inputs)
+
+
+def run_every_tensor(
+    plan: Plan, operands: Operands, inputs: Sequence[Array], bound: BoundRules, schedule: Schedule
+) -> list[QArray]:
+    """Each of the graph's tensors, in order, for a batch. `schedule` must want them all."""
+    graph = plan.graph
+    step_for = functools.partial(quantized_step, arithmetic=graph.arithmetic)
+    computed = [tensor for tensor in graph.tensors if tensor.data is None]
+
+    def one_sample(*sample: Array) -> list[tuple[Array, jax.Array]]:
+        values = dict(operands.constants)
+        for tensor, x in zip(graph.inputs, sample, strict=True):
+            values[tensor] = held(operands.specs, tensor, x)
+        return run_for_integers(graph, values, operands.specs, step_for, computed, bound, schedule)
+
+    found = dict(operands.constants)
+    for tensor, (values, real) in zip(computed, over_batch(one_sample, graph.inputs, inputs), strict=True):
+        if tensor.scale is None:
+            found[tensor] = tensor.holding(real)
+        else:
+            spec = operands.specs[tensor]
+            found[tensor] = dataclasses.replace(
+                tensor.holding(values), scale=spec.scale, zero_point=spec.zero_point, real=real
+            )
+    return [found[tensor] for tensor in graph.tensors]
 
 
 def float_constants(plan: Plan, constants: Mapping[Tensor, Array]) -> dict[Tensor, Array]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.qarray import QArray
 from ..errors import QjaxError
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Tensor
@@ -18,7 +19,7 @@ from ..targets import Rewrite, Target
 from ..typing import Array, Params, PyTree, Stats
 from . import recipe, usage
 from .formats import Formats
-from .output_names import with_output_names
+from .output_names import frozen_names, with_output_names
 from .plan.plan import Plan
 from .prepare import moving
 from .prepare.ranges import Entry
@@ -61,7 +62,14 @@ class Net:
 
     @property
     def stats(self) -> Stats:
-        """What `train_apply` updates: the model's statistics under their own paths, and the moving ranges."""
+        """What `train_apply` updates: the model's statistics under their own paths, and the moving ranges.
+
+        ```python
+        means = net.stats["model"]["norm"]["mean"]  # A BatchNorm's running mean.
+        ```
+
+        `stats["model"]` has the structure of the model's variables that do not train by gradient.
+        """
         stats = {"model": self.source.stats, "ranges": self.averages or moving.unseen(self.plan)}
         return jax.tree.map(jnp.asarray, stats)
 
@@ -111,6 +119,8 @@ class Net:
         noise = net.apply(params, x) - net.apply_float(params, x)
         ```
 
+        A model that calls it is traced to this net's own operators, which is how a backbone gets a new head.
+
         Args:
             params: They need no ranges, so `net.params` will do.
             inputs: As for `apply`.
@@ -118,6 +128,26 @@ class Net:
         usage.record(self, params)
         net = self._in_version_of(params)
         return net._program.run(Program.apply_float, net._with_own_model(params), net.flat_inputs(inputs))
+
+    def intermediates(self, params: Params, *inputs: PyTree) -> dict[str, QArray]:
+        """The integers of each tensor of the frozen graph, weights too, under that tensor's name.
+
+        ```python
+        features = qjax.ops.dequantize(net.intermediates(params, x)["conv2"])
+        ```
+
+        `ops.dequantize` of one has its gradient. A tensor without a scale, as in a float layer, has that in
+        its `values`. Activations have the batch on axis 0. Under `jit`, only those that are read are computed.
+
+        Args:
+            params: As for `apply`.
+            inputs: As for `apply`.
+        """
+        usage.record(self, params)
+        params, net = self.checked(params), self.for_params(params)
+        values = net._program.run(Program.intermediates, params, net.flat_inputs(inputs))
+        names = frozen_names(net.source, net.plan)
+        return {names.get(t.name, t.name): x for t, x in zip(net.plan.graph.tensors, values, strict=True)}
 
     def train_apply(
         self, params: Params, stats: Stats, key: jax.Array, *inputs: PyTree, moving_ranges: bool = True

@@ -18,13 +18,15 @@ Key = TypeVar("Key")
 
 def output_keys(source: Recognised) -> dict[int, str]:
     """By position, for each output that has a key. Nested keys are joined by underscores."""
-    names, keys = Names(), {}
+    names, keys, stated = Names(), {}, dict(enumerate(source.output_names))
     for path, position in jax.tree.leaves_with_path(
         source.out_tree.unflatten(range(source.out_tree.num_leaves))
     ):
         named = [not isinstance(key, SequenceKey | FlattenedIndexKey) for key in path]
         if any(named):
             keys[position] = names.unique(keystr(path[named.index(True) :], simple=True, separator="_"))
+        elif name := stated.get(position):
+            keys[position] = names.unique(name)
     return keys
 
 

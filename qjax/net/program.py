@@ -11,11 +11,14 @@ import numpy as np
 
 from ..core.fused import fused
 from ..core.promotion import standard_promotion
+from ..core.qarray import QArray
+from ..frontend.jaxpr.graph_calls import GraphCall
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Tensor
 from ..graph.loops.schedule import Schedule
 from ..typing import Array, Params, PyTree, Stats
 from . import forward, live, saturation
+from .plan.boundary import logits_of
 from .plan.loops import schedule_of
 from .plan.plan import Plan
 from .prepare import operands
@@ -75,9 +78,19 @@ class Program:
         return self.step(params, inputs)[1]
 
     def apply_float(self, params: Params, inputs: Sequence[Array]) -> PyTree:
-        rules = forward.bound_rules(self.source, self.plan, {"model": params["model"]})
-        constants = self.constants(params["model"])
-        return self._outputs(forward.run_float(self.plan, constants, inputs, self.plan.results, rules))
+        def results(model: PyTree, stats: PyTree, inputs: Sequence[Array]) -> Sequence[Array]:
+            program = Program(dataclasses.replace(self.source, stats=stats), self.plan)
+            rules = forward.bound_rules(program.source, self.plan, {"model": model})
+            return forward.run_float(self.plan, program.constants(model), inputs, self.plan.results, rules)
+
+        leaves = params["model"], self.source.stats
+        return self._outputs(self._graph_call(leaves).wrap(results)(*leaves, inputs))
+
+    def intermediates(self, params: Params, inputs: Sequence[Array]) -> list[QArray]:
+        rules = forward.bound_rules(self.source, self.plan, params)
+        schedule = schedule_of(self.plan, self.plan.graph.tensors, rules.rules)
+        prepared = fused(lambda: self._prepared(params, schedule))
+        return forward.run_every_tensor(self.plan, prepared, inputs, rules, schedule)
 
     def train_apply(
         self, params: Params, key: jax.Array, inputs: Sequence[Array], moving_ranges: bool
@@ -95,6 +108,16 @@ class Program:
     def _prepared(self, params: Params, schedule: Schedule | None = None) -> operands.Operands:
         constants = self.constants(params["model"])
         return operands.prepare(self.plan, params["ranges"], constants, self.averages, schedule)
+
+    def _graph_call(self, leaves: PyTree) -> GraphCall:
+        """What a model that calls `apply_float` is traced to: the graph before it was fitted to a target."""
+        source = dataclasses.replace(self.source, stats=None)  # The statistics may be traced.
+        graph, results = source.graph, tuple(source.graph.outputs)
+        if tuple(self.plan.results) != self.plan.graph.outputs:
+            count = source.out_tree.num_leaves
+            results = (*logits_of(graph.replace(outputs=results[:count])), *results[count:])
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), leaves)
+        return GraphCall(graph, results, shapes, source.constant_terms, has_rules=bool(source.rules.found))
 
     def _outputs(self, values: Sequence[Array]) -> PyTree:
         """In the model's own structure. Logits take the shape of the output that they stand before."""

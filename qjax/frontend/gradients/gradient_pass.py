@@ -60,6 +60,41 @@ def run_graph(
         bound: The model's gradient rules, if it has any.
         schedule: One that `Replays` made for these rules and `wanted`. Left out, it is made here.
     """
+    runner, outside, refusal = _run(graph, values, specs, step_for, wanted, bound, schedule)
+    results = [outside.result(tensor, runner.value(tensor)) for tensor in wanted]
+    return unless_refused(refusal, list(map(real_value, results)))
+
+
+def run_for_integers(
+    graph: Graph,
+    values: Mapping[Tensor, QArray],
+    specs: Mapping[Tensor, Spec],
+    step_for: Callable[[Mapping[Tensor, Spec]], Step[QArray]],
+    wanted: Sequence[Tensor],
+    bound: BoundRules,
+    schedule: Schedule,
+) -> list[tuple[Array, jax.Array]]:
+    """`run_graph` for inner tensors: the values of each as it holds them, and as real numbers.
+
+    A tensor has the gradient with which its layer wrote it, whatever rule a later layer reads it through.
+    """
+    runner, outside, refusal = _run(graph, values, specs, step_for, wanted, bound, schedule)
+    found = {tensor: runner.value(tensor) for tensor in wanted}
+    found |= {tensor: outside.result(tensor, found[tensor]) for tensor in graph.outputs if tensor in found}
+    reals = unless_refused(refusal, list(map(real_value, found.values())))
+    return [(x.values, real) for x, real in zip(found.values(), reals, strict=True)]
+
+
+def _run(
+    graph: Graph,
+    values: Mapping[Tensor, QArray],
+    specs: Mapping[Tensor, Spec],
+    step_for: Callable[[Mapping[Tensor, Spec]], Step[QArray]],
+    wanted: Sequence[Tensor],
+    bound: BoundRules | None,
+    schedule: Schedule | None,
+) -> tuple[Runner, "_Pass", str | None]:
+    """What holds the values, what gives results their gradients, and why those are refused, if they are."""
     bound = bound or BoundRules()
     rules = bound.rules
     has_custom = any(rule.kind != "stop_gradient" for rule in rules.found)
@@ -73,8 +108,7 @@ def run_graph(
     # A step of a loop replays by itself, since nothing that it traces may outlive it.
     runner.run(outside.evaluate, lambda *arguments: new_pass().evaluate(*arguments))
     outside.know({tensor: runner.value(tensor) for tensor in replays.read_for(wanted)})
-    results = [outside.result(tensor, runner.value(tensor)) for tensor in wanted]
-    return unless_refused(rules.refusal, list(map(real_value, results)))
+    return runner, outside, rules.refusal
 
 
 def run_in_float(

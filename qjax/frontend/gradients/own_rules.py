@@ -12,6 +12,7 @@ from jax.extend import core
 
 from ...core.jaxprs import CUSTOM_GRADIENTS
 from ..jaxpr.evaluation import ELEMENTWISE
+from ..jaxpr.graph_calls import GraphCall
 from ..jaxpr.reading import Position, Reader, Visit
 from ..jaxpr.terms import REAL, Term, compute, ordered
 from ..models.model import Model
@@ -67,15 +68,16 @@ def rules_in(reader: Reader, model: Model) -> dict[Position, Rule]:
     zeros, found = _Zeros(model), {}
     for visit in reader.visits:
         is_inside = any(caller.primitive.name in CUSTOM_GRADIENTS for caller in visit.callers)
-        if not is_inside and (rule := _rule_at(visit, reader.results[visit.position], zeros)):
+        if not is_inside and (rule := _rule_at(visit, reader, zeros)):
             found[visit.position] = rule
     return found
 
 
-def _rule_at(visit: Visit, results: list[Term], zeros: _Zeros) -> Rule | None:
+def _rule_at(visit: Visit, reader: Reader, zeros: _Zeros) -> Rule | None:
+    results = reader.results[visit.position]
     if all(term.fixed for term in visit.args):
         return None
-    if is_own_rule(visit.equation):
+    if is_own_rule(visit.equation, reader.expands_nets):
         if visit.name == "stop_gradient":
             return Rule("stop_gradient", visit.source)
         return Rule("custom_jvp" if "jvp" in visit.name else "custom_vjp", visit.source)
@@ -89,9 +91,14 @@ def _rule_at(visit: Visit, results: list[Term], zeros: _Zeros) -> Rule | None:
     return Rule("subgradient", visit.source) if differs else None
 
 
-def is_own_rule(equation: core.JaxprEqn) -> bool:
-    """JAX's functions have rules too. Those equal the derivative, and do not count."""
+def is_own_rule(equation: core.JaxprEqn, expands_nets: bool = False) -> bool:
+    """JAX's functions have rules too. Those equal the derivative, and do not count.
+
+    The call of a net with rules counts as one rule, unless the reader `expands_nets` and meets them itself.
+    """
     name = equation.primitive.name
+    if not expands_nets and (call := GraphCall.on(equation)):
+        return call.has_rules
     if name == "stop_gradient":
         return not _stabilises_a_softmax(equation)
     return name in CUSTOM_GRADIENTS and not (name == "custom_jvp_call" and _is_jaxs_derivative(equation))

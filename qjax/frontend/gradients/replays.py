@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from ...graph import Graph, Node, Tensor
 from ...graph.loops.schedule import Schedule, rolled, unrolled
+from ..jaxpr.graph_calls import Operation
 from ..jaxpr.terms import Term, ordered, type_of
 from .paths import GradientPaths
 from .rules import GradientRules
@@ -77,5 +78,7 @@ class Replays:
 def _operation(term: Term) -> Hashable:
     if term.op != "primitive":
         return term.op, term.shape, term.dtype, repr(term.params)
+    if isinstance(term["run"], Operation):
+        return term["run"], term["index"]
     equation = term["run"].equation
     return equation.primitive, *equation.params.items(), *map(type_of, equation.invars), term["index"]

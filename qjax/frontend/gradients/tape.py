@@ -13,7 +13,8 @@ from jax.extend import core
 from ...core.jaxprs import CALLS
 from ...typing import Array
 from ..jaxpr.evaluation import ELEMENTWISE
-from ..jaxpr.reading import Equation, Reader, Visit
+from ..jaxpr.graph_calls import GraphCall, Operation
+from ..jaxpr.reading import Equation, Position, Reader, Visit
 from ..jaxpr.terms import REAL, Term, compute, constants_of, held_as, ordered, type_of
 from ..lower.views import View
 from .own_rules import jax_function
@@ -28,7 +29,7 @@ class TapeReader(Reader):
     """Reads a jaxpr as it is written, in step with an earlier reading that the graph was built from."""
 
     def __init__(self, earlier: Reader) -> None:
-        super().__init__()
+        super().__init__(earlier.expands_nets)
         self._earlier = earlier
         self.twins: dict[Term, Term] = {}
         """For each term, the one that the earlier reading had at its position."""
@@ -38,13 +39,21 @@ class TapeReader(Reader):
     def _equation(self, visit: Visit) -> list[Term]:
         is_whole = visit.live and not self._is_opened(visit.equation)
         results = self._whole(visit) if is_whole else super()._equation(visit)
-        for result, twin in zip(results, self._earlier.results[visit.position], strict=True):
+        return self._with_twins(results, visit.position)
+
+    def _note(self, results: list[Term]) -> list[Term]:
+        return self._with_twins(super()._note(results), tuple(self._position))
+
+    def _with_twins(self, results: list[Term], position: Position) -> list[Term]:
+        for result, twin in zip(results, self._earlier.results[position], strict=True):
             if result.live and twin.live:
                 self.twins.setdefault(result, twin)
         return results
 
     def _is_opened(self, equation: core.JaxprEqn) -> bool:
         """Calls and loops are read through. A function with a custom gradient stays whole."""
+        if not self.expands_nets and (call := GraphCall.on(equation)):
+            return not call.has_rules
         return equation.primitive.name in (*CALLS, "scan", "while", "cond")
 
     def _whole(self, visit: Visit) -> list[Term]:
@@ -118,12 +127,12 @@ def varying_axes(x: Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def _run(equation: Equation, operands: Sequence[Array]) -> Sequence[jax.Array]:
+def _run(equation: Equation | Operation, operands: Sequence[Array]) -> Sequence[jax.Array]:
     varying = frozenset[Hashable]().union(*map(varying_axes, operands))
     if not varying:
         return equation(jnp, *operands)
     # The equation was traced outside `shard_map`, so it lacks the casts that JAX's functions add there.
-    if (function := jax_function(equation.equation)) is not None:
+    if isinstance(equation, Equation) and (function := jax_function(equation.equation)) is not None:
         return [function(*operands)]
     cast = [jax.lax.pcast(jnp.asarray(x), tuple(varying - varying_axes(x)), to="varying") for x in operands]
     return equation(jnp, *cast)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from ...core.jaxprs import CALLS, CUSTOM_GRADIENTS, body_of, scan_counts
 from ...typing import Array
 from . import sources
+from .graph_calls import GraphCall
 from .moves import along, concat, reshape
 from .primitives import translate
 from .terms import REAL, Term, held_as, literal, make, stamp, type_of
@@ -75,7 +76,10 @@ class Visit:
 class Reader:
     """Reads one jaxpr, and remembers what each equation gave. Subclasses read some in another way."""
 
-    def __init__(self) -> None:
+    def __init__(self, expands_nets: bool = False) -> None:
+        self.expands_nets = expands_nets
+        """A net that the model calls is read as the JAX code that runs it, as version 1 of `params` needs."""
+        self.calls_nets = False
         self.visits: list[Visit] = []
         self.results: dict[Position, list[Term]] = {}
         self.low_precision = False
@@ -123,7 +127,10 @@ class Reader:
         name, params, args = visit.name, visit.equation.params, visit.args
         trains = any(arg.leaves for arg in args) and not visit.live
         results: list[Term] | None
-        if name in CALLS or (name in CUSTOM_GRADIENTS and not trains):
+        if not self.expands_nets and (call := GraphCall.on(visit.equation)):
+            self.calls_nets = True
+            results = call.read(visit.equation, args, self._note)
+        elif name in CALLS or (name in CUSTOM_GRADIENTS and not trains):
             body = body_of(visit.equation)
             results = self.read(body, args, visit.source)
         elif name == "scan":
@@ -141,6 +148,12 @@ class Reader:
             make("primitive", args, result.shape, result.dtype, name=name, run=run, index=index)
             for index, result in enumerate(map(type_of, visit.equation.outvars))
         ]
+
+    def _note(self, results: list[Term]) -> list[Term]:
+        """Gives a position to a node of a net that the model calls."""
+        self._position[-1] += 1
+        self.results[tuple(self._position)] = results
+        return results
 
     def _scan(self, visit: Visit) -> list[Term]:
         params, args = visit.equation.params, visit.args

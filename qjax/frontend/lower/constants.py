@@ -9,6 +9,7 @@ from ...core.portable import in_float64, without_last_bits
 from ...fixedpoint.scales import namespace
 from ...typing import Array, PyTree
 from ..jaxpr.evaluation import MOVEMENTS
+from ..jaxpr.moves import remake
 from ..jaxpr.terms import Term, evaluate, ordered
 from ..models.model import Model
 
@@ -53,6 +54,15 @@ class Constants:
             values += in_float64(self._compute, *operands)
         pairs = zip((self._moved | self._computed).items(), values, strict=True)
         return {name: xp.asarray(value, term.dtype) for (name, term), value in pairs}
+
+    def over(self, params: PyTree, stats: PyTree) -> dict[str, Term]:
+        """The named terms, with the terms of a model that calls this one in the place of the leaves."""
+        given, terms = self._model.gather(params, stats), self._moved | self._computed
+        new: dict[Term, Term] = {}
+        for term in _trained(list(terms.values())):
+            args = [new.get(arg, arg) for arg in term.args]
+            new[term] = given[term["index"]] if term.op == "leaf" else remake(term, args)
+        return {name: new[term] for name, term in terms.items()}
 
     def _compute(self, *operands: Array) -> list[Array]:
         xp, real = namespace(*operands), operands[0].dtype

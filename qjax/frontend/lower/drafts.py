@@ -32,6 +32,11 @@ class Draft:
     output: Tensor
     attrs: dict[str, object]
     source: str | None
+    more_outputs: Sequence[Tensor] = ()
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.output, *self.more_outputs)
 
     @property
     def operator(self) -> Operator:
@@ -45,7 +50,13 @@ def indices(*values: int | Sequence[int]) -> np.ndarray:
 class Drafts:
     """The nodes so far, and where their tensors hold each term. `building.py` makes a graph of them."""
 
-    def __init__(self, layer_of: Callable[[Term], str | None]) -> None:
+    def __init__(
+        self, layer_of: Callable[[Term], str | None], paths: Sequence[Sequence[object]] = ()
+    ) -> None:
+        self.paths = paths
+        """Of the model's leaves."""
+        self.called: dict[Hashable, Draft] = {}
+        """The nodes of the nets that the model calls, since several terms may be the results of one."""
         self.by_output: dict[Tensor, Draft] = {}
         self.views: dict[Term, View] = {}
         self.readers: collections.Counter[Tensor] = collections.Counter()
@@ -104,6 +115,21 @@ class Drafts:
         self._layers[output] = origin
         self.by_output[output] = Draft(op, list(operands), output, attrs, self.source)
         return output
+
+    def emit_layer(
+        self,
+        name: str,
+        op: str,
+        operands: Sequence[Operand],
+        results: Sequence[tuple[Shape, np.dtype]],
+        attrs: dict[str, object],
+    ) -> Draft:
+        """Add a node that has a name already, with results of these shapes and types."""
+        first, *others = (Tensor(self.names.unique(name), shape, dtype) for shape, dtype in results)
+        draft = Draft(op, list(operands), first, attrs, self.source, others)
+        self._layers.update(dict.fromkeys(draft.outputs, (len(self.by_output) + 1, first.name)))
+        self.by_output.update(dict.fromkeys(draft.outputs, draft))
+        return draft
 
     def _once(self, op: str, x: Tensor, operand: Sequence[int], shape: Shape) -> Tensor:
         key = op, x, tuple(operand)

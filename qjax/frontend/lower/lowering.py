@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from ...errors import QjaxError
 from ...graph import Tensor
 from ..jaxpr.evaluation import ELEMENTWISE
-from ..jaxpr.terms import INDEX, Term, live_terms
+from ..jaxpr.graph_calls import Operation
+from ..jaxpr.terms import BOOL, INDEX, LAYOUTS, Term, live_terms
+from ..models.tracing import OWN_NOISE
 from ..patterns.simplify import Program
-from . import elementwise, linear, shapes
+from . import elementwise, linear, operations, shapes
 from .drafts import Drafts, Refusal, indices
 from .views import View
 
@@ -76,9 +78,19 @@ RANDOM = (
 )
 
 
+def _is_mask(term: Term) -> bool:
+    """It holds booleans, or those as numbers, which a constant may scale."""
+    if term.dtype != BOOL and term.op in (*LAYOUTS, "convert", "mul", "div", "neg", "select"):
+        return all(_is_mask(arg) for arg in term.args if arg.random)
+    return term.dtype == BOOL
+
+
 def _lowered(d: Drafts, term: Term) -> View:
     if term.op in ELEMENTWISE and any(arg.random for arg in term.args):
-        raise Refusal(*RANDOM)
+        is_dropout = all(_is_mask(arg) for arg in term.args if arg.random)
+        raise Refusal(*(RANDOM if is_dropout else ("the model draws random numbers", OWN_NOISE)))
+    if isinstance(term.params.get("run"), Operation):
+        return operations.operation(d, term)
     if term.op not in _LOWERINGS:
         name = term.params.get("name", term.op)
         raise Refusal(*_REFUSALS.get(name, ("it has no integer operator", _OUTSIDE)))
