@@ -60,7 +60,7 @@ def _from_layer(original: keras.Layer, function: Function, inputs: Inputs) -> Mo
     require_jax_back_end()
     # Keras's `fit` frees the arrays that it starts from, so no copy may share any.
     model = copied(original, lambda variable: jnp.asarray(np.array(variable.value)))
-    if not all(layer.built for _, layer in _layers(model)):
+    if not all(layer.built for _, layer in layers_of(model)):
         with explaining(inputs), keras.StatelessScope():
             arguments = inputs.tree.unflatten(inputs.abstract(inputs.examples[0].shape[0]))
             jax.eval_shape(lambda xs: _in_mode(False, lambda: function(model, *xs)), arguments)
@@ -81,7 +81,13 @@ def _from_layer(original: keras.Layer, function: Function, inputs: Inputs) -> Mo
 
     def run(training: bool, frozen: Collection[Path], values: Values, arguments: Arguments) -> Written:
         copy, own = holding(values, lambda _, x: jnp.asarray(x))
-        for path, layer in _layers(copy):
+        for path, layer in layers_of(copy):
+            for tensor in (
+                filter(is_index, getattr(layer, "inputs", None) or ())
+                if isinstance(layer, keras.Model)
+                else ()
+            ):
+                tensor._dtype = "int32"
             if isinstance(layer, keras.layers.RNN):
                 layer._expected_batch_size = None
             if training and isinstance(layer, keras.layers.BatchNormalization):
@@ -116,18 +122,18 @@ def _from_layer(original: keras.Layer, function: Function, inputs: Inputs) -> Mo
     )
 
 
-def _layers(layer: keras.Layer, path: Path = ()) -> Iterator[tuple[Path, keras.Layer]]:
+def layers_of(layer: keras.Layer, path: Path = ()) -> Iterator[tuple[Path, keras.Layer]]:
     """Each layer after those inside it, under their names. Siblings of one name are numbered."""
     children = layer._flatten_layers(include_self=False, recursive=False)
     names = Names(reserved=(child.name for child in children), first=1)
     for child in children:
-        yield from _layers(child, (*path, names.unique(child.name)))
+        yield from layers_of(child, (*path, names.unique(child.name)))
     yield path, layer
 
 
 def _leaves(model: keras.Layer) -> tuple[list[keras.Variable], list[Leaf], list[int]]:
     """The variables, a leaf for each, and the positions of those that could be state."""
-    trainable, layers = set(map(id, model.trainable_variables)), list(_layers(model))
+    trainable, layers = set(map(id, model.trainable_variables)), list(layers_of(model))
     found: dict[int, keras.Variable] = {}
     leaves, writable = [], []
     for path, layer in layers:
@@ -170,6 +176,17 @@ def _given_names(tensors: Sequence[keras.KerasTensor] | None) -> list[str | None
         is_made_up = re.sub(r"_\d+$|_", "", layer.name) == type(layer).__name__.lower()
         names.append(None if is_made_up else layer.name)
     return names
+
+
+def is_index(tensor: keras.KerasTensor) -> bool:
+    """Whether an `Embedding` reads this input of a functional model. Keras declares it as float by default."""
+    for node in tensor._keras_history.operation._outbound_nodes:
+        inner = zip(node.input_tensors, getattr(node.operation, "inputs", None) or (), strict=False)
+        if isinstance(node.operation, keras.layers.Embedding) or any(
+            x is tensor and is_index(y) for x, y in inner
+        ):
+            return True
+    return False
 
 
 class _WatchfulScope(keras.StatelessScope):
