@@ -144,7 +144,7 @@ def _ports(model: keras.Model, config: Config, input_shapes: InputShapes) -> _Po
         names, declared = [_layer_name(x) for x in tensors], [x.shape for x in tensors]
         types = ["int32" if is_index(x) else x.dtype for x in tensors]
         outputs = [_layer_name(y) for y in model.outputs]
-        if isinstance(model.output, dict) and len(model.output) == len(outputs):
+        if isinstance(getattr(model, "output", None), dict) and len(model.output) == len(outputs):
             outputs = keras.tree.flatten({key: key for key in model.output})
     else:
         shape = config.get("build_config", {}).get("input_shape")

@@ -47,17 +47,17 @@ def recognise(model: object, inputs: Sequence[PyTree], params: PyTree = None) ->
     @functools.cache
     def version_1() -> Recognised:
         earlier = adapted.version_1() if adapted.version_1 else adapted
-        return _recognised(dataclasses.replace(earlier, declares_roles=True), examples, [])
+        return _recognised(dataclasses.replace(earlier, declares_roles=True, expands_nets=True), examples, [])
 
     same_params = len(jax.tree.leaves(found.params)) == len(jax.tree.leaves(adapted.params))
-    if adapted.version_1 or found.state or not same_params:
+    if adapted.version_1 or found.state or found.calls_nets or not same_params:
         return dataclasses.replace(found, version_1=version_1)
     return found
 
 
 def _recognised(model: Model, inputs: Inputs, state: Sequence[np.ndarray]) -> Recognised:
     forward, jaxpr, results = first_that_traces(model, inputs)
-    caller, reader = sources.of_caller(), Reader()
+    caller, reader = sources.of_caller(), Reader(model.expands_nets)
     given = input_terms(inputs.abstract(1), caller)
     args = leaf_terms(model) + given
     outputs = reader.read(jaxpr, args, caller)
@@ -77,6 +77,8 @@ def _recognised(model: Model, inputs: Inputs, state: Sequence[np.ndarray]) -> Re
         out_tree=jax.tree_util.treedef_children(out_tree)[0] if state else out_tree,
         rules=verified(rules, built, trial),
         state=tuple(first.astype(held_as(jax.dtypes.canonicalize_dtype(first.dtype))) for first in state),
+        output_names=model.output_names,
+        calls_nets=reader.calls_nets,
         training=Training(model, forward, inputs, built.graph, caller),
     )
 

@@ -32,7 +32,9 @@ _UNOPTIMISED: Sequence[dict[str, Any]] = (
 
 def _index_limit(graph: Graph) -> int:
     gathers = (node for node in graph.nodes if node.operator.family is Family.GATHER)
-    sizes = (node.inputs[0].shape[node.attrs["axis"]] for node in gathers if node.inputs[1].data is None)
+    sizes = (
+        node.inputs[0].shape[node.attrs.get("axis", 0)] for node in gathers if node.inputs[1].data is None
+    )
     return min(sizes, default=4)
 
 

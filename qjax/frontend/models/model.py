@@ -71,6 +71,8 @@ class Model:
     """The call for inference, in a library whose models can write to their variables."""
     writable: Collection[int] = ()
     """The positions of the leaves that could be state."""
+    expands_nets: bool = False
+    """As in `Reader`."""
     declares_roles: bool = False
     """Its library says which leaves train."""
     input_names: Sequence[str | None] = ()

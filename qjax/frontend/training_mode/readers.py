@@ -50,8 +50,8 @@ def draws_in(closed: core.ClosedJaxpr) -> dict[Callers, tuple[int, ...]]:
 class WithoutNoise(Reader):
     """Reads what inference computes: it leaves out the steps that drop values or add noise to them."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, expands_nets: bool) -> None:
+        super().__init__(expands_nets)
         self.left_out: dict[Position, bool] = {}
         """For each step of noise, whether it belongs to a dropout."""
         self._unscaled: dict[Term, float] = {}
@@ -147,7 +147,7 @@ class AsWritten(TapeReader):
             self.noise.add(results[0])
             if self._plain.left_out[visit.position]:
                 self._dropped.add(results[0])
-        elif visit.live and is_own_rule(visit.equation):
+        elif visit.live and is_own_rule(visit.equation, self.expands_nets):
             if self._is_opened(visit.equation):
                 self.refusal = (
                     f"{visit.source}  `train_apply` cannot keep a gradient rule that has dropout or BatchNorm "

@@ -57,7 +57,7 @@ class Training:
         model, examples = self.model, self.inputs.abstract(1)
         jaxpr, written = self._traced(call)
         leaves, given = leaf_terms(model), input_terms(examples, self.caller)
-        plain = WithoutNoise()
+        plain = WithoutNoise(model.expands_nets)
         results = plain.read(jaxpr, [*leaves, *given], self.caller)
         count = len(results) - len(written)
         outputs = results[:count]
