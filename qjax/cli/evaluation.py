@@ -232,23 +232,28 @@ def _ends_in_sigmoid(graph: Graph) -> bool:
     return node is not None and node.op == "LOGISTIC"
 
 
+def _channels(output: Tensor) -> int:
+    """The last axis; or the only one that is longer than 1, as in a convolution's `(1, classes, 1, 1)`."""
+    return output.shape[-1] if len(_sizes(output)) > 1 else output.size
+
+
 def _class_count(graph: Graph) -> int | None:
+    """None if the first output holds class numbers. One probability stands for two classes."""
     output = graph.outputs[0]
     if output.scale is None and output.dtype.kind != "f":
         return None
-    return 2 if output.size == 1 and _ends_in_sigmoid(graph) else (_sizes(output) or (1,))[-1]
+    return 2 if _channels(output) == 1 and _ends_in_sigmoid(graph) else _channels(output)
 
 
 def _class_scores(graph: Graph, y: np.ndarray) -> np.ndarray:
-    """With the classes along the last axis. One probability stands for two classes."""
-    count = _class_count(graph)
+    """With the classes along the last axis."""
+    count, output = _class_count(graph), graph.outputs[0]
     if count is None:
         return y
     if count == 1:
         raise QjaxError(
-            "the first output is one number and no probability, so there is no top class to hold against labels: "
-            "compare it with --reference"
+            "the first output has one channel and is no probability, so there is no top class to hold against "
+            "labels: leave them out"
         )
-    if graph.outputs[0].size == 1:
-        return np.stack([1 - y.ravel(), y.ravel()], -1)
-    return y.reshape(-1, *_sizes(graph.outputs[0]))
+    y = y.reshape(-1, *_sizes(output))
+    return np.stack([1 - y, y], -1) if _channels(output) == 1 else y

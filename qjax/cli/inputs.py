@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from qjax.data import arrays
 from qjax.data.arrays import StoredArray
+from qjax.data.samples import readable
 from qjax.data.sources import Source, open_source
 from qjax.errors import QjaxError
 from qjax.graph import Tensor
@@ -100,6 +101,11 @@ def _sources(
 ) -> list[Source]:
     if len(paths) == 1:
         (path,) = paths
+        with readable(path):
+            if path.exists() and not (path.is_file() or path.is_dir()):
+                raise QjaxError(
+                    f"cannot read {path}: data is read more than once, so it must be a file or a folder"
+                )
         if not path.is_dir() and arrays.is_array_file(path):
             chosen = zip(_in_order(path, arrays.stored_arrays(path), tensors, origins), tensors, strict=True)
             return [Source(path, [arrays.array_samples(x, sample_shape(tensor))]) for x, tensor in chosen]

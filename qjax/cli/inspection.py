@@ -29,7 +29,8 @@ def as_json(graph: Graph) -> dict[str, object]:
         "operators": [
             {
                 "op": node.op,
-                "name": node.name,
+                "name": node.alias or node.name,
+                "layer": node.name,
                 "inputs": [None if tensor is None else tensor.name for tensor in node.inputs],
                 "outputs": [_tensor_as_json(tensor) for tensor in node.outputs],
             }
@@ -53,6 +54,8 @@ def as_text(graph: Graph) -> str:
     ]
     counts = _counted(node.op for node in graph.nodes)
     notes = [f"{len(layers)} operators: {_listed(counts)}", f"{_constant_bytes(graph):,} bytes of constants"]
+    if any(map(_open_beyond_batch, graph.inputs)):
+        notes.append("a size with ? is open in the file: --input-shape sets it")
     if unsupported := _unsupported(graph):
         notes.append(f"qjax cannot run {', '.join(unsupported)}")
     if accelerators := compiled_for(graph):
@@ -70,14 +73,28 @@ def _tensor_as_json(tensor: Tensor) -> dict[str, object]:
     return {
         "name": tensor.name,
         "shape": list(tensor.shape),
+        "open_axes": _open_axes(tensor),
         "dtype": tensor.dtype.name,
         "scale": np.asarray(tensor.scale).tolist(),
         "zero_point": np.asarray(tensor.zero_point).tolist(),
     }
 
 
+def _open_axes(tensor: Tensor) -> list[int]:
+    return [axis for axis, size in enumerate(tensor.shape_signature or ()) if size == -1]
+
+
+def _open_beyond_batch(tensor: Tensor) -> bool:
+    return any(axis > 0 for axis in _open_axes(tensor))
+
+
 def _tensor_as_text(tensor: Tensor) -> str:
-    text = f"{tensor.dtype.name}{list(tensor.shape)}"
+    # Any batch size runs, so an open batch axis is no news.
+    sizes = [
+        f"{size}?" if axis and axis in _open_axes(tensor) else str(size)
+        for axis, size in enumerate(tensor.shape)
+    ]
+    text = f"{tensor.dtype.name}[{', '.join(sizes)}]"
     if isinstance(tensor.scale, float):
         text += f" scale {tensor.scale:.6g} zero point {tensor.zero_point}"
     return text

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
@@ -31,12 +32,15 @@ class Classes:
 
     def __init__(self, count: int | None, path: Path | None) -> None:
         self._count, self._path = count, path
-        self.names = [line.strip() for line in Delimited(path).lines() if line.strip()] if path else []
+        self.names = (
+            [_composed(line.strip()) for line in Delimited(path).lines() if line.strip()] if path else []
+        )
         if path and count not in (None, len(self.names)):
             raise QjaxError(f"{path} lists {len(self.names):,} classes, and the model has {count:,}")
 
     def numbers(self, names: Sequence[str], place: Path) -> list[int]:
         """For distinct `names`, in natural order."""
+        names = list(map(_composed, names))
         are_numbers = all(re.fullmatch("[0-9]{1,9}", name) for name in names)
         if self._path and not (are_numbers and set(names).isdisjoint(self.names)):
             if unknown := [name for name in names if name not in self.names]:
@@ -54,6 +58,11 @@ class Classes:
         if list(names) != sorted(names) and not are_numbers:
             tell(f"Keras and torchvision would sort them otherwise: {some_of(sorted(names))}")
         return list(range(len(names)))
+
+
+def _composed(name: str) -> str:
+    """macOS may store an accent in a file's name apart from its letter."""
+    return unicodedata.normalize("NFC", name)
 
 
 def from_subfolders(source: Source, classes: Classes) -> np.ndarray:
@@ -129,11 +138,11 @@ def _by_file(path: Path, rows: list[Row], column: int, source: Source) -> list[R
     """The row of each sample, if `column` holds the files' names, with or without their folders and suffixes."""
     named = collections.defaultdict(list)
     for row in rows:
-        named[row.cells[column].replace("\\", "/").removeprefix("./")].append(row)
+        named[_composed(row.cells[column]).replace("\\", "/").removeprefix("./")].append(row)
     assert source.folder is not None
     found = []
     for file in source.files:
-        name = PurePosixPath(source.folder.name(file.path))
+        name = PurePosixPath(_composed(source.folder.name(file.path)))
         spellings = (str(name), f"{source.path.resolve().name}/{name}", name.name, name.stem)
         matches = next((named[each] for each in spellings if each in named), [])
         if len(matches) != 1:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..errors import QjaxError
-from .samples import Kind, Samples, Shape, reading, squeezed
+from .samples import Kind, Samples, Shape, readable, squeezed
 
 SUFFIXES, RAW_SUFFIXES = (".npy",), (".bin", ".raw")
 LARGEST_ARCHIVE = 16 << 30
@@ -42,7 +42,7 @@ class StoredArray:
 
     def whole(self) -> np.ndarray:
         if self.member is None and math.prod(self.shape) > 1:
-            with reading(self.path):
+            with readable(self.path):
                 return np.memmap(self.path, self.dtype, "r", self.offset, self.shape, self._order)
         with _opened(self.path, self.member) as file:
             file.seek(self.offset)
@@ -73,7 +73,7 @@ def is_array_file(path: Path) -> bool:
     """By its suffix, or by its first bytes where the suffix says nothing."""
     if path.suffix.lower() in (".npy", ".npz"):
         return True
-    with reading(path), path.open("rb") as file:
+    with readable(path), path.open("rb") as file:
         start = file.read(len(npy.MAGIC_PREFIX))
     return start == npy.MAGIC_PREFIX or (_is_archive(start) and path.suffix.lower() not in RAW_SUFFIXES)
 
@@ -112,7 +112,7 @@ def array_samples(array: StoredArray, sample: Shape) -> Samples:
 
 def raw_samples(path: Path, sample: Shape, dtype: np.dtype) -> Samples:
     """Samples one after another, with no header, as a little-endian board keeps them."""
-    with reading(path):
+    with readable(path):
         size, each = path.stat().st_size, math.prod(sample) * dtype.itemsize
     if not size or not each or size % each:
         raise QjaxError(
@@ -144,7 +144,7 @@ def _from_header(path: Path, member: str | None, file: IO[bytes], size: int) -> 
 @contextlib.contextmanager
 def _opened(path: Path, member: str | None) -> Iterator[IO[bytes]]:
     try:
-        with reading(path), path.open("rb") as file:
+        with readable(path), path.open("rb") as file:
             if member is None:
                 yield file
             else:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from ..errors import QjaxError, QjaxWarning
-from .samples import reading
+from .samples import readable
 
 MOST_NAMED = 5
 
@@ -31,8 +31,8 @@ class Folder:
     def warn_of_skipped(self) -> None:
         if self.skipped:
             warnings.warn(
-                f"{self.root}: {len(self.files):,} {self.files[0].suffix} or like file(s) are read, and "
-                f"{len(self.skipped):,} skipped as hidden or of another kind: {some_of(self.skipped)}",
+                f"{self.root}: skipped {len(self.skipped):,} as hidden, or of another kind than "
+                f"{self.name(self.files[0])}: {some_of(self.skipped)}",
                 QjaxWarning,
                 stacklevel=3,
             )
@@ -69,7 +69,7 @@ def _children(folder: Path) -> list[Path]:
         # The suffix comes last, so that `frame.png` stands before `frame1.png`.
         return natural_order(path.name if path.is_dir() else path.stem), path.name
 
-    with reading(folder):
+    with readable(folder):
         return sorted(folder.iterdir(), key=order)
 
 
@@ -77,7 +77,7 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, bool]]:
     """Each file, and each folder that is not entered, with whether it may be data."""
     above = (*above, folder.resolve())
     for path in _children(folder):
-        with reading(path):
+        with readable(path):
             if path.name.startswith(".") or path.name == "__MACOSX":
                 yield path, False
             elif not path.is_dir():

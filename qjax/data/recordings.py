@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import QjaxError
-from .samples import Samples, Shape, reading, squeezed
+from .samples import Samples, Shape, readable, squeezed
 
 if TYPE_CHECKING:
     from soundfile import SoundFile
@@ -66,7 +66,7 @@ def _opened(path: Path) -> Iterator["SoundFile"]:
     except ImportError:
         raise QjaxError("reading sound needs soundfile: pip install soundfile") from None
     try:
-        with reading(path), path.open("rb") as file, soundfile.SoundFile(file) as sound:
+        with readable(path), path.open("rb") as file, soundfile.SoundFile(file) as sound:
             yield sound
     except soundfile.LibsndfileError as error:
         raise QjaxError(f"cannot read the recording {path}: {error.error_string}") from None

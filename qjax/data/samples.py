@@ -36,7 +36,7 @@ def squeezed(shape: Shape) -> Shape:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def readable(path: Path) -> Iterator[None]:
     """Turns the system's errors into one that names the file."""
     try:
         yield

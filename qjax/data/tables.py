@@ -15,6 +15,9 @@ from .folders import some_of
 from .samples import Samples, Shape
 
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_MISSING = re.compile(r"n/?a|null|none|-+|\?|#(n/a|[a-z/0]+[!?])", re.I)
+"""What programs and spreadsheets write for a value that they lack."""
+_TOO_WIDE_FOR_CHANCE = 8
 
 
 class Table:
@@ -32,17 +35,24 @@ class Table:
         numeric = [row for row in probe if any(map(is_number, row.cells))]
         if not numeric:
             raise QjaxError(
-                f"{path} holds no numbers" + (f" in its first {len(probe)} rows" if probe else "")
+                f"{path} holds no numbers" + (" near its top" if len(probe) == PROBED_ROWS else "")
             )
         # A title may hold a number too, so the rows further down say what data looks like.
         patterns = collections.Counter(tuple(map(is_number, row.cells)) for row in reversed(numeric))
-        ((pattern, _),) = patterns.most_common(1)
+        pattern = max(patterns, key=lambda each: patterns[each] * sum(each))
         headings = list(itertools.takewhile(lambda row: _is_heading(row, pattern), probe))
         headings += self._numbered_header(probe[len(headings) :])
         self._first_line, self._width = probe[len(headings)].line, len(pattern)
-        self._header = next((row.cells for row in reversed(headings) if len(row.cells) == self._width), [])
+        if columns and headings:  # A last column, such as one of remarks, may be empty in most rows.
+            self._width = max(self._width, len(headings[-1].cells))
+        headers = [row.cells for row in headings if len(row.cells) == self._width]
+        self._header = next(
+            (cells for cells in headers if set(cells) & set(columns)), headers[-1] if headers else []
+        )
         if headings:
-            self.remarks.append(f"the numbers start on line {self._first_line}")
+            self.remarks.append(
+                f"the numbers start on line {self._first_line}, below {headings[-1].cells[0][:40]!r}"
+            )
         self.columns = [index for each in columns for index in self._named(each)] or self._unnamed(probe)
 
     def describe_columns(self) -> str:
@@ -98,16 +108,25 @@ class Table:
         )
 
     def _numbered_header(self, rows: list[Row]) -> list[Row]:
-        """pandas calls unnamed columns 0, 1, 2. Above numbers that are written with decimals, that is no data."""
+        """pandas calls unnamed columns 0, 1, 2. That is a header if it is not written as the rows below are."""
         first, *others = rows
-        names = first.cells if first.cells[0] else first.cells[1:]
-        if not others or names != [str(index) for index in range(len(names))]:
+        names = list(filter(is_number, first.cells))
+        if not others or not names or names != [str(index) for index in range(len(names))]:
             return []
-        written_as_floats = not any(cell.lstrip("-").isdigit() for row in others for cell in row.cells)
-        if not first.cells[0] or (written_as_floats and len(names) > 1):
+        if not first.cells[0] and others[0].cells[0]:
             return [first]
-        if len(names) > 1:
-            self.remarks.append(f"line {first.line} counts from 0 as a header might, and is read as data")
+        if len(names) < 2:
+            return []
+        is_wide = len(names) >= _TOO_WIDE_FOR_CHANCE
+        has_decimals = not any(cell.lstrip("-").isdigit() for row in others for cell in row.cells)
+        if has_decimals or (is_wide and len(names) < len(first.cells)):
+            return [first]
+        if is_wide:
+            raise QjaxError(
+                f"{self.path}, line {first.line}, counts from 0, and may be a header or data: remove the line if "
+                "it is a header, and write its 0 as 0.0 if it is data"
+            )
+        self.remarks.append(f"line {first.line} counts from 0 as a header might, and is read as data")
         return []
 
     def _unnamed(self, probe: list[Row]) -> list[int]:
@@ -133,9 +152,13 @@ class Table:
 def _is_heading(row: Row, data: tuple[bool, ...]) -> bool:
     """A row of data with a slip in it must be refused, and not pass for a header."""
     numbers = [is_number(cell) for cell in row.cells]
+    if all(_MISSING.fullmatch(cell) for cell in row.cells) and len(numbers) == len(data):
+        return False
     if len(numbers) == len(data):
         return not any(is_one and should_be for is_one, should_be in zip(numbers, data, strict=True))
-    return not is_number(next(filter(None, row.cells))) and (len(numbers) < len(data) or len(data) < 3)
+    return not is_number(next(filter(None, row.cells))) and (
+        len(numbers) < len(data) or 2 * sum(numbers) <= len(numbers)
+    )
 
 
 def table_samples(path: Path, sample: Shape, columns: Sequence[str] = ()) -> Samples:
@@ -143,9 +166,10 @@ def table_samples(path: Path, sample: Shape, columns: Sequence[str] = ()) -> Sam
     width, size = len(table.columns), math.prod(sample)
     if width not in {math.prod(sample[axis:]) for axis in range(len(sample) + 1)}:
         steps = f", or {sample[-1]:,} for each step" if sample and 1 < sample[-1] < size else ""
+        way_out = ": pick them with --columns, as in 2-4 or x,y,z" if width > math.prod(sample[-1:]) else ""
         raise QjaxError(
             f"{path} has {table.describe_columns()}, and the input, of shape {sample}, needs {size:,} for each "
-            f"sample{steps}: pick them with --columns, as in 2-{size + 1} or x,y,z"
+            f"sample{steps}{way_out}"
         )
     rows, each = sum(1 for _ in table.rows()), size // width
     if rows % each:
@@ -159,5 +183,5 @@ def table_samples(path: Path, sample: Shape, columns: Sequence[str] = ()) -> Sam
         while piece := list(itertools.islice(stream, count * each)):
             yield np.reshape(piece, (-1, *sample))
 
-    form = "text, a row for each sample" if each == 1 else f"text, {each:,} rows for each sample"
+    form = f"text, each {each:,} row(s) of {table.describe_columns()}"
     return Samples(path, "table", np.dtype(np.float64), rows // each, pieces, form, tuple(table.remarks))

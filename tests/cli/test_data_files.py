@@ -204,6 +204,8 @@ TABLES = {
     "margin": ",x,y,z\n" + lines(before=","),
     "pandas": "0,1,2\n" + lines(),
     "pandas with its index": ",0,1,2\n" + lines(before="7,"),
+    "minus signs": lines().replace("-", "\N{MINUS SIGN}"),
+    "a long title": "Walking, left wrist, 50, Hz\n" + lines(),
     "joined": "x,y,z\n" + lines().replace("\n", "\nx,y,z\n", 1),
 }
 
@@ -221,6 +223,9 @@ def test_a_table_reads_alike_in_every_form(kind):
     [
         ("1,oops,3\n" + lines(), "line 1, column 2, holds 'oops'"),
         ("1,2\n" + lines(), "line 1, column 3, is empty"),
+        (lines() + "#DIV/0!,2,3", "line 5, column 1"),
+        ("x,y,z\nn/a,n/a,n/a\n" + lines(), "line 2, column 1"),
+        ("0,1,2,3,4,5,6,7\n5,5,5,5,5,5,5,5", "header or data"),
         (lines() + "1,nan,3", "line 5, column 2"),
         (lines() + "1,2,3,4", "line 5, has 4 cells"),
         (lines() + '1,"1,234",3', "thousands"),
