@@ -90,12 +90,12 @@ class Contestant:
         run = Runner(export.emulate(self.graph) if compiled_for(self.graph) else self.graph, stream)
         return lambda batch: real_values(self.graph.outputs, run(batch))
 
-    def float_twin(self, stream: bool) -> Callable[[Batch], Batch]:
+    def float_twin(self) -> Callable[[Batch], Batch]:
         """The file's own weights, with no activation rounded."""
         graph = self.graph
         if not is_quantized(graph):
             raise QjaxError("it is a float model")
-        if compiled_for(graph) or (stream and graph.memory.tensors):
+        if compiled_for(graph) or graph.memory.tensors:
             raise QjaxError("it is compiled" if compiled_for(graph) else "it keeps state")
         net = qjax.trace(graph, target="litert" if graph.arithmetic == "litert" else "tflm", rewrite=False)
 
@@ -178,7 +178,7 @@ class _Row:
         else:
             self._order = list(range(len(model.graph.outputs)))
             try:
-                self._twin, self._against = model.float_twin(stream), "itself, with float activations"
+                self._twin, self._against = model.float_twin(), "itself, with float activations"
             except QjaxError as error:
                 problem = f"{model.file} cannot be compared with itself in float, as {error}"
                 if not labelled:

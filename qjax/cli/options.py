@@ -31,6 +31,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         help="For each input a .npy, .csv, .wav or raw .bin file, a picture, or a folder; or one .npz.",
+        metavar="PATH",
     ),
 ]
 Arrays = Annotated[
@@ -38,7 +39,7 @@ Arrays = Annotated[
     typer.Option("--output", "-o", help="A .npz file for the outputs; for one, also .npy or raw .bin."),
 ]
 PixelRange = Annotated[
-    tuple[float, float] | None, typer.Option(help="The real values that pixels 0 and 255 stand for.")
+    tuple[float, float] | None, typer.Option(help="The real values that pixels 0 and 255 stand for.", metavar="LOW HIGH")
 ]
 Values = Annotated[
     Meaning | None,

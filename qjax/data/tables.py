@@ -15,7 +15,7 @@ from .folders import some_of
 from .samples import Samples, Shape
 
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
-_MISSING = re.compile(r"n/?a|null|none|-+|\?|#(n/a|[a-z/0]+[!?])", re.I)
+_MISSING = re.compile(r"n/?a|null|none|\?|#(n/a|[a-z/0]+[!?])", re.I)
 """What programs and spreadsheets write for a value that they lack."""
 _TOO_WIDE_FOR_CHANCE = 8
 
