@@ -55,7 +55,7 @@ def build(
     layers = {index: model.leaves[index].path[:-1] for index in statistics}
     program = simplify(program, layers, low_precision)
 
-    d = Drafts(lambda term: _layer_of(model, term))
+    d = Drafts(lambda term: _layer_of(model, term), [leaf.path for leaf in model.leaves])
     graph_inputs: list[Tensor] = []
     for name, term in zip(names, inputs, strict=True):
         graph_inputs.append(d.input(name, term.shape, term.dtype))
@@ -99,8 +99,8 @@ def _layer_of(model: Model, constant: Term) -> str | None:
 
 def _needed(d: Drafts, outputs: Sequence[Tensor]) -> list[Draft]:
     wanted, drafts = set(outputs), []
-    for draft in reversed(d.by_output.values()):
-        if draft.output in wanted:
+    for draft in reversed(dict.fromkeys(d.by_output.values())):
+        if not wanted.isdisjoint(draft.outputs):
             drafts.append(draft)
             wanted.update(operand for operand in draft.operands if isinstance(operand, Tensor))
     return drafts[::-1]
@@ -141,5 +141,5 @@ def _assemble(
 
     for draft in _needed(d, outputs):
         operands = [tensor(draft, position) for position in range(len(draft.operands))]
-        graph.add(draft.op, operands, [draft.output], draft.attrs, source=draft.source)
+        graph.add(draft.op, operands, draft.outputs, draft.attrs, source=draft.source)
     return Graph(tuple(inputs), tuple(outputs), tuple(graph.nodes)), trained
