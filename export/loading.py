@@ -10,9 +10,12 @@ import zlib
 from pathlib import Path
 
 from qjax.errors import QjaxError
-from qjax.graph import Graph
+from qjax.graph import Graph, signatures
+from qjax.graph.passes.resize import resized
+from qjax.graph.passes.shapes import unsized_axes
 
 from . import tflite
+from .input_shapes import InputShapes, resolve
 from .tflite import limits
 from .tflite.types import IDENTIFIER
 
@@ -24,26 +27,52 @@ _NO_MODEL = (
 _COMMENT_OR_STRING = re.compile(r'(//|#)[^\r\n]*+|/\*.*?(\*/|\Z)|"([^"\\\r\n]|\\.)*+"?', re.DOTALL)
 
 
-def load(path: str | os.PathLike[str], arithmetic: str = "tflm") -> Graph:
+def load(
+    path: str | os.PathLike[str],
+    input_shapes: InputShapes | str = None,
+    arithmetic: str = "tflm",
+    *,
+    signature: str | None = None,
+) -> Graph:
     """The graph in a `.tflite` file.
 
     ```python
     graph = export.load("model.tflite")
     yq = graph(graph.inputs[0].quantize(x))
+    smaller = export.load("model.tflite", input_shapes=(1, 96, 96, 3))
     ```
 
     Args:
         path: A flatbuffer or a C array of one, with any suffix. It may be gzipped.
+        input_shapes: Another resolution or length, with the batch axis: one shape, a shape for each input, or
+            a mapping from some inputs' names or positions to shapes. A string here is taken as `arithmetic`.
         arithmetic: Whose integers the graph computes: "tflm" for TensorFlow Lite Micro's, or "litert" for
             those of LiteRT's reference kernels.
+        signature: The key of the one model to take from a `.tflite` file that holds several.
     """
+    if isinstance(input_shapes, str):
+        input_shapes, arithmetic = None, input_shapes
     if arithmetic not in ("tflm", "litert"):
         raise QjaxError(f"arithmetic is {arithmetic!r}, and must be 'tflm' or 'litert'")
     data = read_model_bytes(path)
     try:
-        return tflite.read(data, arithmetic)
+        return _from_tflite(data, input_shapes, arithmetic, signature)
     except QjaxError as error:
         raise QjaxError(f"cannot load {path}: {error}") from None
+
+
+def _from_tflite(data: bytes, input_shapes: InputShapes, arithmetic: str, signature: str | None) -> Graph:
+    graph = tflite.read(data, arithmetic)
+    if signature is not None:
+        graph = signatures.alone(graph, signature)
+    if input_shapes is None:
+        return graph
+    declared = [
+        [None if axis in unsized_axes(t) else n for axis, n in enumerate(t.shape)] for t in graph.inputs
+    ]
+    aliases = {name: position for each in graph.signatures for name, position in each.inputs.items()}
+    shapes = resolve(input_shapes, [tensor.name for tensor in graph.inputs], declared, aliases)
+    return resized(graph, shapes)
 
 
 def read_model_bytes(path: str | os.PathLike[str]) -> bytes:

@@ -1,27 +1,17 @@
 """The most that qjax reads. Each is far above what real models need, and is checked before allocating."""
 
-import math
-from collections.abc import Sequence
-
 from qjax.errors import QjaxError
+from qjax.graph import limits
 
 FILE_BYTES = 2**30
 UNZIPPED_BYTES = 2**28
-TENSOR_ELEMENTS = 2**28
-RANK = 16
-OPERATORS = 50_000
+DENSE_BYTES = 2**28
+"""Of all sparse tensors, with their zeros."""
 TENSORS = 200_000
 SUBGRAPHS = 1_000
+TENSOR_ELEMENTS, RANK, OPERATORS = limits.TENSOR_ELEMENTS, limits.RANK, limits.OPERATORS
 
-
-def require(count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise QjaxError(f"{what}: {count:,} is above qjax's limit of {limit:,}")
-
-
-def require_shape(shape: Sequence[int], name: str) -> None:
-    require(len(shape), RANK, f"axes of {name}")
-    require(math.prod(max(size, 1) for size in shape), TENSOR_ELEMENTS, f"elements of {name}")
+require, require_shape = limits.require, limits.require_shape
 
 
 class Budget:

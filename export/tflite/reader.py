@@ -10,11 +10,12 @@ from ai_edge_litert import schema_py_generated as schema
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Signature, Tensor
+from qjax.graph.expand.weights import Sparse
 from qjax.graph.ir import Encoding
 from qjax.graph.passes.shapes import with_inferred_shapes
 from qjax.graph.verify import verify_order
 
-from . import limits
+from . import limits, sparsity
 from .attachments import read_attachments
 from .options import names_of, operator_name, read_attrs
 from .types import DTYPES, IDENTIFIER, MEMORY_PLAN, PACKED, unpack
@@ -60,6 +61,7 @@ class _Reader:
         plan = self.metadata.pop(MEMORY_PLAN, b"")
         self.offsets = iter(np.frombuffer(plan, np.int32)[3 : 3 + limits.TENSORS].tolist())
         self.decoded: dict[tuple[int, int], np.ndarray] = {}
+        self.dense_bytes = 0
 
     def tables(self, parent: object, field: str, limit: int = limits.TENSORS) -> list[Any]:
         """The entries of a vector of tables, whose type depends on `field`."""
@@ -127,18 +129,32 @@ class _Reader:
         return scale, zero_point if zero_point.size else 0, table.QuantizedDimension() if rank > 1 else 0
 
     def encoding(self, table: schema.Tensor, file_type: str) -> Encoding | None:
-        sparsity, quantization = table.Sparsity(), table.Quantization()
-        if sparsity:
-            kind = "sparse"
-        elif quantization and quantization.DetailsType():
+        sparse, quantization = table.Sparsity(), table.Quantization()
+        if quantization and quantization.DetailsType():
             kind = "quantized in blocks or by a custom scheme"
         elif table.Type() not in DTYPES and file_type not in (*PACKED, "RESOURCE"):
             kind = f"of type {file_type}"
+        elif sparse:
+            kind = "sparse"
         else:
             return None
-        limits.require(sparsity.DimMetadataLength() if sparsity else 0, 2 * limits.RANK, "sparse axes")
+        limits.require(sparse.DimMetadataLength() if sparse else 0, 2 * limits.RANK, "sparse axes")
         limits.require(table.VariantTensorsLength(), limits.RANK, "the types in a variant")
         return Encoding(kind, (schema.TensorT.InitFromObj(table), self.copied(self.buffers[table.Buffer()])))
+
+    def sparse(self, table: schema.Tensor, name: str, shape: tuple[int, ...], encoding: Encoding) -> Sparse:
+        dtype, (stored, data) = DTYPES[table.Type()], encoding.stored
+        self.dense_bytes += math.prod(shape) * dtype.itemsize
+        limits.require(
+            self.dense_bytes, limits.DENSE_BYTES, f"the dense bytes of {name} and earlier sparse tensors"
+        )
+        values, dense = np.frombuffer(data, dtype, len(data) // dtype.itemsize), np.zeros(shape, dtype)
+        self.budget.spend(sparsity.index_count(stored.sparsity))
+        dense.reshape(-1)[sparsity.positions(stored.sparsity, shape, values.size, name)] = values
+        quantization: _Quantization = (None, None, 0)
+        if dtype.kind in "iu" and table.Quantization():
+            quantization = self.quantization(table.Quantization(), name, len(shape))
+        return Sparse(encoding.kind, encoding.stored, Tensor(name, shape, dtype, *quantization, data=dense))
 
     def tensor(self, table: schema.Tensor, is_computed: bool) -> Tensor:
         name, stored = self.text(table.Name()), _pick(self.buffers, table.Buffer(), "buffer")
@@ -159,6 +175,8 @@ class _Reader:
         file_type = _TYPE_NAMES[table.Type()]
         dtype = PACKED[file_type][0] if file_type in PACKED else DTYPES.get(table.Type(), np.dtype(np.int32))
         encoding, data = self.encoding(table, file_type), None
+        if encoding and encoding.kind == "sparse" and table.Type() in DTYPES and not is_computed:
+            encoding = self.sparse(table, name, shape, encoding)
         quantization: _Quantization = (None, None, 0)
         if not (is_computed or table.IsVariable() or encoding) and (stored.size or 0 in shape):
             data = self.values(table, name, shape, dtype)

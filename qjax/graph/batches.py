@@ -47,7 +47,13 @@ def _accept(tensor: Tensor, given: object) -> Array:
     sample_shape = tensor.shape[1:] if is_batched(tensor) else tensor.shape
     if x.ndim != len(tensor.shape) or x.shape[x.ndim - len(sample_shape) :] != sample_shape:
         wanted = ", ".join(map(str, ("batch", *sample_shape) if is_batched(tensor) else sample_shape))
-        raise QjaxError(f"input {tensor.name} has shape {x.shape}, and must have shape ({wanted})")
+        is_open = -1 in (tensor.shape_signature or ())[1:]
+        fix = (
+            ": its file leaves sizes open, so set them with `export.load(path, input_shapes=...)`"
+            if is_open
+            else ""
+        )
+        raise QjaxError(f"input {tensor.name} has shape {x.shape}, and must have shape ({wanted}){fix}")
     return x
 
 

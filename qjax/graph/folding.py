@@ -34,11 +34,16 @@ def fold(node: Node, arithmetic: str) -> dict[Tensor, Tensor]:
     with blaming(node):
         # The stated shapes are small, but the operands may ask for anything.
         verify_result_shapes(node, arithmetic)
-        # Where only the shape is read, any array of that shape will do.
-        known = {t: np.broadcast_to(False, t.shape) if t.data is None else t.data for t in node.inputs if t}
-        with jax.ensure_compile_time_eval(), jax.enable_x64(True), standard_promotion():
-            results = node.operator.evaluate(node.call(arithmetic), *map(known.get, node.inputs))
-        return {t: Tensor.constant(t.name, x) for t, x in zip(node.outputs, results, strict=True)}
+        return evaluated(node, arithmetic)
+
+
+def evaluated(node: Node, arithmetic: str) -> dict[Tensor, Tensor]:
+    """As `fold`, for a node whose results are known to have the stated shapes."""
+    # Where only the shape is read, any array of that shape will do.
+    known = {t: np.broadcast_to(False, t.shape) if t.data is None else t.data for t in node.inputs if t}
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True), standard_promotion():
+        results = node.operator.evaluate(node.call(arithmetic), *map(known.get, node.inputs))
+    return {t: Tensor.constant(t.name, x) for t, x in zip(node.outputs, results, strict=True)}
 
 
 def with_constants(node: Node, folded: Folded) -> Node:

@@ -10,7 +10,7 @@ from ..errors import QjaxError
 from ..ops.registry import OPERATORS, lookup
 from .abstract import shape_key, verify_result_shapes
 from .blame import blaming
-from .control import Control, arguments, callees, control_of
+from .control import Control, arguments, callees, changes_shapes, control_of, reached
 from .dataflow import Dataflow
 from .folding import with_constants
 from .ir import Node, Tensor
@@ -20,6 +20,7 @@ from .state import with_updates
 def verify(model: Dataflow) -> None:
     """Raise a `QjaxError` that names the first malformed node. Operators that qjax lacks are let through."""
     graphs: list[Dataflow] = [model, *model.subgraphs]
+    unshaped: list[Dataflow] = []  # Their shapes are known, and verified, once the loop is unrolled.
     for graph in graphs:
         verify_order(graph)
         for tensor in (*graph.inputs, *graph.outputs):
@@ -28,6 +29,9 @@ def verify(model: Dataflow) -> None:
         for node in graph.nodes:
             with blaming(node):
                 _verify_node(model, node)
+                if changes_shapes(model, node):
+                    unshaped += reached(model, callees(model, node))
+    for graph in (graph for graph in graphs if graph not in unshaped):
         # The steps of an unrolled loop repeat the same few nodes.
         unlike: dict[Hashable, Node] = {}
         for node in filter(_is_defined, graph.nodes):
@@ -58,46 +62,69 @@ def verify_order(graph: Dataflow) -> None:
 
 
 def verify_runnable(model: Dataflow, nodes: Sequence[Node]) -> None:
-    """Raise a `QjaxError` for the first of `nodes` that qjax cannot compute exactly, or that calls one."""
-    for node in nodes:
+    """Raise a `QjaxError` that lists what qjax cannot compute exactly in `nodes`, and in what they call."""
+    called = []
+    for node in filter(control_of, nodes):
         with blaming(node):
-            if node.op == "ethos-u":
-                raise QjaxError("the model is compiled for an NPU: run it with `qjax.export.emulate`")
-            if node.op.startswith("Signal"):
-                raise QjaxError(
-                    f"qjax has no operator {node.op}, nor any other of TFLM's signal library:"
-                    " compute the audio features first, and give them to the network that follows"
-                )
-            if not control_of(node):
-                _refuse_unsupported(node, lookup(node.op))
-            for tensor in node.tensors:
-                if tensor.encoding is not None:
-                    raise QjaxError(
-                        f"{tensor.name} is {tensor.encoding.kind}, which qjax cannot compute with:"
-                        " convert the model to dense tensors with one scale for each tensor or channel"
-                    )
-            for callee in callees(model, node):
-                verify_runnable(model, callee.nodes)
+            called += callees(model, node)
+    inner = reached(model, list(dict.fromkeys(called)))
+    refuse(refusals([*nodes, *(node for graph in inner for node in graph.nodes)]))
+
+
+def refusals(nodes: Sequence[Node], takes_hybrid: bool = False) -> list[str]:
+    """A line for each operator that cannot be computed, and for each cause. It points to the first such node."""
+    alike: dict[tuple[str, str], list[tuple[Node, str]]] = {}
+    for node in nodes:
+        try:
+            _refuse_unsupported(node, takes_hybrid)
+        except QjaxError as error:
+            # What follows a message's last colon names no tensor.
+            alike.setdefault((node.op, str(error).rpartition(":")[2]), []).append((node, str(error)))
+    return [
+        f"{node.place}: {message}" + (f" (and {len(more)} more like it)" if more else "")
+        for (node, message), *more in alike.values()
+    ]
+
+
+def refuse(lines: Sequence[str]) -> None:
+    if lines:
+        raise QjaxError("\n".join(lines))
 
 
 def _is_defined(node: Node) -> bool:
     """qjax's definition of the operator covers this use of it."""
     encoded = any(tensor.encoding for tensor in node.tensors)
-    return node.op in OPERATORS and not encoded and not _is_hybrid(node)
+    return node.op in OPERATORS and not encoded and not is_hybrid(node)
 
 
-def _is_hybrid(node: Node) -> bool:
+def is_hybrid(node: Node) -> bool:
     operator = node.operator
     data = node.inputs[operator.data] if operator.data < len(node.inputs) else None
     has_bytes = any(t.dtype.itemsize == 1 and t.scale is not None for t in node.inputs if t)
     return operator.sums_products and has_bytes and data is not None and data.dtype.kind == "f"
 
 
-def _refuse_unsupported(node: Node, operator: Operator) -> None:
-    if _is_hybrid(node):
+def _refuse_unsupported(node: Node, takes_hybrid: bool) -> None:
+    if node.op == "ethos-u":
+        raise QjaxError("the model is compiled for an NPU: run it with `qjax.export.emulate`")
+    if node.op.startswith("Signal"):
         raise QjaxError(
-            "it has float inputs and integer weights (hybrid, or dynamic-range, quantization), which"
-            " qjax does not run: load the float model and quantize it with `qjax.trace`"
+            f"qjax has no operator {node.op}, nor any other of TFLM's signal library:"
+            " compute the audio features first, and give them to the network that follows"
+        )
+    operator = None if control_of(node) else lookup(node.op)
+    for tensor in node.tensors:
+        if tensor.encoding is not None:
+            raise QjaxError(
+                f"{tensor.name} is {tensor.encoding.kind}, which qjax cannot compute with:"
+                " convert the model to dense tensors with one scale for each tensor or channel"
+            )
+    if operator is None or (takes_hybrid and is_hybrid(node)):
+        return
+    if is_hybrid(node):
+        raise QjaxError(
+            "it has float inputs and integer weights (hybrid, or dynamic-range, quantization), which no NPU"
+            " runs: quantize its activations too, with `qjax.trace` or `qjax convert --calibrate`"
         )
     if node.attrs.get("quant_spec"):
         raise QjaxError("it has a quantization scheme of its own (quant_spec), which qjax does not run")
@@ -155,15 +182,16 @@ def _verify_control(model: Dataflow, node: Node, control: Control) -> None:
         present = len(node.inputs) - node.inputs.count(None)
         raise QjaxError(f"it cannot have {present} operand(s) and {len(node.outputs)} result(s)")
     called = callees(model, node)
+    same_layout = _verify_same_types if changes_shapes(model, node) else _verify_same_layout
     for callee in called:
-        _verify_same_layout(arguments(node), callee.inputs)
+        same_layout(arguments(node), callee.inputs)
     if control is Control.WHILE:
         condition = called.pop(0)
-        _verify_same_layout(node.inputs, node.outputs)
+        same_layout(node.inputs, node.outputs)
         _verify_condition(condition.outputs)
     if control is not Control.CALL_ONCE:
         for callee in called:
-            _verify_same_layout(node.outputs, callee.outputs)
+            same_layout(node.outputs, callee.outputs)
     if control is Control.IF:
         _verify_condition(node.inputs[:1])
 
@@ -171,6 +199,11 @@ def _verify_control(model: Dataflow, node: Node, control: Control) -> None:
 def _verify_same_layout(outer: Sequence[Tensor], inner: Sequence[Tensor]) -> None:
     if [(t.dtype, t.size) for t in outer] != [(t.dtype, t.size) for t in inner]:
         raise QjaxError(f"{_layout(outer)} and {_layout(inner)} must agree: shapes are static")
+
+
+def _verify_same_types(outer: Sequence[Tensor], inner: Sequence[Tensor]) -> None:
+    if [tensor.dtype for tensor in outer] != [tensor.dtype for tensor in inner]:
+        raise QjaxError(f"{_layout(outer)} and {_layout(inner)} must have the same types")
 
 
 def _verify_condition(flags: Sequence[Tensor]) -> None:

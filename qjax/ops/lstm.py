@@ -5,7 +5,7 @@ peepholes, a projection or layer normalisation exists only in LiteRT, and so fol
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ _Step = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gate:
+class Gate:
     """Where a gate's operands are."""
 
     number: int
@@ -46,9 +46,8 @@ class _Gate:
     norm: int
 
 
-INPUT, FORGET, CANDIDATE, OUTPUT = (
-    _Gate(i, 1 + i, 5 + i, peephole, 12 + i, 20 + i) for i, peephole in enumerate((9, 10, None, 11))
-)
+GATES = [Gate(i, 1 + i, 5 + i, peephole, 12 + i, 20 + i) for i, peephole in enumerate((9, 10, None, 11))]
+INPUT, FORGET, CANDIDATE, OUTPUT = GATES
 
 
 def _by_position(operands: Sequence[Array | None]) -> _Present:
@@ -57,7 +56,8 @@ def _by_position(operands: Sequence[Array | None]) -> _Present:
     return {index: x for index, x in enumerate(operands) if x is not None}
 
 
-def _is_plain(present: _Present) -> bool:
+def is_plain(present: Mapping[int | None, object]) -> bool:
+    """Whether the operands at these positions make the cell that TFLM has."""
     return INPUT.weights in present and present.keys().isdisjoint((9, 10, 11, 16, 17, 20, 21, 22, 23))
 
 
@@ -94,7 +94,7 @@ def _real(call: Call, *operands: Array) -> tuple[Array, ...]:
         return x * weights if weights.ndim == 1 else jnp.matmul(x, weights.T, precision=lax.Precision.HIGHEST)
 
     def step(x: Array, hidden: Array, cell: Array) -> tuple[Array, Array]:
-        def total(gate: _Gate, cell: Array) -> Array:
+        def total(gate: Gate, cell: Array) -> Array:
             z = times(x, present[gate.weights]) + times(hidden, present[gate.recurrent])
             if gate.peephole in present:
                 z += cell * present[gate.peephole]
@@ -107,7 +107,7 @@ def _real(call: Call, *operands: Array) -> tuple[Array, ...]:
         admit = jax.nn.sigmoid(total(INPUT, cell)) if INPUT.weights in present else 1 - forget
         cell = forget * cell + admit * squash(total(CANDIDATE, cell))
         cell = _clipped(cell, call["cell_clip"], call["cell_clip"] > 0)
-        always_tanh = call.arithmetic == "tflm" and _is_plain(present)
+        always_tanh = call.arithmetic == "tflm" and is_plain(present)
         emit = jax.nn.sigmoid(total(OUTPUT, cell))
         result: Array = emit * (jnp.tanh(cell) if always_tanh else squash(cell))
         if PROJECTION in present:
@@ -141,7 +141,7 @@ def _tflm_step(call: Call, present: _Present) -> _Step:
         return _int16(rounding(total, *multiplier_of_product(spec.scale, specs[weights].scale, GATE_SCALE)))
 
     def step(x: Array, hidden: Array, cell: Array) -> tuple[Array, Array]:
-        def opened(gate: _Gate, function: Callable[..., Array]) -> Array:
+        def opened(gate: Gate, function: Callable[..., Array]) -> Array:
             total = dense(x, specs[0], gate.weights, present[gate.bias])
             total += dense(hidden, out, gate.recurrent, 0)
             return function(_int16(total), 3, 0)
@@ -198,7 +198,7 @@ def _litert_step(call: Call, present: _Present) -> _Step:
         return rescale(total, *_float32_multiplier(spec.scale, specs[weights].scale, scale))
 
     def step(x: Array, hidden: Array, cell: Array) -> tuple[Array, Array]:
-        def opened(gate: _Gate, cell: Array) -> Array:
+        def opened(gate: Gate, cell: Array) -> Array:
             scale = np.float32(formats[gate.number][0] if normalised else GATE_SCALE)
             z = _int16(dense(x, specs[0], gate.weights, 0 if normalised else present[gate.bias], scale))
             z = _int16(z + dense(hidden, out, gate.recurrent, 0, scale))
@@ -233,13 +233,13 @@ def _litert_step(call: Call, present: _Present) -> _Step:
 def _integer(call: Call, *operands: Array) -> tuple[Array, ...]:
     present = _by_position(operands)
     types = tuple(present[index].dtype.name for index in (0, HIDDEN, CELL, FORGET.weights))
-    is_wide = types == ("int16", "int16", "int16", "int8") and _is_plain(present)
+    is_wide = types == ("int16", "int16", "int16", "int8") and is_plain(present)
     if not is_wide and types != ("int8", "int8", "int16", "int8"):
         raise QjaxError(
             f"its input, output state, cell state and weights are {', '.join(types)}, and must be"
             " int8, int8, int16, int8; a plain cell may have an int16 input and output state"
         )
-    follows_tflm = is_wide or (call.arithmetic == "tflm" and _is_plain(present))
+    follows_tflm = is_wide or (call.arithmetic == "tflm" and is_plain(present))
     return _over_time(call, (_tflm_step if follows_tflm else _litert_step)(call, present), present)
 
 
