@@ -4,6 +4,7 @@ import os
 
 from qjax.errors import QjaxError
 from qjax.graph import Graph
+from qjax.graph.passes.shapes import require_sizes
 from qjax.net import Net
 from qjax.targets import TARGETS, Target, catalogue
 from qjax.typing import Params
@@ -15,11 +16,14 @@ TargetLike = Target | str | os.PathLike[str] | None
 
 
 def as_graph(model: Model, function: str) -> Graph:
+    """The graph to save; or, for any other function, one that has the sizes of its inputs."""
     if isinstance(model, str | os.PathLike):
-        return load(model)
+        model = load(model)
     if not isinstance(model, Graph):
         way_out = ": call `net.freeze(params)` first" if isinstance(model, Net) else ""
         raise QjaxError(f"{function} takes a Graph or a file's path, and got {type(model).__name__}{way_out}")
+    if function != "save":
+        require_sizes(model)
     return model
 
 

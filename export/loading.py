@@ -1,12 +1,15 @@
-"""Opening a `.tflite` model as a user brings it. The contents decide how it is read, not the suffix."""
+"""Opening a model as a user brings it. The contents decide how it is read, not the suffix."""
 
 import contextlib
 import functools
 import gzip
+import importlib.util
 import io
 import os
 import re
+import zipfile
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from qjax.errors import QjaxError
@@ -20,10 +23,14 @@ from .tflite import limits
 from .tflite.types import IDENTIFIER
 
 _NO_MODEL = (
-    "it is neither a .tflite model (bytes 4 to 7 are not 'TFL3') nor UTF-8 text with a C array of one\n"
+    "it is neither a .tflite model (bytes 4 to 7 are not 'TFL3') nor UTF-8 text with a C array of one, "
+    "nor a Keras or ONNX model\n"
     "  fix: download the raw file and not its web page, unpack an archive, save a C array as UTF-8, "
-    "or convert a Keras, ONNX or PyTorch model to .tflite"
+    "or export a PyTorch model to ONNX"
 )
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+_ONNX = re.compile(rb"\x08[\x03-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
+"""A protocol buffer whose first field is a version of ONNX's format, and whose next is another of a model's."""
 _COMMENT_OR_STRING = re.compile(r'(//|#)[^\r\n]*+|/\*.*?(\*/|\Z)|"([^"\\\r\n]|\\.)*+"?', re.DOTALL)
 
 
@@ -34,7 +41,7 @@ def load(
     *,
     signature: str | None = None,
 ) -> Graph:
-    """The graph in a `.tflite` file.
+    """The graph in a `.tflite`, ONNX or Keras file. The last two give a float graph.
 
     ```python
     graph = export.load("model.tflite")
@@ -43,7 +50,8 @@ def load(
     ```
 
     Args:
-        path: A flatbuffer or a C array of one, with any suffix. It may be gzipped.
+        path: A `.onnx`, `.keras` or `.h5` file; or a `.tflite` flatbuffer or a C array of one, which may be
+            gzipped. The contents decide, not the suffix.
         input_shapes: Another resolution or length, with the batch axis: one shape, a shape for each input, or
             a mapping from some inputs' names or positions to shapes. A string here is taken as `arithmetic`.
         arithmetic: Whose integers the graph computes: "tflm" for TensorFlow Lite Micro's, or "litert" for
@@ -54,11 +62,65 @@ def load(
         input_shapes, arithmetic = None, input_shapes
     if arithmetic not in ("tflm", "litert"):
         raise QjaxError(f"arithmetic is {arithmetic!r}, and must be 'tflm' or 'litert'")
-    data = read_model_bytes(path)
+    with _opening(path) as file:
+        read = _reader_of(file)
+        if read is None:
+            return _from_tflite(model_bytes(file.read_bytes()), input_shapes, arithmetic, signature)
+        if signature is not None:
+            raise QjaxError("only a .tflite file has signatures: leave out `signature`")
+        graph = read(file, input_shapes)
+        return graph if graph.arithmetic == arithmetic else graph.replace(arithmetic=arithmetic)
+
+
+@contextlib.contextmanager
+def _opening(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """The path of a file that is not too large. Errors about the file name it."""
+    if not isinstance(path, str | os.PathLike):
+        raise QjaxError(f"a model's path is needed, and this is of type {type(path).__name__}")
     try:
-        return _from_tflite(data, input_shapes, arithmetic, signature)
+        try:
+            size = Path(path).stat().st_size
+        except ValueError as error:  # A path with a null character.
+            raise OSError(0, str(error)) from None
+        limits.require(size, limits.FILE_BYTES, "its size in bytes")
+        if Path(path).is_char_device() or Path(path).is_block_device():
+            raise QjaxError("it is a device, and not a file")
+        yield Path(path)
+    except OSError as error:
+        raise QjaxError(f"cannot read {path}: {error.strerror or error}") from None
     except QjaxError as error:
         raise QjaxError(f"cannot load {path}: {error}") from None
+
+
+def _reader_of(file: Path) -> Callable[[Path, InputShapes], Graph] | None:
+    """What reads a Keras or an ONNX file. Their libraries are extras, and slow to import."""
+    if not file.is_file():
+        return None  # A pipe can be read only once.
+    with file.open("rb") as stream:
+        head = stream.read(64)
+    if head[4:8] == IDENTIFIER:
+        return None
+    if head.startswith(_HDF5) or (head.startswith(b"PK") and _is_keras_archive(file, head)):
+        from .keras import reader as keras_reader
+
+        return keras_reader.read
+    if _ONNX.match(head):
+        if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+            raise QjaxError(
+                "reading an ONNX file needs the extra `onnx`: run `python -m pip install 'qjax[onnx]'`"
+            )
+        from .onnx import reader as onnx_reader
+
+        return onnx_reader.read
+    return None
+
+
+def _is_keras_archive(file: Path, head: bytes) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return "config.json" in archive.namelist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return b"metadata.json" in head  # Keras writes that first, so it shows in a file that is cut short.
 
 
 def _from_tflite(data: bytes, input_shapes: InputShapes, arithmetic: str, signature: str | None) -> Graph:
@@ -85,17 +147,8 @@ def read_model_bytes(path: str | os.PathLike[str]) -> bytes:
     Args:
         path: A flatbuffer or a C array of one, either of which may be gzipped.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise QjaxError(f"a model's path is needed, and this is of type {type(path).__name__}")
-    try:
-        limits.require(Path(path).stat().st_size, limits.FILE_BYTES, "its size in bytes")
-        if Path(path).is_char_device() or Path(path).is_block_device():
-            raise QjaxError("it is a device, and not a file")
-        return model_bytes(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
-        raise QjaxError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    except QjaxError as error:
-        raise QjaxError(f"cannot load {path}: {error}") from None
+    with _opening(path) as file:
+        return model_bytes(file.read_bytes())
 
 
 def model_bytes(data: bytes) -> bytes:

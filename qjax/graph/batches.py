@@ -35,6 +35,14 @@ def accept_inputs(tensors: Sequence[Tensor], inputs: Sequence[object]) -> list[A
 
 def _accept(tensor: Tensor, given: object) -> Array:
     x = given if isinstance(given, jax.Array) else np.asarray(given)
+    if (
+        isinstance(x, np.ndarray)
+        and x.dtype == np.int64
+        and tensor.scale is None
+        and tensor.dtype.itemsize == 4
+    ):
+        # Tokenizers give int64, for ids and for masks.
+        x = x.astype(tensor.dtype) if np.array_equal(x.astype(tensor.dtype), x) else x
     if jnp.issubdtype(tensor.dtype, jnp.floating) and jnp.issubdtype(x.dtype, jnp.floating):
         x = x.astype(jax.dtypes.canonicalize_dtype(tensor.dtype))
     elif x.dtype not in (tensor.dtype, jax.dtypes.canonicalize_dtype(tensor.dtype)):

@@ -102,7 +102,7 @@ BAD = {
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n",
     "not its web page": b"\n\n<!DOCTYPE html>\n<html lang='en'>",
     "unpack an archive": archive("model.tflite"),
-    "convert a Keras, ONNX": b"\x08\x08\x12\x07pytorch\x1a\x052.1.0:\x00",
+    "lacks a graph with outputs": b"\x08\x08\x12\x07pytorch\x1a\x052.1.0:\x00",
     "save a C array as UTF-8": XXD.encode("utf-16"),
     "not 'TFL3'": bytes(100),
     "nor UTF-8 text with a C array of one": b"int x[] = {1, 2, 3};",
