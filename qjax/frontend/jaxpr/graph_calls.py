@@ -26,7 +26,7 @@ from .primitives import convert
 from .terms import REAL, Term, held_as, literal, make, squeezed, type_of
 
 _mark_p = make_primitive("graph")
-"""It takes and gives nothing. Its kernel says what the call round it computes."""
+"""It gives nothing, and takes an input only so that it is always traced. Its kernel says what the call round it computes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +90,7 @@ class GraphCall(Kernel):
         """`function(params, stats, inputs)`, which computes `results`, as a call that `on` recognises."""
 
         def apply_float(params: PyTree, stats: PyTree, inputs: Sequence[Array]) -> Sequence[Array]:
-            _mark_p.bind(kernel=self, levels=())
+            _mark_p.bind(inputs[0], kernel=self, levels=())
             return function(params, stats, inputs)
 
         return jax.jit(apply_float)
@@ -100,7 +100,7 @@ class GraphCall(Kernel):
         """None for any other equation, and for a call that `grad` or `vmap` has made into something else."""
         if equation.primitive.name not in CALLS:
             return None
-        marks = (inner for inner in body_of(equation).eqns[:1] if inner.primitive is _mark_p)
+        marks = (inner for inner in body_of(equation).eqns if inner.primitive is _mark_p)
         call: GraphCall | None = next((mark.params["kernel"] for mark in marks), None)
         return call if call and call._batch_size(equation) else None
 
