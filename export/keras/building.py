@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -43,7 +44,9 @@ def graph_of(path: Path, input_shapes: InputShapes) -> Graph:
         with _blaming("it is damaged, or is no Keras model"):
             contents = unpacked(path, Path(folder))
             config = checked(legacy.upgraded(contents.config) if contents.is_keras_2 else contents.config)
-        with _blaming("Keras cannot build it"):
+        with _blaming("Keras cannot build it"), warnings.catch_warnings():
+            # Where Keras does drop a mask, it says so again when the model is traced.
+            warnings.filterwarnings("ignore", ".*does not support masking")
             ports = _tried_without_values(config, contents, input_shapes)
             model = _loaded(config, contents)
     traced = frontend.recognise(_flat_call, ports.examples, model)
@@ -74,21 +77,22 @@ def _loaded(config: Config, contents: Contents) -> keras.Model:
     if contents.is_archive:
         folder = contents.weights.parent
         (folder / CONFIG_FILE).write_text(json.dumps(config))
-        return _at_any_size(keras.saving.load_model(folder, compile=False, safe_mode=True))
+        return _prepared(keras.saving.load_model(folder, compile=False, safe_mode=True), contents)
     model = _built(config)
     model.load_weights(contents.weights)
     for _, layer in layers_of(model):
         # `Normalization` computes with copies of its weights, which Keras renews only outside nested models.
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
-    return _at_any_size(model)
+    return _prepared(model, contents)
 
 
-def _at_any_size(model: keras.Model) -> keras.Model:
-    """Only its layers decide which shapes the model takes, and not the shapes that it was saved with."""
+def _prepared(model: keras.Model, contents: Contents) -> keras.Model:
     for _, layer in layers_of(model):
         if isinstance(layer, keras.Function):
-            layer.input_spec = None
+            layer.input_spec = None  # Only its layers decide which shapes it takes.
+        if contents.is_keras_2 and isinstance(layer, legacy.PASS_MASKS_ON):
+            layer.supports_masking = True
         if isinstance(layer, keras.layers.RNN) and layer.stateful:
             layer.reset_state()
     return model
@@ -106,7 +110,7 @@ def _tried_without_values(config: Config, contents: Contents, input_shapes: Inpu
     found = []
 
     def attempt() -> None:
-        model = _at_any_size(_built(config))
+        model = _prepared(_built(config), contents)
         # A layer that two nested models share is stored once, and built here for each.
         if sum(math.prod(variable.shape) for variable in model.weights) > 4 * contents.values + 2**16:
             raise QjaxError("the model is damaged: its layers need more weights than the file holds")

@@ -13,6 +13,8 @@ CUSTOM_OBJECTS: dict[str, Callable] = {
     "hard_sigmoid_of_keras_2": hard_sigmoid_of_keras_2,
 }
 """What a rewritten config may name beside Keras's own."""
+PASS_MASKS_ON = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
+"""In Keras 2 they hand a mask to the next layer, and not in every Keras 3."""
 
 _ONLY_FOR_BUILDING = ("input_length", "query_shape", "key_shape", "value_shape", "implementation", "fused")
 _ONLY_FOR_TRAINING = ("_initializer", "_regularizer", "_constraint", "virtual_batch_size", "adjustment")

@@ -53,7 +53,9 @@ class Steps:
         """`ruled` are the tensors whose gradient is not that of their nodes in inference either."""
         self._plan, self._replay, self._ruled = plan, replay, ruled
         by_name = {tensor.name: tensor for tensor in plan.graph.tensors}
-        names = {term: view.tensor.name for term, view in replay.views.items()}
+        terms = live_terms([*(term for norm in replay.norms for term in norm.operands), *replay.outputs])
+        # A value that the model computes and never uses gets no step, even if some tensor equals it.
+        names = {term: replay.views[term].tensor.name for term in terms if term in replay.views}
         self._tensors = {term: by_name[name] for term, name in names.items() if name in by_name}
         self._held = {*self._tensors.values(), *plan.graph.inputs}
         self._positions = {node: position for position, node in enumerate(plan.graph.nodes)}
@@ -69,7 +71,7 @@ class Steps:
         self.order: list[Norm | Step] = [*self.inputs]
         """The steps, with each call of BatchNorm before those that use it."""
         norms = {norm.x: norm for norm in replay.norms}
-        for term in live_terms([*(term for norm in replay.norms for term in norm.operands), *replay.outputs]):
+        for term in terms:
             if term in norms:
                 self.order.append(norms[term])
             elif term in self._tensors and term not in self.of:

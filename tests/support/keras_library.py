@@ -32,8 +32,9 @@ def randomised(model, seed=0):
 
 
 def predicted(model, *inputs):
-    """Keras's own float outputs."""
-    return jax.jit(lambda *xs: model(*xs, training=False))(*inputs)
+    """Keras's own float outputs. The model keeps its state."""
+    with keras.StatelessScope():
+        return jax.jit(lambda *xs: model(*xs, training=False))(*inputs)
 
 
 def assert_close(ours, theirs):

@@ -10,6 +10,8 @@ from types import FrameType
 
 from jax.extend import core
 
+from ...text import printable
+
 _LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "keras", "einops", "jaxtyping", "numpy", "qjax")
 
 
@@ -22,6 +24,11 @@ def _is_users(file: str) -> bool:
     if file.startswith(("<frozen", *(os.path.join(folder, "") for folder in folders))):
         return False
     return "-packages" in file or not file.startswith(sysconfig.get_path("stdlib"))
+
+
+def is_keras(file: str) -> bool:
+    folders = getattr(sys.modules.get("keras"), "__path__", ())
+    return any(file.startswith(folder + os.sep) for folder in folders)
 
 
 def _place(file: str, line: int | None) -> str:
@@ -37,12 +44,16 @@ def of_equation(equation: core.JaxprEqn, outer: str) -> str:
     frames = equation.source_info.traceback
     if not frames:
         return outer
+    in_keras = False
     for code, instruction in zip(*frames.raw_frames(), strict=True):
+        in_keras = in_keras or is_keras(code.co_filename)
         if _is_users(code.co_filename):
             return _place(code.co_filename, frames.code_addr2line(code, instruction))
         if code.co_name.startswith("trace_to_jaxpr"):
             break
-    return outer
+    # No line of the user's calls the layers of a functional Keras model, but each opens a scope under its name.
+    layer = str(equation.source_info.name_stack).rpartition("/")[2] if in_keras else ""
+    return f"{outer} ({printable(layer)})" if layer and not outer.endswith(")") else outer
 
 
 def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str | None:

@@ -1,7 +1,6 @@
 """Keras layers that a function calls on values of its own, with `stateless_call` or a `StatelessScope`."""
 
 import concurrent.futures
-import os
 import sys
 from types import FrameType
 
@@ -12,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from ...typing import PyTree
+from ..jaxpr import sources
 from ..jaxpr.reading import Reader
 from ..jaxpr.terms import Term
 from . import switches
@@ -54,10 +54,9 @@ def not_trainable(model: Model, forward: Forward, inputs: Inputs, jaxpr: core.Cl
 
 
 def _calls_keras(jaxpr: core.Jaxpr) -> bool:
-    folder = os.path.join(keras.__path__[0], "")
     for equation in jaxpr.eqns:
         frames = equation.source_info.traceback
-        if frames and any(code.co_filename.startswith(folder) for code in frames.raw_frames()[0]):
+        if frames and any(sources.is_keras(code.co_filename) for code in frames.raw_frames()[0]):
             return True
         if any(map(_calls_keras, core.jaxprs_in_params(equation.params))):
             return True

@@ -72,7 +72,11 @@ class Training:
         try:
             built = build(model, self.inputs.names, given, outputs, plain.low_precision)
         except QjaxError as error:
-            raise QjaxError(f"`train_apply` cannot follow the model: in training mode, {error}") from None
+            faults = "\n".join(line for line in str(error).splitlines() if not line.startswith("  fix:"))
+            raise QjaxError(
+                f"`train_apply` cannot follow the model: in training mode, {faults}\n"
+                f"  fix: take such steps out of the model, and augment the data before it; or {_WAY_OUT}"
+            ) from None
         self._require_same(built.graph)
 
         pairs = means_and_variances(model, outputs)
