@@ -6,8 +6,10 @@ from collections.abc import Mapping
 
 from .errors import QjaxError
 from .graph import Graph
+from .graph.passes.shapes import require_sizes
 from .net import Net
 from .targets import Finding, Report, Target, catalogue
+from .targets.boundary import float_boundary
 from .targets.budgets import needs_dram, over_budget
 from .targets.checking import check_graph, report_of
 from .targets.ethos_u.compiled import compiled_for, violations_in_compiled
@@ -45,6 +47,7 @@ def check(
         report = report_of(graph, chosen, violations)
     else:
         report = check_graph(graph, chosen, scaled)
+    report = _without_boundary(report, graph)
     if chosen.accelerator is not None and (chosen.board.has_budget or built_for):
         return _with_memory(report, graph)
     return report
@@ -55,6 +58,7 @@ def _graph_of(model: Net | Graph, params: Params | None) -> tuple[Graph, bool]:
     if isinstance(model, Graph):
         if params is not None:
             raise QjaxError("a graph holds its own weights and scales: leave out `params`")
+        require_sizes(model)
         return model, True
     if not isinstance(model, Net):
         way_out = "export.load(path)" if isinstance(model, str | os.PathLike) else "qjax.trace(model, x)"
@@ -65,6 +69,19 @@ def _graph_of(model: Net | Graph, params: Params | None) -> tuple[Graph, bool]:
     if lacks_ranges and not model.calibrated:
         return model.skeleton, False
     return model.freeze(params), True
+
+
+def _without_boundary(report: Report, graph: Graph) -> Report:
+    """A float boundary is on the CPU by design, so it is one warning and no violation."""
+    boundary = float_boundary(graph) if report.target.npu and not report.fatal else []
+    if not boundary:
+        return report
+    message = "the model takes or gives float32 in its own units, and the CPU shifts and scales them"
+    fix = "none is needed; to have integers there, give `trace` `pin_inputs` or `pin_outputs`"
+    first, (index, *others) = graph.nodes[boundary[0]], boundary
+    note = Finding(first.op, "boundary.float", message, first.source, fix, first.name, index, tuple(others))
+    violations = [finding for finding in report.violations if finding.index not in boundary]
+    return dataclasses.replace(report, violations=violations, warnings=[note, *report.warnings])
 
 
 def _with_memory(report: Report, graph: Graph) -> Report:

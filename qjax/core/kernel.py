@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..typing import Array
@@ -86,7 +87,10 @@ class OperatorKernel(Kernel):
     def compute(self, *leaves: Array) -> list[Array]:
         call, operands = self.unpack(leaves)
         values = [None if operand is None else operand.values for operand in operands]
-        return self.with_reals(call, self.operator.evaluate(call, *values))
+        results = self.operator.evaluate(call, *values)
+        return self.with_reals(
+            call, list(map(_kept_apart, results)) if self.operator.is_elementwise else results
+        )
 
     def tangent(self, operands: Sequence[Array], results: Sequence[Array], tangents: Tangents) -> Tangents:
         call, inputs = self.unpack(operands)
@@ -102,6 +106,11 @@ class OperatorKernel(Kernel):
             if spec.scale is None or self.differentiable:
                 flat[end - 1] = tangent
         return flat
+
+
+def _kept_apart(result: jax.Array) -> jax.Array:
+    """A runtime rounds each float result. XLA would fuse a product into the next sum, even across a barrier."""
+    return jnp.where(jnp.isnan(result), np.nan, result) if result.dtype == np.float32 else result
 
 
 def _real_tangent(operand: QArray | None, tangents: QArray) -> Array | None:

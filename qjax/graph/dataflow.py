@@ -61,6 +61,15 @@ class Dataflow:
         """A copy with other values for some fields, as in `graph.replace(arithmetic="litert")`."""
         return dataclasses.replace(self, **changes)
 
+    def without_unused(self) -> Self:
+        """Only the nodes that the outputs depend on. It is for a graph that writes no variable."""
+        wanted, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if not wanted.isdisjoint(node.outputs):
+                wanted.update(node.inputs)
+                kept.append(node)
+        return self.replace(nodes=kept[::-1])
+
     def with_tensors(self, replacements: Mapping[Tensor, Tensor]) -> Self:
         """The same graph over other tensors."""
         return self.replace(

@@ -88,6 +88,17 @@ def require_formats(params: Params, formats: Formats, graph: Graph) -> None:
             f"`params` was calibrated for {difference}\n"
             f"  fix: {_CONVERT}, or trace with {found.weights}, {found.activations}"
         )
+    if found is not None and found.decisions and found.decisions != formats.decisions:
+        for node in graph.nodes:
+            if (
+                node.outputs
+                and not formats.leaves_open(node)
+                and found.dtype_of(node) != formats.dtype_of(node)
+            ):
+                raise QjaxError(
+                    f"`params` has {found.dtype_of(node)} activations in {node.name}, as calibration chose, and "
+                    f"this net names {formats.dtype_of(node)}\n  fix: {_CONVERT}, or leave out `activations`"
+                )
 
 
 def require_statistics(params: Params, statistics: PyTree, its_digest: str | None) -> None:

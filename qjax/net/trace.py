@@ -8,6 +8,7 @@ from .. import frontend, targets
 from ..errors import QjaxError
 from ..frontend.training_mode.reading import Behaviour
 from ..graph import Graph
+from ..graph.layer_names import with_short_conversions
 from ..targets.legalize.search import fuse_islands
 from ..typing import PyTree
 from . import recipe
@@ -15,8 +16,10 @@ from .batch_norms import with_batch_norms
 from .formats import Choice, Formats
 from .net import Net
 from .nnx_optimizer import refuse_nnx_optimizer
+from .output_names import by_position, output_position
 from .plan import from_graph
-from .plan.boundary import Pins, logits_of, parse_feedback, parse_pins
+from .plan.boundary import Pins, logits_of, parse_feedback, parse_pins, with_types
+from .plan.decided import as_decided
 from .plan.planner import plan_float_graph
 from .program import Program
 
@@ -82,11 +85,22 @@ def trace(
 
     def planned(formats: Formats) -> Net:
         source = traced.as_version_1() if formats.version == 1 else traced
-        formats.require_matches(source.graph)
+        graph, formats = formats.matched_to(source.graph)
         input_pins = parse_pins("pin_inputs", source.graph.inputs, pin_inputs)
-        output_pins = parse_pins("pin_outputs", source.graph.outputs, pin_outputs)
-        state = parse_feedback(source.graph, feedback, len(source.state), formats.version)
-        plan = plan_float_graph(source.graph, formats, target, input_pins, output_pins, state, rewrite)
+        output_pins = parse_pins("pin_outputs", source.graph.outputs, by_position(source, pin_outputs))
+        fed = feedback and {i: output_position(source, o) for i, o in feedback.items()}
+        state = parse_feedback(source.graph, fed, len(source.state), formats.version)
+        if formats.decisions and (input_pins or output_pins):
+            plain = planned(formats.with_decisions(())).plan.graph
+            input_pins, output_pins = (
+                with_types(input_pins, plain.inputs),
+                with_types(output_pins, plain.outputs),
+            )
+        graph, in_full = as_decided(graph, formats)
+        plan = plan_float_graph(graph, in_full, target, input_pins, output_pins, state, rewrite)
+        typed = with_short_conversions(plan.graph, graph)
+        typed = typed.replace(rewrites=(*graph.rewrites, *typed.rewrites))
+        plan = dataclasses.replace(plan, graph=typed, formats=formats)
         if logits:
             count, outputs = source.out_tree.num_leaves, plan.graph.outputs
             results = (*logits_of(plan.graph.replace(outputs=outputs[:count])), *outputs[count:])
@@ -97,8 +111,7 @@ def trace(
 
 
 def _from_integers(graph: Graph, formats: Formats, pins: Pins, logits: bool) -> Net:
-    formats.require_matches(graph)
-    plan, ranges = from_graph.plan_integer_graph(graph, formats, pins)
+    plan, ranges = from_graph.plan_integer_graph(*formats.matched_to(graph), pins)
     plan = dataclasses.replace(plan, results=logits_of(plan.graph)) if logits else plan
     source = from_graph.recognised(plan.graph, plan.sources)
     ranges = recipe.completed(plan, ranges, {t: constant.data for t, constant in plan.sources.items()}, {})

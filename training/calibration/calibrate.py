@@ -1,27 +1,21 @@
 """Post-training quantization."""
 
+import logging
+import warnings
 from collections.abc import Iterable
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
 from qjax.core.promotion import standard_promotion
-from qjax.errors import QjaxError
-from qjax.graph import Tensor
-from qjax.net import recipe
+from qjax.errors import QjaxError, QjaxWarning
 from qjax.net.net import Net
-from qjax.net.prepare import ranges
-from qjax.net.prepare.operands import real_constants
-from qjax.net.prepare.repeats import once_each
-from qjax.net.steps import INT8_MAGNITUDE
 from qjax.typing import Params, PyTree
 
 from ..samples import Reservoir, checked_batches, chunks, require_net
-from .equalisation import equalised
+from .attempt import Attempt, Job, model_constants  # noqa: F401
 from .histogram import METHODS
-from .observation import Observations
-from .reconstruction import reconstructed
+from .repair import Repair
+from .verdict import announcement, doubts
+
+LOGGER = logging.getLogger("qjax")
 
 
 def calibrate(
@@ -33,6 +27,7 @@ def calibrate(
     equalise: bool | None = None,
     correct_bias: bool | None = None,
     adaround: bool | None = None,
+    repair: bool = True,
 ) -> Params:
     """Choose every range from unlabelled data, and return the `params` that `apply` and `freeze` take.
 
@@ -41,6 +36,10 @@ def calibrate(
     ```
 
     The model's own parameters stay as they are: all that is found goes into `params["ranges"]`.
+
+    It measures its result. Where plain int8 loses too much, it chooses wider types or better forms for the layers
+    whose activations `trace` was not told, and says so on the logger "qjax". If the result is still poor, or the
+    data cannot tell, it gives a `QjaxWarning`.
 
     Args:
         net: What `qjax.trace` returned.
@@ -55,53 +54,22 @@ def calibrate(
         correct_bias: Take out each channel's mean error. By default, if weights are narrower than 8 bits
             or have one scale a layer.
         adaround: Round weights so as to keep each layer's outputs. By default, those narrower than 8 bits.
+        repair: False calibrates the net as it was traced, and measures nothing.
     """
     require_net(net, "calibrate")
     if not isinstance(method, str) or method not in METHODS:
         raise QjaxError(f"there is no calibration method {method!r}; the methods are {', '.join(METHODS)}")
-    plan, model = net.plan, net.model_params(net.params if params is None else params)
-    narrow = [tensor for tensor, weights in plan.weights.items() if weights.max_magnitude < INT8_MAGNITUDE]
-    # The 8-bit weights of an integer graph lie on their grid already.
-    settled = {
-        t.name for t in plan.weights if params is None and t.name in net.given_ranges and t not in narrow
-    }
-    coarse = any(t.dtype == np.uint8 and t.name not in settled for t in plan.weights)
-    adaptive = narrow
-    if adaround is not None:
-        adaptive = list(plan.weights) if adaround else []
-    correct_bias = bool(narrow or coarse) if correct_bias is None else correct_bias
-
+    model = net.model_params(net.params if params is None else params)
+    job, sample = Job(model, params is None, method, equalise, correct_bias, adaround), Reservoir(net)
     with standard_promotion():
-        constants = unequalised = model_constants(net, model)
-        entries: dict[str, ranges.Entry] = {}
-        if equalise or (equalise is None and coarse):
-            constants, entries = equalised(plan, constants)
-        sample = Reservoir(net)
-        stream = chunks(net, checked_batches(net, batches, model))
-        seen = Observations(net, constants, sample.watching(stream) if adaptive or correct_bias else stream)
-        for tensor, weights in plan.weights.items():
-            if tensor.name in settled and tensor.name not in entries:
-                entries[tensor.name] = jax.device_get(net.given_ranges[tensor.name])
-                continue
-            values, clip = constants[tensor], method != "minmax" and tensor in narrow
-            entry = ranges.weight_entry(
-                weights, values, ranges.least_error_scale(weights, values) if clip else None
-            )
-            entries[tensor.name] = {**entry, **entries.get(tensor.name, {})}
-        entries |= seen.entries(method)
-        if adaptive or correct_bias:
-            entries = reconstructed(net, constants, entries, sample.chunks, adaptive, correct_bias)
-    entries = recipe.completed(plan, entries, unequalised, net.stats["model"], seen.silent)
-    return {"model": jax.tree.map(jnp.asarray, model), "ranges": jax.device_put(entries)}
-
-
-def model_constants(net: Net, model: PyTree) -> dict[Tensor, np.ndarray]:
-    """The float constants that these parameters give, with BatchNorm folded in."""
-    from_model = net.source.constants(*jax.tree.map(np.asarray, (model, net.source.stats)))
-    real = real_constants(net.plan, from_model)
-    values = dict(zip(real, once_each(lambda x: np.array(x, order="C"), list(real.values())), strict=True))
-    for tensor, value in values.items():
-        multiplies = tensor in net.plan.weights or tensor in net.plan.biases
-        if np.isnan(value).any() or (multiplies and np.isinf(value).any()):
-            raise QjaxError(f"the model's constant {tensor.name} is not finite; load parameters that are")
-    return values
+        attempt = Attempt(net, job, sample.watching(chunks(net, checked_batches(net, batches, model))))
+        if repair:
+            search = Repair(attempt, sample.chunks)
+            attempt = search.run().attempt
+        calibrated = attempt.params(sample.chunks)
+        problems = [*attempt.seen.warnings, *(doubts(search, calibrated) if repair else ())]
+    if repair and search.taken:
+        LOGGER.warning(announcement(search))
+    for problem in problems:
+        warnings.warn(problem, QjaxWarning, stacklevel=2)
+    return calibrated

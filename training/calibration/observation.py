@@ -1,15 +1,15 @@
 """Runs the float model over calibration data, and chooses each activation's range from what it sees."""
 
+import collections
 import itertools
-import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from qjax.core.operator import Family
-from qjax.errors import QjaxError, QjaxWarning
+from qjax.errors import QjaxError
 from qjax.frontend.checks.values import compiled
 from qjax.graph import Tensor
 from qjax.graph.loops.schedule import Schedule
@@ -36,23 +36,38 @@ Observer = Callable[[Sequence[Array], Inputs], Sequence[Array]]
 _OBSERVERS = weakref.WeakKeyDictionary[Plan, dict[Hashable, Observer]]()
 
 
-def _schedule(plan: Plan) -> Schedule:
-    return schedule_of(
-        plan, [t for t, range_ in plan.ranges.items() if range_.fixed is None and t.data is None]
-    )
+def judged_tensors(net: Net) -> list[Tensor]:
+    """The outputs, or the scores behind them: probabilities saturate, and a class number hides how near it was."""
+    graph, judged = net.plan.graph, []
+    for output in graph.outputs[: net.source.out_tree.num_leaves]:
+        tensor = scores = output
+        while (node := graph.producers.get(tensor)) and node.inputs[0].data is None:
+            operator, tensor = node.operator, node.inputs[0]
+            if operator.gives_probabilities or operator.family is Family.SEARCH:
+                scores = tensor
+            elif operator.family not in (Family.CONVERSION, Family.RESHAPE, Family.CAST):
+                break
+        judged.append(scores)
+    return judged
+
+
+def _schedule(net: Net) -> Schedule:
+    learned = [t for t, range_ in net.plan.ranges.items() if range_.fixed is None and t.data is None]
+    return schedule_of(net.plan, list(dict.fromkeys([*learned, *judged_tensors(net)])))
 
 
 def _observer(
-    plan: Plan, positions: Sequence[int], optimised: bool, constants: Sequence[Array], chunk: Inputs
+    net: Net, positions: Sequence[int], optimised: bool, constants: Sequence[Array], chunk: Inputs
 ) -> Observer:
     """The float model, for arguments like the last two. `positions` finds `plan.sources` among the constants."""
-    known, key = _OBSERVERS.setdefault(plan, {}), (*positions, optimised, *map(jax.typeof, chunk))
+    known, key = _OBSERVERS.setdefault(net.plan, {}), (*positions, optimised, *map(jax.typeof, chunk))
     if key not in known:
-        alive = weakref.proxy(plan)  # The cache must not keep its own key alive.
+        schedule = _schedule(net)
+        alive = weakref.proxy(net.plan)  # The cache must not keep its own key alive.
 
         def observe(constants: Sequence[Array], inputs: Inputs) -> Sequence[Array]:
             by_tensor = {tensor: constants[i] for tensor, i in zip(alive.sources, positions, strict=True)}
-            return forward.observe_float(alive, by_tensor, inputs, _schedule(alive))
+            return forward.observe_float(alive, by_tensor, inputs, schedule)
 
         known[key] = jax.jit(observe) if optimised else compiled(jax.jit(observe).lower(constants, chunk))
     return known[key]
@@ -64,29 +79,48 @@ class Observations:
     def __init__(
         self, net: Net, constants: Mapping[Tensor, Array], stream: Iterable[tuple[Inputs, int]]
     ) -> None:
+        self._net = net
         self._plan = plan = net.plan
+        self.warnings: list[str] = []
+        """What `entries` found amiss."""
         self._histograms = {range_: Histogram() for range_ in plan.learned_ranges}
         self._spans: dict[Tensor, Span] = {}
         self._inner_spans: dict[Tensor, Span] = {}
         """What every sample spans: the highest of their minima, and the lowest of their maxima."""
-        self._samples = 0
+        self.samples = 0
         for tensor, values in forward.float_constants(plan, constants).items():
             if tensor in plan.ranges:
                 self._widen(tensor, np.asarray(values)[np.isfinite(values)])
         arrays, positions = distinct([constants[tensor] for tensor in plan.sources])
-        on_device, groups = jax.device_put(arrays), _schedule(plan).wanted_in_groups
+        self._on_device = jax.device_put(arrays)
         # All chunks go through one program, so that their order cannot change a value's last bit.
         stream = iter(stream)
         first = list(itertools.islice(stream, FEW_CHUNKS + 1))
-        observe = _observer(plan, positions.tolist(), len(first) > FEW_CHUNKS, on_device, first[0][0])
+        optimised = len(first) > FEW_CHUNKS
+        self._observe = _observer(net, positions.tolist(), optimised, self._on_device, first[0][0])
         for inputs, count in itertools.chain(first, stream):
-            results: dict[Tensor, np.ndarray] = {}
-            for group, stack in zip(groups, observe(on_device, inputs), strict=True):
-                by_tensor = unpadded(stack, count, size_of(net, inputs)).swapaxes(0, 1)
-                results.update(zip(group, by_tensor, strict=True))
+            results = self._results(inputs, count)
             for tensor in filter(results.__contains__, plan.graph.tensors):
-                self._add(tensor, results[tensor], count)
-            self._samples += count
+                if plan.ranges.get(tensor) in self._histograms:
+                    self._add(tensor, results[tensor], count)
+            self.samples += count
+
+    def _results(self, inputs: Inputs, count: int) -> dict[Tensor, np.ndarray]:
+        results: dict[Tensor, np.ndarray] = {}
+        stacks = self._observe(self._on_device, inputs)
+        for group, stack in zip(_schedule(self._net).wanted_in_groups, stacks, strict=True):
+            by_tensor = unpadded(stack, count, size_of(self._net, inputs)).swapaxes(0, 1)
+            results.update(zip(group, by_tensor, strict=True))
+        return results
+
+    def values(self, names: Collection[str], sample: Iterable[tuple[Inputs, int]]) -> dict[str, np.ndarray]:
+        """The float values of those named tensors that have a learned range or are judged, a row for each sample."""
+        parts = collections.defaultdict(list)
+        for chunk in sample:
+            for tensor, values in self._results(*chunk).items():
+                if tensor.name in names:
+                    parts[tensor.name].append(values.reshape(-1, *tensor.shape[1:]).copy())
+        return {name: np.concatenate(pieces) for name, pieces in parts.items()}
 
     def _add(self, tensor: Tensor, values: np.ndarray, samples: int) -> None:
         if not np.isfinite(values).all():
@@ -124,7 +158,7 @@ class Observations:
             self._forget_poles(range_, entries)
             low, high = self._with_room(range_, *self._span(range_, method))
             entries[range_.name] = ranges.entry_covering(range_, low, high)
-            self._warn_of_crushed_branches(range_, float(entries[range_.name]["scale"]))
+            self._note_crushed_branches(range_, float(entries[range_.name]["scale"]))
         return entries
 
     def _forget_poles(self, range_: Range, entries: Entries) -> None:
@@ -159,7 +193,7 @@ class Observations:
         if first not in self._plan.graph.producers or first not in self._inner_spans:
             return low, high
         (lowest, highest), (inner_low, inner_high) = self._spans[first], self._inner_spans[first]
-        room, several = ROOM * (high - low), self._samples > 1
+        room, several = ROOM * (high - low), self.samples > 1
         if range_.signed and lowest < low + room and (lowest == 0 or (several and inner_low == lowest)):
             low -= room
         if (
@@ -170,7 +204,7 @@ class Observations:
             high += room
         return low, high
 
-    def _warn_of_crushed_branches(self, range_: Range, scale: float) -> None:
+    def _note_crushed_branches(self, range_: Range, scale: float) -> None:
         graph = self._plan.graph
         for node in (graph.producers.get(tensor) for tensor in range_.tensors):
             if node is None or node.operator.family is not Family.JOIN or len(node.inputs) < 2:
@@ -180,13 +214,11 @@ class Observations:
             branch = min(widths, key=widths.__getitem__, default=None)
             if branch is not None and (width := widths[branch]) < scale * (FEW_LEVELS - 1):
                 (low, high), (lowest, highest) = self._spans[branch], self._spans[node.output]
-                warnings.warn(
+                self.warnings.append(
                     f"{node.place}: branch {node.inputs.index(branch)} ({self._origin(branch)}) spans "
                     f"{low:.3g} to {high:.3g}, and keeps about {int(width / scale) + 1} level(s) of the "
                     f"range {lowest:.3g} to {highest:.3g} that the branches share. Return them as two outputs, "
-                    "or bring them to like sizes before joining them",
-                    QjaxWarning,
-                    stacklevel=4,
+                    "or bring them to like sizes before joining them"
                 )
 
     def _origin(self, tensor: Tensor) -> str:

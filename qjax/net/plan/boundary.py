@@ -58,6 +58,13 @@ def parse_pins(argument: str, tensors: Sequence[Tensor], pins: Pins) -> dict[int
     return {_find(argument, tensors, key): _parse_pin(argument, given) for key, given in entries}
 
 
+def with_types(pins: Mapping[int, Pin], planned: Sequence[Tensor]) -> dict[int, Pin]:
+    """The pins with the types that they have in a plan, so that wider layers beside them leave those alone."""
+    return {
+        position: dataclasses.replace(pin, dtype=planned[position].dtype) for position, pin in pins.items()
+    }
+
+
 def _parse_pin(argument: str, given: object) -> Pin:
     if isinstance(given, tuple | list) and len(given) in (2, 3):
         scale, zero_point = given[:2]
