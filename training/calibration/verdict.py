@@ -24,7 +24,7 @@ def announcement(search: Repair) -> str:
     costs = [f"{len(after.nodes)} operators in place of {len(before.nodes)}"]
     if share := _wide_share(after) - _wide_share(before):
         costs.append(f"{share:.0%} of the multiplications have 16 bits, and take at least twice the cycles")
-    if on_cpu := float_boundary(after):
+    if on_cpu := float_boundary(search.best.attempt.graph):
         costs.append(
             f"{len(on_cpu)} operators run in float on the CPU, which pinning the input or output turns off"
         )
