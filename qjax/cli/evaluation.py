@@ -13,7 +13,7 @@ from qjax import export
 from qjax.data.samples import squeezed
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Tensor
-from qjax.net.plan.from_graph import is_quantized
+from qjax.graph.expand.weights import has_integer_activations
 from qjax.targets.ethos_u.compiled import compiled_for
 from qjax.text import table
 from qjax.training.analysis.labels import Score
@@ -93,8 +93,8 @@ class Contestant:
     def float_twin(self) -> Callable[[Batch], Batch]:
         """The file's own weights, with no activation rounded."""
         graph = self.graph
-        if not is_quantized(graph):
-            raise QjaxError("it is a float model")
+        if not has_integer_activations(graph):
+            raise QjaxError("its activations are floats already")
         if compiled_for(graph) or graph.memory.tensors:
             raise QjaxError("it is compiled" if compiled_for(graph) else "it keeps state")
         net = qjax.trace(graph, target="litert" if graph.arithmetic == "litert" else "tflm", rewrite=False)
@@ -183,7 +183,7 @@ class _Row:
                 problem = f"{model.file} cannot be compared with itself in float, as {error}"
                 if not labelled:
                     raise QjaxError(f"{problem}: pass --reference FILE or --labels Y") from None
-                if is_quantized(model.graph):
+                if has_integer_activations(model.graph):
                     tell(problem)
 
     def add(self, batch: Batch, wanted: Batch | None, labels: np.ndarray) -> None:

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from qjax.export.ethos_u.footprint import footprint_of_compiled_graph
-from qjax.graph import Graph, Tensor
+from qjax.graph import Graph, Tensor, signatures
 from qjax.graph.control import STRUCTURAL
+from qjax.graph.expand import recurrent
+from qjax.graph.passes.shapes import open_axes
 from qjax.ops.registry import OPERATORS
 from qjax.targets.board import Board
 from qjax.targets.ethos_u.compiled import ETHOS_U, compiled_for
@@ -39,7 +41,7 @@ def as_json(graph: Graph) -> dict[str, object]:
         "operator_counts": _counted(node.op for node in graph.nodes),
         "unsupported": _unsupported(graph),
         "constant_bytes": _constant_bytes(graph),
-        "signatures": [signature.key for signature in graph.signatures],
+        "signatures": signatures.keys(graph),
         "metadata": list(graph.metadata),
         "compiled": compiled,
     }
@@ -54,8 +56,12 @@ def as_text(graph: Graph) -> str:
     ]
     counts = _counted(node.op for node in graph.nodes)
     notes = [f"{len(layers)} operators: {_listed(counts)}", f"{_constant_bytes(graph):,} bytes of constants"]
-    if any(map(_open_beyond_batch, graph.inputs)):
+    if any(axis > 0 for tensor in graph.inputs for axis in open_axes(tensor)):
         notes.append("a size with ? is open in the file: --input-shape sets it")
+    if signatures.others(graph):
+        notes.append(
+            f"the first of the signatures {', '.join(signatures.keys(graph))}: --signature shows another"
+        )
     if unsupported := _unsupported(graph):
         notes.append(f"qjax cannot run {', '.join(unsupported)}")
     if accelerators := compiled_for(graph):
@@ -73,25 +79,17 @@ def _tensor_as_json(tensor: Tensor) -> dict[str, object]:
     return {
         "name": tensor.name,
         "shape": list(tensor.shape),
-        "open_axes": _open_axes(tensor),
+        "open_axes": open_axes(tensor),
         "dtype": tensor.dtype.name,
         "scale": np.asarray(tensor.scale).tolist(),
         "zero_point": np.asarray(tensor.zero_point).tolist(),
     }
 
 
-def _open_axes(tensor: Tensor) -> list[int]:
-    return [axis for axis, size in enumerate(tensor.shape_signature or ()) if size == -1]
-
-
-def _open_beyond_batch(tensor: Tensor) -> bool:
-    return any(axis > 0 for axis in _open_axes(tensor))
-
-
 def _tensor_as_text(tensor: Tensor) -> str:
     # Any batch size runs, so an open batch axis is no news.
     sizes = [
-        f"{size}?" if axis and axis in _open_axes(tensor) else str(size)
+        f"{size}?" if axis and axis in open_axes(tensor) else str(size)
         for axis, size in enumerate(tensor.shape)
     ]
     text = f"{tensor.dtype.name}[{', '.join(sizes)}]"
@@ -117,8 +115,8 @@ def _cpu_operators(compiled: Graph) -> dict[str, int]:
 
 
 def _unsupported(graph: Graph) -> list[str]:
-    known = {*OPERATORS, *STRUCTURAL, ETHOS_U}
-    return list(dict.fromkeys(node.op for node in graph.nodes if node.op not in known))
+    known = {*OPERATORS, *STRUCTURAL, ETHOS_U, "DENSIFY"}
+    return list(dict.fromkeys(n.op for n in graph.nodes if n.op not in known and not recurrent.is_layer(n)))
 
 
 def _constant_bytes(graph: Graph) -> int:

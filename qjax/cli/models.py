@@ -8,13 +8,30 @@ import qjax
 from qjax import export
 from qjax.errors import QjaxError
 from qjax.export.input_shapes import InputShapes, OpenShape
-from qjax.graph import Graph
+from qjax.graph import Graph, signatures
+from qjax.graph.passes.shapes import require_sizes
 from qjax.targets.ethos_u.compiled import compiled_for
 
+from .printing import tell
 
-def load(file: Path, input_shapes: Sequence[str] | None, arithmetic: str = "tflm") -> Graph:
-    shapes = {"input_shapes": _input_shapes(input_shapes)} if input_shapes else {}
-    return export.load(file, arithmetic=arithmetic, **shapes)
+
+def load_as_stored(
+    file: Path, input_shapes: Sequence[str] | None, signature: str | None, arithmetic: str = "tflm"
+) -> Graph:
+    """It may have open sizes, and further signatures."""
+    return export.load(file, _input_shapes(input_shapes or ()), arithmetic, signature=signature)
+
+
+def load(
+    file: Path, input_shapes: Sequence[str] | None, signature: str | None, arithmetic: str = "tflm"
+) -> Graph:
+    """A model to run or to judge."""
+    graph = load_as_stored(file, input_shapes, signature, arithmetic)
+    require_sizes(graph)
+    if signatures.others(graph):
+        keys = ", ".join(signatures.keys(graph))
+        tell(f"{file} has the signatures {keys}, and this is for the first: --signature takes another")
+    return graph
 
 
 def target_name(name: str | None, graph: Graph) -> str:

@@ -21,6 +21,9 @@ InputShapes = Annotated[
         metavar="[NAME=]SHAPE",
     ),
 ]
+Signature = Annotated[
+    str | None, typer.Option(help="Which model to take, of a file with several.", metavar="KEY")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TargetName = Annotated[
     str | None, typer.Option("--target", "-t", help="Such as ethos-u55-128, or a .py file that defines one.")
@@ -39,7 +42,8 @@ Arrays = Annotated[
     typer.Option("--output", "-o", help="A .npz file for the outputs; for one, also .npy or raw .bin."),
 ]
 PixelRange = Annotated[
-    tuple[float, float] | None, typer.Option(help="The real values that pixels 0 and 255 stand for.", metavar="LOW HIGH")
+    tuple[float, float] | None,
+    typer.Option(help="The real values that pixels 0 and 255 stand for.", metavar="LOW HIGH"),
 ]
 Values = Annotated[
     Meaning | None,

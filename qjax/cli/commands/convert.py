@@ -1,7 +1,6 @@
 """`convert`."""
 
 import dataclasses
-import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -13,13 +12,14 @@ from qjax.errors import QjaxError
 from qjax.export.ethos_u.verdict import EQUAL
 from qjax.export.options import SaveOptions
 from qjax.export.outputs import protect
+from qjax.graph.passes.shapes import require_sizes
 from qjax.targets.board import Board
 
 from .. import options
 from ..inputs import DataSet
-from ..models import load
+from ..models import load_as_stored
 from ..printing import show, wrote
-from ..running import samples_at_once
+from ..quantizing import Quantizer, formats_as_json, formats_as_text
 from ..values import Reading
 
 
@@ -37,13 +37,19 @@ def convert(
     ] = None,
     calibrate: Annotated[list[Path] | None, typer.Option(help="Quantize a float model on this data.")] = None,
     weights: Annotated[str | None, typer.Option(help="With --calibrate: int2 to int8.")] = None,
-    activations: Annotated[str | None, typer.Option(help="With --calibrate: int8, int16 or uint8.")] = None,
+    activations: Annotated[
+        str | None,
+        typer.Option(
+            help="With --calibrate: int8, int16 or uint8. By default int8, or more where it is needed."
+        ),
+    ] = None,
     feedback: Annotated[
         str | None,
         typer.Option(
             help="With --calibrate: which output is each input's next value, as in 1:1,2:2, or none."
         ),
     ] = None,
+    stream: options.Stream = False,
     qdq: Annotated[bool, typer.Option("--qdq", help="For .onnx: the QDQ form, which is not exact.")] = False,
     inputs: Annotated[list[Path] | None, typer.Option("--input", "-i", help="For .cc: test vectors.")] = None,
     arithmetic: options.Arithmetic = "tflm",
@@ -62,10 +68,11 @@ def convert(
         bool, typer.Option(help="Run the compiled file on the emulator, and repair it.")
     ] = True,
     input_shapes: options.InputShapes = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
 ) -> None:
     """Write a model in another format, compile it for an NPU, or quantize it."""
-    graph = load(file, input_shapes, arithmetic)
+    graph = load_as_stored(file, input_shapes, signature, arithmetic)
     board = (sram, flash, memory_mode, system_config, config)
     if (any(board) or optimise or not verify) and not target:
         raise QjaxError("a board's memory and Vela's options are for a compiled file, and need --target")
@@ -76,23 +83,26 @@ def convert(
     protect(output, [file, target, config, *(calibrate or ()), *(inputs or ())])
     reading = Reading(pixel_range, values, rescale, clip, columns)
     if calibrate:
-        if any(tensor.scale is not None and tensor.data is None for tensor in graph.tensors):
-            raise QjaxError("--calibrate quantizes a float model, and this one is quantized already")
-        from qjax import training  # It loads Optax, which the other commands need not wait for.
-
-        pairs, data = _feedback_pairs(feedback), DataSet(calibrate, graph.inputs, reading).announce()
-        protect(output, data.files)
-        trace = qjax.trace if chosen is None else functools.partial(qjax.trace, target=chosen)
-        net = trace(graph, weights=weights or "int8", activations=activations, feedback=pairs)
-        graph = net.freeze(training.calibrate(net, data.batches(samples_at_once(graph))))
-    elif weights or activations or feedback:
-        raise QjaxError("--weights, --activations and --feedback need data: pass --calibrate data.npy")
+        graph = Quantizer(chosen, weights, activations, feedback, stream).quantized(
+            graph, calibrate, reading, output
+        )
+    elif weights or activations or feedback or stream:
+        raise QjaxError(
+            "--weights, --activations, --feedback and --stream need data: pass --calibrate data.npy"
+        )
+    if inputs or chosen:
+        require_sizes(graph)
     keywords = SaveOptions()
     if inputs:
-        keywords["test_inputs"] = DataSet(inputs, graph.inputs, reading).announce().whole()
+        vectors = DataSet(inputs, graph.inputs, reading).announce()
+        protect(output, vectors.files)
+        keywords["test_inputs"] = vectors.whole()
     if qdq:
         keywords["qdq"] = True
     result: dict[str, object] = {"output": str(output), "check": None}
+    text = wrote(output)
+    if calibrate:
+        result["formats"], text = formats_as_json(graph), f"{formats_as_text(graph)}\n{text}"
     if not compiles:
         if optimise:
             raise QjaxError(f"--optimise is for Vela, which does not compile for {chosen}")
@@ -104,7 +114,7 @@ def convert(
         compiled = export.compile(graph, output, chosen, verify, optimise=optimise, test_inputs=test_inputs)
         result |= {**compiled.to_dict(), "footprint": compiled.footprint.to_dict()}
     if chosen is None:
-        show(as_json, result, wrote(output))
+        show(as_json, result, text)
         return
     # `compile` has held the budgets, and where it found the file equal, no deviation of the NPU's is left.
     checked = qjax.check(graph, chosen.replace(board=Board()))
@@ -112,7 +122,7 @@ def convert(
         settled = {rule.id for rule in chosen.warnings}
         unsettled = [finding for finding in checked.warnings if finding.rule not in settled]
         checked = dataclasses.replace(checked, warnings=unsettled)
-    text = f"{checked}\n\n{wrote(output)}" if checked.violations or checked.warnings else wrote(output)
+    text = f"{checked}\n\n{text}" if checked.violations or checked.warnings else text
     show(as_json, result | {"check": checked.to_dict()}, text)
     raise typer.Exit(0 if checked.ok else 1)
 
@@ -125,15 +135,3 @@ def _default_output(file: Path, quantized: bool, compiled: bool) -> Path:
     if output.exists():
         raise QjaxError(f"{output} exists already: pass --output to replace it, or to write elsewhere")
     return output
-
-
-def _feedback_pairs(text: str | None) -> dict[int | str, int | str] | None:
-    if text is None:
-        return None
-    pairs = [] if text == "none" else [pair.split(":") for pair in text.split(",")]
-    try:
-        return {int(state): int(result) for state, result in pairs}
-    except ValueError:
-        raise QjaxError(
-            f"--feedback is {text!r}, and must be INPUT:OUTPUT positions such as 1:1,2:2, or none"
-        ) from None

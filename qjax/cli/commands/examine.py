@@ -12,17 +12,20 @@ from qjax.export.outputs import protect
 
 from .. import inspection, options
 from ..inputs import DataSet
-from ..models import load, target_name
+from ..models import load, load_as_stored, target_name
 from ..printing import show, to_json, wrote
 from ..running import real_values, samples_at_once
 from ..values import Reading
 
 
 def inspect(
-    file: options.File, input_shapes: options.InputShapes = None, as_json: options.Json = False
+    file: options.File,
+    input_shapes: options.InputShapes = None,
+    signature: options.Signature = None,
+    as_json: options.Json = False,
 ) -> None:
     """List a model's inputs, outputs and operators."""
-    graph = load(file, input_shapes)
+    graph = load_as_stored(file, input_shapes, signature)
     print(to_json(inspection.as_json(graph)) if as_json else inspection.as_text(graph))
 
 
@@ -35,10 +38,11 @@ def check(
     system_config: options.SystemConfig = None,
     config: options.Config = None,
     input_shapes: options.InputShapes = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
 ) -> None:
     """Say what would miss the NPU, why, and how to fix it."""
-    graph = load(file, input_shapes)
+    graph = load(file, input_shapes, signature)
     chosen = qjax.target(target_name(target, graph), sram, flash, memory_mode, system_config, config)
     verdict = qjax.check(graph, chosen)
     show(as_json, verdict.to_dict(), verdict)
@@ -64,10 +68,11 @@ def report(
     config: options.Config = None,
     optimise: options.Optimise = None,
     input_shapes: options.InputShapes = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
 ) -> None:
     """Give Vela's estimates of cycles and memory for each layer, or write a page that adds accuracy."""
-    graph = load(file, input_shapes)
+    graph = load(file, input_shapes, signature)
     chosen = qjax.target(target_name(target, graph), sram, flash, memory_mode, system_config, config)
     if output:
         protect(output, [file, target, config, *(inputs or ())])
@@ -79,7 +84,11 @@ def report(
             batches = (real_values(graph.inputs, batch) for batch in data.batches(samples_at_once(graph)))
         # The page takes its title from a path.
         export.report(
-            graph if input_shapes else file, output, batches=batches, target=chosen, optimise=optimise
+            graph if input_shapes or signature else file,
+            output,
+            batches=batches,
+            target=chosen,
+            optimise=optimise,
         )
         show(as_json, {"output": str(output)}, wrote(output))
     elif inputs:

@@ -43,10 +43,11 @@ def run(
     clip: options.Clip = False,
     columns: options.Columns = None,
     input_shapes: options.InputShapes = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model with the device's integers."""
-    whole = load(file, input_shapes, arithmetic)
+    whole = load(file, input_shapes, signature, arithmetic)
     graph = _cut(whole, tensors) if tensors else whole
     names = tensors if tensors and len(tensors) == len(graph.outputs) else _names(graph)
     data = DataSet(inputs, whole.inputs, Reading(pixel_range, values, rescale, clip, columns))
@@ -78,13 +79,14 @@ def evaluate(
     clip: options.Clip = False,
     columns: options.Columns = None,
     input_shapes: options.InputShapes = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure how near models are to a reference, and their top-1 accuracy."""
     from .. import evaluation  # It loads Optax, which the other commands need not wait for.
 
-    models = [(file, load(file, input_shapes, arithmetic)) for file in files]
-    against = (reference, load(reference, input_shapes, arithmetic)) if reference else None
+    models = [(file, load(file, input_shapes, signature, arithmetic)) for file in files]
+    against = (reference, load(reference, input_shapes, signature, arithmetic)) if reference else None
     reading = Reading(pixel_range, values, rescale, clip, columns)
     comparison = evaluation.Comparison(models, against, inputs, reading, stream)
     comparison.label(labels, classes)
@@ -118,10 +120,11 @@ def emulate(
     config: options.Config = None,
     optimise: options.Optimise = None,
     input_shapes: options.InputShapes = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model, or a file that Vela compiled, on the emulated NPU."""
-    graph = load(file, input_shapes)
+    graph = load(file, input_shapes, signature)
     chosen = qjax.target(target_name(target, graph), sram, flash, memory_mode, system_config, config)
     if compare and compiled_for(graph):
         raise QjaxError("a compiled file holds no graph to compare with: use the model it was compiled from")
