@@ -14,7 +14,7 @@ from ...report import Rewrite
 from ..search import runs_in
 from . import gelu, norms, softmax
 from .builder import INT16, FormBuilder, Notes
-from .finding import find_norms
+from .finding import Norm, find_norms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,14 +76,8 @@ class _Forms:
         self.rewrites: list[Rewrite] = []
 
     def replace_norms(self) -> None:
-        choices = self.choices
-        for norm in find_norms(self.graph):
-            statistics = (norm.square, norm.reduction, norm.root)
-            if not all(
-                choices.is_wide(n) and (choices.is_named(n) or choices.is_decided(n)) for n in statistics
-            ):
-                continue
-            if norms.is_over_rows(norm):
+        for norm in filter(self._is_widened, find_norms(self.graph)):
+            if norm.row_shape is not None:
                 b = self._builder(
                     norm.root, "each row is divided by its largest magnitude before it is squared"
                 )
@@ -122,6 +116,13 @@ class _Forms:
     def _builder(self, node: Node, message: str) -> FormBuilder:
         self.rewrites.append(Rewrite(node.op, "int16", f"in int16, {message}", node.source, node.name))
         return FormBuilder(node, self.names, self.notes)
+
+    def _is_widened(self, norm: Norm) -> bool:
+        """By calibration, or by a pattern for all of it. A pattern for the root alone asks for that operator."""
+        choices, statistics = self.choices, norm.nodes[: norm.nodes.index(norm.root) + 1]
+        named = list(filter(choices.is_named, statistics))
+        is_asked = choices.is_decided(norm.root) or {norm.square, norm.root} <= set(named)
+        return is_asked and all(map(choices.is_wide, (norm.root, *named)))
 
     def _is_inexact(self, node: Node) -> bool:
         return (node.op, INT16.name) in self.target.toolchain.inexact_types
