@@ -13,6 +13,7 @@ from .batches import accept_inputs, accept_state
 from .cutting import Places, cut
 from .dataflow import Dataflow
 from .execute import Executor
+from .expand import runnable
 from .state import Memory
 from .verify import verify, verify_runnable
 
@@ -86,8 +87,8 @@ class Graph(Dataflow):
         Args:
             batch_size: The number of streams. Each has a row in every entry.
         """
-        self.verify()
-        return Executor(self, self.memory).initial_state(batch_size)
+        graph = self._expanded or self
+        return Executor(graph, graph.memory).initial_state(batch_size)
 
     def step(self, state: Mapping[str, Array], *inputs: ArrayLike) -> tuple[dict[str, jax.Array], Any]:
         """The state after one frame, and the outputs as a call gives them.
@@ -101,7 +102,7 @@ class Graph(Dataflow):
             inputs: As in a call, with one frame of each stream.
         """
         step, arrays = self._compiled_step, accept_inputs(self.inputs, inputs)
-        new_state, outputs = step(accept_state(self, self.memory, state, arrays), *arrays)
+        new_state, outputs = step(accept_state(self, (self._expanded or self).memory, state, arrays), *arrays)
         return new_state, outputs[0] if len(outputs) == 1 else outputs
 
     def cut(self, outputs: Places, inputs: Places | None = None) -> "Graph":
@@ -151,8 +152,16 @@ class Graph(Dataflow):
         verify(self)
         return self.memory  # Finding the entries checks the use of variables and subgraphs.
 
-    def _executor(self) -> Executor:
+    @functools.cached_property
+    def _expanded(self) -> "Graph | None":
+        """What runs in its place, if it has hybrid or sparse weights, or loops whose shapes change."""
         self.verify()
+        expanded = runnable(self)
+        return None if expanded is self else expanded
+
+    def _executor(self) -> Executor:
+        if self._expanded is not None:
+            return self._expanded._executor()
         verify_runnable(self, self.nodes)
         return Executor(self._twin, self.memory)
 

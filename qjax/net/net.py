@@ -304,6 +304,8 @@ class Net:
         for position, (tensor, x) in enumerate(zip(self.plan.real_inputs, leaves, strict=True)):
             if tensor.dtype == np.int32 and jnp.issubdtype(jnp.result_type(x), jnp.integer):
                 leaves[position] = x.astype(np.int32)  # Indices of any width.
+            elif tensor.dtype == np.float32 and jnp.result_type(x) in (np.int32, np.int64):
+                leaves[position] = x.astype(np.float32)  # Positions and masks, which the model casts itself.
         return accept_inputs(self.plan.real_inputs, leaves)
 
     def model_params(self, params: Params) -> PyTree:

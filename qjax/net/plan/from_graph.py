@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -10,12 +10,13 @@ import numpy as np
 from ...errors import QjaxError
 from ...fixedpoint.scales import quantize_real
 from ...frontend.recognised import Recognised
-from ...graph import Graph, Node, Tensor
+from ...graph import Graph, Node, Tensor, expand, signatures
 from ...graph.builder import swapped
+from ...graph.control import without_uncalled
+from ...graph.expand.weights import has_integer_activations
 from ...graph.names import unique_names
-from ...graph.passes.shapes import fold_shapes
+from ...graph.passes.shapes import fold_shapes, require_sizes
 from ...graph.verify import verify_runnable
-from ...ops.registry import OPERATORS
 from ...typing import Array, PyTree
 from ..formats import FLOAT, Formats, weights_of
 from ..prepare import ranges
@@ -29,45 +30,59 @@ MARGIN = 1.001
 
 def trainable(graph: Graph) -> Graph:
     """`graph` with unique names, if it can be trained."""
+    graph, _ = _plain(graph)
     if graph.memory.tensors:
         raise QjaxError(
-            "a model that keeps state between calls cannot be trained from its file; trace the JAX model "
-            "with its state as an input and an output"
+            "an integer model that keeps state between calls cannot be trained from its file; start from the "
+            "float file, or trace the JAX model with its state as an input and an output"
         )
-    for node in graph.nodes:
-        if node.op not in OPERATORS:
-            raise QjaxError(
-                f"{node.place}: qjax cannot train this operator. Start from the model as it was before it was "
-                "compiled or given this operator"
-            )
+    return graph
+
+
+def from_floats(model: Graph) -> Recognised:
+    """A graph with float activations as a model to quantize, whatever form its weights and loops have."""
+    signatures.require_one(model)
+    graph, state = _plain(model)
+    return recognised(graph, float_parameters(graph), state)
+
+
+def _plain(model: Graph) -> tuple[Graph, list[np.ndarray]]:
+    """The model in plain operators and with unique names, and the first values of its state."""
+    require_sizes(model)
+    model.verify()
+    graph, state = expand.plain(model)
+    graph = without_uncalled(graph, signatures.others(graph))
     graph.verify()
     verify_runnable(graph, graph.nodes)
     graph = fold_shapes(graph)
     names = unique_names(graph.tensors)
     renamed = {t: dataclasses.replace(t, name=name) for t, name in names.items() if name != t.name}
-    return graph.with_tensors(renamed)
+    return graph.with_tensors(renamed), state
 
 
 def is_quantized(graph: Graph) -> bool:
-    return any(tensor.scale is not None and tensor.data is None for tensor in graph.tensors)
+    return has_integer_activations(graph)
 
 
-def recognised(graph: Graph, constants: Mapping[Tensor, Tensor]) -> Recognised:
+def recognised(
+    graph: Graph, constants: Mapping[Tensor, Tensor], state: Sequence[np.ndarray] = ()
+) -> Recognised:
     """The model whose parameters are the float `constants`, by name. `to_model` gives their values."""
 
     def by_name(params: PyTree, stats: PyTree) -> Mapping[str, Array]:
         assert isinstance(params, Mapping)
         return params
 
-    outputs = tuple(range(len(graph.outputs)))
+    outputs = tuple(range(len(graph.outputs) - len(state)))
     return Recognised(
         graph=graph,
         params={source.name: source.data for source in constants.values()},
         stats={},
         constants=by_name,
         to_model=lambda params, stats: params,
-        in_tree=jax.tree.structure(tuple(range(len(graph.inputs)))),
+        in_tree=jax.tree.structure(tuple(range(len(graph.inputs) - len(state)))),
         out_tree=jax.tree.structure(outputs if len(outputs) > 1 else 0),
+        state=tuple(state),
     )
 
 
