@@ -178,9 +178,11 @@ class Program:
         ports = [
             [helper.make_empty_tensor_value_info(name) for name in names] for names in (given, node.output)
         ]
-        evaluator = ReferenceEvaluator(
-            helper.make_graph([node], "node", *ports), opsets={node.domain: self._opset}
+        # The evaluator has these two only from opset 19, which changed nothing for the older types.
+        opset = (
+            max(self._opset, 19) if node.op_type in ("QuantizeLinear", "DequantizeLinear") else self._opset
         )
+        evaluator = ReferenceEvaluator(helper.make_graph([node], "node", *ports), opsets={node.domain: opset})
         with np.errstate(all="ignore"):
             results = [np.asarray(y) for y in evaluator.run(None, given)]
         self._folded_bytes += sum(y.nbytes for y in results)

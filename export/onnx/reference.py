@@ -39,8 +39,10 @@ class Reference:
         graph.ClearField("node")
         graph.node.extend(needed)
         graph.ClearField("value_info")
-        for port in (*inputs, *graph.output):
-            port.type.tensor_type.ClearField("shape")
+        for x in inputs:
+            x.type.tensor_type.ClearField("shape")
+        for y in graph.output:
+            y.ClearField("type")
         model.ir_version = min(model.ir_version, _NEWEST_FORMAT)
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

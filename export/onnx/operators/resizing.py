@@ -44,7 +44,6 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
 def _interpolation(old: int, at: np.ndarray, width: float, cubic: float | None, outside: bool) -> np.ndarray:
     """The matrix from `old` elements to those `at` the given positions, with a filter that is `width` times wider."""
     margin = math.ceil(2 * width) + 1
-    limits.require_shape([old + 2 * margin, len(at)], "the matrix that resizes it")
     taps = np.arange(-margin, old + margin)
     distance = np.abs(taps[:, None] - at.astype(np.float64)) / width
     weights = np.maximum(1 - distance, 0) if cubic is None else _cubic(distance, cubic)
@@ -86,12 +85,14 @@ def resize(
         if (new, scale) == (old, 1):
             continue
         limits.require_shape([x.size // old, new], "its result")
+        if mode != "nearest":
+            limits.require_shape([3 * old + 4, new], "the matrix that resizes it")
         at = _positions(old, new, scale, coordinate_transformation_mode)
         if mode == "nearest":
             x = jnp.take(x, np.clip(_ROUNDINGS[nearest_mode](at), 0, old - 1).astype(np.int32), axis)
         else:
             width, cubic = max(1 / scale, 1) if antialias else 1, cubic_coeff_a if mode == "cubic" else None
-            outside = not exclude_outside and not (antialias and cubic is None)
+            outside = not exclude_outside
             x = jnp.moveaxis(
                 jnp.tensordot(x, _interpolation(old, at, width, cubic, outside), (axis, 0)), -1, axis
             )

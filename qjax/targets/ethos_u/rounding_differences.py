@@ -19,7 +19,7 @@ from ..rules.rule import rule
 from .matching_scales import tflm_ratio, vela_product_ratio, vela_weighted_ratio
 
 RARELY = "a few results can differ from TFLM's by 1"
-_TRACE_IT = "trace the model with qjax, which picks scales that suit both"
+_MOVE_A_SCALE = "change the last bits of one scale, as `qjax.trace` does wherever a scale is free to move"
 _TIE_MARGIN = 1e-3
 """In steps: several times the error of the runtimes' float32 and fixed-point functions."""
 
@@ -99,7 +99,7 @@ def product_differs(node: Node, first_scale: float, second_scale: float) -> bool
     return _differ(node, products, vela_product_ratio(first_scale, second_scale, node.output.scale), tflm)
 
 
-@rule("differs.multiplier", on.CLAMPS | {"MUL", "LEAKY_RELU", "PRELU"}, fix=_TRACE_IT, needs_scales=True)
+@rule("differs.multiplier", on.CLAMPS | {"MUL", "LEAKY_RELU", "PRELU"}, fix=_MOVE_A_SCALE, needs_scales=True)
 def multiplier(node: Node) -> str | None:
     """Vela works out the multiplier of MUL, and of a ReLU that rescales, in float32."""
     if not is_scaled(node):
@@ -137,7 +137,10 @@ def _has_one_weight_scale(node: Node) -> bool:
 
 
 @rule(
-    "differs.weight-scale", on.WEIGHTED | {"BATCH_MATMUL"}, fix=_TRACE_IT, needs_scales=_has_one_weight_scale
+    "differs.weight-scale",
+    on.WEIGHTED | {"BATCH_MATMUL"},
+    fix=_MOVE_A_SCALE,
+    needs_scales=_has_one_weight_scale,
 )
 def weight_scale(node: Node) -> str | None:
     """For uint8, and for a matrix with one scale, Vela multiplies the input's and the weights' scales in
