@@ -14,6 +14,7 @@ from ...targets import Rewrite, Target
 from ...targets.legalize.cpu import fit_board
 from ...targets.legalize.forms.applying import Choices, with_forms
 from ...targets.legalize.forms.builder import Notes, Span
+from ...targets.legalize.forms.functions import with_functions
 from ...targets.legalize.search import fit
 from ..formats import Formats, weights_of
 from .boundary import Pin
@@ -79,7 +80,12 @@ def _with_forms(
         is_smoothed=lambda tensor: formats.decided(SMOOTHING, tensor) is not None,
         rewrite=rewrite,
     )
-    return with_forms(graph, target, choices)
+    graph, rewrites, notes = with_forms(graph, target, choices)
+    if not rewrite:
+        return graph, rewrites, notes
+    asked = NodeTypes(graph, formats, dict(notes.types))
+    graph, functions = with_functions(graph, target, asked.dtype_of, asked.is_named, notes)
+    return graph, [*rewrites, *functions], notes
 
 
 class _Planner:
@@ -183,9 +189,25 @@ class _Planner:
         if quantized and self.rules.keeps_scale(node):
             inputs = self.sharing_a_scale(node, inputs, outputs)
         typed = dataclasses.replace(node, inputs=tuple(inputs), outputs=tuple(outputs))
-        self.builder.nodes.append(typed)
         if quantized:
+            typed = self.with_movable_operand(node, typed)
             self.note_matching(typed)
+        self.builder.nodes.append(typed)
+
+    def with_movable_operand(self, original: Node, node: Node) -> Node:
+        """A matrix product needs an operand whose scale may move. The products of a rotation hold theirs."""
+        matching = self.rules.target.toolchain.matching
+        if matching is None or matching.scale_to_move(node, self.formats.version) != "operand":
+            return node
+        first, second = node.inputs
+        if first.data is not None or second.data is not None:
+            return node
+        for source, typed in zip(original.inputs, node.inputs, strict=True):
+            is_factor = any(reader.op == "MUL" for reader in self.graph.consumers[source])
+            is_held = not self.groups.of[typed].is_free or (is_factor and typed is self.typed[source])
+            if not is_held and self.groups.of[first] is not self.groups.of[second]:
+                return node
+        return dataclasses.replace(node, inputs=(first, self.convert(second, second.dtype, node.source)))
 
     def note_matching(self, node: Node) -> None:
         """Notes which scale must move for the target's compiler to find the runtime's multiplier."""

@@ -44,7 +44,7 @@ def with_forms(graph: Graph, target: Target, choices: Choices) -> tuple[Graph, l
     if not forms.replaced:
         return graph, [], forms.notes
     nodes = [new for node in graph.nodes for new in forms.replaced.get(node, [node])]
-    return graph.replace(nodes=_needed(nodes, graph.outputs)), forms.rewrites, forms.notes
+    return graph.replace(nodes=needed(nodes, graph.outputs)), forms.rewrites, forms.notes
 
 
 def has_int16_form(node: Node, graph: Graph, target: Target) -> bool:
@@ -132,7 +132,7 @@ class _Forms:
         return node.output in self.graph.outputs or any(map(self._ends_model, reshapes))
 
 
-def _needed(nodes: list[Node], outputs: Collection[Tensor]) -> list[Node]:
+def needed(nodes: list[Node], outputs: Collection[Tensor]) -> list[Node]:
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if not wanted.isdisjoint(node.outputs):
