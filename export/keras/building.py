@@ -6,7 +6,7 @@ import json
 import math
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -28,6 +28,10 @@ from . import legacy
 from .config import checked
 from .files import CONFIG_FILE, Config, Contents, unpacked
 
+_OWN_SHAPE = (
+    "\n  fix: a layer with weights for each position, as after `Flatten`, takes only the file's own shape"
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Ports:
@@ -40,7 +44,7 @@ class _Ports:
 
 def graph_of(path: Path, input_shapes: InputShapes) -> Graph:
     require_jax_back_end()
-    with tempfile.TemporaryDirectory() as folder, keras.saving.custom_object_scope(legacy.CUSTOM_OBJECTS):
+    with tempfile.TemporaryDirectory() as folder:
         with _blaming("it is damaged, or is no Keras model"):
             contents = unpacked(path, Path(folder))
             config = checked(legacy.upgraded(contents.config) if contents.is_keras_2 else contents.config)
@@ -70,14 +74,17 @@ def _blaming(cause: str, fix: str = "") -> Iterator[None]:
 
 def _built(config: Config) -> keras.Model:
     # Keras takes a config apart as it reads it.
-    return keras.saving.deserialize_keras_object(json.loads(json.dumps(config)), safe_mode=True)
+    return keras.saving.deserialize_keras_object(
+        json.loads(json.dumps(config)), legacy.CUSTOM_OBJECTS, safe_mode=True
+    )
 
 
 def _loaded(config: Config, contents: Contents) -> keras.Model:
     if contents.is_archive:
         folder = contents.weights.parent
         (folder / CONFIG_FILE).write_text(json.dumps(config))
-        return _prepared(keras.saving.load_model(folder, compile=False, safe_mode=True), contents)
+        model = keras.saving.load_model(folder, legacy.CUSTOM_OBJECTS, compile=False, safe_mode=True)
+        return _prepared(model, contents)
     model = _built(config)
     model.load_weights(contents.weights)
     for _, layer in layers_of(model):
@@ -93,9 +100,29 @@ def _prepared(model: keras.Model, contents: Contents) -> keras.Model:
             layer.input_spec = None  # Only its layers decide which shapes it takes.
         if contents.is_keras_2 and isinstance(layer, legacy.PASS_MASKS_ON):
             layer.supports_masking = True
-        if isinstance(layer, keras.layers.RNN) and layer.stateful:
-            layer.reset_state()
+    for layer in _stateful_layers(model):
+        layer.reset_state()  # A file may hold what the last batch of training left.
     return model
+
+
+def _stateful_layers(model: keras.Model) -> list[keras.layers.RNN]:
+    return [layer for _, layer in layers_of(model) if isinstance(layer, keras.layers.RNN) and layer.stateful]
+
+
+def _require_stored_order(model: keras.Layer, config: Config) -> None:
+    """Keras gives out stored weights by position, so two layers of one shape must not have changed places."""
+    if config["class_name"] not in ("Sequential", "Functional"):
+        return
+    stored = {entry["config"].get("name"): entry for entry in config["config"]["layers"]}
+    built = {layer.name: layer for layer in model.layers if layer.weights and layer.name in stored}
+    if [name for name in stored if name in built] != list(built):
+        raise QjaxError(
+            f"Keras {keras.version()} orders the layers of {printable(model.name)} in another way than the file, "
+            "and would mix up their weights\n  fix: build the model in code, give each layer its weights, and pass "
+            "it to `qjax.trace`"
+        )
+    for name, layer in built.items():
+        _require_stored_order(layer, stored[name])
 
 
 def _flat_call(model: keras.Model, *inputs: jax.Array) -> list[jax.Array]:
@@ -114,19 +141,15 @@ def _tried_without_values(config: Config, contents: Contents, input_shapes: Inpu
         # A layer that two nested models share is stored once, and built here for each.
         if sum(math.prod(variable.shape) for variable in model.weights) > 4 * contents.values + 2**16:
             raise QjaxError("the model is damaged: its layers need more weights than the file holds")
-        found.append(ports := _ports(model, config, input_shapes))
+        _require_stored_order(model, config)
+        ports = _ports(model, config, input_shapes)
+        found.append(ports)
         # A stateful layer takes only the batch size that it was built for.
-        streams = {
-            layer.states[0].shape[0]
-            for _, layer in layers_of(model)
-            if getattr(layer, "stateful", False) and isinstance(layer, keras.layers.RNN)
-        }
+        batch = next((layer.states[0].shape[0] for layer in _stateful_layers(model)), 1)
+        inputs = [jnp.zeros((batch, *x.shape[1:]), x.dtype) for x in ports.examples]
         shapes = ", ".join(str(x.shape) for x in ports.examples)
-        fix = "\n  fix: a layer with weights for each position, as after `Flatten`, takes only the file's own shape"
-        with _blaming(f"it cannot take inputs of {shapes}", fix if input_shapes is not None else ""):
-            _flat_call(
-                model, *(jnp.zeros((max(streams, default=1), *x.shape[1:]), x.dtype) for x in ports.examples)
-            )
+        with _blaming(f"it cannot take inputs of {shapes}", "" if input_shapes is None else _OWN_SHAPE):
+            _flat_call(model, *inputs)
 
     limits.require(_checked_steps(jax.make_jaxpr(attempt)().jaxpr), limits.TENSORS, "the count of its steps")
     return found[0]
@@ -159,10 +182,8 @@ def _ports(model: keras.Model, config: Config, input_shapes: InputShapes) -> _Po
             )
         names, declared, types, outputs = ["input"], [shape], ["float32"], []
     shapes = resolve(input_shapes, names, [(None, *shape[1:]) for shape in declared])
-    examples = [
-        jax.ShapeDtypeStruct((1, *shape[1:]), jax.dtypes.canonicalize_dtype(t))
-        for shape, t in zip(shapes, types, strict=True)
-    ]
+    pairs = zip(shapes, map(jax.dtypes.canonicalize_dtype, types), strict=True)
+    examples = [jax.ShapeDtypeStruct((1, *shape[1:]), dtype) for shape, dtype in pairs]
     return _Ports(examples, names, outputs)
 
 
@@ -172,11 +193,10 @@ def _layer_name(tensor: keras.KerasTensor) -> str:
 
 def _named(graph: Graph, ports: _Ports) -> Graph:
     """The state of a streaming model comes after the file's own inputs and outputs, and keeps its names."""
-    wanted = dict(
-        [*zip(graph.inputs, ports.inputs, strict=False), *zip(graph.outputs, ports.outputs, strict=False)]
-    )
-    names = Names(reserved=(tensor.name for tensor in graph.tensors), first=1)
-    order: Sequence = [*wanted, *(tensor for tensor in graph.tensors if tensor not in wanted)]
+    wanted = dict(zip(graph.inputs, ports.inputs, strict=False))
+    wanted.update(zip(graph.outputs, ports.outputs, strict=False))
+    wanted |= {tensor: tensor.name for tensor in graph.tensors if tensor not in wanted}
+    names = Names(reserved=wanted.values(), first=1)
     return graph.with_tensors(
-        {t: dataclasses.replace(t, name=names.unique(wanted.get(t, t.name))) for t in order}
+        {t: dataclasses.replace(t, name=names.unique(name)) for t, name in wanted.items()}
     )

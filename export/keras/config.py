@@ -14,6 +14,7 @@ from qjax.text import printable
 
 from ..tflite import limits
 from .files import Config
+from .legacy import CUSTOM_OBJECTS
 
 _CODE = "it would run code from the file, or open another file"
 _TEXT = "it looks values up in a vocabulary or by a hash; do that before the model"
@@ -78,7 +79,7 @@ def _calls(x: object) -> int:
 
 
 def _is_registered(name: object) -> bool:
-    return isinstance(name, str) and keras.saving.get_registered_object(name) is not None
+    return isinstance(name, str) and keras.saving.get_registered_object(name, CUSTOM_OBJECTS) is not None
 
 
 def _is_activation(name: object) -> bool:
@@ -157,8 +158,8 @@ class _Checker:
             return [self._value(part, place) for part in x]
         if not isinstance(x, dict):
             return x
-        kind = x.get("class_name")
-        if kind is None or kind in _VALUES:
+        kind = x.get("class_name", "")
+        if "class_name" not in x or kind in _VALUES:
             return {key: self._value(part, place) for key, part in x.items()}
         if kind in _ARRAYS:
             dtype = x["config"]["dtype"]

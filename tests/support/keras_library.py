@@ -11,11 +11,13 @@ import numpy as np
 layers = keras.layers
 
 
-class Drawn(keras.initializers.Initializer):
-    """Draws with NumPy. Keras's own initializers compile a program for each shape."""
+def _zeros(self, shape, dtype=None, **options):
+    return np.zeros(shape, dtype or "float32")
 
-    def __call__(self, shape, dtype=None):
-        return np.zeros(shape, dtype)
+
+# These compile a program for each shape, and `randomised` replaces what they give.
+for _name in ("VarianceScaling", "Orthogonal", "RandomUniform"):
+    getattr(keras.initializers, _name).__call__ = _zeros
 
 
 def randomised(model, seed=0):

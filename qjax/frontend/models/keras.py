@@ -82,14 +82,7 @@ def _from_layer(original: keras.Layer, function: Function, inputs: Inputs) -> Mo
     def run(training: bool, frozen: Collection[Path], values: Values, arguments: Arguments) -> Written:
         copy, own = holding(values, lambda _, x: jnp.asarray(x))
         for path, layer in layers_of(copy):
-            for tensor in (
-                filter(is_index, getattr(layer, "inputs", None) or ())
-                if isinstance(layer, keras.Model)
-                else ()
-            ):
-                tensor._dtype = "int32"
-            if isinstance(layer, keras.layers.RNN):
-                layer._expected_batch_size = None
+            _loosen_inputs(layer)
             if training and isinstance(layer, keras.layers.BatchNormalization):
                 layer.trainable = layer.trainable and path not in frozen
                 object.__setattr__(layer, "__class__", _with_marking(type(layer)))
@@ -176,6 +169,15 @@ def _given_names(tensors: Sequence[keras.KerasTensor] | None) -> list[str | None
         is_made_up = re.sub(r"_\d+$|_", "", layer.name) == type(layer).__name__.lower()
         names.append(None if is_made_up else layer.name)
     return names
+
+
+def _loosen_inputs(layer: keras.Layer) -> None:
+    """A stateful layer takes one stream, and tokens stay integers on their way to an `Embedding`."""
+    if isinstance(layer, keras.layers.RNN):
+        layer._expected_batch_size = None
+    if isinstance(layer, keras.Model):
+        for tensor in filter(is_index, getattr(layer, "inputs", None) or ()):
+            tensor._dtype = "int32"
 
 
 def is_index(tensor: keras.KerasTensor) -> bool:
