@@ -9,6 +9,7 @@ from ..errors import QjaxError
 from ..frontend.training_mode.reading import Behaviour
 from ..graph import Graph
 from ..graph.layer_names import with_short_conversions
+from ..targets.legalize.forms.finding import with_named_norms
 from ..targets.legalize.search import fuse_islands
 from ..typing import PyTree
 from . import recipe
@@ -80,11 +81,16 @@ def trace(
         graph = from_graph.trainable(model).replace(target=target)
         return _from_integers(fuse_islands(graph, target) if rewrite else graph, formats, pin_outputs, logits)
     else:
-        graph = from_graph.trainable(model)
-        traced = from_graph.recognised(graph, from_graph.float_parameters(graph))
+        traced = from_graph.from_floats(model)
+    # A file's layers have names of their own.
+    named = (
+        traced
+        if isinstance(model, Graph)
+        else dataclasses.replace(traced, graph=with_named_norms(traced.graph))
+    )
 
     def planned(formats: Formats) -> Net:
-        source = traced.as_version_1() if formats.version == 1 else traced
+        source = traced.as_version_1() if formats.version == 1 else named
         graph, formats = formats.matched_to(source.graph)
         input_pins = parse_pins("pin_inputs", source.graph.inputs, pin_inputs)
         output_pins = parse_pins("pin_outputs", source.graph.outputs, by_position(source, pin_outputs))

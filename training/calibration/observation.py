@@ -52,7 +52,7 @@ def judged_tensors(net: Net) -> list[Tensor]:
 
 
 def _schedule(net: Net) -> Schedule:
-    learned = [t for t, range_ in net.plan.ranges.items() if range_.fixed is None and t.data is None]
+    learned = [t for range_ in net.plan.observed_ranges for t in range_.tensors if t.data is None]
     return schedule_of(net.plan, list(dict.fromkeys([*learned, *judged_tensors(net)])))
 
 
@@ -83,7 +83,7 @@ class Observations:
         self._plan = plan = net.plan
         self.warnings: list[str] = []
         """What `entries` found amiss."""
-        self._histograms = {range_: Histogram() for range_ in plan.learned_ranges}
+        self._histograms = {range_: Histogram() for range_ in plan.observed_ranges}
         self._spans: dict[Tensor, Span] = {}
         self._inner_spans: dict[Tensor, Span] = {}
         """What every sample spans: the highest of their minima, and the lowest of their maxima."""
@@ -147,14 +147,14 @@ class Observations:
         """The ranges that held nothing but zeros."""
         return [
             range_
-            for range_ in self._plan.learned_ranges
+            for range_ in self._plan.observed_ranges
             if not any(any(self._spans.get(tensor, ())) for tensor in range_.tensors)
         ]
 
     def entries(self, method: str) -> dict[str, Entry]:
         """The activations' part of `params["ranges"]`."""
         entries: dict[str, Entry] = {}
-        for range_ in self._plan.learned_ranges:
+        for range_ in self._plan.observed_ranges:
             self._forget_poles(range_, entries)
             low, high = self._with_room(range_, *self._span(range_, method))
             entries[range_.name] = ranges.entry_covering(range_, low, high)
