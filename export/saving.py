@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Unpack
 
 from qjax.errors import QjaxError
-from qjax.graph import Graph
+from qjax.graph import Graph, signatures
+from qjax.graph.passes.shapes import require_sizes
 from qjax.targets.ethos_u.compiled import compiled_for
 
 from . import c_source, stablehlo, tflite, tosa
@@ -56,6 +57,9 @@ def save(graph: Model, path: str | os.PathLike[str], **options: Unpack[SaveOptio
             raise QjaxError(f"a {suffix} file has no option {option!r}; it has {known}")
     protect(path, [source])
     graph.verify()
+    if suffix not in (".tflite", ".cc"):
+        signatures.require_one(graph, f"a {suffix} file")
+        require_sizes(graph)
     match suffix:
         case ".tflite":
             write_atomically(path, tflite.publish(graph))

@@ -6,7 +6,7 @@ import numpy as np
 
 from qjax.emulator import NotEmulated
 from qjax.errors import QjaxError
-from qjax.graph import Graph, Tensor
+from qjax.graph import Graph, Tensor, signatures
 from qjax.graph.builder import Builder
 from qjax.targets import Target, partition
 from qjax.targets.ethos_u.compiled import compiled_for
@@ -27,6 +27,10 @@ from .verification import Binary
 
 _ALL_ON_CPU = "no operator runs on the NPU, so qjax would be compared with itself"
 _OTHER_INTEGERS = "the NPU would give other integers than the graph"
+_OTHER_SIGNATURES = (
+    "its first signature ran right, and the others were not run: compile each alone, "
+    "with `export.load(path, signature=...)` or --signature"
+)
 _WAY_OUT = 'build the layer from other operators, or leave it to the CPU with flags=["--ignore-ops={op}"]'
 
 
@@ -76,6 +80,8 @@ def build(
         return plain if plain and is_plain else run_vela(revised, target, chosen, steps)
 
     revision, binary, verdict = _judge(with_exact_forms(graph, target, options), target, compile)
+    if verdict.status == EQUAL and signatures.others(graph):
+        verdict = dataclasses.replace(verdict, status=UNVERIFIED, reason=_OTHER_SIGNATURES)
     extra_cycles = binary.compiled.summary.cycles - plain.compiled.summary.cycles if plain else None
     return CompiledFile(target, revision, binary, verdict, extra_cycles)
 

@@ -12,6 +12,7 @@ from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Signature, Tensor
 from qjax.graph.expand.weights import Sparse
 from qjax.graph.ir import Encoding
+from qjax.graph.layer_names import with_short_names
 from qjax.graph.passes.shapes import with_inferred_shapes
 from qjax.graph.verify import verify_order
 
@@ -237,6 +238,7 @@ class _Reader:
             arithmetic=self.arithmetic,
             signatures=tuple(self.signature(signature, table) for signature in signatures),
         )
+        graph = with_short_names(graph)
         verify_order(graph)
         graph = with_inferred_shapes(graph)
         for tensor in graph.producers:

@@ -59,11 +59,11 @@ def joined(models: Sequence[Graph]) -> Graph:
     return graphs[0].replace(subgraphs=graphs[1:])
 
 
-def require_one(model: Graph) -> None:
-    """Refuse to quantize the main graph of a file that holds further models."""
+def require_one(model: Graph, holder: str = "a net") -> None:
+    """Refuse to put only the main graph of a file with further models into something that holds one."""
     if others(model):
         raise QjaxError(
-            f"the file has the signatures {', '.join(map(repr, keys(model)))}, and a net is one of them\n"
-            f"  fix: choose one, as in `export.load(path, signature={keys(model)[0]!r})`; "
-            "`qjax convert --calibrate` quantizes them all"
+            f"the file has the signatures {', '.join(map(repr, keys(model)))}, and {holder} holds one\n"
+            f"  fix: choose one, as in `export.load(path, signature={keys(model)[0]!r})` or with "
+            "--signature; `qjax convert --calibrate` quantizes them all into one .tflite file"
         )

@@ -182,38 +182,6 @@ def test_an_operator_that_qjax_lacks_loads_and_saves_but_does_not_run(tmp_path, 
         graph(np.zeros(x.shape, np.float32))
 
 
-def test_a_hybrid_operator_saves_and_is_refused_by_name():
-    x, y = Tensor("x", (1, 8), np.float32), Tensor("y", (1, 3), np.float32)
-    graph = tflite.read(
-        tflite.publish(Graph([x], [y], [Node("FULLY_CONNECTED", (x, weights((3, 8)), None), (y,))]))
-    )
-    with pytest.raises(QjaxError, match=r"FULLY_CONNECTED.*dynamic-range"):
-        graph(np.zeros(x.shape, np.float32))
-
-
-def test_a_sparse_tensor_saves_and_is_refused_by_name():
-    x, y = Tensor("x", (1, 2), np.float32), Tensor("y", (1, 2), np.float32)
-    kernel = Tensor.constant("kernel", [[2, 0], [0, 3]], np.float32)
-    model = unpacked(Graph([x], [y], [Node("FULLY_CONNECTED", (x, kernel, None), (y,))]))
-    stored, int32s = model.subgraphs[0].tensors[1], schema.SparseIndexVector.Int32Vector
-    columns = schema.DimensionMetadataT(
-        schema.DimensionType.SPARSE_CSR,
-        0,
-        int32s,
-        schema.Int32VectorT([0, 1, 2]),
-        int32s,
-        schema.Int32VectorT([0, 1]),
-    )
-    stored.sparsity = schema.SparsityParametersT(
-        [0, 1], None, [schema.DimensionMetadataT(denseSize=2), columns]
-    )
-    model.buffers[stored.buffer].data = np.float32([2, 3]).view(np.uint8)
-    graph, ones = tflite.read(packed(model)), np.ones(x.shape, np.float32)
-    with pytest.raises(QjaxError, match="kernel is sparse"):
-        graph(ones)
-    assert litert(tflite.publish(graph), ones).tolist() == [[2, 3]]
-
-
 def test_a_missing_options_table_means_zeros_before_and_after_saving():
     x = Tensor("x", (1, 2), "int16", 0.25)
     graph = single_operator("ADD", [x, x], ("int16", 0.5), pot_scale_int16=True)

@@ -37,6 +37,9 @@ class Known:
         static = (whole.inputs[i] for i in node.operator.static if i < len(node.inputs))
         if node.op not in OPERATORS or any(tensor and tensor.data is None for tensor in static):
             return stated
+        if node.operator.is_elementwise:
+            # A counter has another value at each step, and the same shape.
+            whole = swapped(whole, {t: dataclasses.replace(t, data=None) for t in whole.inputs if t})
         if is_hybrid(whole):
             floats = {
                 t: Tensor(t.name, t.shape, "float32") for t in whole.inputs if t and t.scale is not None

@@ -146,6 +146,10 @@ class _Unroller:
             )
             # Without weights of its own, a second input is what the backward layer reads.
             x = second_input if backwards and second_input and not further else present[0]
+            if x is second_input and _cell_of(self.node) == "RNN" and _time_axis(self.node) == 1:
+                raise QjaxError(
+                    "LiteRT ignores its second input when the batch comes first: convert it time-major"
+                )
             sources = [(x, own), (second_input, further)] if second_input and further else [(x, own)]
             results.append(self._direction(sources, backwards))
         return [self.b.concat(results, 2)] if self.node.attrs.get("merge_outputs") else results
@@ -254,11 +258,11 @@ class _Unroller:
             )
             new = b.binary("MUL", admit, self._activated(total(lstm.CANDIDATE, cell), attrs["activation"]))
             cell = new if cell is None else b.binary("ADD", b.binary("MUL", forget, cell), new)
-            cell = self._clipped(cell, attrs["cell_clip"])
+            cell = self._clipped(cell, attrs.get("cell_clip", 0))
             result = b.binary("MUL", opened(lstm.OUTPUT, cell), self._activated(cell, last))
             if lstm.PROJECTION in present:
                 result = self._dense(result, present[lstm.PROJECTION], present.get(lstm.PROJECTION_BIAS))
-                result = self._clipped(result, attrs["proj_clip"])
+                result = self._clipped(result, attrs.get("proj_clip", 0))
             self.state[present[lstm.HIDDEN]], self.state[present[lstm.CELL]] = result, cell
             return result
 

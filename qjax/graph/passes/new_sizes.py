@@ -5,6 +5,7 @@ and refuses the rest.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -54,12 +55,16 @@ class NewSizes:
             return _with_constant(node, 1, self._image_size(old, before[1:3], after[1:3]))
         if node.op == "BATCH_TO_SPACE_ND" and old.inputs[0] in self._overhang:
             return _with_more_after(node, self._overhang.pop(old.output))
+        if operator.is_elementwise:
+            _require_no_stretching(old, node)
         if before == after:
             return node
         if family is Family.POOL:
             return self._pool(node, before[1:3], after[1:3], old.output.shape[1:3])
         if family is Family.MATMUL and operator.weights is not None:
             _require_same_features(node.inputs[operator.weights[0]].shape[-1], before, after)
+        if family is Family.CONVOLUTION and before[-1] != after[-1]:
+            raise QjaxError(f"its weights take {before[-1]} channels, and its input would have {after[-1]}")
         if operator.is_transposed:
             return _with_constant(node, 0, self._upsampled(old, before, after))
         match node.op:
@@ -217,6 +222,14 @@ def _require_same_features(depth: int, before: Shape, after: Shape) -> None:
     last_changed = max(axis for axis, (a, b) in enumerate(zip(before, after, strict=True)) if a != b)
     if math.prod(before[last_changed + 1 :]) % depth:
         raise QjaxError(f"its weights take the {depth} features of {before}, and its input would be {after}")
+
+
+def _require_no_stretching(old: Node, node: Node) -> None:
+    """An axis that shrinks to 1 would broadcast to the old size, where another operand keeps that."""
+    pairs = [(a.shape[::-1], b.shape[::-1]) for a, b in zip(old.inputs, node.inputs, strict=True) if a]
+    for sizes in itertools.zip_longest(*(zip(*pair, strict=True) for pair in pairs), fillvalue=(1, 1)):
+        if any(a > b == 1 for a, b in sizes) and (kept := max(b for _, b in sizes)) > 1:
+            raise QjaxError(f"one of its operands has the size {kept} where the other would have 1")
 
 
 def _stretch(start: int, stop: int, before: int, after: int) -> tuple[int, int]:
