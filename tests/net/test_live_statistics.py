@@ -57,7 +57,7 @@ def test_dropout_follows_the_key_and_differs_between_samples():
     model.eval()
     x = np.full((32, 2), 0.1, np.float32)
     net = qjax.trace(model, x[:1])
-    params = training.calibrate(net, [x])
+    params = training.calibrate(net, [x], repair=False)
     first, again, other = (
         np.asarray(net.train_apply(params, net.stats, jax.random.key(seed), x, moving_ranges=False)[0])
         for seed in (1, 1, 2)

@@ -30,7 +30,7 @@ def deployed(model, x, **options):
 def test_batch_norm_is_folded_before_the_weights_are_rounded(rng):
     model = as_if_trained(ConvBlock(3, 3, nnx.Rngs(0), activation=None))
     model.norm.scale[...] = jnp.array([0.01, 10, -1])
-    graph, ours, theirs = deployed(model, images(rng))
+    graph, ours, theirs = deployed(model, images(rng), activations="int8")
     assert [node.op for node in graph.nodes] == ["CONV_2D"]
     assert np.abs(graph.nodes[0].inputs[1].data).max(axis=(1, 2, 3)).min() >= 120
     assert decibels(ours, theirs) > 30
@@ -51,7 +51,8 @@ def test_batch_norm_that_cannot_fold_stays_on_the_npu(rng):
 
 def test_a_concatenation_trains_on_the_scales_that_it_is_deployed_with(rng):
     conv = Conv(3, 3, (3, 3), rngs=nnx.Rngs(0))
-    graph, ours, theirs = deployed(lambda x: jnp.concatenate([x, 6 * conv(x)], -1), images(rng, 0, 1))
+    x = images(rng, 0, 1)
+    graph, ours, theirs = deployed(lambda x: jnp.concatenate([x, 6 * conv(x)], -1), x, activations="int8")
     (joining,) = (node for node in graph.nodes if node.op == "CONCATENATION")
     assert len({(t.scale, t.zero_point) for t in (*joining.inputs, joining.output)}) == 1
     assert graph.inputs[0].scale < joining.output.scale / 4
@@ -68,7 +69,7 @@ def test_a_branch_that_a_concatenation_collapses_is_named(rng):
 
     x = images(rng)
     with pytest.warns(QjaxWarning, match=r"(?s)scores.*two outputs"):
-        training.calibrate(qjax.trace(Heads(nnx.Rngs(0)), x[:1]), [x])
+        training.calibrate(qjax.trace(Heads(nnx.Rngs(0)), x[:1], activations="int8"), [x])
 
 
 @pytest.mark.parametrize("fill", [-np.inf, -1e9])

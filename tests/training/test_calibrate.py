@@ -128,7 +128,7 @@ def test_a_crushed_branch_of_a_concatenation_is_named():
         return jnp.concatenate([300 * boxes, jax.nn.sigmoid(scores)], axis=-1)
 
     boxes, scores = normal(0, 16, 4), normal(1, 16, 2)
-    net = qjax.trace(head, boxes[:1], scores[:1])
+    net = qjax.trace(head, boxes[:1], scores[:1], activations="int8")
     with pytest.warns(QjaxWarning, match=r"branch 1 .*LOGISTIC.*two outputs") as caught:
         training.calibrate(net, [(boxes, scores)])
     assert caught[0].filename == __file__

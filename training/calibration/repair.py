@@ -26,7 +26,6 @@ UNITS_DB = 26.0
 """For each channel of a model with physical units. It leaves a margin for data that calibration has not seen."""
 WORTHWHILE_DB, NOTICEABLE_DB = 3.0, 1.0
 FEWEST_SAMPLES = 8
-FEW_CHANNELS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,11 +127,11 @@ class Repair:
         return Trial(attempt, evaluation, min([evaluation.db, *self._channel_figures(outputs)]))
 
     def _channel_figures(self, outputs: Sequence[np.ndarray]) -> Iterable[float]:
-        gives_units = any(port.role == "output" for port in self.ports)
+        is_joined = any(port.is_joined for port in self.ports)
         for found, wanted in zip(outputs, self.reference, strict=True):
             if self.ports and wanted.dtype.kind == "f" and wanted.ndim > 1:
                 axis = boundary.channel_axis(wanted)
-                if gives_units or wanted.shape[axis] <= FEW_CHANNELS:
+                if is_joined or wanted.shape[axis] <= boundary.FEW_CHANNELS:
                     pair = ([np.moveaxis(values, axis, -1)] for values in (found, wanted))
                     (figures,) = Tally().add(*pair).result().channel_db
                     yield float(np.sort(figures)[int(boundary.IGNORED_SHARE * len(figures))])

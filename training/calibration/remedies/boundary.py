@@ -18,10 +18,12 @@ from qjax.targets.runtimes.tflite import TFLM
 from ..attempt import Attempt, Chunks
 from .remedy import Remedy
 
-FEW_LEVELS, ENOUGH_LEVELS = 48, 256
+FEW_LEVELS = 48
 """That a channel's values span. A normal variable over 48 levels keeps about 28 dB."""
 IGNORED_SHARE = 0.02
 """Among many channels, a few that hardly move are no sign of units."""
+FEW_CHANNELS = 16
+"""More are features or classes, in which a faint channel matters little, unless the model joins them from parts."""
 MOST_CHANNELS = 1024
 """The recipe holds a shift and a scale for each, in one key."""
 COARSER = 3.0
@@ -86,6 +88,7 @@ class Port:
         self.decisions: list[Decision] = []
         self.wide: list[str] = []
         self.needs_float = False
+        self.is_joined = False
         self.is_open = True
         """False if the user pinned it or named the format of one of those nodes."""
 
@@ -155,7 +158,7 @@ class Boundary:
     def _widen(self, port: Port, tensor: Tensor, nodes: Iterable[Node], names: Iterable[str]) -> None:
         values = self._values(tensor)
         assert values is not None
-        port.needs_float |= levels(values, channel_axis(values), 16) < ENOUGH_LEVELS
+        port.needs_float |= levels(values, channel_axis(values), 16) < FEW_LEVELS
         port.is_open &= all(map(self._net.plan.formats.leaves_open, nodes))
         port.wide += names
 
@@ -222,6 +225,7 @@ class Boundary:
             self._widen(port, tensor, [node], units.added_names(RESTORED, tensor))
         elif _is_plain(node) and self._is_late(node):
             self._widen(port, tensor, [node], [node.output.name])
+            port.is_joined |= node.operator.family is Family.JOIN
             for operand in filter(self._is_crushed, _activations(node)):
                 self._trace_back(port, operand)
 
