@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
+from ...core.operator import Family
 from ...errors import QjaxError
 from ...graph import Graph, Node, Tensor
 from ...graph.builder import Builder
@@ -171,6 +172,11 @@ class _Planner:
         return self.made[tensor, dtype]
 
     def add_node(self, node: Node) -> None:
+        if self.narrows_an_index(node):
+            # Its integers are real numbers of scale 1 already, so no float is needed between the two casts.
+            self.typed[node.output] = self.activation(node.output.name, node.output.shape, INT16, (1.0, 0))
+            self.builder.nodes.append(dataclasses.replace(node, outputs=(self.typed[node.output],)))
+            return
         if not any(map(is_real, (*node.inputs, *node.outputs))):
             self.typed.update((tensor, tensor) for tensor in node.outputs)
             self.builder.nodes.append(node)
@@ -193,6 +199,15 @@ class _Planner:
             typed = self.with_movable_operand(node, typed)
             self.note_matching(typed)
         self.builder.nodes.append(typed)
+
+    def narrows_an_index(self, node: Node) -> bool:
+        """Whether it casts int32 to int16 only for that to be cast to float."""
+        if self.formats.version == 1 or node.operator.family is not Family.CAST:
+            return False
+        is_only_cast = node.output not in self.graph.outputs and all(
+            map(casts_to_float, self.graph.consumers[node.output])
+        )
+        return (node.inputs[0].dtype, node.output.dtype) == (np.int32, INT16) and is_only_cast
 
     def with_movable_operand(self, original: Node, node: Node) -> Node:
         """A matrix product needs an operand whose scale may move. The products of a rotation hold theirs."""
