@@ -66,11 +66,13 @@ def main():
         "calibration CPU seconds": round(time.process_time() - start),
         "peak GB": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 1),
     }
+    print(json.dumps(row), flush=True)
     graph, in_float = net.freeze(params), jax.jit(case.apply)
-    row |= scores(graph, case.scored, outputs_of(lambda *x: in_float(case.params, *x), case.scored))
+    row = scores(graph, case.scored, outputs_of(lambda *x: in_float(case.params, *x), case.scored))
     row["all on the NPU"] = qjax.check(graph).ok
     print(json.dumps(row), flush=True)
-    print(json.dumps({"cycles": export.estimate(graph).cycles}))
+    for name, model in (("cycles", graph), ("cycles of plain int8", net)):
+        print(json.dumps({name: export.estimate(model, verify=False).cycles}), flush=True)
 
 
 if __name__ == "__main__":

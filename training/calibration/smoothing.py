@@ -1,5 +1,6 @@
 """SmoothQuant (Xiao et al., 2023): outlier channels shrink before a dense layer, and its weights grow to match."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import jax
@@ -17,6 +18,8 @@ from ..samples import Inputs
 
 LEAST_GAIN = 1 / 64
 """The gains are one int16 constant, in which the least still has 512 steps."""
+MOST_CHUNKS = 8
+"""Outlier channels are the same in every sample, so a few show them."""
 
 
 def smoothed(
@@ -47,6 +50,7 @@ def _channel_peaks(
         return [jnp.abs(ranges.finite(x)).reshape(-1, x.shape[-1]).max(axis=0) for x in found]
 
     values, chunks = jax.device_put(list(constants.values())), list(chunks)
+    chunks = chunks[:: math.ceil(len(chunks) / MOST_CHUNKS)]
     program = compiled(jax.jit(of_chunk).lower(values, chunks[0]))
     return [
         np.max(rows, axis=0) for rows in zip(*(program(values, inputs) for inputs in chunks), strict=True)

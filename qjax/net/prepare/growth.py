@@ -6,6 +6,7 @@ has. That needs no state, so it works in any training loop. The estimate has no 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -106,6 +107,11 @@ class Growth:
         largest = scatter(np.zeros(len(self.weights)), "max", self.channels.tensor_of_channel, squares)
         return namespace(largest).sqrt(largest)
 
+    def _gains_in_turn(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """`_gains` in NumPy and in float64, without a copy of all weights at once."""
+        squares = (np.square(rows, dtype=np.float64).sum(axis=1) for rows in self.channels.rows(arrays))
+        return np.sqrt([of_channels.max() for of_channels in squares])
+
     def references(
         self,
         entries: Entries,
@@ -116,7 +122,7 @@ class Growth:
 
         The `silent` ranges held only zeros, which say nothing of a size. Their bound is stored as zero.
         """
-        gains = self._gains(self.channels.blocks([constants[t] for t in self.weights]).astype(np.float64))
+        gains = self._gains_in_turn([np.asarray(constants[tensor]) for tensor in self.weights])
         extents = [
             ranges.extent(entries[r.name]["scale"], entries[r.name]["zero_point"], r.dtype)
             for r in self.ranges
@@ -147,18 +153,24 @@ class Growth:
         bounds = ranges.stack([entries[range_.name] for range_ in self.ranges], ("bound",))
         activations = {name: activations[name] for name in ("scale", "zero_point", "unit")} | bounds
         norms = ranges.stack([entries[tensor.name] for tensor in self.weights], ("norm", "unit"))
-        weights = self.channels.blocks([stop_gradient(constants[tensor]) for tensor in self.weights])
+        weights = [stop_gradient(constants[tensor]) for tensor in self.weights]
         others = joined_once(once_each(stop_gradient, [constants[tensor] for tensor in self.constants]))
         activations, norms = jax.tree.map(stop_gradient, (activations, norms))
-        return in_float64(self._sizes, activations, norms, weights, others)
+        if namespace(*weights, others, *activations.values()) is np:
+            from_gains = functools.partial(self._sizes, gains=self._gains_in_turn(weights))
+            return in_float64(from_gains, activations, norms, others)
+        return in_float64(self._from_blocks, activations, norms, self.channels.blocks(weights), others)
 
-    def _sizes(self, activations: Entry, norms: Entry, weights: Array, others: Array) -> list[Array]:
-        xp = namespace(weights)
+    def _from_blocks(self, activations: Entry, norms: Entry, blocks: Array, others: Array) -> list[Array]:
+        return self._sizes(activations, norms, others, self._gains(blocks))
+
+    def _sizes(self, activations: Entry, norms: Entry, others: Array, gains: Array) -> list[Array]:
+        xp = namespace(gains)
         extents = ranges.stacked_extents(activations, [range_.dtype for range_ in self.ranges])
         at_calibration = xp.where(activations["bound"] == 0, 0, extents)
         if not self.rules:
             return [at_calibration, extents]
-        gains = self._without_drift(self._gains(weights), xp.abs(ranges.read(norms, "norm")))
+        gains = self._without_drift(gains, xp.abs(ranges.read(norms, "norm")))
         counts = [tensor.size for tensor in self.constants]
         owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         peaks = scatter(np.zeros(len(counts)), "max", owners, _magnitudes(others))

@@ -86,11 +86,16 @@ def corrected(plan: Plan, entries: Entries, constants: Mapping[Tensor, Array]) -
     if not tensors:
         return constants
 
-    def correct(found: list[Entry], values: list[Array]) -> list[Array]:
-        return list(map(ranges.corrected, found, map(plan.weights.get, tensors), values))
+    def correct(group: list[Tensor], found: list[Entry], values: list[Array]) -> list[Array]:
+        return list(map(ranges.corrected, found, map(plan.weights.get, group), values))
 
-    results = in_float64(correct, [entries[t.name] for t in tensors], [constants[t] for t in tensors])
-    return {**constants, **dict(zip(tensors, results, strict=True))}
+    # One call compiles sooner. NumPy compiles nothing, and would hold a whole model in float64.
+    is_numpy = namespace(*(constants[t] for t in tensors)) is np
+    results = dict(constants)
+    for group in [[tensor] for tensor in tensors] if is_numpy else [tensors]:
+        arguments = [entries[t.name] for t in group], [constants[t] for t in group]
+        results.update(zip(group, in_float64(functools.partial(correct, group), *arguments), strict=True))
+    return results
 
 
 def prepare(

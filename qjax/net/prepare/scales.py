@@ -194,8 +194,7 @@ class Scales:
         of_weights = [entries[tensor.name] for tensor in plan.weights]
         weights = {name: joined([entry[name] for entry in of_weights]) for name in ranges.WEIGHT_FIELDS}
         weights["unit"] = weights["unit"][self._channels.tensor_of_channel]
-        blocks = self._channels.blocks([constants[tensor] for tensor in plan.weights])
-        peaks = self._channels.maxima(namespace(blocks).abs(blocks))
+        peaks = self._channels.peaks([constants[tensor] for tensor in plan.weights])
         own, positions = distinct([constants[tensor] for tensor in self._constants])
         whole = Channels(own, [None] * len(own))
         finite = ranges.finite(whole.blocks(own))
