@@ -17,6 +17,7 @@ from qjax.net import forward
 from qjax.net.net import Net
 from qjax.net.plan.loops import schedule_of
 from qjax.net.plan.plan import Plan, Range
+from qjax.net.plan.units import boundary_names
 from qjax.net.prepare import ranges
 from qjax.net.prepare.ranges import Entries, Entry
 from qjax.net.prepare.repeats import distinct
@@ -28,6 +29,9 @@ from .histogram import Histogram, Span, choose_span
 FEW_LEVELS = 8
 ROOM = 2 / 255
 """Two steps of an 8-bit range."""
+
+STRAYING = 1.5
+"""Each standardised channel fills its range, so any reading beyond those of calibration would be clipped."""
 
 FEW_CHUNKS = 8
 """Up to so many, optimising the float model takes XLA longer than it saves."""
@@ -175,14 +179,23 @@ class Observations:
             self._histograms[range_].keep_within(*node.operator.pole(step / 2))
 
     def _span(self, range_: Range, method: str) -> Span:
-        # The largest scores are the ones that count, so they are never clipped; nor is a constant.
         graph = self._plan.graph
+        if self._holds_readings(range_):
+            low, high = self._histograms[range_].span
+            return low * STRAYING, high * STRAYING
+        # The largest scores are the ones that count, so they are never clipped; nor is a constant.
         readers = [node.operator for tensor in range_.tensors for node in graph.consumers[tensor]]
         is_softmax = any(reader.gives_probabilities and not reader.is_elementwise for reader in readers)
         scores = is_softmax or any(tensor in graph.outputs for tensor in range_.tensors)
         spans = [choose_span(self._histograms[range_], "minmax" if scores else method, range_.dtype)]
         spans += [self._spans[m] for m in range_.tensors if m.data is not None and m in self._spans]
         return min(low for low, _ in spans), max(high for _, high in spans)
+
+    def _holds_readings(self, range_: Range) -> bool:
+        """Whether it is at a boundary that takes units off or puts them on."""
+        graph, names = self._plan.graph, boundary_names(self._plan.formats)
+        is_port = range_.dtype == np.int16 and not {*graph.inputs, *graph.outputs}.isdisjoint(range_.tensors)
+        return bool(names) and (is_port or any(t.name.startswith(names) for t in range_.tensors))
 
     def _with_room(self, range_: Range, low: float, high: float) -> Span:
         """Moves an end on which values pile up, since an integer at the end counts as clipped and stops learning.

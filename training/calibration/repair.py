@@ -24,6 +24,8 @@ GOOD_DB, FAIR_DB = 20.0, 14.0
 pretrained image classifiers reach in int8 while they lose no accuracy."""
 UNITS_DB = 26.0
 """For each channel of a model with physical units. It leaves a margin for data that calibration has not seen."""
+POOR_DB = 10.0
+"""An error of a third of the standard deviation."""
 WORTHWHILE_DB, NOTICEABLE_DB = 3.0, 1.0
 FEWEST_SAMPLES = 8
 
@@ -131,10 +133,12 @@ class Repair:
         for found, wanted in zip(outputs, self.reference, strict=True):
             if self.ports and wanted.dtype.kind == "f" and wanted.ndim > 1:
                 axis = boundary.channel_axis(wanted)
-                if is_joined or wanted.shape[axis] <= boundary.FEW_CHANNELS:
-                    pair = ([np.moveaxis(values, axis, -1)] for values in (found, wanted))
-                    (figures,) = Tally().add(*pair).result().channel_db
-                    yield float(np.sort(figures)[int(boundary.IGNORED_SHARE * len(figures))])
+                pair = ([np.moveaxis(values, axis, -1)] for values in (found, wanted))
+                figures = np.sort(Tally().add(*pair).result().channel_db[0])
+                if is_joined or len(figures) <= boundary.FEW_CHANNELS:
+                    yield float(figures[int(boundary.IGNORED_SHARE * len(figures))])
+                elif (lower_quartile := float(figures[len(figures) // 4])) < POOR_DB:
+                    yield lower_quartile
 
     @functools.cached_property
     def hardly_varies(self) -> bool:

@@ -13,10 +13,7 @@ from qjax.typing import Params
 
 from ..analysis.attribution import Attribution
 from ..analysis.sensitivity import LayerError, layer_errors
-from .repair import FEWEST_SAMPLES, Repair, Trial
-
-POOR_DB = 10.0
-"""An error of a third of the outputs' standard deviation."""
+from .repair import FEWEST_SAMPLES, POOR_DB, Repair, Trial
 
 
 def announcement(search: Repair) -> str:

@@ -16,9 +16,11 @@ from ...graph.builder import swapped
 from ...graph.interpret import float_step
 from ...targets.rules.operands import padding
 from ...typing import Array
+from ..formats import Formats
 
 STANDARDISED, RESTORED = "standardised", "restored"
 """The kinds of decision. Their value is the text of `Units`."""
+_SUFFIXES = {STANDARDISED: ("centred", "standardised"), RESTORED: ("unitless", "scaled")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +48,14 @@ class Units:
 
 def added_names(kind: str, tensor: Tensor) -> tuple[str, str]:
     """The results of the two nodes that take a tensor's units off, or put them on."""
-    if kind == STANDARDISED:
-        return f"{tensor.name}/centred", f"{tensor.name}/standardised"
-    return f"{tensor.name}/scaled", tensor.name
+    first, second = (f"{tensor.name}/{suffix}" for suffix in _SUFFIXES[kind])
+    return (first, second) if kind == STANDARDISED else (second, tensor.name)
+
+
+def boundary_names(formats: Formats) -> tuple[str, ...]:
+    """What the names of the tensors that hold raw or standardised values begin with."""
+    places = [(one.kind, one.place) for one in formats.decisions if one.kind in _SUFFIXES]
+    return tuple(f"{place}/{suffix}" for kind, place in places for suffix in _SUFFIXES[kind])
 
 
 def takes_units(node: Node) -> bool:
@@ -185,7 +192,7 @@ def restored(graph: Graph, tensor: Tensor, units: Units) -> Graph:
     weights, (shift, scale) = layer.inputs[1], np.array([units.shift, units.scale], np.float32)
     per_row = scale.reshape(-1, *[1] * (len(weights.shape) - 1 - _channel_axis(layer)))
     z, scaled = (
-        Tensor(f"{tensor.name}/{name}", tensor.shape, tensor.dtype) for name in ("unitless", "scaled")
+        Tensor(f"{tensor.name}/{name}", tensor.shape, tensor.dtype) for name in _SUFFIXES[RESTORED]
     )
     operands = (
         layer.inputs[0],
