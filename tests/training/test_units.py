@@ -86,6 +86,7 @@ CASES = [
     case("channels first", lambda x: convolved(standard(x.transpose(0, 2, 1))), channels_first, slow),
     case("flattened", lambda x: jax.nn.relu(standard(x).reshape(-1, 24) @ W3) @ W2, windows, slow),
     case("less its mean", lambda x: mlp((x - x.mean(1, keepdims=True)) / STD).max(1), windows, slow),
+    case("by its own statistics", lambda x: mlp(jax.nn.standardize(x, 1, epsilon=1e-6)), windows, slow),
     case("differences", lambda x: convolved((x[:, 1:] - x[:, :-1]) / STD), windows, slow),
     case("recurrent", recurrent, windows, slow),
     case("two inputs", lambda a, b: mlp(standard(jnp.concatenate([a, b], 1))), several, slow),

@@ -1,7 +1,6 @@
 """One calibration of one plan: its ranges, and how near they bring it to the float model."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -91,7 +90,6 @@ class Attempt:
     def _corrects_bias(self) -> bool:
         return bool(self.narrow or self._coarse) if self.job.correct_bias is None else self.job.correct_bias
 
-    @functools.cached_property
     def graph(self) -> Graph:
         """The integer graph with eight bits for every weight, since wider activations cannot mend narrow ones."""
         plan = self.net.plan

@@ -65,6 +65,7 @@ def calibrate(
         attempt = Attempt(net, job, sample.watching(chunks(net, checked_batches(net, batches, model))))
         if repair:
             search = Repair(attempt, sample.chunks)
+            del attempt  # A better one replaces it, and each holds the weights.
             attempt = search.run().attempt
         calibrated = attempt.params(sample.chunks)
         problems = [*attempt.seen.warnings, *(doubts(search, calibrated) if repair else ())]

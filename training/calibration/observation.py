@@ -77,6 +77,23 @@ def _observer(
     return known[key]
 
 
+def _copies_in(plan: Plan, range_: Range) -> list[Tensor]:
+    """All but one of a range's tensors, if they only hold its values in other orders. They need no histogram."""
+
+    def is_copy(tensor: Tensor) -> bool:
+        node = plan.graph.producers.get(tensor)
+        reorders = node is not None and node.operator.family in (Family.RESHAPE, Family.REARRANGE)
+        return (
+            node is not None
+            and reorders
+            and node.inputs[0] in range_.tensors
+            and node.inputs[0].size == tensor.size
+        )
+
+    copies = list(filter(is_copy, range_.tensors))
+    return copies if len(copies) == len(range_.tensors) - 1 else []
+
+
 class Observations:
     """What each range of a net had to hold."""
 
@@ -88,6 +105,7 @@ class Observations:
         self.warnings: list[str] = []
         """What `entries` found amiss."""
         self._histograms = {range_: Histogram() for range_ in plan.observed_ranges}
+        self._copies = {tensor for range_ in self._histograms for tensor in _copies_in(plan, range_)}
         self._spans: dict[Tensor, Span] = {}
         self._inner_spans: dict[Tensor, Span] = {}
         """What every sample spans: the highest of their minima, and the lowest of their maxima."""
@@ -139,7 +157,8 @@ class Observations:
             rows, (low, high) = values.reshape(samples, -1), self._inner_spans.get(tensor, (-np.inf, np.inf))
             self._inner_spans[tensor] = max(low, rows.min(axis=1).max()), min(high, rows.max(axis=1).min())
         self._widen(tensor, values)
-        self._histograms[self._plan.ranges[tensor]].add(values)
+        if tensor not in self._copies:
+            self._histograms[self._plan.ranges[tensor]].add(values)
 
     def _widen(self, tensor: Tensor, values: np.ndarray) -> None:
         low, high = self._spans.get(tensor, (np.inf, -np.inf))

@@ -48,26 +48,29 @@ class Repair:
         names = [tensor.name for tensor in judged_tensors(attempt.net)]
         outputs = attempt.seen.values(names, self._measured)
         self.reference = [outputs[name] for name in names]
-        self._plain_outputs = self._outputs(attempt, attempt.graph)
+        self._plain_outputs = self._outputs(attempt, attempt.graph())
         self.ports: list[boundary.Port] = []
         evaluation = self._scored(attempt, self._plain_outputs).evaluation
         if evaluation.samples >= FEWEST_SAMPLES and evaluation.worst_db < UNITS_DB:
             self.ports = boundary.Boundary(attempt, self._measured).ports(outputs)
-        self.plain = self.best = self._scored(attempt, self._plain_outputs)
+        self.best = self._scored(attempt, self._plain_outputs)
+        # Not the attempt itself, which holds two copies of the weights.
+        self.plain_net, self.plain_db, self.samples = attempt.net, self.best.db, attempt.seen.samples
         self.taken: list[Remedy] = []
 
     def run(self) -> Trial:
-        net = self.plain.attempt.net
         # A file's integers are planned by the file, and data that does not vary cannot tell remedies apart.
-        if net.given_ranges or not self.plain.evaluation.varied:
+        if self.plain_net.given_ranges or not self.best.evaluation.varied:
             return self.best
         with tqdm(desc="calibrate", unit=" trials", delay=5, disable=None, leave=False) as self._progress:
             self._climb(boundary.remedies(self.ports), UNITS_DB, WORTHWHILE_DB)
-            if self.best.db < GOOD_DB:
-                self._climb(logarithms.remedies(self.plain.attempt, self._measured), GOOD_DB, NOTICEABLE_DB)
-            if self.best.db < GOOD_DB:
-                self._climb(transformers.remedies(self.best.attempt.net), GOOD_DB, NOTICEABLE_DB)
-            has_units = bool(self.taken and self.ports)
+            has_units = bool(self.taken)
+            # A norm in int8 fails on the first window that is quieter than any of calibration.
+            goal = math.inf if has_units else GOOD_DB
+            if self.best.db < goal:
+                self._climb(logarithms.remedies(self.best.attempt, self._measured), goal, NOTICEABLE_DB)
+            if self.best.db < goal:
+                self._climb(transformers.remedies(self.best.attempt.net), goal, NOTICEABLE_DB)
             if self.best.db < (UNITS_DB - WORTHWHILE_DB if has_units else FAIR_DB) and not self.hardly_varies:
                 self._widen(UNITS_DB if has_units else GOOD_DB)
         return self.best
@@ -83,6 +86,7 @@ class Repair:
             if trial is not None and trial.db >= self.best.db + gain:
                 self._take(trial, waiting)
                 waiting = []
+            del trial
 
     def _widen(self, goal: float) -> None:
         """int16 for all layers shows what there is to gain. Then those that gain the most are tried alone."""
@@ -112,7 +116,7 @@ class Repair:
         if net is before.net or len(widening.missing_layers(net)) > len(widening.missing_layers(before.net)):
             return None
         attempt = Attempt(net, before.job, self._sample)
-        trial = self.trial_of(attempt, attempt.graph)
+        trial = self.trial_of(attempt, attempt.graph())
         self._progress.set_postfix_str(f"{max(trial.db, self.best.db):.1f} dB", refresh=False)
         self._progress.update()
         return trial
@@ -153,7 +157,7 @@ class Repair:
     @property
     def is_constant(self) -> bool:
         """Whether every sample that was kept is the same."""
-        net, (first, _) = self.plain.attempt.net, self._sample[0]
+        net, (first, _) = self.plain_net, self._sample[0]
         given = net.plan.graph.inputs[: net.source.in_tree.num_leaves]
         pairs = (row for inputs, _ in self._sample for row in zip(given, inputs, first, strict=False))
         return all((x == (y[:1] if is_batched(tensor) else y)).all() for tensor, x, y in pairs)

@@ -17,11 +17,11 @@ from .repair import FEWEST_SAMPLES, POOR_DB, Repair, Trial
 
 
 def announcement(search: Repair) -> str:
-    before, after = (trial.attempt.net.plan.graph for trial in (search.plain, search.best))
+    before, after = search.plain_net.plan.graph, search.best.attempt.net.plan.graph
     costs = [f"{len(after.nodes)} operators in place of {len(before.nodes)}"]
     if share := _wide_share(after) - _wide_share(before):
         costs.append(f"{share:.0%} of the multiplications have 16 bits, and take at least twice the cycles")
-    if on_cpu := float_boundary(search.best.attempt.graph):
+    if on_cpu := float_boundary(after):
         costs.append(
             f"{len(on_cpu)} operators run in float on the CPU, which pinning the input or output turns off"
         )
@@ -30,7 +30,7 @@ def announcement(search: Repair) -> str:
             f"the {role} {b.name!r} is {b.dtype}" for a, b in zip(old, new, strict=True) if a.dtype != b.dtype
         ]
     lines = [
-        f"calibrate: plain int8 gave {search.plain.db:.1f} dB at the outputs, and this gives {search.best.db:.1f} dB",
+        f"calibrate: plain int8 gave {search.plain_db:.1f} dB at the outputs, and this gives {search.best.db:.1f} dB",
         *(f"chose: {remedy.description}" for remedy in search.taken),
         f"cost: {'; '.join(costs)}",
         'to keep plain int8, trace with activations="int8"',
@@ -55,7 +55,7 @@ def doubts(search: Repair, params: Params) -> Iterator[str]:
     result, attempt = search.best, search.best.attempt
     if attempt.corrects or attempt.narrow:
         result = search.trial_of(attempt, attempt.net.freeze_plan(params))
-    samples = search.plain.attempt.seen.samples
+    samples = search.samples
     if samples < FEWEST_SAMPLES or search.is_constant:
         data = f"{samples} sample(s)" if samples < FEWEST_SAMPLES else f"{samples} samples that are all alike"
         figure = f" ({result.db:.1f} dB on those)" if math.isfinite(result.db) else ""

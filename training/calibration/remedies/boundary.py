@@ -10,6 +10,7 @@ from qjax.graph import Graph, Node, Tensor
 from qjax.graph.batches import is_batched
 from qjax.net.formats import FLOAT, Decision
 from qjax.net.plan import units
+from qjax.net.plan.trails import ends_of, is_padded, takes_units, trails_of
 from qjax.net.plan.units import RESTORED, STANDARDISED, Units
 from qjax.net.prepare.ranges import activation_grid
 from qjax.targets.rules.applying import violations_of
@@ -208,8 +209,8 @@ class Boundary:
         ways = [(values, axis) for axis in axes if values.shape[axis] <= MOST_CHANNELS]
         for rows, axis in [*ways, (values.reshape(-1, 1), -1)]:
             place = axis % len(tensor.shape)
-            if layers := units.layers_reached(self._graph, tensor, place, rows.shape[axis]):
-                shifted = not any(units.is_padded(layer) and trail.shifts for layer, trail in layers.items())
+            if layers := ends_of(self._graph, trails_of(self._graph, tensor, place, rows.shape[axis])):
+                shifted = not any(is_padded(layer) and trail.shifts for layer, trail in layers.items())
                 found = _units(rows, axis, shifted)
                 return list(layers), Units(place, found.shift, found.scale)
         return None
@@ -219,7 +220,7 @@ class Boundary:
         node, values = self._graph.producers.get(tensor), self._values(tensor)
         if node is None or values is None or node.output.name in port.wide:
             return
-        if units.takes_units(node) and values.shape[-1] <= MOST_CHANNELS and self._is_the_cause(tensor):
+        if takes_units(node) and values.shape[-1] <= MOST_CHANNELS and self._is_the_cause(tensor):
             chosen = _units(values, values.ndim - 1)
             port.decisions.append(Decision(RESTORED, tensor.name, str(chosen)))
             self._widen(port, tensor, [node], units.added_names(RESTORED, tensor))
@@ -233,7 +234,7 @@ class Boundary:
         """Whether a layer's result loses far more by its own rounding than by that of its input."""
         plan, entries = self._net.plan, self._attempt.activations
         layer = next((node for node in plan.graph.nodes if node.output.name == tensor.name), None)
-        if layer is None or not units.takes_units(layer) or layer.inputs[0] not in plan.ranges:
+        if layer is None or not takes_units(layer) or layer.inputs[0] not in plan.ranges:
             return False
         assert layer.operator.weights is not None
         before, own = (activation_grid(plan.ranges[t], entries)[0] for t in (layer.inputs[0], layer.output))
