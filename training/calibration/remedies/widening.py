@@ -11,7 +11,7 @@ from qjax.net.plan.plan import Range
 from qjax.net.plan.types import INT8, INT16
 from qjax.targets.checking import check_graph
 from qjax.targets.legalize.forms.applying import has_int16_form
-from qjax.targets.legalize.search import is_float
+from qjax.targets.legalize.search import is_float, runs_in
 
 from .remedy import Remedy
 
@@ -24,7 +24,10 @@ def widened(net: Net, nodes: Iterable[Node]) -> tuple[Decision, ...]:
         is_int8 = formats.leaves_open(node) and formats.dtype_of(node) == INT8
         # A compiler builds a 16-bit table otherwise than the runtimes, but for those that have a form.
         is_table = node.op == "LOG" or node.op == "EXP" or node.operator.family is Family.SIGMOID
-        return is_int8 and is_float(node) and not is_table and has_int16_form(node, graph, net.target)
+        if not is_int8 or not is_float(node) or is_table:
+            return False
+        # What the target lacks in either type, such as a square root, is built from other operators.
+        return has_int16_form(node, graph, net.target) or not runs_in(node, INT8, net.target, graph.producers)
 
     return tuple(Decision("activations", node.output.name, INT16.name) for node in filter(can_widen, nodes))
 
