@@ -7,7 +7,8 @@ from .calibration.calibrate import calibrate
 from .distillation import distillation_loss
 from .fitting import fit, fit_with_stats
 from .freezing import trainable
-from .precision.search import Precision, search_precision
+from .precision.search import search_precision
+from .precision.trial import Precision
 from .runs.history import History
 from .runs.loop import TrainingStopped
 from .saving import restore, save

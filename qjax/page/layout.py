@@ -7,11 +7,17 @@ from pathlib import Path
 
 from qjax.export.ethos_u.cost import Estimate
 from qjax.graph import Graph
+from qjax.net.formats import Decision
 from qjax.targets import Finding, Report
+from qjax.training import LayerError
+from qjax.training.analysis.scores import decibels
 
-from . import advice, plots
+from . import plots
+from .accuracy import Accuracy
 from .markup import Html, joined, tag
 from .noise import Noise
+from .timing import SHOWN, slowest_layers
+from .trials import Tried
 
 STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #212529; max-width: 1240px; margin: 2em auto; padding: 0 1em }
@@ -26,6 +32,7 @@ th, td { padding: 2px 6px; text-align: right; border-bottom: 1px solid #e9ecef }
 tr { scroll-margin-top: 5em } tr:target { background: #fff3bf }
 .name { display: inline-block; max-width: 18em; overflow: hidden; text-overflow: ellipsis; white-space: nowrap;
   vertical-align: bottom }
+code { background: #f1f3f5; padding: 1px 4px; overflow-wrap: anywhere } summary { cursor: pointer }
 .npu { color: #2a7f8e } .cpu { color: #d9480f; font-weight: 600 }
 """
 
@@ -36,15 +43,23 @@ class Page:
     graph: Graph
     verdict: Report
     estimate: Estimate | None
-    noise: Mapping[int, Noise]
+    accuracy: Accuracy | None
+    other_estimates: Mapping[Tried, Estimate]
+    decisions: Sequence[Decision]
     notes: Sequence[str]
+
+    @property
+    def noise(self) -> Mapping[int, Noise]:
+        return self.accuracy.noise if self.accuracy else {}
 
     def html(self) -> str:
         cycles = [layer.cycles for layer in self.estimate.layers] if self.estimate else []
         body = [
             tag("h1", f"{self.title} on {self.verdict.target.name}"),
             self._figures(),
-            tag("div", *self._advice(), class_="columns"),
+            tag("div", *self._causes(), *self._slowest(), class_="columns"),
+            *self._trials(),
+            *self._decisions(),
             *self._findings("What misses the NPU", self.verdict.violations),
             *self._findings("Warnings", self.verdict.warnings),
             tag("h2", "Graph: ", tag("span", "NPU", class_="npu"), " and ", tag("span", "CPU", class_="cpu")),
@@ -67,9 +82,11 @@ class Page:
                 (f"{cost.sram / 1024:,.1f} KiB", "SRAM, estimated"),
                 (f"{cost.file_size / 1024:,.1f} KiB", "compiled file"),
             ]
-        nodes, outputs = self.graph.nodes, self.graph.outputs
-        if ends := [noise.accumulated for i, noise in self.noise.items() if nodes[i].output in outputs]:
-            figures.append((f"{_decibels(min(ends))} dB", "signal to noise at the output"))
+        if self.accuracy:
+            found = self.accuracy.evaluation
+            doubt = "" if found.varied else ", which does not vary in this data"
+            figures.append((_in_db(found.db), f"signal to noise at the output{doubt}"))
+            figures.append((_in_db(found.worst_db), f"in the worst channel, {self._worst_channel()}"))
         return tag("div", *(tag("div", tag("b", value), label) for value, label in figures), class_="figures")
 
     def _link(self, index: int) -> Html:
@@ -77,19 +94,77 @@ class Page:
         name = tag("a", f"{index} {node.name}", href=f"#layer-{index}", class_="name", title=node.name)
         return joined(name, " ", tag("small", f"{node.op} {Path(node.source or '').name}"))
 
-    def _advice(self) -> list[Html]:
-        lists = {
-            "Costs the most accuracy": advice.for_accuracy(self.graph, self.noise),
-            "Costs the most time": advice.for_time(self.graph, self.estimate) if self.estimate else [],
-        }
-        columns = []
-        for heading, entries in lists.items():
-            items = [
-                tag("li", self._link(a.index), tag("div", tag("b", a.cost), ". ", a.remedy)) for a in entries
-            ]
-            if items:
-                columns.append(tag("div", tag("h2", heading), tag("ol", *items)))
-        return columns
+    def _worst_channel(self) -> str:
+        assert self.accuracy is not None
+        found = self.accuracy.evaluation
+        output = f" of output {found.worst_output}" if len(found.channel_db) > 1 else ""
+        return f"number {found.worst_channel}{output}"
+
+    def _layer(self, layer: LayerError) -> Html:
+        assert self.accuracy is not None
+        for index, other in self.accuracy.caused.items():
+            if (other.name, other.op) == (layer.name, layer.op):
+                return self._link(index)
+        return joined(tag("span", layer.name, class_="name", title=layer.name), " ", tag("small", layer.op))
+
+    def _causes(self) -> list[Html]:
+        if self.accuracy is None or not (total := sum(layer.error for layer in self.accuracy.causes)):
+            return []
+        items = []
+        for layer in (layer for layer in self.accuracy.causes[:SHOWN] if layer.error):
+            share = tag("b", f"{layer.error / total:.0%} of the error at the outputs")
+            text = [share, ". ", _by_itself(layer)]
+            for tried in self.accuracy.tried:
+                if tried.helps and layer.name in tried.change.layers:
+                    text.append(f" {tried.change.action} {_in_db(tried.after.db)}, as below.")
+                    break
+            items.append(tag("li", self._layer(layer), tag("div", *text)))
+        parts = [tag("h2", "Costs the most accuracy"), tag("ol", *items)]
+        if cause := self.accuracy.channel_cause:
+            parts.append(tag("p", "In the worst channel: ", self._layer(cause), ". ", _by_itself(cause)))
+        return [tag("div", *parts)]
+
+    def _slowest(self) -> list[Html]:
+        items = [
+            tag("li", self._link(slow.index), tag("div", tag("b", slow.cost), ". ", slow.reason))
+            for slow in (slowest_layers(self.graph, self.estimate) if self.estimate else [])
+        ]
+        return [tag("div", tag("h2", "Costs the most time"), tag("ol", *items))] if items else []
+
+    def _trials(self) -> list[Html]:
+        if self.accuracy is None or not self.accuracy.tried:
+            return []
+        items = [self._advice(tried) for tried in self.accuracy.tried if tried.helps]
+        if not items:
+            count = len(self.accuracy.tried)
+            return [tag("p", f"{count} change(s) of calibration or formats were tried, and none helps.")]
+        return [tag("h2", "What helps, as tried on this data"), tag("ul", *items)]
+
+    def _advice(self, tried: Tried) -> Html:
+        before, after = tried.before, tried.after
+        gain = f", from {_decibels(before.db)}; the worst channel has {_in_db(after.worst_db)}."
+        if self.estimate and (cost := self.other_estimates.get(tried)):
+            cycles, size = (
+                cost.cycles / max(self.estimate.cycles, 1),
+                cost.file_size / self.estimate.file_size,
+            )
+            gain += f" Cycles change by {cycles - 1:+.0%}, and the file by {size - 1:+.0%}."
+        change = joined(tried.change.action, " ", tag("code", tried.change.code))
+        return tag("li", change, tag("div", tag("b", _in_db(after.db)), gain))
+
+    def _decisions(self) -> list[Html]:
+        places: dict[tuple[str, str], list[str]] = {}
+        for decision in self.decisions:
+            places.setdefault((decision.kind, decision.value), []).append(decision.place)
+        items = [
+            tag(
+                "details",
+                tag("summary", tag("b", kind), f": {value:.80}, in {len(names)} place(s)"),
+                ", ".join(names),
+            )
+            for (kind, value), names in places.items()
+        ]
+        return [tag("h2", "What calibration decided"), *items] if items else []
 
     def _findings(self, heading: str, findings: Sequence[Finding]) -> list[Html]:
         """Layers with the same complaint share an item."""
@@ -112,7 +187,9 @@ class Page:
     def _table(self) -> Html:
         headings = ["", "layer", "operator", "output", "on"]
         headings += ["cycles", "SRAM bytes", "weight bytes"] if self.estimate else ["weight bytes"]
-        headings += ["dB alone", "dB so far", "clipped", "values and range", ""] if self.noise else []
+        if self.noise:
+            headings += ["dB at the outputs: weights", "dB at the outputs: result", "dB alone", "dB so far"]
+            headings += ["clipped", "values and range", ""]
         pictures = plots.histograms(self.noise)
         rows = []
         for index, (node, device) in enumerate(zip(self.graph.nodes, self.verdict.placement, strict=True)):
@@ -124,7 +201,9 @@ class Page:
                 cells += [f"{count:,}" if count else "" for count in (cost.cycles, cost.sram, cost.flash)]
             else:
                 cells.append(f"{sum(t.data.nbytes for t in node.inputs if t and t.data is not None):,}")
-            if noise := self.noise.get(index):
+            if self.accuracy and (noise := self.noise.get(index)):
+                caused = self.accuracy.caused[index]
+                cells += [_decibels(decibels(e)) if e else "" for e in (caused.weights, caused.activations)]
                 cells += [_decibels(noise.alone), _decibels(noise.accumulated), f"{noise.clipped:.2%}"]
                 cells += [pictures[index], tag("small", f"{noise.low:.3g} to {noise.high:.3g}")]
             rows.append(tag("tr", *(tag("td", cell) for cell in cells), id=f"layer-{index}"))
@@ -133,3 +212,13 @@ class Page:
 
 def _decibels(ratio: float) -> str:
     return "exact" if ratio == math.inf else f"{ratio:.1f}"
+
+
+def _in_db(ratio: float) -> str:
+    return "no error" if ratio == math.inf else f"{ratio:.1f} dB"
+
+
+def _by_itself(layer: LayerError) -> str:
+    if layer.weights > layer.activations:
+        return f"Rounding its weights alone leaves {_in_db(decibels(layer.weights))}."
+    return f"Rounding and clipping its values alone leaves {_in_db(decibels(layer.activations))}."

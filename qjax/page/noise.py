@@ -1,6 +1,7 @@
 """Where quantization adds noise, layer by layer."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -12,22 +13,13 @@ from qjax.graph import Graph, Tensor
 from qjax.graph.batches import over_batch
 from qjax.graph.interpret import float_step
 from qjax.net import Net, forward
-from qjax.net.prepare.operands import corrected
 from qjax.training import samples
+from qjax.training.analysis.passes import float_constants
+from qjax.training.analysis.scores import Tally, decibels
 from qjax.typing import Array, Params, PyTree
 
 BINS, MARGIN = 48, 0.25
 """A histogram extends this share of the range beyond each end; its outer bins take the rest."""
-
-
-def decibels(signal: float, noise: float) -> float:
-    if noise == 0:
-        return math.inf
-    return 10 * math.log10(signal / noise) if signal else -math.inf
-
-
-def _energy(x: Array) -> float:
-    return float(np.square(x, dtype=np.float64).sum())
 
 
 @dataclasses.dataclass
@@ -37,17 +29,11 @@ class Noise:
     low: float
     high: float
     """The ends of its range."""
-    weights: float = math.inf
-    """The signal-to-noise ratio of its rounded weights, in dB."""
     counts: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(BINS, np.int64))
-    local_energy: float = 0.0
-    local_error: float = 0.0
-    """Sums of squares, of the float layer's result on the quantized inputs and of the distance from it."""
-    model_energy: float = 0.0
-    model_error: float = 0.0
-    """The same for the float model's value."""
     clipped_count: int = 0
-    clipped_error: float = 0.0
+    _local_energy: float = 0.0
+    _local_error: float = 0.0
+    _model: Tally = dataclasses.field(default_factory=Tally)
 
     @property
     def edges(self) -> np.ndarray:
@@ -56,34 +42,34 @@ class Noise:
 
     def add(self, step: float, exact: np.ndarray, local: np.ndarray, model: np.ndarray) -> None:
         """`local` is the float layer on the quantized inputs, and `model` the float model's value."""
-        finite = np.isfinite(local) & np.isfinite(model)  # Masks saturate on purpose.
-        exact, local, model = exact[finite], local[finite], model[finite]
-        outside = (local < self.low - step / 2) | (local > self.high + step / 2)
-        error, edges = exact - local, self.edges
-        self.local_energy += _energy(local)
-        self.local_error += _energy(error)
-        self.model_energy += _energy(model)
-        self.model_error += _energy(exact - model)
-        self.clipped_count += int(outside.sum())
-        self.clipped_error += _energy(error[outside])
-        ends = edges[0], edges[-1]
+        self._model.add([exact], [model])
+        finite = np.isfinite(local)  # Masks saturate on purpose.
+        exact, local = exact[finite], local[finite]
+        self._local_energy += float(np.square(local, dtype=np.float64).sum())
+        self._local_error += float(np.square(exact - local, dtype=np.float64).sum())
+        self.clipped_count += int(((local < self.low - step / 2) | (local > self.high + step / 2)).sum())
+        ends = self.edges[0], self.edges[-1]
         self.counts += np.histogram(np.clip(local, *ends).astype(np.float64), BINS, ends)[0]
 
     @property
     def alone(self) -> float:
-        return decibels(self.local_energy, self.local_error)
+        """Mean square over squared error: how well the format holds the layer's values, with their offset."""
+        if not self._local_energy:
+            return -math.inf if self._local_error else math.inf
+        return decibels(self._local_error / self._local_energy)
 
-    @property
+    @functools.cached_property
     def accumulated(self) -> float:
-        return decibels(self.model_energy, self.model_error)
+        return self._model.result().db
 
     @property
     def clipped(self) -> float:
         return self.clipped_count / max(self.counts.sum(), 1)
 
-    @property
-    def mostly_clipping(self) -> bool:
-        return self.clipped_error > self.local_error / 2
+
+def first_position(net: Net, graph: Graph) -> int:
+    """Of the plan's nodes in the frozen graph. Those that read a streaming model's state come before."""
+    return [node.name for node in graph.nodes].index(net.plan.graph.nodes[0].name) if net.source.state else 0
 
 
 def measure(
@@ -94,23 +80,11 @@ def measure(
     `graph` is `net.freeze(params)`.
     """
     net, params = net.for_params(params), net.checked(params)
-    plan, first = net.plan, 0
-    if net.source.state:
-        # The nodes that read the state come before the plan's.
-        first = [node.name for node in graph.nodes].index(plan.graph.nodes[0].name)
-        graph = net.freeze_plan(params)
-    nodes = enumerate(plan.graph.nodes, first)
+    nodes = enumerate(net.plan.graph.nodes, first_position(net, graph))
+    plan, graph = net.plan, net.freeze_plan(params)
     frozen = dict(zip(plan.graph.tensors, graph.tensors, strict=True))
-
-    @jax.jit
-    def float_constants(params: Params) -> list[Array]:
-        # Equalisation rescales the layers between, so the float model needs it too. It needs no other correction.
-        kept = ("gain", "input_gain", "unit")
-        gains = {name: {k: entry[k] for k in kept if k in entry} for name, entry in params["ranges"].items()}
-        values = corrected(plan, gains, net.constants(params["model"]))
-        return [values[tensor] for tensor in plan.sources]
-
-    constants = dict(zip(plan.sources, float_constants(params), strict=True))
+    real = float_constants(net, params)
+    constants = {tensor: jax.device_put(real[tensor]) for tensor in plan.sources}
     computed = [tensor for node in plan.graph.nodes for tensor in node.outputs]
     watched = {index: node for index, node in nodes if node.output.scale is not None}
     every_tensor = graph.replace(outputs=[frozen[tensor] for tensor in computed], signatures=())
@@ -138,9 +112,6 @@ def measure(
     for index, node in watched.items():
         result = frozen[node.output]
         noise[index] = Noise(*result.dequantize(np.array(result.spec.limits, result.dtype)).tolist())
-        for tensor in filter(plan.weights.__contains__, node.inputs):
-            real, rounded = np.asarray(constants[tensor]), frozen[tensor].dequantize(frozen[tensor].data)
-            noise[index].weights = decibels(_energy(real), _energy(real - rounded))
     total = 0
     for inputs, count in samples.chunks(net, samples.checked_batches(net, batches, params["model"])):
         size = samples.size_of(net, inputs)

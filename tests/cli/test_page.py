@@ -1,5 +1,7 @@
 """The HTML report."""
 
+import ast
+import html
 import os
 import re
 import subprocess
@@ -14,7 +16,6 @@ from qjax.graph import Graph, Node, Tensor
 from qjax.page.noise import measure
 from support import needs
 from support.models import Linear
-from support.promise import decibels
 
 X = np.random.default_rng(0).uniform(-1, 1, (70, 16)).astype(np.float32)
 HOSTILE = "\"><script>document.title='owned'</script><img src=x onerror=\"document.title='owned'\">$\\x$"
@@ -38,17 +39,49 @@ def test_noise_is_laid_at_the_layer_that_makes_it(narrow_in_the_middle):
     assert noise[2].accumulated < 20
 
 
-def test_the_page_opens_with_that_layer_and_a_remedy(narrow_in_the_middle, tmp_path):
+def section(page, heading):
+    """The first item under a heading, as text."""
+    return html.unescape(re.sub("<.*?>", "", re.search(f"{heading}.*?<li>(.*?)</li>", page)[1]))
+
+
+def decibels(net, params, x):
+    found, wanted = np.asarray(net.apply(params, x)), np.asarray(net.apply_float(params, x))
+    return 10 * np.log10(wanted.var(0).mean() / np.square(found - wanted).mean())
+
+
+def test_the_page_opens_with_that_layer_and_a_remedy_that_gives_what_it_says(narrow_in_the_middle, tmp_path):
     net, params = narrow_in_the_middle
-    export.report(net, tmp_path / "report.html", params=params, batches=[X])
+    export.report(net, tmp_path / "report.html", params=params, batches=iter([X]))
     page = (tmp_path / "report.html").read_text()
-    first = re.search(r"Costs the most accuracy.*?<li>(.*?)</li>", page)[1]
+    first = section(page, "Costs the most accuracy")
     assert "layers/1" in first and "wider weights" in first
-    assert (
-        f"{decibels(np.asarray(net.apply(params, X)), np.asarray(net.apply_float(params, X))):.1f} dB" in page
-    )
+    assert f"<b>{decibels(net, params, X):.1f} dB</b>signal to noise" in page
     assert page.count("data:image/png") == 3
     assert not re.search(r'(src|href)="(?!data:|#)', page)
+    code, promised = re.search(r"weights=(\{.*?\})</code><div><b>(\S+) dB", html.unescape(page)).groups()
+    wide = qjax.trace(net.to_model(params), X[:1], weights=ast.literal_eval(code))
+    assert promised == f"{decibels(wide, training.calibrate(wide, [X]), X):.1f}"
+    assert float(promised) > 30
+
+
+@pytest.mark.slow
+def test_an_offset_is_no_signal_and_a_crushed_channel_is_shown(tmp_path):
+    def model(kernel, x):
+        return x @ kernel + np.float32([1013, 0])
+
+    kernel = np.random.default_rng(1).normal(size=(16, 2)).astype(np.float32) * np.float32([30, 0.05])
+    net = qjax.trace(model, X[:1], params=kernel, activations="int8")
+    params = training.calibrate(net, [X], repair=False)
+    export.report(net, tmp_path / "report.html", params=params, batches=[X])
+    page = (tmp_path / "report.html").read_text()
+    assert f"<b>{decibels(net, params, X):.1f} dB</b>signal to noise" in page
+    assert float(re.search(r"<b>(\S+) dB</b>in the worst channel, number 1", page)[1]) < 1
+    assert "Trace with wider activations" in page and "Let calibration choose" in page
+    assert "What calibration decided" not in page
+
+    net = qjax.trace(model, X[:1], params=kernel)
+    export.report(net, tmp_path / "report.html", params=training.calibrate(net, [X]))
+    assert "What calibration decided" in (tmp_path / "report.html").read_text()
 
 
 def test_a_net_has_a_page_before_calibration(narrow_in_the_middle, tmp_path):

@@ -43,6 +43,8 @@ def test_a_budget_that_cannot_be_met_gives_both_numbers():
     ("arguments", "message"),
     [
         ({}, "no budget"),
+        ({"min_db": float("nan")}, "finite number"),
+        ({"accept": 0.9}, "must be a function"),
         ({"sram": -5}, "`sram` is -5"),
         ({"flash": "plenty"}, "number of bytes"),
         ({"flash": 10, "weights": ["int9"]}, "int2, int3"),
@@ -65,7 +67,7 @@ def test_int16_goes_where_an_outlier_is_if_sram_allows():
     # The outlier lies between the last two layers, and the SRAM peak is in layer 1.
     assert [best.activations.get(f"layer{i}") for i in (1, 2, 3)] == [None, "int16", "int16"]
     assert best.estimate.sram < all_wide.sram
-    assert best.error < 0.1 * error(net, training.calibrate(net, [X]), X)
+    assert best.error < 0.1 * error(net, training.calibrate(net, [X], repair=False), X)
     again = qjax.trace(mlp, X[:1], params=params, weights=best.weights, activations=best.activations)
     np.testing.assert_array_equal(again.apply(best.params, X), best.net.apply(best.params, X))
 
@@ -78,3 +80,43 @@ def test_an_integer_file_is_narrowed_to_its_targets_budget(zoo, rng):
     best = training.search_precision(qjax.trace(graph, target=board, logits=True), [images])
     assert 50_000 < best.estimate.file_size <= 60_000
     assert qjax.check(best.net.freeze(best.params)).ok
+
+
+@pytest.mark.slow
+def test_a_floor_narrows_only_what_has_room_and_can_be_traced_again():
+    net = lopsided()
+    best = training.search_precision(net, [X], min_db=28, weights=["int2", "int4", "int8"])
+    assert (best.weights, best.activations) == ({"main": "int8", "faint": "int2"}, {"*": "int8"})
+    model = net.params["model"]
+    again = qjax.trace(two_paths, X[:1], params=model, weights=best.weights, activations=best.activations)
+    found, wanted = again.apply(training.calibrate(again, [X]), X), two_paths(model, X)
+    np.testing.assert_array_equal(found, best.net.apply(best.params, X))
+    assert 10 * np.log10(wanted.var(0).mean() / np.square(found - wanted).mean()) >= 28
+
+
+@pytest.mark.slow
+def test_a_high_floor_takes_int16_and_a_higher_one_is_refused_with_the_best_figure():
+    net = qjax.trace(mlp, X[:1], params=dense_params(64, 4))
+
+    def accept(net, params):
+        return error(net, params, X) < 5e-5
+
+    best = training.search_precision(net, [X], accept=accept, weights=["int8"])
+    assert best.activations == {"*": "int16"} and accept(best.net, best.params)
+    with pytest.raises(QjaxError, match=rf"min_db=90: .* {best.evaluation.db:.1f} dB"):
+        training.search_precision(net, [X], min_db=90, weights=["int8"])
+
+
+@pytest.mark.slow
+def test_a_search_keeps_what_calibration_decides():
+    def model(params, x):
+        return mlp(params, (x - 101325) / 50)
+
+    x, params = 101325 + 50 * X[:, :8], dense_params(8, 4)
+    best = training.search_precision(
+        qjax.trace(model, x[:1], params=params), [x], 15, weights=["int4", "int8"]
+    )
+    assert best.net.plan.formats.decisions and best.weights == {"layer0": "int4"}
+    again = qjax.trace(model, x[:1], params=params, weights=best.weights, activations=best.activations)
+    assert training.evaluate(again, best.params, [x]) == best.evaluation
+    assert training.evaluate(again, training.calibrate(again, [x]), [x]).db >= 15

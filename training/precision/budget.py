@@ -34,10 +34,6 @@ class Budget:
             if not is_number or not 1 <= float(limit) < 2**63:
                 raise QjaxError(f"`{name}` is {limit!r}, and must be a positive number of {UNITS[name]}")
             limits[name] = int(float(limit))
-        if not limits:
-            raise QjaxError(
-                "there is no budget: give `flash`, `sram` or `cycles`, or trace for a target with one"
-            )
         return cls(limits)
 
     def exceeded(self, estimate: "Estimate") -> list[str]:

@@ -1,83 +1,32 @@
-"""Mixed precision: the formats that lose the least within a budget.
+"""Mixed precision: the formats that lose the least within a budget, or that cost the least above a floor."""
 
-Errors of different layers nearly add up, and so do their costs. So the search measures each by itself, and
-orders the possible narrowings by error added for cost saved. Vela then says how far down that list a model
-must go, and the result is calibrated, frozen and put to Vela again.
-"""
-
-import collections
-import dataclasses
-import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
-
-import jax
-import numpy as np
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 
 from qjax.core.promotion import standard_promotion
-from qjax.errors import QjaxError
-from qjax.graph import Graph, Node
-from qjax.graph.builder import replaced
-from qjax.net.formats import Formats, Patterns, weights_of
+from qjax.errors import QjaxError, QjaxWarning
+from qjax.net.formats import Formats
 from qjax.net.net import Net
-from qjax.net.plan.plan import Range
-from qjax.net.prepare import ranges
-from qjax.net.prepare.skeleton import with_rounded_weights
-from qjax.targets import Target, check_graph
+from qjax.net.recipe import Recipe
 from qjax.typing import Params, PyTree
 
-from ..calibration.calibrate import calibrate, model_constants
-from ..calibration.layers import layers_of
-from ..samples import Reservoir, checked_batches, chunks, require_net, without_padding
+from ..calibration.calibrate import calibrate
+from ..samples import Inputs, Reservoir, checked_batches, chunks, require_net, without_padding
 from .budget import Budget
-from .sensitivity import Sensitivity, outputs_on, relative_error
+from .candidates import Candidates, Problem
+from .choices import traced_again
+from .floor import Accept, Floor, cheapest
+from .trial import Precision, Trial, first_that_fits
 
-if TYPE_CHECKING:
-    from qjax.export import Estimate
-
-Widths = tuple[int, ...]
-"""The bits of each layer's weights."""
-Wide = frozenset[str]
-"""The layers with int16 activations."""
-
-PROBED_CHUNKS = 4
 WORTHWHILE = 0.9
 """int16 must cut the error to this share, since it costs the device more in every way."""
-REFILLS = 3
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Precision:
-    """What `search_precision` chose. `weights` and `activations` are arguments for `qjax.trace`.
-
-    ```python
-    net = qjax.trace(model, x, weights=best.weights, activations=best.activations)
-    ```
-    """
-
-    net: Net
-    params: Params
-    """Calibrated for `net`."""
-    weights: dict[str, str]
-    activations: dict[str, str]
-    estimate: "Estimate"
-    """Vela's figures for `net.freeze(params)`."""
-    error: float
-    """The squared error of the integer outputs on the data, as a share of the float outputs' mean square."""
-
-    def __repr__(self) -> str:
-        cost = self.estimate
-        head = (
-            f"{cost.file_size:,} bytes of flash, {cost.sram:,} bytes of SRAM and {cost.cycles:,} cycles on "
-            f"{cost.target}; relative squared error {self.error:.3g}"
-        )
-        return f"{head}\nweights={self.weights}\nactivations={self.activations}"
 
 
 def search_precision(
     net: Net,
     batches: Iterable[PyTree],
+    min_db: float | None = None,
+    accept: Accept | None = None,
     *,
     flash: int | str | None = None,
     sram: int | str | None = None,
@@ -86,31 +35,49 @@ def search_precision(
     activations: Sequence[str] = ("int8", "int16"),
     params: Params | None = None,
 ) -> Precision:
-    """Choose each layer's weight width and activation type, for the least error within a budget.
+    """Choose each layer's weight width and activation type.
 
     ```python
-    best = training.search_precision(net, batches, flash=60_000)
+    best = training.search_precision(net, batches, min_db=25)  # or flash=60_000, or both
     graph = best.net.freeze(best.params)
     ```
+
+    With a floor on accuracy it finds the cheapest formats that meet it, within any budget. With only a budget
+    it finds those with the least error.
 
     Args:
         net: Its own formats play no part.
         batches: Unlabelled inputs, as for `calibrate`.
+        min_db: The least that `evaluate(...).db` may be on `batches`.
+        accept: `accept(net, params)` says whether a calibrated candidate is accurate enough.
         flash: The most bytes for the compiled file. It may be a size such as "256K", and by default is the
             target's budget.
         sram: The same for SRAM.
         cycles: The most cycles for one inference, by Vela's estimate.
         weights: The widths to choose from.
         activations: The types to choose from. An integer graph keeps its own.
-        params: Search with these instead of `net.params`.
+        params: Search with these instead of `net.params`, and from what calibration decided for them.
     """
     require_net(net, "search_precision")
+    floor = None if min_db is None and accept is None else Floor(min_db, accept)
     budget = Budget.parse(net.target, flash=flash, sram=sram, cycles=cycles)
+    if floor is None and not budget.limits:
+        raise QjaxError(
+            "there is no budget and no floor: give `min_db` or `accept`; or `flash`, `sram` or `cycles`; or "
+            "trace for a target with a budget"
+        )
     widths = _offered("weights", weights, [f"int{bits}" for bits in range(2, 9)])
     types = _offered("activations", activations, ["int8", "int16"])
+    if not net.target.accelerator:
+        raise QjaxError(f"the search takes its costs from Vela, which does not compile for {net.target.name}")
     model = net.model_params(net.params if params is None else params)
     with standard_promotion():
-        return _Search(net, model, batches, budget, widths, [8] if net.calibrated else types).best()
+        sample, is_whole = _sampled(net, batches)
+        if floor is not None and not is_whole and not isinstance(batches, Iterator):
+            floor.all_batches = batches
+        problem = Problem(model, sample, budget, widths, [8] if net.calibrated else types)
+        starts = _starts(net, problem, params)
+        return (_least_error(starts) if floor is None else _cheapest(starts, floor)).result()
 
 
 def _offered(argument: str, given: Sequence[str], known: list[str]) -> list[int]:
@@ -121,206 +88,94 @@ def _offered(argument: str, given: Sequence[str], known: list[str]) -> list[int]
     return sorted({int(name.removeprefix("int")) for name in names}, reverse=True)
 
 
-class _Search:
-    def __init__(
-        self,
-        net: Net,
-        model: PyTree,
-        batches: Iterable[PyTree],
-        budget: Budget,
-        widths: list[int],
-        types: list[int],
-    ) -> None:
-        self._given, self._model, self._budget, self._widths, self._types = net, model, budget, widths, types
-        by_weights = collections.defaultdict(list)
-        for node in net.source.graph.nodes:
-            if slot := weights_of(node):
-                by_weights[node.inputs[slot[0]]].append(node.name)
-        self._layers = list(by_weights.values())
-        self._layer_of = {name: index for index, names in enumerate(self._layers) for name in names}
-        self._names = Patterns("", "", {node.name: node.name for node in net.source.graph.nodes})
-        self._net = functools.cache(self._requantized)
-        self._estimate = functools.cache(self._estimated)
-        self._base = self._net(self._uniform(8), frozenset())
-        reservoir = Reservoir(net)
-        collections.deque(reservoir.watching(chunks(net, checked_batches(net, batches))), maxlen=0)
-        self._sample = reservoir.chunks
-        self._batches = [without_padding(net, *chunk) for chunk in self._sample]
-        self._constants = model_constants(self._base, model)
+def _sampled(net: Net, batches: Iterable[PyTree]) -> tuple[list[tuple[Inputs, int]], bool]:
+    """A bounded sample of the data, and whether that is all of it."""
+    reservoir = Reservoir(net)
+    seen = sum(1 for _ in reservoir.watching(chunks(net, checked_batches(net, batches))))
+    return reservoir.chunks, seen == len(reservoir.chunks)
 
-    def best(self) -> Precision:
-        plainest = frozenset(self._names.patterns if self._types == [16] else ())
-        narrowest = self._uniform(self._widths[-1])
-        if not self._fits(narrowest, plainest):
-            return self._required([narrowest], plainest)  # It says by how much the budget is missed.
-        self._probe = Sensitivity(self._base, self._constants, self._sample[:PROBED_CHUNKS])
-        self._errors = self._weight_errors()
-        path = self._path(plainest)
-        plain = self._fitting(path, plainest)
-        found = self._required(plain, plainest)
-        if len(self._types) > 1 and (wider := self._with_int16(path, self._error_of(plain[0]))):
-            other = self._confirmed(*wider)
-            return other if isinstance(other, Precision) and other.error < WORTHWHILE * found.error else found
-        return found
 
-    def _uniform(self, bits: int) -> Widths:
-        return (bits,) * len(self._layers)
+def _starts(net: Net, problem: Problem, params: Params | None) -> list[Candidates]:
+    """What can fit the budget: with calibration's decisions, and then without, which only a budget can call for."""
+    plain = Candidates(traced_again(net, Formats.parse("int8", None)), problem)
+    if not plain.fits(plain.narrowest, plain.plainest) and "sram" in problem.budget.limits:
+        # Vela gives up speed for SRAM, once the target tells it how much there is.
+        board = net.target.replace(sram=problem.budget.limits["sram"])
+        plain = Candidates(traced_again(net, plain.base.plan.formats, board), problem)
+    if not plain.fits(plain.narrowest, plain.plainest):
+        if not (smallest := Trial(plain, plain.narrowest, plain.plainest)).fits:
+            raise _over_budget(smallest)
+        return [plain]
+    if not (decisions := _decided(plain.base, problem, params).decisions):
+        return [plain]
+    repaired = plain.with_decisions(decisions)
+    if repaired.fits(repaired.widest, repaired.plainest):
+        return [repaired]
+    return [repaired, plain] if repaired.fits(repaired.narrowest, repaired.plainest) else [plain]
 
-    def _choice(self, widths: Widths, wide: Wide) -> tuple[dict[str, str], dict[str, str]]:
-        weights = {name: f"int{widths[index]}" for name, index in self._layer_of.items()}
-        if len(wide) in (0, len(self._names.patterns)):
-            return weights, {"*": "int16" if wide else "int8"}
-        # A pattern also matches the paths below it, so such layers are spelled out.
-        named = (name for name in self._names.patterns if wide.intersection(self._names.matching([name])))
-        return weights, {"*": "int8"} | {name: "int16" if name in wide else "int8" for name in named}
 
-    def _requantized(self, widths: Widths, wide: Wide) -> Net:
-        return self._given.in_formats(Formats.parse(*self._choice(widths, wide)))
+def _decided(net: Net, problem: Problem, params: Params | None) -> Formats:
+    """The formats that calibration chose for `params`, or else chooses by default."""
+    if 16 not in problem.types:
+        return net.plan.formats
+    if params is not None and (given := Recipe.of(params).formats) and given.decisions:
+        return given
+    with warnings.catch_warnings():
+        warnings.simplefilter(
+            "ignore", QjaxWarning
+        )  # The search goes on from here, and gives its own figures.
+        batches = [without_padding(net, *chunk) for chunk in problem.sample]
+        return net.for_params(calibrate(net, batches, params={"model": problem.model})).plan.formats
 
-    def _name_of(self, node: Node) -> str | None:
-        """The model's layer that a node of a rewritten graph comes from."""
-        return node.name if node.name in self._names.patterns else self._names.chosen([node.name])
 
-    def _estimated(self, widths: Widths, wide: Wide) -> "Estimate":
-        """Vela's figures without calibrating. They depend on the weights' integers, and hardly on scales."""
-        net = self._net(widths, wide)
-        known, filled = {t.name: values for t, values in self._constants.items()}, {}
-        skeleton = {tensor.name: tensor for tensor in net.skeleton.tensors}
-        for tensor, weights in net.plan.weights.items():
-            values = known.get(tensor.name, net.plan.sources[tensor].data)
-            placeholder, scale = skeleton[tensor.name], ranges.least_error_scale(weights, values)
-            data = with_rounded_weights(tensor, weights, values, scale).data
-            filled[placeholder] = dataclasses.replace(placeholder, data=data)
-        return _vela(net.skeleton.with_tensors(filled), net.target, verify=False)
-
-    def _weight_errors(self) -> list[dict[int, float]]:
-        errors = [dict.fromkeys(self._widths, 0.0) for _ in self._layers]
-        plan = self._base.plan
-        for tensor, layer in {layer.weights: layer for layer in layers_of(plan).values()}.items():
-            if (index := self._layer_of.get(self._name_of(layer.node) or "")) is None:
-                continue
-            for bits in self._widths:
-                top = 2 ** (bits - 1) - 1
-                weights = dataclasses.replace(plan.weights[tensor], levels=(-top, top), zero_point=0)
-                errors[index][bits] += self._probe.of_weights(tensor, weights)
-        return errors
-
-    def _error_of(self, widths: Widths) -> float:
-        return sum(errors[bits] for errors, bits in zip(self._errors, widths, strict=True))
-
-    def _costs(self, wide: Wide) -> list[dict[int, float]]:
-        """Each layer's share of the limits that the widest weights exceed, at each width."""
-        tight = self._budget.exceeded(self._estimate(self._uniform(self._widths[0]), wide))
-        costs = [dict.fromkeys(self._widths, 0.0) for _ in self._layers]
-        for bits in self._widths if tight else ():
-            nodes = self._net(self._uniform(bits), wide).skeleton.nodes
-            for layer in self._estimate(self._uniform(bits), wide).layers:
-                if (index := self._layer_of.get(self._name_of(nodes[layer.index]) or "")) is not None:
-                    # Weights take SRAM as far as they are buffered there, so their size stands for both.
-                    figures = {name: layer.cycles if name == "cycles" else layer.flash for name in tight}
-                    costs[index][bits] += sum(figures[name] / self._budget.limits[name] for name in tight)
-        return costs
-
-    def _path(self, wide: Wide) -> list[Widths]:
-        """From the widest weights to the narrowest, always by the least error for the cost that is saved."""
-        costs, path = self._costs(wide), [self._uniform(self._widths[0])]
-
-        def price(index: int, now: int, bits: int) -> float:
-            added = max(self._errors[index][bits] - self._errors[index][now], 0)
-            return added / max(costs[index][now] - costs[index][bits], 1e-12)
-
-        while moves := [(i, old, new) for i, old in enumerate(path[-1]) for new in self._widths if new < old]:
-            index, _, bits = min(moves, key=lambda move: price(*move))
-            path.append(replaced(path[-1], index, bits))
-        return path
-
-    def _fits(self, widths: Widths, wide: Wide) -> bool:
-        return not self._budget.exceeded(self._estimate(widths, wide))
-
-    def _fitting(self, path: list[Widths], wide: Wide) -> list[Widths]:
-        """The widths that seem to fit, the best first. The end of the path is known to."""
-        low, high = 0, 0 if self._fits(path[0], wide) else len(path) - 1
-        while low + 1 < high:
-            middle = (low + high) // 2
-            low, high = (low, middle) if self._fits(path[middle], wide) else (middle, high)
-        # The last narrowing may have saved more than was needed, so some of those before it are undone.
-        found = path[high:]
-        for before, after in itertools.islice(reversed(list(itertools.pairwise(path[:high]))), REFILLS):
-            index = int(np.flatnonzero(np.subtract(before, after))[0])
-            wider = replaced(found[0], index, before[index])
-            if self._error_of(wider) < self._error_of(found[0]) and self._fits(wider, wide):
-                found.insert(0, wider)
-        return found
-
-    def _with_int16(self, path: list[Widths], weight_error: float) -> tuple[list[Widths], Wide] | None:
-        """The use of int16 that promises the most, if any is worth its cost."""
-        entries = jax.device_get(self._calibrated(self._base)["ranges"])
-        errors = {r: self._probe.of_range(r, entries) for r in dict.fromkeys(self._base.plan.ranges.values())}
-        goal, best = WORTHWHILE * (weight_error + sum(errors.values())), None
-        off_npu = self._violations(self._base)
-        for wide, left in self._int16_sets(errors):
-            if weight_error + left >= goal or not self._stays_on_npu(path[0], wide, off_npu):
-                continue
-            if self._fits(path[0], wide) or self._fits(path[-1], wide):
-                fitting = self._fitting(path, wide)
-                if (error := self._error_of(fitting[0]) + left) < goal:
-                    goal, best = WORTHWHILE * error, (fitting, wide)
-        return best
-
-    def _violations(self, net: Net) -> int:
-        return len(check_graph(net.skeleton, self._given.target.replace(sram=None, flash=None)).violations)
-
-    def _stays_on_npu(self, widths: Widths, wide: Wide, off_npu: int) -> bool:
-        try:
-            return self._violations(self._net(widths, wide)) <= off_npu
-        except QjaxError:  # An operator has no int16 form.
-            return False
-
-    def _int16_sets(self, errors: Mapping[Range, float]) -> Iterator[tuple[Wide, float]]:
-        """The layers around the 1, 2, 4... worst ranges, each with the error of the ranges that are left."""
-        graph, worst = self._base.plan.graph, sorted(errors, key=errors.__getitem__, reverse=True)
-        for count in (2**power for power in range((len(worst) - 1).bit_length())):
-            members = [member for range_ in worst[:count] for member in range_.tensors]
-            nodes = [node for m in members for node in (graph.producers.get(m), *graph.consumers[m]) if node]
-            yield frozenset(filter(None, map(self._name_of, nodes))), sum(errors[r] for r in worst[count:])
-        yield frozenset(self._names.patterns), 0.0
-
-    def _calibrated(self, net: Net) -> Params:
-        return calibrate(net, self._batches, params={"model": self._model})
-
-    def _confirmed(self, candidates: list[Widths], wide: Wide) -> "Precision | Estimate":
-        """The first candidate whose calibrated integers fit, or else the last one's estimate.
-
-        Each failure doubles the stride.
-        """
-        for position in sorted({min(2**n - 1, len(candidates) - 1) for n in range(len(candidates) + 1)}):
-            net = self._net(candidates[position], wide)
-            params = self._calibrated(net)
-            estimate = _vela(net.freeze(params), net.target)
-            if not self._budget.exceeded(estimate):
-                choice = self._choice(candidates[position], wide)
-                return Precision(net, params, *choice, estimate, self._measured_error(net, params))
-        return estimate
-
-    def _required(self, candidates: list[Widths], wide: Wide) -> Precision:
-        found = self._confirmed(candidates, wide)
-        if isinstance(found, Precision):
+def _cheapest(starts: Sequence[Candidates], floor: Floor) -> Trial:
+    for candidates in starts:
+        if found := cheapest(candidates, floor):
             return found
-        raise QjaxError(
-            f"the budget cannot be met: with int{self._widths[-1]} weights and int{self._types[-1]} "
-            f"activations throughout, Vela estimates {self._budget.describe(found)}. "
-            "Raise the budget, or make the model smaller"
-        )
-
-    def _measured_error(self, net: Net, params: Params) -> float:
-        def outputs(function: Callable[..., PyTree]) -> list[np.ndarray]:
-            arguments = net.source.in_tree.unflatten
-            return outputs_on(net, self._sample[:PROBED_CHUNKS], lambda x: function(params, *arguments(x)))
-
-        return relative_error(outputs(net.apply), outputs(self._base.apply_float))
+    where, way_out = (
+        (" within the budget", ", raise the budget") if starts[0].problem.budget.limits else ("", "")
+    )
+    best = "" if floor.best is None else f": the best that were tried give {floor.best}"
+    raise QjaxError(
+        f"no formats{where} meet {floor}{best}\n  fix: lower the floor{way_out}, or fine-tune with "
+        "`training.fit`; `training.sensitivity` shows which layers lose the most"
+    )
 
 
-def _vela(graph: Graph, target: Target, verify: bool = True) -> "Estimate":
-    from qjax.export import estimate  # Calibration and training need neither Vela nor LiteRT.
+def _least_error(starts: Sequence[Candidates]) -> Trial:
+    trials = [_within_budget(candidates) for candidates in starts]
+    if not (fitting := [trial for trial in trials if trial.fits]):
+        raise _over_budget(trials[-1])
+    return min(fitting, key=lambda trial: trial.evaluation.error)
 
-    return estimate(graph, target, verify=verify)
+
+def _within_budget(candidates: Candidates) -> Trial:
+    """The widest weights that fit; and the use of int16 that promises the most, if that is worth its cost."""
+    path = candidates.path(candidates.plainest)
+    plain = candidates.fitting(path, candidates.plainest)
+    found = first_that_fits(candidates, plain, candidates.plainest)
+    if not found.fits or len(candidates.problem.types) == 1:
+        return found
+    weight_error, best = candidates.error_of(plain[0]), None
+    goal = WORTHWHILE * (weight_error + candidates.activation_error)
+    for wide, left in candidates.int16_sets():
+        if weight_error + left < goal and candidates.is_possible(wide):
+            fitting = candidates.fitting(path, wide)
+            if (error := candidates.error_of(fitting[0]) + left) < goal:
+                goal, best = WORTHWHILE * error, (fitting, wide)
+    if best is None:
+        return found
+    wider = first_that_fits(candidates, *best)
+    return wider if wider.fits and wider.evaluation.error < WORTHWHILE * found.evaluation.error else found
+
+
+def _over_budget(smallest: Trial) -> QjaxError:
+    problem, estimate = smallest.candidates.problem, smallest.estimate
+    way_out = "make the model smaller"
+    if "sram" in problem.budget.exceeded(estimate) and estimate.peak:
+        way_out = f"shrink the activations round {estimate.peak[0].name}, where the most SRAM is in use"
+    return QjaxError(
+        f"the budget cannot be met: with int{problem.widths[-1]} weights and int{problem.types[-1]} "
+        f"activations throughout, Vela estimates {problem.budget.describe(estimate)}. "
+        f"Raise the budget, or {way_out}"
+    )
