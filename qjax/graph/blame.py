@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ..errors import QjaxError
 from .ir import Node
+from .names import with_names_shortened
 
 # What NumPy and JAX raise for operands of the wrong rank, shape or type.
 _MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
@@ -16,7 +17,7 @@ def blaming(node: Node) -> Iterator[None]:
     try:
         yield
     except QjaxError as error:
-        raise QjaxError(f"{node.place}: {error}") from None
+        raise QjaxError(f"{node.place}: {with_names_shortened(str(error), node)}") from None
     except _MISFITS as error:
         operands = ", ".join(f"{t.dtype}{list(t.shape)}" if t else "none" for t in node.inputs)
         cause = str(error).partition("\n")[0]

@@ -8,12 +8,11 @@ from typing import TypeVar
 
 from ..errors import QjaxError
 from ..text import printable
-from .control import Control, callees, control_of
+from .control import Control, callees, control_of, without_uncalled
 from .dataflow import Dataflow
 from .folding import after_folding
 from .ir import Node, Tensor
-from .layer_names import shortened
-from .names import unique_names
+from .names import shortened, unique_names
 from .state import handle_of, stalls
 
 G = TypeVar("G", bound=Dataflow)
@@ -38,7 +37,7 @@ def cut(graph: G, outputs: Places, inputs: Places | None) -> G:
                 f"{node.place}: its command stream has the addresses of the whole model, so it cannot be cut\n"
                 "  fix: cut the model as it was before it was compiled"
             )
-    part = _with_called_subgraphs(graph.replace(inputs=[t for t in starts if t in read], outputs=ends), nodes)
+    part = without_uncalled(graph.replace(inputs=[t for t in starts if t in read], outputs=ends, nodes=nodes))
     # In a plan of the arena, a tensor that is now an output may be overwritten by a later one.
     return _unplanned(part).replace(subgraphs=[_unplanned(called) for called in part.subgraphs])
 
@@ -160,27 +159,6 @@ def _require_closed(
             f"the outputs also depend on {', '.join(_shown(graph, tensor) for tensor in missing)}, "
             "which `inputs` does not lead to\n  fix: add that to `inputs`, or cut where no branch passes by"
         )
-
-
-def _with_called_subgraphs(model: G, nodes: Sequence[Node]) -> G:
-    """`model` with these nodes, and only the subgraphs that they call."""
-    numbers: dict[G, int] = {}
-    pending = list(nodes)
-    while pending:
-        for called in callees(model, pending.pop()):
-            if called not in numbers:
-                numbers[called] = len(numbers) + 1
-                pending += called.nodes
-
-    def renumbered(node: Node) -> Node:
-        control = control_of(node)
-        if control is None:
-            return node
-        indices = dict(zip(control.subgraph_attrs, map(numbers.get, callees(model, node)), strict=True))
-        return dataclasses.replace(node, attrs={**node.attrs, **indices})
-
-    subgraphs = [called.replace(nodes=map(renumbered, called.nodes)) for called in numbers]
-    return model.replace(nodes=map(renumbered, nodes), subgraphs=subgraphs)
 
 
 def _unplanned(graph: G) -> G:

@@ -47,7 +47,7 @@ class Tensor:
             weights, or None where the values are ordinary floats or indices.
         zero_point: An int, a vector or None, as `scale` is. It is 0 if only a scale is given.
         axis: The axis that a vector of scales runs along.
-        data: The values of a constant, or None.
+        data: The values of a constant, as a NumPy array in its type and shape. None for any other tensor.
         variable: It keeps its value between calls.
         offset: Its place in the arena, if a compiler planned that.
         origin: For a constant made from others: the function and its arguments, so that training reaches them.

@@ -1,30 +1,13 @@
 """Short names for a file's layers. Converters name a tensor after every operation that they fused into it."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import TypeVar
 
 from .dataflow import Dataflow
-from .names import Names
+from .names import LONGEST, Names, shortened
 
 G = TypeVar("G", bound=Dataflow)
-
-LONGEST = 64
-"""Characters. Beyond this a name loses its outer scopes."""
-_PYTHON_PACKAGE = re.compile(r"(?<![^/])(?:[a-z_]\w*\.)+(?=_?[A-Z])")
-"""What stands before the class in `torch.nn.modules.linear.Linear_fc`."""
-
-
-def shortened(name: str) -> str:
-    """The first of the names that are joined by semicolons, or its inner scopes if that is still long."""
-    name = name.partition(";")[0]
-    if len(name) <= LONGEST:
-        return name
-    name = _PYTHON_PACKAGE.sub("", name[-16 * LONGEST :])
-    if len(name) <= LONGEST:
-        return name
-    return name[-LONGEST - 1 :].partition("/")[2] or name[-LONGEST:]
 
 
 def with_short_names(graph: G) -> G:

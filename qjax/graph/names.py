@@ -1,9 +1,15 @@
 """Names that tell tensors apart. Ranges are stored under them, and Vela reports by them."""
 
 import dataclasses
+import re
 from collections.abc import Iterable
 
-from .ir import Tensor
+from .ir import Node, Tensor
+
+LONGEST = 64
+"""Characters. Beyond this a name loses its outer scopes."""
+_PYTHON_PACKAGE = re.compile(r"(?<![^/])(?:[a-z_]\w*\.)+(?=_?[A-Z])")
+"""What stands before the class in `torch.nn.modules.linear.Linear_fc`."""
 
 
 class Names:
@@ -41,3 +47,22 @@ def renamed_apart(tensors: Iterable[Tensor], settled: Iterable[Tensor]) -> dict[
     settled = set(settled)
     names = Names(taken=(tensor.name for tensor in settled))
     return {t: dataclasses.replace(t, name=names.unique(t.name)) for t in tensors if t not in settled}
+
+
+def shortened(name: str) -> str:
+    """The first of the names that are joined by semicolons, or its inner scopes if that is still long."""
+    name = name.partition(";")[0]
+    if len(name) <= LONGEST:
+        return name
+    name = _PYTHON_PACKAGE.sub("", name[-16 * LONGEST :])
+    if len(name) <= LONGEST:
+        return name
+    return name[-LONGEST - 1 :].partition("/")[2] or name[-LONGEST:]
+
+
+def with_names_shortened(message: str, node: Node) -> str:
+    """A message about a node, in which its tensors have short names if a converter gave them long ones."""
+    long = {tensor.name for tensor in node.tensors if ";" in tensor.name or node.alias}
+    for name in sorted(long, key=len, reverse=True):
+        message = message.replace(name, shortened(name))
+    return message

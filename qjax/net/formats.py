@@ -89,7 +89,8 @@ def weights_of(node: Node) -> tuple[int, int] | None:
 def paths_of(node: Node) -> list[str]:
     """What patterns are tried on: a layer's short and full names, and that of its weights."""
     weights = weights_of(node)
-    names = [node.name] if node.alias is None else [node.name, node.alias]
+    # A layer that has no name in its file goes by the number that `trace` gives its result.
+    names = [node.name] if node.alias is None else [node.name, node.alias or node.output.name]
     return [*names, node.inputs[weights[0]].name] if weights else names
 
 

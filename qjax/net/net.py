@@ -136,8 +136,8 @@ class Net:
         features = qjax.ops.dequantize(net.intermediates(params, x)["conv2"])
         ```
 
-        `ops.dequantize` of one has its gradient. A tensor without a scale, as in a float layer, has that in
-        its `values`. Activations have the batch on axis 0. Under `jit`, only those that are read are computed.
+        `ops.dequantize` of one has its gradient. Activations have the batch on axis 0. Under `jit`, the
+        layers after the last one that is read are not computed.
 
         Args:
             params: As for `apply`.

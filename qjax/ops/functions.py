@@ -113,8 +113,10 @@ def dequantize(x: QArray) -> jax.Array:
     ```
 
     Args:
-        x: The quantized array.
+        x: The quantized array. One without a scale stands for its own values.
     """
+    if isinstance(x, QArray) and x.scale is None:
+        return jnp.asarray(x.values, np.float32)
     operand = _quantized("dequantize", x)
     (result,) = bind(lookup("DEQUANTIZE"), [operand], [Spec(None, np.dtype(np.float32))], {})
     return jnp.asarray(result.values)

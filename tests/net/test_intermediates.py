@@ -43,8 +43,7 @@ def assert_as_frozen(net, params, x):
         q = found[tensor.name]
         assert q.dtype == tensor.dtype
         assert_equal(q.values, values.get(tensor, tensor.data))
-        if tensor.scale is not None:
-            assert_equal(ops.dequantize(q), tensor.dequantize(values.get(tensor, tensor.data)))
+        assert_equal(ops.dequantize(q), tensor.dequantize(values.get(tensor, tensor.data)))
 
 
 def assert_near(found, expected):

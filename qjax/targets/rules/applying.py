@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from ...errors import QjaxError
 from ...graph import Graph, Node
+from ...graph.names import with_names_shortened
 from ...ops.registry import OPERATORS
 from ..definition import Target
 from ..report import Finding
@@ -28,7 +29,7 @@ _ALTERNATIVES = {
 
 
 def finding(node: Node, index: int | None, rule: str, message: str, fix: str = "") -> Finding:
-    return Finding(node.op, rule, message, node.source, fix, node.name, index)
+    return Finding(node.op, rule, with_names_shortened(message, node), node.source, fix, node.name, index)
 
 
 def breaches(
