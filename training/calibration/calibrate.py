@@ -10,7 +10,7 @@ from qjax.net.net import Net
 from qjax.typing import Params, PyTree
 
 from ..samples import Reservoir, checked_batches, chunks, require_net
-from .attempt import Attempt, Job, model_constants  # noqa: F401
+from .attempt import Attempt, Job
 from .histogram import METHODS
 from .repair import Repair
 from .verdict import announcement, doubts
