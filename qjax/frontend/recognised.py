@@ -44,6 +44,8 @@ class Recognised:
     only, and state was constant."""
     output_names: Sequence[str | None] = ()
     """What the model itself calls its flat outputs, where it has names other than the keys of `out_tree`."""
+    layer_results: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """For a model whose layers all have names, the layer that each tensor is the result of, by the tensor's name."""
     calls_nets: bool = False
     """It calls the `apply_float` of a net."""
 

@@ -1,5 +1,6 @@
 """A loaded file's layers have short names, and patterns match those and the full ones."""
 
+import itertools
 import json
 
 import jax
@@ -21,7 +22,7 @@ def test_short_names_are_unique_and_short():
     deep = "/".join(f"scope_{i}" for i in range(20))
     names = ["a/Relu;b", "a/Relu", "a/Relu;c", "", "", f"{module};2", deep, "x" * 100]
     tensors = [Tensor(name, (1,), np.float32) for name in ["x", *names]]
-    nodes = [Node("ABS", [x], [y]) for x, y in zip(tensors, tensors[1:], strict=False)]
+    nodes = [Node("ABS", [x], [y]) for x, y in itertools.pairwise(tensors)]
     found = with_short_names(Graph(tensors[:1], tensors[-1:], nodes)).nodes
     assert [node.name for node in found] == [
         *("a/Relu_1", "a/Relu", "a/Relu_2", "abs", "abs_1", "Layer/Sequential_ffn/Linear_1"),

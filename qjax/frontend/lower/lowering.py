@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ...errors import QjaxError
 from ...graph import Tensor
+from ..jaxpr.complex_numbers import LONGEST_TRANSFORM
 from ..jaxpr.evaluation import ELEMENTWISE
 from ..jaxpr.graph_calls import Operation
 from ..jaxpr.terms import BOOL, INDEX, LAYOUTS, Term, live_terms
@@ -47,7 +48,7 @@ _LOWERINGS: dict[str, Callable[[Drafts, Term], View]] = {
 
 _OUTSIDE = "do it before or after the traced model"
 _INDEXING = (
-    "indexing with computed indices has an operator only for single elements of one axis",
+    "indexing with computed indices has an operator only for single elements of one axis, or one window",
     "index one axis at a time, or multiply by a one-hot mask",
 )
 _REFUSALS = {
@@ -59,8 +60,12 @@ _REFUSALS = {
     "sort": ("sorting has no integer operator", "sort the model's outputs afterwards, or use max or argmax"),
     "top_k": ("sorting has no integer operator", "rank the model's outputs afterwards, or use max or argmax"),
     "fft": (
-        "an FFT has no integer operator",
-        "compute the spectrum before the model, or multiply by a constant DFT matrix",
+        f"an FFT becomes a dense layer only up to a length of {LONGEST_TRANSFORM}",
+        "use shorter frames, or compute the spectrum before the model",
+    ),
+    "complex": (
+        "no operator takes or gives these complex numbers",
+        "work on the real and imaginary parts, or on the magnitude",
     ),
     "conv_general_dilated": (
         "a convolution needs real data, weights that do not depend on the input, and no batch groups",
