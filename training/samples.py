@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.errors import QjaxError
+from qjax.graph import Graph
 from qjax.graph.batches import batch_size, is_batched
 from qjax.net import forward
 from qjax.net.net import Net
@@ -16,6 +17,8 @@ Inputs = list[np.ndarray]
 
 CHUNK_ELEMENTS, LARGEST_CHUNK = 1 << 24, 32
 KEPT_ELEMENTS, MOST_KEPT = 1 << 25, 1024
+ENOUGH_TO_CORRECT, LIVE_ELEMENTS = 256, 1 << 28
+"""Corrections of weights get this many samples, if the activations that they hold at one time stay within that."""
 
 
 def require_net(net: object, function: str) -> None:
@@ -136,11 +139,17 @@ def _padded(net: Net, inputs: Inputs, size: int) -> tuple[Inputs, int]:
 
 
 class Reservoir:
-    """A bounded, even sample of a stream of chunks, for the methods that go layer by layer."""
+    """A bounded, even sample of a stream of chunks, for the methods that go layer by layer.
 
-    def __init__(self, net: Net) -> None:
+    One that is `for_corrections` keeps more of a large model's samples, since weights are fitted to them.
+    """
+
+    def __init__(self, net: Net, *, for_corrections: bool = False) -> None:
         widest = max(tensor.size for tensor in net.plan.graph.tensors if tensor.data is None)
         self._net, self._capacity = net, min(KEPT_ELEMENTS // max(widest, 1), MOST_KEPT)
+        if for_corrections and self._capacity < ENOUGH_TO_CORRECT:
+            affordable = LIVE_ELEMENTS // _most_live_elements(net.plan.graph)
+            self._capacity = max(self._capacity, min(affordable, ENOUGH_TO_CORRECT))
         self._generator, self._seen = np.random.default_rng(0), 0
         self.chunks: list[tuple[Inputs, int]] = []
 
@@ -152,6 +161,17 @@ class Reservoir:
             elif (place := self._generator.integers(self._seen)) < len(self.chunks):
                 self.chunks[place] = chunk
             yield chunk
+
+
+def _most_live_elements(graph: Graph) -> int:
+    """The most of one sample's activations that wait, between two nodes, to be read."""
+    last_reader = {tensor: node for node in graph.nodes for tensor in node.inputs}
+    live = {*graph.inputs}
+    most = sum(tensor.size for tensor in live)
+    for node in graph.nodes:
+        live = {tensor for tensor in live if last_reader.get(tensor, node) is not node} | {*node.outputs}
+        most = max(most, sum(tensor.size for tensor in live))
+    return most
 
 
 def unpadded(values: Array, count: int, size: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from qjax.graph import Node, Tensor
 from qjax.net.plan.plan import Plan
 from qjax.ops.windows import Window
 
-MOST_ROWS, FEWEST_ROWS, MOST_ELEMENTS = 1 << 14, 1 << 11, 1 << 25
+MOST_ROWS, FEWEST_ROWS, ROWS_PER_TERM, MOST_ELEMENTS = 1 << 14, 1 << 12, 256, 1 << 25
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,20 +45,35 @@ class Layer:
         others = [size for axis, size in enumerate(self.weights.shape) if axis != self.axis]
         return np.moveaxis(matrices.mT.reshape(self.channels, *others), 0, self.axis)
 
-    def patches(self, inputs: np.ndarray) -> np.ndarray:
-        """What the weights multiply, as (group, position, term). The shape alone decides the positions."""
+    def patches(self, chunks: Sequence[np.ndarray]) -> np.ndarray:
+        """What the weights multiply in these chunks of inputs, as (group, position, term).
+
+        Where there are too many positions, the chunks' shapes alone decide which are taken.
+        """
+        terms = self.weights.size // self.channels
+        positions = self.node.output.size // self.channels
+        counts = [chunk.size // self.input.size * positions for chunk in chunks]
+        wanted = max(
+            min(ROWS_PER_TERM * terms, MOST_ELEMENTS // (terms * self.groups), MOST_ROWS), FEWEST_ROWS
+        )
+        rows = np.sort(np.random.default_rng(0).choice(sum(counts), min(sum(counts), wanted), replace=False))
+        patches, starts = np.empty((self.groups, len(rows), terms), np.float32), np.cumsum([0, *counts])
+        for index, chunk in enumerate(chunks):
+            part = slice(*np.searchsorted(rows, starts[index : index + 2]))
+            patches[:, part] = self._at(chunk, rows[part] - starts[index])
+        return patches
+
+    def _at(self, inputs: np.ndarray, positions: np.ndarray) -> np.ndarray:
         if self.node.operator.family is Family.MATMUL:
-            rows = inputs.reshape(-1, self.weights.shape[-1])
-            return rows[_some(len(rows), rows.shape[1])][None]
+            return inputs.reshape(-1, self.weights.shape[-1])[positions][None]
         images = inputs.reshape(-1, *self.input.shape[1:])
-        positions = (len(images), *self.node.output.shape[1:3])
-        area = math.prod(self.weights.shape[1:3])
-        image, y, x = np.unravel_index(_some(math.prod(positions), area * images.shape[-1]), positions)
+        image, y, x = np.unravel_index(positions, (len(images), *self.node.output.shape[1:3]))
         (rows, real_rows), (columns, real_columns) = self._under_kernel(0, y), self._under_kernel(1, x)
         found = images[image[:, None, None], rows[:, :, None], columns[:, None, :]]
         found *= (real_rows[:, :, None] & real_columns[:, None, :])[..., None]
-        by_group = found.reshape(len(image), area, self.groups, -1).transpose(2, 0, 1, 3)
-        return by_group.reshape(self.groups, len(image), -1)
+        area, depth = math.prod(self.weights.shape[1:3]), images.shape[-1] // self.groups
+        by_group = found.reshape(len(image), area, self.groups, depth).transpose(2, 0, 1, 3)
+        return by_group.reshape(self.groups, len(image), area * depth)
 
     def _under_kernel(self, side: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The input's row or column under each element of the kernel, and whether it lies in the image."""
@@ -73,12 +89,6 @@ class Layer:
             between = np.zeros_like(index)
         inside = np.clip(index, 0, self.input.shape[1 + side] - 1)
         return inside, (inside == index) & (between == 0)
-
-
-def _some(count: int, width: int) -> np.ndarray:
-    """A fixed choice among `count` rows of this width, of as many as fit in memory."""
-    wanted = int(np.clip(MOST_ELEMENTS // width, FEWEST_ROWS, MOST_ROWS))
-    return np.sort(np.random.default_rng(0).choice(count, min(count, wanted), replace=False))
 
 
 def layers_of(plan: Plan) -> dict[Node, Layer]:

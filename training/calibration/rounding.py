@@ -5,17 +5,27 @@ and the rounded layer on the inputs that it will really get. That is a quadratic
 no relaxation and no gradient steps. Each weight is rounded in turn to make up for those before it, as in GPTQ
 (Frantar et al., 2023), and coordinate descent then improves the result.
 
-Arrays are (group, term, output channel), and inputs are (group, position, term).
+Arrays are (group, term, output channel), and inputs are (group, position, term), sample after sample.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
-BLOCK = 1024
+from .objective import Objective, objective
+
+BLOCK = 5000
 """The most terms that are solved for together."""
+BATCH = 64
+"""The terms that are rounded between two large products."""
 SWEEPS = 2
-SCALE_FACTORS = np.array([1, 0.94, 1.06, 0.88, 1.12, 0.82, 1.2, 0.75, 1.3], np.float32)
-SEARCH_WORK = 1 << 27
-"""Layers with more multiplications than this in a sweep keep the scale that they came with."""
+SCALE_FACTORS = 0.8, 1.45
+FEWEST_SCALES, MOST_SCALES, SEARCHED_WEIGHTS = 4, 48, 1 << 22
+"""Each channel tries scales between those factors of its own: the fewer, the more weights the layer has."""
+LARGEST_REFIT = 0.2
+ON_LARGE_WEIGHTS, ALONG_WEIGHTS = 0.05, 100.0
+"""A channel gives its rare large outputs for inputs that look like its weights, and a few samples hold none of
+those. So on unseen inputs an error counts more if it is in a large weight, or changes the channel's gain."""
 
 
 def round_adaptively(
@@ -27,64 +37,80 @@ def round_adaptively(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The integers, and their scale: (group, 1, output channel), or (1, 1, 1) if the layer has one."""
     terms = weights.shape[1]
-    search = terms <= BLOCK and weights.size * terms <= SEARCH_WORK
+    if terms <= BLOCK:
+        return _with_best_scale(objective(inputs, (float_inputs - inputs) @ weights, weights), scale, levels)
     integers = np.empty_like(weights)
     owed = np.zeros((*inputs.shape[:2], weights.shape[2]), np.float32)
     for block in np.array_split(np.arange(terms), -(-terms // BLOCK)):
         part = slice(block[0], block[-1] + 1)
-        owed += float_inputs[..., part] @ weights[:, part]
-        hessian, ideal = _least_squares(inputs[..., part], owed, weights[:, part])
-        integers[:, part], scale = _nearest(
-            hessian, ideal, scale, levels, SCALE_FACTORS[: None if search else 1]
-        )
-        owed -= inputs[..., part] @ (integers[:, part] * scale)
+        owed += (float_inputs[..., part] - inputs[..., part]) @ weights[:, part]
+        goal = objective(inputs[..., part], owed, weights[:, part])
+        integers[:, part] = _descend(goal.hessian, goal.ideal / scale, levels)
+        owed += inputs[..., part] @ (weights[:, part] - integers[:, part] * scale)
     return integers, scale
 
 
-def _least_squares(
-    inputs: np.ndarray, wanted: np.ndarray, weights: np.ndarray
+def _with_best_scale(
+    goal: Objective, scale: np.ndarray, levels: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The objective's Hessian and its real minimum. The fewer the data, the more it is held to `weights`."""
-    _, positions, terms = inputs.shape
-    size = np.maximum(np.abs(inputs).max(axis=(1, 2), keepdims=True), 1e-30)  # Squares must not overflow.
-    inputs, wanted = inputs / size, wanted / size
-    hessian = (inputs.mT @ inputs).astype(np.float64)
-    energy = np.trace(hessian, axis1=1, axis2=2)[:, None, None] / terms
-    damping = np.maximum(energy, 1e-6) * (0.005 + 0.1 * terms / positions)
-    hessian += damping * np.eye(terms)
-    return hessian, np.linalg.solve(hessian, inputs.mT @ wanted + damping * weights)
+    """Rounds at several scales, fits each scale to its integers, and keeps the best for each channel."""
+    groups, terms, _ = goal.ideal.shape
+    count = int(np.clip(SEARCHED_WEIGHTS // goal.ideal.size, FEWEST_SCALES, MOST_SCALES))
+    # The middles of equal parts, so that a few candidates do not lie at the extremes.
+    factors = np.geomspace(*SCALE_FACTORS, 2 * count + 1, dtype=np.float32)[1::2, None]
+    unscaled = (goal.ideal / scale).astype(np.float32)[:, :, None]
+    steps = unscaled / factors
+    integers = _descend(goal.hessian, steps.reshape(groups, terms, -1), levels).reshape(steps.shape)
+    weighted = _metric(goal, unscaled)
 
+    def dot(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.sum(x * y, axis=(0, 1, 3) if scale.size == 1 else 1, keepdims=True)
 
-def _nearest(
-    hessian: np.ndarray, ideal: np.ndarray, scale: np.ndarray, levels: tuple[int, int], factors: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    groups, terms, channels = ideal.shape
-    scales = scale[:, :, None] * factors[:, None]
-    steps = (ideal[:, :, None] / scales).reshape(groups, terms, -1).astype(np.float32)
-    integers = _descend(hessian, steps, levels)
-    errors = steps - integers
-    costs = np.sum(errors * (hessian.astype(np.float32) @ errors), axis=1).reshape(groups, 1, -1, channels)
-    costs = costs * np.square(factors[:, None])
-    best = np.argmin(
-        costs.sum(axis=(0, 3), keepdims=True) if scale.size == 1 else costs, axis=2, keepdims=True
+    errors, slopes = steps - integers, weighted(integers)
+    refit = np.clip(
+        dot(errors, slopes) / np.maximum(dot(integers, slopes), 1e-20), -LARGEST_REFIT, LARGEST_REFIT
     )
-    chosen = np.take_along_axis(integers.reshape(groups, terms, -1, channels), best, axis=2)
-    return chosen[:, :, 0], np.take_along_axis(scales, best, axis=2)[:, :, 0]
+    errors -= refit * integers
+    best = np.argmin(dot(errors, weighted(errors)) * np.square(factors), axis=2, keepdims=True)
+    factor = np.take_along_axis(factors * (1 + refit), best, axis=2)[:, :, 0]
+    return np.take_along_axis(integers, best, axis=2)[:, :, 0], scale * factor
+
+
+def _metric(goal: Objective, weights: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """The product with each channel's own Hessian, for arrays of (group, term, candidate, output channel)."""
+    squares, unseen = np.square(weights), goal.unseen[..., None]
+    diagonal = ON_LARGE_WEIGHTS * unseen * squares / np.maximum(squares.mean(axis=1, keepdims=True), 1e-12)
+    along = unseen * weights / np.sqrt(np.maximum(np.sum(unseen * squares, axis=1, keepdims=True), 1e-20))
+
+    def weighted(x: np.ndarray) -> np.ndarray:
+        shared = (goal.hessian @ x.reshape(*x.shape[:2], -1)).reshape(x.shape)
+        return shared + diagonal * x + ALONG_WEIGHTS * along * np.sum(along * x, axis=1, keepdims=True)
+
+    return weighted
 
 
 def _descend(hessian: np.ndarray, steps: np.ndarray, levels: tuple[int, int]) -> np.ndarray:
     """Integers near `steps` in the Hessian's metric. The terms that matter most are rounded first."""
-    order = np.argsort(np.diagonal(hessian, axis1=1, axis2=2), axis=1)[:, :, None]
-    hessian = np.take_along_axis(np.take_along_axis(hessian, order, axis=1), order.mT, axis=2)
-    steps = np.take_along_axis(steps, order, axis=1)
+    order = np.argsort(np.diagonal(hessian, axis1=1, axis2=2), axis=1)
+    group = np.arange(len(order))[:, None]
+    hessian = hessian[group[:, :, None], order[:, :, None], order[:, None, :]]
+    steps = steps[group, order].astype(np.float32, copy=False)
     integers, errors = np.empty_like(steps), np.zeros_like(steps)
-    for matrix in (np.linalg.cholesky(hessian).mT, *[hessian] * SWEEPS):
-        influence = np.ascontiguousarray(
-            matrix / np.diagonal(matrix, axis1=1, axis2=2)[:, :, None], np.float32
-        )
-        for term in reversed(range(steps.shape[1])):
-            errors[:, term] = 0
-            wanted = steps[:, term] + (influence[:, term, None] @ errors)[:, 0]
-            integers[:, term] = np.minimum(np.maximum(np.rint(wanted), levels[0]), levels[1])
-            errors[:, term] = steps[:, term] - integers[:, term]
-    return np.take_along_axis(integers, np.argsort(order, axis=1), axis=1)
+    for influence in (_influence(np.linalg.cholesky(hessian).mT), *[_influence(hessian)] * SWEEPS):
+        for end in range(steps.shape[1], 0, -BATCH):
+            batch = slice(max(end - BATCH, 0), end)
+            inner, own = influence[:, batch, batch], errors[:, batch]
+            from_others = steps[:, batch] + influence[:, batch] @ errors - inner @ own
+            for row, term in reversed(list(enumerate(range(batch.start, end)))):
+                wanted = from_others[:, row] + (inner[:, row, None] @ own)[:, 0]
+                integers[:, term] = np.minimum(np.maximum(np.rint(wanted), levels[0]), levels[1])
+                errors[:, term] = steps[:, term] - integers[:, term]
+    return integers[group, np.argsort(order, axis=1)]
+
+
+def _influence(matrix: np.ndarray) -> np.ndarray:
+    """How far each term should move for an error of one step in each other term."""
+    influence = np.ascontiguousarray(matrix / np.diagonal(matrix, axis1=1, axis2=2)[:, :, None], np.float32)
+    terms = np.arange(matrix.shape[1])
+    influence[:, terms, terms] = 0
+    return influence
