@@ -18,7 +18,6 @@ from qjax import frontend
 from qjax.errors import QjaxError
 from qjax.frontend.models.keras import is_index, layers_of, own_error, require_jax_back_end
 from qjax.graph import Graph
-from qjax.graph.names import Names
 from qjax.graph.passes.variables import with_variables
 from qjax.text import printable
 
@@ -27,6 +26,7 @@ from ..tflite import limits
 from . import legacy
 from .config import checked
 from .files import CONFIG_FILE, Config, Contents, unpacked
+from .naming import named
 
 _OWN_SHAPE = (
     "\n  fix: a layer with weights for each position, as after `Flatten`, takes only the file's own shape"
@@ -55,7 +55,8 @@ def graph_of(path: Path, input_shapes: InputShapes) -> Graph:
             model = _loaded(config, contents)
     traced = frontend.recognise(_flat_call, ports.examples, model)
     limits.require(len(traced.graph.nodes), limits.OPERATORS, "the count of operators")
-    return with_variables(_named(traced.graph, ports), traced.state)
+    layers = {"/".join(map(str, path)) for path, _ in layers_of(model) if path}
+    return with_variables(named(traced, ports.inputs, ports.outputs, layers), traced.state)
 
 
 @contextlib.contextmanager
@@ -189,14 +190,3 @@ def _ports(model: keras.Model, config: Config, input_shapes: InputShapes) -> _Po
 
 def _layer_name(tensor: keras.KerasTensor) -> str:
     return tensor._keras_history.operation.name
-
-
-def _named(graph: Graph, ports: _Ports) -> Graph:
-    """The state of a streaming model comes after the file's own inputs and outputs, and keeps its names."""
-    wanted = dict(zip(graph.inputs, ports.inputs, strict=False))
-    wanted.update(zip(graph.outputs, ports.outputs, strict=False))
-    wanted |= {tensor: tensor.name for tensor in graph.tensors if tensor not in wanted}
-    names = Names(reserved=wanted.values(), first=1)
-    return graph.with_tensors(
-        {t: dataclasses.replace(t, name=names.unique(name)) for t, name in wanted.items()}
-    )

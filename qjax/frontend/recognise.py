@@ -16,6 +16,7 @@ from .gradients.rules import read_rules
 from .jaxpr import sources
 from .jaxpr.reading import Reader
 from .jaxpr.terms import Term, held_as
+from .layer_results import layer_results
 from .lower.building import build
 from .lower.constants import Constants
 from .models.adapt import adapt, has_keras
@@ -78,6 +79,7 @@ def _recognised(model: Model, inputs: Inputs, state: Sequence[np.ndarray]) -> Re
         rules=verified(rules, built, trial),
         state=tuple(first.astype(held_as(jax.dtypes.canonicalize_dtype(first.dtype))) for first in state),
         output_names=model.output_names,
+        layer_results=layer_results(reader, built) if model.scopes_layers else {},
         calls_nets=reader.calls_nets,
         training=Training(model, forward, inputs, built.graph, caller),
     )

@@ -67,6 +67,17 @@ def test_a_file_gives_keras_outputs_under_its_names(tmp_path, suffix):
     assert_close(graph(X, -X), predicted(model, [X, -X]))
 
 
+def test_a_graph_is_cut_at_layers_that_have_no_weights(tmp_path):
+    parts = [layers.Dense(4, name="fc"), layers.BatchNormalization(), layers.ReLU(name="relu")]
+    model = saved(
+        tmp_path / "model.keras", *parts, layers.Softmax(name="shares"), layers.Dense(4, name="head")
+    )
+    graph = export.load(tmp_path / "model.keras")
+    assert [node.name for node in graph.nodes] == ["fc", "shares", "head"]
+    inner = keras.Model(model.inputs[0], [model.get_layer(name).output for name in ("relu", "shares")])
+    assert_close(graph.cut(["relu", "shares"])(X), predicted(inner, X))
+
+
 def test_input_shapes_set_the_length(tmp_path):
     path, x = tmp_path / "model.keras", RNG.normal(size=(2, 5, 4)).astype(np.float32)
     model = saved(path, layers.Conv1D(4, 2), shape=(None, 4))

@@ -110,6 +110,7 @@ def _from_layer(original: keras.Layer, function: Function, inputs: Inputs) -> Mo
         writing,
         writable,
         declares_roles=True,
+        scopes_layers=True,
         input_names=_given_names(getattr(model, "inputs", None)) if is_called else (),
         output_names=_given_names(getattr(model, "outputs", None)) if is_called else (),
     )

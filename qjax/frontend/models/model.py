@@ -78,6 +78,8 @@ class Model:
     input_names: Sequence[str | None] = ()
     """What the model itself calls each of its flat inputs, if anything."""
     output_names: Sequence[str | None] = ()
+    scopes_layers: bool = False
+    """Each layer runs in a JAX scope of its name."""
     version_1: Callable[[], "Model"] | None = None
     """The model as `params` of version 1 need it, if its library was not known then."""
 

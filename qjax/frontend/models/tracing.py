@@ -144,7 +144,9 @@ def _explanation(error: Exception, inputs: Inputs) -> str:
             f"{place}  Python control flow, a shape or a NumPy call depends on the data ({kind})\n"
             "  fix: compute both branches and choose with `jnp.where`; keep shapes fixed; use `jax.numpy`"
         )
-    if any(word in summary.lower() for word in ("batch_stats", "dropout", "inference")):
+    if kind == "TraceContextError":
+        fix = "pass the NNX module itself to `trace`, and not a function that closes over it"
+    elif any(word in summary.lower() for word in ("batch_stats", "dropout", "inference")):
         fix = f"trace it for inference: {_INFERENCE}"
     elif "rng" in summary.lower():
         fix = f"{OWN_NOISE}. If the noise is only for training, trace for inference: {_INFERENCE}"
