@@ -33,6 +33,18 @@ def randomised(model, seed=0):
     return model
 
 
+def normalising(model, x):
+    """Gives each BatchNorm the statistics of `x`. Without them a deep random model forgets its input."""
+    for layer in model.layers:
+        if isinstance(layer, layers.BatchNormalization):
+            layer.momentum = 0.0
+    variables = jax.tree.map(np.array, (model.trainable_variables, model.non_trainable_variables))
+    _, values = jax.jit(lambda variables: model.stateless_call(*variables, x, training=True))(variables)
+    for variable, value in zip(model.non_trainable_variables, values, strict=True):
+        variable.assign(value)
+    return model
+
+
 def predicted(model, *inputs):
     """Keras's own float outputs. The model keeps its state."""
     with keras.StatelessScope():
