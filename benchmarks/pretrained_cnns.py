@@ -63,7 +63,7 @@ def row(model, weights, target, calibration, held_out):
         estimate = export.estimate(path, target)
     return (
         f"| {Path(model).stem} | {weights} | {agreement(net, graph, batches(model, held_out)):.1%} "
-        f"| {seconds:.0f} s | {gigabytes:.1f} GB | {estimate.cycles:,.0f} | {estimate.flash:,} |"
+        f"| {seconds:.0f} s | {gigabytes:.1f} GB | {estimate.cycles:,.0f} | {estimate.file_size:,} |"
     )
 
 
@@ -82,7 +82,7 @@ def main():
         parser.error(f"{options.photos} has {len(paths)} JPEG, PNG or WebP images, and {needed} are needed")
     paths = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[:needed]]
 
-    print("| Model | Weights | Agreement | Calibration, CPU time | Peak memory | Cycles | Flash, bytes |")
+    print("| Model | Weights | Agreement | Calibration, CPU time | Peak memory | Cycles | File, bytes |")
     print("|---" * 7 + "|")
     # Each row has a process of its own, so that its peak memory is its own.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:

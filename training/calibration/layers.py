@@ -98,6 +98,9 @@ def layers_of(plan: Plan) -> dict[Node, Layer]:
         operator = node.operator
         if operator.weights is None or (weights := node.inputs[operator.weights[0]]) not in plan.weights:
             continue
+        # Within a form, values differ from the float model's by factors that cancel later.
+        if (range_ := plan.ranges.get(node.output)) is not None and range_.tie is not None:
+            continue
         bias = next((tensor for tensor in node.inputs if tensor in plan.biases), None)
         shared = len(plan.graph.consumers[weights]) > 1
         layers[node] = Layer(node, node.inputs[operator.data], weights, bias, operator.weights[1], shared)
