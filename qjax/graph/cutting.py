@@ -69,12 +69,13 @@ def _find(graph: Dataflow, place: object, argument: str) -> Sequence[Tensor]:
         # A layer's short name is often that of its weights too.
         [[tensor] for tensor in graph.tensors if tensor.name == place and tensor.data is None],
         [node.outputs for node in layers if node.name == place],
+        [node.outputs for node in layers if node.alias == place],
         [[tensor] for tensor, name in numbered.items() if name == place],
     ]
     for found in kinds:
         if len(found) == 1:
             return found[0]
-    if found := kinds[0] or kinds[1]:
+    if found := kinds[0] or kinds[1] or kinds[2]:
         choices = ", ".join(printable(numbered[tensors[0]]) for tensors in found[:5])
         raise QjaxError(
             f"{place!r} in `{argument}` is the name of {len(found)} tensors or layers\n"
