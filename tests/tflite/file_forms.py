@@ -65,7 +65,7 @@ def _sequence(steps, attrs):
     return (steps, 1) if attrs.get("time_major") else (1, steps)
 
 
-def lstm(rng, *features, steps=3, hybrid=False, **attrs):
+def lstm(rng, *features, steps=2, hybrid=False, **attrs):
     """Without `steps`, the operator for one frame."""
     operands, width = lstm_operands(rng, features, hybrid)
     shape = _sequence(steps, attrs) if steps else (1,)
@@ -82,7 +82,7 @@ def _both_directions(op, inputs, shape, width, attrs):
 def bidirectional_lstm(rng, *features, second=None, hybrid=False, **attrs):
     """`second` is "stacked" for a second input with weights, and "linked" for one without."""
     (forward, width), (backward, _) = (lstm_operands(rng, features, hybrid) for _ in range(2))
-    shape = _sequence(3, attrs)
+    shape = _sequence(2, attrs)
     inputs = [floats("x", *shape, 5), *map(forward.get, range(1, 18)), *map(backward.get, range(1, 18))]
     inputs += [forward[18], forward[19], backward[18], backward[19], second and floats("second", *shape, 5)]
     inputs += [kernel(rng, 4, 5) if second == "stacked" else None for _ in range(8)]
@@ -94,7 +94,7 @@ def _rnn_operands(rng, hybrid):
     return [*weights, kernel(rng, 4), floats("hidden", 1, 4, variable=True)]
 
 
-def rnn(rng, steps=3, hybrid=False, **attrs):
+def rnn(rng, steps=2, hybrid=False, **attrs):
     shape = _sequence(steps, attrs) if steps else (1,)
     inputs = [floats("x", *shape, 5), *_rnn_operands(rng, hybrid)]
     op = "UNIDIRECTIONAL_SEQUENCE_RNN" if steps else "RNN"
@@ -102,7 +102,7 @@ def rnn(rng, steps=3, hybrid=False, **attrs):
 
 
 def bidirectional_rnn(rng, second=None, hybrid=False, **attrs):
-    shape = _sequence(3, attrs)
+    shape = _sequence(2, attrs)
     inputs = [floats("x", *shape, 5), *_rnn_operands(rng, hybrid), *_rnn_operands(rng, hybrid)]
     inputs += [second and floats("second", *shape, 5)]
     inputs += [kernel(rng, 4, 5) if second == "stacked" else None for _ in range(2)]

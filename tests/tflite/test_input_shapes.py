@@ -13,6 +13,7 @@ import qjax
 from qjax import QjaxError, export
 from qjax.export import tflite
 from qjax.export.input_shapes import resolve
+from qjax.graph import Tensor
 from support.graphs import indices, random_inputs
 from support.oracles import assert_equal, litert
 
@@ -153,6 +154,24 @@ def test_sizes_that_the_file_spells_out_follow_the_input(rng, load, layers, shap
     expected = litert(built(layers, shape), x)
     assert (graph.inputs[0].shape, graph.outputs[0].shape) == (shape, expected.shape)
     assert_equal(litert(tflite.publish(graph), x), expected)
+
+
+def spelled_mean(b, rng, x):
+    total = b.reshape(b.op("SUM", [x, indices([1, 2])], keep_dims=True), (1, 3))
+    return b.binary("MUL", total, 1 / (x.shape[1] * x.shape[2]))
+
+
+def test_a_mean_that_is_spelled_as_a_sum_stays_a_mean(rng, load):
+    x = rng.uniform(0, 1, (1, 12, 10, 3)).astype(np.float32)
+    stored = built(spelled_mean, (1, 4, 4, 3))
+    assert_close(litert(load(stored, x.shape), x), x.mean((1, 2)))
+    total, flat, mean = (node.output for node in stored.nodes)
+    tops = {stored.inputs[0]: 1, total: 16, flat: 16, mean: 1}
+    integers = {t: Tensor(t.name, t.shape, np.int8, top / 255, -128) for t, top in tops.items()}
+    integers[stored.nodes[-1].inputs[1]] = Tensor.constant("factor", [127], np.int8, scale=1 / 16 / 127)
+    graph = load(stored.with_tensors(integers), x.shape)
+    y = graph.outputs[0].dequantize(litert(graph, graph.inputs[0].quantize(x)))
+    np.testing.assert_allclose(y, x.mean((1, 2)), atol=1 / 255)
 
 
 def flattened(b, rng, x):

@@ -8,7 +8,7 @@ from ...ops.registry import OPERATORS
 from ..control import Control, G, changes_shapes, control_of, reached, without_uncalled
 from ..dataflow import Dataflow
 from ..ir import Node
-from ..verify import is_hybrid, refusals, refuse
+from ..verify import is_hybrid, refusals, refuse, verify
 from . import recurrent, weights
 from .calls import inlined, with_output_names
 from .variables import without_variables
@@ -50,6 +50,7 @@ def plain(model: G) -> tuple[G, list[np.ndarray]]:
         flat = _each(without_uncalled(flat), weights.with_float_weights)
     flat = inlined(flat)
     refuse([f"{node.place}: {_OPEN_COURSE}" for node in flat.nodes if _branches(node)])
+    refuse([f"{node.place}: {_PARTLY}" for node in flat.nodes if is_hybrid(node)][:1])
     state: list[np.ndarray] = []
     if is_float:
         flat = recurrent.unrolled(flat, recurrent.streaming_variables(flat.nodes))
@@ -58,12 +59,31 @@ def plain(model: G) -> tuple[G, list[np.ndarray]]:
     return flat, state
 
 
+def keeping_state(model: G) -> G:
+    """The model, in a form whose recurrent layers go on from the last call's state once it is quantized.
+
+    ```python
+    net = qjax.trace(keeping_state(export.load("lstm_on_chunks.tflite")))
+    ```
+
+    Args:
+        model: A float graph whose fused layers take several steps a call, which would each start from zero.
+    """
+    verify(model)
+    dense = weights.with_dense_weights(model)
+    return with_output_names(recurrent.unrolled(dense, dense.variables), model.outputs)
+
+
 def obstacles(model: Dataflow) -> list[str]:
     """Why qjax cannot run a model: a line for each operator or kind of tensor that it lacks."""
     nodes = [node for graph in reached(model) for node in weights.with_dense_weights(graph).nodes]
     return refusals([node for node in nodes if not recurrent.is_layer(node)], takes_hybrid=True)
 
 
+_PARTLY = (
+    "it has float inputs and integer weights, in a model whose other layers have integer inputs:"
+    " start from the float model, or from one that is dynamic-range throughout"
+)
 _OPEN_SHAPES = (
     "its tensors change their shapes, and its length depends on the input's values:"
     " convert the model with a fixed number of steps"

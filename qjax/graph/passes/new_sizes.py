@@ -15,6 +15,7 @@ from ...core.operator import Family
 from ...errors import QjaxError
 from ...ops.axes import integers, one_axis
 from ...ops.slicing import slice_bounds
+from ..builder import swapped
 from ..graph import Graph
 from ..ir import Node, Tensor
 
@@ -35,9 +36,14 @@ class NewSizes:
         """The tensors that have passed through weights."""
         self._overhang: dict[Tensor, np.ndarray] = {}
         """Inside a dilated convolution: the further padding that filled the last block of each side."""
+        self._in_means: dict[Node, dict[Tensor, Tensor]] = {}
+        """For the nodes of a mean that is spelled as a sum and a factor: their tensors for the new count."""
 
     def rewritten(self, old: Node, node: Node) -> Node:
         """`node`, which is `old` over the new operands, with constants and options that suit those."""
+        if node.op == "SUM" and node.inputs[1].data is not None:
+            self._follow_mean(old, node)
+        node = swapped(node, self._in_means.get(old, {}))
         operator, family = node.operator, node.operator.family
         if operator.sums_products or not self._learned.isdisjoint(old.inputs):
             self._learned.update(old.outputs)
@@ -84,6 +90,25 @@ class NewSizes:
                 self._overhang[old.output] = -(np.array(after[1:-1]) + padding) % block
                 return _with_more_after(node, self._overhang[old.output])
         return node
+
+    def _follow_mean(self, old: Node, node: Node) -> None:
+        """PyTorch's converter writes a global mean as a sum, times the reciprocal of its count."""
+        axes = list({one_axis(axis, len(old.inputs[0].shape)) for axis in old.inputs[1].data.flat})
+        before, after = (int(np.take(n.inputs[0].shape, axes).prod()) for n in (old, node))
+        chain = [old]
+        while len(readers := self._graph.consumers[chain[-1].output]) == 1:
+            if readers[0].operator.family is not Family.RESHAPE:
+                break
+            chain += readers
+        for reader in readers if before != after else ():
+            power = -1 if reader.op == "MUL" else 1 if reader.op == "DIV" else 0
+            for constant in (t for t in reader.inputs if power and t.data is not None):
+                if np.allclose(constant.dequantize(constant.data), float(before) ** power, rtol=0.01, atol=0):
+                    self._in_means[reader] = {constant: _times(constant, (after / before) ** power)}
+                    sums = (link for link in chain if link.output.scale is not None)
+                    self._in_means |= {
+                        link: {link.output: _times(link.output, after / before)} for link in sums
+                    }
 
     def _earlier(self) -> Iterator[tuple[Shape, Shape]]:
         """The old and the new shape of each tensor so far, the latest first."""
@@ -210,6 +235,13 @@ def _with_constant(node: Node, position: int, values: Sequence[int] | np.ndarray
     dtype = np.int32 if earlier is None else earlier.dtype
     constant = Tensor.constant(f"{node.name}/operand_{position}", values, dtype)
     return dataclasses.replace(node, inputs=(*node.inputs[:position], constant, *node.inputs[position + 1 :]))
+
+
+def _times(tensor: Tensor, factor: float) -> Tensor:
+    """A constant with larger values, or a quantized tensor with a range for them."""
+    if tensor.scale is None:
+        return dataclasses.replace(tensor, data=(tensor.data * factor).astype(tensor.dtype))
+    return dataclasses.replace(tensor, scale=tensor.scale * factor)
 
 
 def _with_more_after(node: Node, amounts: np.ndarray) -> Node:

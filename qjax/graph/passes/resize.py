@@ -82,13 +82,13 @@ class _Resizer:
                     node, results = self._call(old, node)
                 else:
                     results = self._shapes(old, swapped(node, folded))
-                for tensor, shape in zip(old.outputs, results, strict=True):
+                for tensor, result, shape in zip(old.outputs, node.outputs, results, strict=True):
                     limits.require_shape(shape, tensor.name)
                     if 0 in shape and tensor.size:
                         raise QjaxError(
                             f"its input is too small: nothing is left of it, in the shape {shape}"
                         )
-                    new[tensor] = dataclasses.replace(tensor, shape=shape)
+                    new[tensor] = dataclasses.replace(result, shape=shape)
                 nodes.append(dataclasses.replace(node, outputs=tuple(new[tensor] for tensor in old.outputs)))
                 settled = swapped(nodes[-1], folded)
                 if can_fold(settled, {}) and all(tensor.dtype != np.float16 for tensor in settled.tensors):
