@@ -62,10 +62,14 @@ def formats_as_json(graph: Graph) -> dict[str, object]:
     }
 
 
-def formats_as_text(graph: Graph) -> str:
+def formats_as_text(graph: Graph, named: bool) -> str:
     inputs, outputs = (", ".join(t.dtype.name for t in ends) for ends in (graph.inputs, graph.outputs))
     counts = ", ".join(f"{count} {dtype}" for dtype, count in _activation_types(graph).items())
-    return printable(f"quantized: it takes {inputs} and gives {outputs}; the activations are {counts}")
+    is_wider = not named and not {"int16", "float32"}.isdisjoint(_activation_types(graph))
+    way_back = " (--activations int8 asks for int8 throughout)" if is_wider else ""
+    return printable(
+        f"quantized: it takes {inputs} and gives {outputs}; the activations are {counts}{way_back}"
+    )
 
 
 def _activation_types(graph: Graph) -> dict[str, int]:

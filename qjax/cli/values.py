@@ -108,7 +108,7 @@ class Conversion:
         elif self._origin.scale is None:
             real = stored
         else:
-            real = self._origin.dequantize(stored.astype(self._origin.dtype))
+            real = np.asarray(self._origin.dequantize(stored.astype(self._origin.dtype)))
         if _is_index(self._tensor):
             real = np.clip(np.round(real), *_limits(self._tensor))
         return np.asarray(self._tensor.quantize(real))
@@ -168,9 +168,9 @@ class Conversion:
             real = self._real(stored)
             outside = (real < low - step) | (real > high + step)
             extent.add(stored)
-            clipped += np.count_nonzero(outside)
+            clipped += int(outside.sum())
             # Zeros fit at any scale, and a digit on black is mostly zeros.
-            counted += np.count_nonzero(outside | (stored != 0))
+            counted += int((outside | (stored != 0)).sum())
         share, path = clipped / max(counted, 1), self._source.path
         ends = sorted(self._real(np.array([extent.least, extent.greatest], np.float64)))
         found = f"{path} stands for {ends[0]:.6g} to {ends[1]:.6g}, and input {tensor.name} takes "

@@ -120,7 +120,7 @@ def test_the_advice_on_feedback_can_be_followed(qjax):
     x, state, mixed, after = (Tensor(name, (1, 4), np.float32) for name in ("x", "state", "mixed", "after"))
     nodes = [Node("TANH", [x], [mixed]), Node("MUL", [mixed, state], [after])]
     export.save(Graph([x, state], [after], nodes), "cell.tflite")
-    np.savez("cell.npz", x=np.linspace(-1, 1, 8).reshape(2, 4), state=np.linspace(0, 9, 8).reshape(2, 4))
+    np.savez("cell.npz", x=np.linspace(-1, 1, 64).reshape(-1, 4), state=np.linspace(0, 9, 64).reshape(-1, 4))
     command = ("convert", "cell.tflite", "--calibrate", "cell.npz", "-o", "out.tflite")
     assert "--feedback 1:0" in qjax(*command)[2]
     for feedback, shared in (("1:0", True), ("none", False)):

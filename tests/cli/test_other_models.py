@@ -89,3 +89,20 @@ def test_every_signature_is_quantized(qjax):
     for key, size in ("first", 4), ("second", 6):
         text = qjax("inspect", "both_quantized.tflite", "--signature", key)[1]
         assert f"int8[1, {size}]" in text and "float32" not in text
+
+
+def test_calibration_may_choose_formats_unless_they_are_named(qjax):
+    """Two outputs in units so far apart that one int8 scale loses the smaller."""
+    x, y = Tensor("x", (1, 3), np.float32), Tensor("y", (1, 3), np.float32)
+    gains = np.float32([300, 0.5, 1])
+    export.save(
+        Graph([x], [y], [Node("FULLY_CONNECTED", [x, Tensor.constant("w", np.diag(gains)), None], [y])]),
+        "u.tflite",
+    )
+    data = REAL.reshape(-1, 3)
+    np.save("data.npy", data)
+    command = ("convert", "u.tflite", "--calibrate", "data.npy", "-o", "out.tflite")
+    status, text, errors = qjax(*command)
+    assert status == 0 and errors and "gives int8" not in text
+    assert decibels(on_tflm("out.tflite", data)[:, 1], data[:, 1] * gains[1]) > 20
+    assert "takes int8 and gives int8" in qjax(*command, "--activations", "int8")[1]

@@ -102,7 +102,10 @@ def convert(
     result: dict[str, object] = {"output": str(output), "check": None}
     text = wrote(output)
     if calibrate:
-        result["formats"], text = formats_as_json(graph), f"{formats_as_text(graph)}\n{text}"
+        result["formats"], text = (
+            formats_as_json(graph),
+            f"{formats_as_text(graph, bool(activations))}\n{text}",
+        )
     if not compiles:
         if optimise:
             raise QjaxError(f"--optimise is for Vela, which does not compile for {chosen}")
