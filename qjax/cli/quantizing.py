@@ -10,11 +10,13 @@ import qjax
 from qjax.errors import QjaxError
 from qjax.export.outputs import protect
 from qjax.graph import Graph, signatures
+from qjax.graph.expand import keeping_state
 from qjax.graph.expand.weights import has_integer_activations
 from qjax.graph.passes.shapes import require_sizes
 from qjax.text import printable
 
 from .inputs import DataSet
+from .printing import tell
 from .running import samples_at_once
 from .values import Reading
 
@@ -43,11 +45,16 @@ class Quantizer:
         trace = qjax.trace if self.target is None else functools.partial(qjax.trace, target=self.target)
         frozen = {}
         for graph, samples in data.items():
-            net = trace(graph, weights=self.weights or "int8", activations=self.activations, feedback=pairs)
+            source = keeping_state(graph) if self.stream else graph
+            net = trace(source, weights=self.weights or "int8", activations=self.activations, feedback=pairs)
             if net.source.state and not self.stream:
                 raise QjaxError(
                     "the model keeps state between calls, so it is calibrated on consecutive frames: if the "
                     "samples are that, pass --stream"
+                )
+            if graph.memory.tensors and not net.source.state:
+                tell(
+                    "recurrent layers will start each sequence from zero: if samples are one stream, pass --stream"
                 )
             size = 1 if net.source.state else samples_at_once(graph)
             frozen[graph] = net.freeze(training.calibrate(net, samples.announce().batches(size)))

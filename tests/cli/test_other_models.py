@@ -106,3 +106,24 @@ def test_calibration_may_choose_formats_unless_they_are_named(qjax):
     assert status == 0 and errors and "gives int8" not in text
     assert decibels(on_tflm("out.tflite", data)[:, 1], data[:, 1] * gains[1]) > 20
     assert "takes int8 and gives int8" in qjax(*command, "--activations", "int8")[1]
+
+
+def test_a_streaming_model_is_calibrated_on_consecutive_frames(qjax):
+    x, before, total = (Tensor(name, (1, 3), np.float32) for name in ("x", "before", "total"))
+    handle = Tensor("handle", (), np.int32, file_type="RESOURCE")
+    nodes = [
+        Node("VAR_HANDLE", [], [handle], {"container": "", "shared_name": "sum"}),
+        Node("READ_VARIABLE", [handle], [before]),
+        Node("ADD", [before, x], [total]),
+        Node("ASSIGN_VARIABLE", [handle, total], []),
+    ]
+    export.save(Graph([x], [total], nodes), "sum.tflite")
+    frames = np.abs(REAL.reshape(-1, 3)[:16])
+    np.save("frames.npy", frames)
+    command = ("convert", "sum.tflite", "--calibrate", "frames.npy", "-o", "out.tflite")
+    assert "pass --stream" in qjax(*command)[2]
+    status, _, errors = qjax(*command, "--stream")
+    assert status == 0, errors
+    assert qjax("run", "out.tflite", "-i", "frames.npy", "--stream", "-o", "y.npy")[0] == 0
+    found = export.load("out.tflite").outputs[0].dequantize(np.load("y.npy"))
+    assert decibels(found, frames.cumsum(0)) > 25
