@@ -270,7 +270,7 @@ def test_recordings():
         read(".", floats(20))
 
 
-@pytest.mark.parametrize("name", ["a.npy", "a.npz"])
+@pytest.mark.parametrize("name", [pytest.param("a.npy", marks=pytest.mark.slow), "a.npz"])
 def test_ten_times_the_samples_take_no_more_memory(name, qjax, monkeypatch):
     """Python's tracer sees NumPy's arrays and all buffers of files."""
     monkeypatch.setattr("qjax.cli.running.LARGEST_BATCH", 16)

@@ -108,6 +108,7 @@ def test_calibration_may_choose_formats_unless_they_are_named(qjax):
     assert "takes int8 and gives int8" in qjax(*command, "--activations", "int8")[1]
 
 
+@pytest.mark.slow
 def test_a_streaming_model_is_calibrated_on_consecutive_frames(qjax):
     x, before, total = (Tensor(name, (1, 3), np.float32) for name in ("x", "before", "total"))
     handle = Tensor("handle", (), np.int32, file_type="RESOURCE")
