@@ -61,13 +61,15 @@ def calibrate(
         raise QjaxError(f"there is no calibration method {method!r}; the methods are {', '.join(METHODS)}")
     model = net.model_params(net.params if params is None else params)
     job, sample = Job(model, params is None, method, equalise, correct_bias, adaround), Reservoir(net)
+    larger = Reservoir(net, for_corrections=True)
     with standard_promotion():
-        attempt = Attempt(net, job, sample.watching(chunks(net, checked_batches(net, batches, model))))
+        stream = chunks(net, checked_batches(net, batches, model))
+        attempt = Attempt(net, job, larger.watching(sample.watching(stream)))
         if repair:
             search = Repair(attempt, sample.chunks)
             del attempt  # A better one replaces it, and each holds the weights.
             attempt = search.run().attempt
-        calibrated = attempt.params(sample.chunks)
+        calibrated = attempt.params(larger.chunks)
         problems = [*attempt.seen.warnings, *(doubts(search, calibrated) if repair else ())]
     if repair and search.taken:
         LOGGER.warning(announcement(search))
