@@ -247,6 +247,7 @@ def test_no_back_end_need_be_set(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the calibration data has only")
 def test_mlperf_resnet_8_from_keras_2():
     path = ZOO.parent / "field" / "mlperf_resnet8.h5"
     if not path.exists():

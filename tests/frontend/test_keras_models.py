@@ -225,7 +225,9 @@ def test_training_mode_follows_keras():
     live = layers.BatchNormalization(momentum=0.6, name="live")(layers.Dense(4)(x))
     frozen = layers.BatchNormalization(trainable=False, name="frozen")(layers.Dense(4)(live))
     called = layers.BatchNormalization(name="called")(layers.Dense(4)(frozen), training=False)
-    model = randomised(keras.Model(x, [called, layers.Dropout(0.5)(layers.Dense(4)(called))]))
+    # Keras hands that `training=False` on to the layers that run later, so the dropout must not be last.
+    dropping = layers.Identity()(layers.Dropout(0.5)(layers.Dense(4)(frozen)))
+    model = randomised(keras.Model(x, [called, dropping]))
     net = qjax.trace(model, X)
     (outputs, dropped), stats = jax.jit(net.train_apply)(training.calibrate(net, [X]), net.stats, KEY, X)
     before = model.get_weights()
@@ -239,7 +241,7 @@ def test_training_mode_follows_keras():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*does not support masking")
+@pytest.mark.filterwarnings("ignore:.*does not support masking", "ignore:the calibration data has only")
 def test_a_masked_recurrent_layer_trains_with_dropout():
     model = sequential(layers.Embedding(6, 4, mask_zero=True), layers.SimpleRNN(4, dropout=0.2), shape=(3,))
     net = qjax.trace(model, TOKENS)
@@ -255,11 +257,12 @@ def test_a_stateful_lstm_streams():
     net = qjax.trace(model, frames[0, :1])
     params = training.calibrate(net, list(frames))
     _, outputs = jax.lax.scan(functools.partial(net.step, params), net.init_state(4), frames)
-    assert decibels(outputs, np.stack([model.predict_on_batch(frame) for frame in frames])) > 30
+    assert decibels(outputs, np.stack([model(frame) for frame in frames])) > 30
     assert net.to_model(params).layers[0].states[0].shape == (4, 4)
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the calibration data has only")
 def test_mobilenet_v3_is_exact_and_on_the_npu():
     whole = keras.applications.MobileNetV3Small((32, 32, 3), 0.75, include_top=False, weights=None)
     # Its first two blocks have hard-swish, padding, depthwise layers and squeeze-and-excite.
