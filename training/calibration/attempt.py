@@ -15,7 +15,7 @@ from qjax.net.plan.plan import Plan
 from qjax.net.prepare import operands, ranges
 from qjax.net.prepare.repeats import once_each
 from qjax.net.steps import INT8_MAGNITUDE
-from qjax.typing import Params, PyTree
+from qjax.typing import Array, Params, PyTree
 
 from ..samples import Inputs, size_of, unpadded
 from .equalisation import equalised
@@ -130,11 +130,20 @@ class Attempt:
         return recipe.completed(plan, entries, self._unequalised, self.net.stats["model"], self.seen.silent)
 
 
+def _read_only(values: Array) -> np.ndarray:
+    view = np.asarray(values, order="C").view()
+    view.flags.writeable = False
+    return view
+
+
 def model_constants(net: Net, model: PyTree) -> dict[Tensor, np.ndarray]:
     """The float constants that these parameters give, with BatchNorm folded in."""
     from_model = net.source.constants(*jax.tree.map(np.asarray, (model, net.source.stats)))
     real = operands.real_constants(net.plan, from_model)
-    values = dict(zip(real, once_each(lambda x: np.array(x, order="C"), list(real.values())), strict=True))
+    # Weights that are still as they were traced need no copy, so that all attempts share them.
+    traced = {tensor: net.plan.sources[tensor].data for tensor in net.plan.weights}
+    real |= {tensor: data for tensor, data in traced.items() if np.array_equal(data, real[tensor])}
+    values = dict(zip(real, once_each(_read_only, list(real.values())), strict=True))
     for tensor, value in values.items():
         multiplies = tensor in net.plan.weights or tensor in net.plan.biases
         if np.isnan(value).any() or (multiplies and np.isinf(value).any()):
