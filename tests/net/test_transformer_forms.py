@@ -107,10 +107,12 @@ def test_version_1_keeps_the_names_of_a_norms_statistics(rng):
     assert wide == ["DEPTHWISE_CONV_2D", "RESHAPE"]
 
 
-def test_a_norm_keeps_small_rows_beside_outliers_and_padding(rng):
+@pytest.mark.parametrize("corrects", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_norm_keeps_small_rows_beside_outliers_and_padding(corrects, rng):
     x, unseen = tokens(rng, 300), tokens(rng, 300)
     net = wide_norm("by hand", x, U85)
-    found = frozen_outputs(net, training.calibrate(net, x, repair=False), unseen)
+    # Bias correction must leave the form's own sums alone.
+    found = frozen_outputs(net, training.calibrate(net, x, repair=False, correct_bias=corrects), unseen)
     expected = layer_norm(unseen, **NORM["norm"])
     assert min(decibels(found[:, row], expected[:, row]) for row in range(12)) > 35
 

@@ -13,17 +13,18 @@ from qjax.targets.legalize.forms.finding import Norm, activations_of, find_norms
 from qjax.targets.legalize.search import is_float
 
 from .remedy import Remedy
+from .widening import float_graph
 
 
 def remedies(net: Net) -> list[Remedy]:
     """Cheapest first. Each counts on those before it."""
-    graph, formats = net.source.graph, net.plan.formats
+    graph, formats = float_graph(net), net.plan.formats
     norms = find_norms(graph)
     stream = _stream(graph, norms)
     attention = _attention(graph, stream)
     branches = _branches(graph, stream, attention)
     ladder = []
-    if decisions := _widened(net, stream):
+    if decisions := _widened(net, graph, stream):
         is_wide = {decision.place for decision in decisions}
         outputs = [norm.output for norm in norms if norm.root.output.name in is_wide]
         read = [t for output in outputs for t in _reshaped(graph, output) if dense_readers(graph, t)]
@@ -32,12 +33,12 @@ def remedies(net: Net) -> list[Remedy]:
         count = f"{len(outputs)} norm{'s' if len(outputs) != 1 else ''}"
         scaling = ", with outlier channels scaled into the next weights" if smoothed else ""
         ladder.append(Remedy(f"int16 for the residual stream and {count}{scaling}", tuple(decisions)))
-    if decisions := _widened(net, branches):
+    if decisions := _widened(net, graph, branches):
         ladder.append(Remedy("int16 for the feed-forward layers and output projections", tuple(decisions)))
     # Between products in int8, the other steps of attention would gain nothing.
     products = list(filter(_is_product, attention))
-    if products and all(_can_widen(net, node) for node in products):
-        ladder.append(Remedy("int16 for attention", tuple(_widened(net, attention))))
+    if products and all(_can_widen(net, graph, node) for node in products):
+        ladder.append(Remedy("int16 for attention", tuple(_widened(net, graph, attention))))
     return ladder
 
 
@@ -91,14 +92,14 @@ def _branches(graph: Graph, stream: set[Node], attention: set[Node]) -> set[Node
     return nodes - stream - attention
 
 
-def _widened(net: Net, nodes: Collection[Node]) -> list[Decision]:
+def _widened(net: Net, graph: Graph, nodes: Collection[Node]) -> list[Decision]:
     """A node that only moves values follows its operand, and so is held in int8 if it has no int16 form."""
     formats, decisions = net.plan.formats, []
-    for node in net.source.graph.nodes:
+    for node in graph.nodes:
         is_open = is_float(node) and formats.leaves_open(node) and formats.dtype_of(node) == INT8
         if node not in nodes or not is_open:
             continue
-        if not _can_widen(net, node):
+        if not _can_widen(net, graph, node):
             decisions += (
                 [Decision("activations", node.output.name, INT8.name)] if node.operator.keeps_scale else []
             )
@@ -107,8 +108,8 @@ def _widened(net: Net, nodes: Collection[Node]) -> list[Decision]:
     return decisions if any(decision.value == INT16.name for decision in decisions) else []
 
 
-def _can_widen(net: Net, node: Node) -> bool:
-    return net.plan.formats.leaves_open(node) and has_int16_form(node, net.source.graph, net.target)
+def _can_widen(net: Net, graph: Graph, node: Node) -> bool:
+    return net.plan.formats.leaves_open(node) and has_int16_form(node, graph, net.target)
 
 
 def _is_product(node: Node) -> bool:

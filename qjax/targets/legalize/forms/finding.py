@@ -173,7 +173,9 @@ def _uncentred(graph: Graph, square: Node) -> tuple[Tensor, list[Node]]:
     return before_reshapes(graph, square.inputs[0]), []
 
 
-def _after(graph: Graph, root: Node, statistics: set[Node], x: Tensor, order: Mapping[Node, int]) -> list[Node]:
+def _after(
+    graph: Graph, root: Node, statistics: set[Node], x: Tensor, order: Mapping[Node, int]
+) -> list[Node]:
     """The nodes that apply a norm's statistics to `x`, and that scale and shift each channel."""
     known = {x, *(node.output for node in statistics)}
     found, waiting = [], set(graph.consumers[root.output])

@@ -11,7 +11,7 @@ FARTHEST = 6.5
 """`exp(-FARTHEST)` rounds to zero in int8."""
 ROOM = 2 / 253
 """Two steps. A row's largest score would otherwise lie at the end of each range, and have no gradient."""
-LOWEST_MAXIMUM, LEAST_POWER = -1e15, 1e-6
+LOWEST_MAXIMUM, LEAST_POWER = -1e15, 2.0**-22
 """In float, these make a row that is masked throughout uniform, and not NaN. In integers they change nothing."""
 
 
