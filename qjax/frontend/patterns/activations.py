@@ -20,6 +20,8 @@ _SLOPES = np.array([[0.37], [-1.9], [2.3]])
 """Stand-ins for a constant that trains or is not one number. The grid has a row for each."""
 _INPUT = np.tile(_GRID, (len(_SLOPES), 1))
 _LONGEST_CHAIN = 12
+_MASK = 1e12
+"""Values this large are a mask's. The grid misses the one input that it spares, and a fit would be all rounding."""
 
 _SMOOTH: list[Callable[[Term], Term]] = [
     lambda x: apply("logistic", x),
@@ -67,7 +69,7 @@ class Functions:
             return term
         best, least = term, np.inf
         for x, probe in self._of(term).items():
-            if x is not term and x.dtype == REAL and np.isfinite(probe.values[:, _NEAR]).all():
+            if x is not term and x.dtype == REAL and (np.abs(probe.values[:, _NEAR]) < _MASK).all():
                 for cost, match in self._matches(x, probe):
                     if cost <= least:
                         best, least = match, cost
