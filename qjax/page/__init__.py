@@ -18,9 +18,9 @@ from qjax.net.plan import from_graph
 from qjax.typing import Params, PyTree
 
 _EXPLANATION = (
-    "Measured on {count} samples{sampled}. 'At the outputs' is what a layer's weights or result would leave there with "
-    "all else in float. 'So far' compares a layer's result with the float model's. Like the headline, both take no "
-    "offset for signal. 'Alone' does, and compares with the same layer in float on the same quantized inputs. "
+    "Measured on {count} samples{sampled}. 'Output dB' is what a layer's weights or result would leave at the outputs "
+    "with all else in float. 'So far' compares a layer's result with the float model's. Like the headline, both take "
+    "no offset for signal. 'Alone' does, and compares with the same layer in float on the same quantized inputs. "
     "Histograms have a logarithmic height, and the band is the range."
 )
 _FROM_FILE = " A file has no float weights, so the float model here has the rounded ones."

@@ -23,14 +23,14 @@ STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #212529; max-width: 1240px; margin: 2em auto; padding: 0 1em }
 h1 { margin-bottom: .3em } h2 { font-size: 1.15em; margin: 1.6em 0 .5em } a { color: #1864ab }
 svg { width: 100% } svg text { font-family: system-ui, sans-serif !important }
-.figures, .columns { display: flex; flex-wrap: wrap; gap: 0 3em } .columns > * { flex: 1 1 26em; min-width: 0 }
+.figures, .columns { display: flex; flex-wrap: wrap; gap: .6em 2em } .columns > * { flex: 1 1 26em; min-width: 0 }
 .figures b { display: block; font-size: 1.5em } .note, small { color: #5c666f } li { margin-bottom: .4em }
 table { border-collapse: collapse; width: 100%; font-size: 12.5px; font-variant-numeric: tabular-nums }
 th { position: sticky; top: 0; background: white; vertical-align: bottom }
 th, td { padding: 2px 6px; text-align: right; border-bottom: 1px solid #e9ecef } td { white-space: nowrap }
-:is(th, td):is(:nth-child(2), :nth-child(3)) { text-align: left } td img { display: block }
+:is(th, td):is(:nth-child(2), :nth-child(3)) { text-align: left } td img { display: block; width: 120px }
 tr { scroll-margin-top: 5em } tr:target { background: #fff3bf }
-.name { display: inline-block; max-width: 18em; overflow: hidden; text-overflow: ellipsis; white-space: nowrap;
+.name { display: inline-block; max-width: 15em; overflow: hidden; text-overflow: ellipsis; white-space: nowrap;
   vertical-align: bottom }
 code { background: #f1f3f5; padding: 1px 4px; overflow-wrap: anywhere } summary { cursor: pointer }
 .npu { color: #2a7f8e } .cpu { color: #d9480f; font-weight: 600 }
@@ -84,9 +84,9 @@ class Page:
             ]
         if self.accuracy:
             found = self.accuracy.evaluation
-            doubt = "" if found.varied else ", which does not vary in this data"
-            figures.append((_in_db(found.db), f"signal to noise at the output{doubt}"))
-            figures.append((_in_db(found.worst_db), f"in the worst channel, {self._worst_channel()}"))
+            doubt = "" if found.varied else ", on outputs that do not vary"
+            figures.append((_in_db(found.db), f"signal to noise{doubt}"))
+            figures.append((_in_db(found.worst_db), f"worst channel ({self._worst_channel()})"))
         return tag("div", *(tag("div", tag("b", value), label) for value, label in figures), class_="figures")
 
     def _link(self, index: int) -> Html:
@@ -98,7 +98,7 @@ class Page:
         assert self.accuracy is not None
         found = self.accuracy.evaluation
         output = f" of output {found.worst_output}" if len(found.channel_db) > 1 else ""
-        return f"number {found.worst_channel}{output}"
+        return f"{found.worst_channel}{output}"
 
     def _layer(self, layer: LayerError) -> Html:
         assert self.accuracy is not None
@@ -116,7 +116,9 @@ class Page:
             text = [share, ". ", _by_itself(layer)]
             for tried in self.accuracy.tried:
                 if tried.helps and layer.name in tried.change.layers:
-                    text.append(f" {tried.change.action} {_in_db(tried.after.db)}, as below.")
+                    text.append(
+                        f" With {tried.change.action}, as below, the net has {_in_db(tried.after.db)}."
+                    )
                     break
             items.append(tag("li", self._layer(layer), tag("div", *text)))
         parts = [tag("h2", "Costs the most accuracy"), tag("ol", *items)]
@@ -149,20 +151,18 @@ class Page:
                 cost.file_size / self.estimate.file_size,
             )
             gain += f" Cycles change by {cycles - 1:+.0%}, and the file by {size - 1:+.0%}."
-        change = joined(tried.change.action, " ", tag("code", tried.change.code))
+        change = joined(f"With {tried.change.action}: ", tag("code", tried.change.code))
         return tag("li", change, tag("div", tag("b", _in_db(after.db)), gain))
 
     def _decisions(self) -> list[Html]:
-        places: dict[tuple[str, str], list[str]] = {}
-        for decision in self.decisions:
-            places.setdefault((decision.kind, decision.value), []).append(decision.place)
+        places: dict[str, list[str]] = {}
+        for one in self.decisions:
+            # A value is a format or the name of a form; or else numbers, which mean nothing to a reader.
+            label = f"{one.kind}: {one.value}" if one.value.isidentifier() else one.kind
+            places.setdefault(label, []).append(one.place)
         items = [
-            tag(
-                "details",
-                tag("summary", tag("b", kind), f": {value:.80}, in {len(names)} place(s)"),
-                ", ".join(names),
-            )
-            for (kind, value), names in places.items()
+            tag("details", tag("summary", tag("b", label), f", in {len(names)} place(s)"), ", ".join(names))
+            for label, names in places.items()
         ]
         return [tag("h2", "What calibration decided"), *items] if items else []
 
@@ -188,7 +188,7 @@ class Page:
         headings = ["", "layer", "operator", "output", "on"]
         headings += ["cycles", "SRAM bytes", "weight bytes"] if self.estimate else ["weight bytes"]
         if self.noise:
-            headings += ["dB at the outputs: weights", "dB at the outputs: result", "dB alone", "dB so far"]
+            headings += ["output dB: weights", "output dB: result", "dB alone", "dB so far"]
             headings += ["clipped", "values and range", ""]
         pictures = plots.histograms(self.noise)
         rows = []

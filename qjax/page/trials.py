@@ -1,8 +1,12 @@
 """Changes that might bring a net nearer to its float model. Each is calibrated and measured before it is advised."""
 
+import contextlib
 import dataclasses
+import logging
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
+from qjax.errors import QjaxWarning
 from qjax.graph import Graph, Node
 from qjax.net import Net
 from qjax.net.formats import FLOAT, Formats, Patterns, weights_of
@@ -10,12 +14,13 @@ from qjax.net.plan.plan import Range
 from qjax.net.steps import narrow_weights
 from qjax.training import Evaluation, calibrate, evaluate
 from qjax.training.analysis.attribution import Attribution
+from qjax.training.calibration.calibrate import LOGGER
 from qjax.training.precision.choices import Layers, stays_on_npu, traced_again, with_patterns
 from qjax.typing import Params, PyTree
 
 GOOD_DB = 30.0
 """If every channel has this much, nothing is tried."""
-GAIN_DB, CHANNEL_GAIN_DB = 1.0, 3.0
+GAIN_DB, CHANNEL_GAIN_DB, LOST_DB = 1.0, 3.0, 6.0
 MOST_NAMED, MOST_OF_THE_ERROR = 4, 0.9
 """A change names the few largest causes, until they make up this share of the error."""
 PROMISING = 0.2
@@ -25,12 +30,12 @@ PROMISING = 0.2
 @dataclasses.dataclass(frozen=True)
 class Change:
     action: str
-    """What the user would do, as a sentence."""
+    """As it follows "with"."""
     code: str = ""
     formats: Formats | None = None
     """None if they stay."""
     layers: frozenset[str] = frozenset()
-    """Those that it widens."""
+    """Those that it widens, if it singles some out."""
     repair: bool = False
 
 
@@ -51,18 +56,23 @@ def tried_changes(
     before = evaluate(planned, params, batches)
     if min(before.db, before.worst_db) >= GOOD_DB or not before.varied:
         return []
-    changes = [Change("Calibrate on data like this:", "training.calibrate(net, batches, params=params)")]
-    changes += {change.code: change for found in blamed for change in _widenings(planned, found)}.values()
+    changes = [Change("ranges from this data", "training.calibrate(net, batches, params=params)")]
+    widenings = list({one.code: one for found in blamed for one in _widenings(planned, found)}.values())
+    # A net with decisions needs them made anew for other formats, which is too slow to do often.
+    changes += widenings[:1] if planned.plan.formats.decisions else widenings
     asked = net.plan.formats.activations
     if asked.names_default and asked.default == "int8" and not planned.calibrated:
         left_open = Formats(planned.plan.formats.weights, Formats.parse("int8", None).activations)
-        action = "Let calibration choose the types: trace without"
-        changes.append(Change(action, "activations=", left_open, repair=True))
+        action = "types that calibration chooses"
+        changes.append(Change(action, "activations=None", left_open, repair=True))
     tried: list[Tried] = []
     for change in changes:
         if change.formats is None or stays_on_npu(planned, change.formats):
             other = planned if change.formats is None else traced_again(planned, change.formats)
-            calibrated = calibrate(other, batches, params={"model": params["model"]}, repair=change.repair)
+            with _quietly():
+                calibrated = calibrate(
+                    other, batches, params={"model": params["model"]}, repair=change.repair
+                )
             after = evaluate(other, calibrated, batches)
             # Every change is calibrated anew, so it must also do better than that alone, which comes first.
             helps = all(_is_better(after, rival) for rival in (before, *(one.after for one in tried[:1])))
@@ -70,9 +80,27 @@ def tried_changes(
     return tried
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """What calibration says of a trial would read as if it were of the user's net."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    LOGGER.addFilter(drop)
+    try:
+        with warnings.catch_warnings(action="ignore", category=QjaxWarning):
+            yield
+    finally:
+        LOGGER.removeFilter(drop)
+
+
 def _is_better(after: Evaluation, before: Evaluation) -> bool:
-    in_channel = after.worst_db >= before.worst_db + CHANNEL_GAIN_DB and after.db > before.db - GAIN_DB
-    return after.db >= before.db + GAIN_DB or in_channel
+    gain, in_channel = after.db - before.db, after.worst_db - before.worst_db
+    # A channel that is lost already, such as a probability that stays near zero, moves by chance.
+    if gain < -GAIN_DB or (in_channel < -GAIN_DB and before.worst_db > LOST_DB):
+        return False
+    return gain >= GAIN_DB or (in_channel >= CHANNEL_GAIN_DB and after.worst_db > LOST_DB)
 
 
 def _widenings(net: Net, attribution: Attribution) -> Iterator[Change]:
@@ -88,18 +116,20 @@ def _widenings(net: Net, attribution: Attribution) -> Iterator[Change]:
             given = {"*": formats.weights.default, **formats.weights.patterns}
             weights = {pattern: "int8" for pattern, name in given.items() if name != FLOAT}
         coarse = [] if net.calibrated else list(filter(_has_eight_bit_activations, parts))
-        wide = layers.names if len(coarse) > MOST_NAMED else layers.around(net.plan, coarse)
-        changed = with_patterns(formats, weights, layers.int16_patterns(formats, wide))
+        wide = layers.around(net.plan, coarse) & layers.widenable if coarse else frozenset()
+        activations = layers.int16_patterns(formats, layers.names if len(coarse) > MOST_NAMED else wide)
+        changed = with_patterns(formats.with_decisions(()), weights, activations)
         pairs = (changed.weights, formats.weights), (changed.activations, formats.activations)
         if differing := [new for new, old in pairs if new != old]:
             what = " and ".join(patterns.argument for patterns in differing)
-            code = ", ".join(_argument(patterns, changed) for patterns in differing)
-            yield Change(f"Trace with wider {what}:", code, changed, heavy | wide)
+            code = ", ".join(_argument(patterns, bool(formats.decisions)) for patterns in differing)
+            named = frozenset() if max(len(narrow), len(coarse)) > MOST_NAMED else heavy | wide
+            yield Change(f"wider {what}", code, changed, named, repair=bool(formats.decisions))
 
 
-def _argument(patterns: Patterns, formats: Formats) -> str:
-    """As it is given to `trace`. Naming the default would keep calibration from deciding as it has."""
-    if patterns is formats.activations and formats.decisions and patterns.default == "int8":
+def _argument(patterns: Patterns, decided: bool) -> str:
+    """As it is given to `trace`. Naming the default would keep calibration from deciding."""
+    if decided and patterns.argument == "activations" and not patterns.names_default:
         return f"activations={dict(patterns.patterns)}"
     return str(patterns)
 

@@ -75,8 +75,8 @@ def test_an_offset_is_no_signal_and_a_crushed_channel_is_shown(tmp_path):
     export.report(net, tmp_path / "report.html", params=params, batches=[X])
     page = (tmp_path / "report.html").read_text()
     assert f"<b>{decibels(net, params, X):.1f} dB</b>signal to noise" in page
-    assert float(re.search(r"<b>(\S+) dB</b>in the worst channel, number 1", page)[1]) < 1
-    assert "Trace with wider activations" in page and "Let calibration choose" in page
+    assert float(re.search(r"<b>(\S+) dB</b>worst channel \(1\)", page)[1]) < 1
+    assert "With wider activations" in page and "activations=None" in page
     assert "What calibration decided" not in page
 
     net = qjax.trace(model, X[:1], params=kernel)

@@ -155,3 +155,11 @@ def test_decisions_in_the_recipe_are_followed_and_a_loaded_file_is_measured(tmp_
     assert max(layer.weights for layer in layers) < 1e-10
     total = training.evaluate(loaded, loaded.params, [X]).error
     assert sum(layer.error for layer in layers) == pytest.approx(total, rel=0.25)
+
+
+@pytest.mark.slow
+def test_a_layer_is_not_blamed_for_cancelling_an_earlier_ones_error():
+    x = correlated(0, 256)
+    net = qjax.trace(mlp, x[:1], params=dense_params(16, 24, 4), weights={"layer0": "int2", "layer1": "int7"})
+    errors = {one.name: one.weights for one in training.sensitivity(net, training.calibrate(net, [x]), [x])}
+    assert errors["layer1"] < 0.1 * errors["layer0"]

@@ -2,7 +2,7 @@ import functools
 
 import numpy as np
 import pytest
-from training_cases import classifier, dense_params, error, mlp, normal
+from training_cases import classifier, convolve, dense_params, error, mlp, normal
 
 import qjax
 from qjax import QjaxError, export, training
@@ -120,3 +120,18 @@ def test_a_search_keeps_what_calibration_decides():
     again = qjax.trace(model, x[:1], params=params, weights=best.weights, activations=best.activations)
     assert training.evaluate(again, best.params, [x]) == best.evaluation
     assert training.evaluate(again, training.calibrate(again, [x]), [x]).db >= 15
+
+
+@pytest.mark.slow
+def test_vela_is_told_the_sram_before_the_search_gives_up():
+    def model(kernels, x):
+        return functools.reduce(convolve, kernels, x)
+
+    x, kernels = (
+        normal(0, 8, 48, 48, 2),
+        [normal(1, 3, 3, 2, 16), normal(2, 3, 3, 16, 16), normal(3, 3, 3, 16, 2)],
+    )
+    net = qjax.trace(model, x[:1], params=kernels)
+    budget = export.estimate(net, verify=False).sram * 2 // 3
+    best = training.search_precision(net, [x], sram=budget, weights=["int8"], activations=["int8"])
+    assert export.estimate(best.net.freeze(best.params), verify=False).sram <= budget

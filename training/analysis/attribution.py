@@ -46,6 +46,9 @@ class Attribution:
         self.constants = self._passes.constants
         """Unrounded."""
         self.causes = list(dict.fromkeys(cause for step in self._passes.steps for cause in step.causes))
+        moved = {name for name, entry in params["ranges"].items() if "nudge" in entry or "shift" in entry}
+        nodes = (node for node in self.plan.graph.nodes if any(t.name in moved for t in node.tensors))
+        self._corrected = {Cause(node.output, constants=True) for node in nodes}
         self._kept: dict[Clip, Values] = {}
         elements = activation_elements(net) * frames * sum(clip.count for clip in clips)
         self._keeps = elements <= ELEMENTS
@@ -69,10 +72,19 @@ class Attribution:
         groups: dict[Key, list[Cause]] = collections.defaultdict(list)
         for cause in self.causes:
             groups[key(cause)].append(cause)
-        if len(groups) <= self._affordable:
+        is_small = len(groups) <= self._affordable
+        effects: dict[Key, np.ndarray] = {}
+        if self._corrected or not is_small:
+            effects = self._effects(
+                lambda step, values: ((key(c), self._passes.errors(step, c, values)) for c in step.causes)
+            )
+        if is_small:
             errors = dict(zip(groups, self.measured(list(groups.values())), strict=True))
         else:
-            errors = self._estimated_and_checked(groups, key)
+            errors = self._estimated_and_checked(groups, effects)
+        if self._corrected:
+            for name, share in self._own_shares(groups, effects):
+                errors[name] *= share
         return dict(sorted(errors.items(), key=lambda item: -item[1]))
 
     def measured(self, groups: Sequence[Collection[Cause]]) -> list[float]:
@@ -104,12 +116,26 @@ class Attribution:
 
         return {key: _energy(effects) for key, effects in self._effects(errors).items()}
 
+    def _own_shares(
+        self, groups: Mapping[Key, Sequence[Cause]], effects: Mapping[Key, np.ndarray]
+    ) -> Iterator[tuple[Key, float]]:
+        """Calibration moves weights and biases to cancel the errors of earlier layers. That part is no fault.
+
+        It is a least-squares fit, so its energy is minus its product with those errors. One standard error of
+        that product stays with the layer, since few probes give it only roughly.
+        """
+        earlier = np.zeros(())
+        for name, causes in groups.items():
+            if all(cause.constants for cause in causes):
+                products, whole = effects[name] * earlier, _energy(effects[name])
+                if whole and self._corrected.issuperset(causes):
+                    own = max(whole + float(products.sum()), 0) + _energy(products) ** 0.5
+                    yield name, min(own / whole, 1)
+                earlier = earlier + effects[name]
+
     def _estimated_and_checked(
-        self, groups: Mapping[Key, Sequence[Cause]], key: Callable[[Cause], Key]
+        self, groups: Mapping[Key, Sequence[Cause]], effects: Mapping[Key, np.ndarray]
     ) -> dict[Key, float]:
-        effects = self._effects(
-            lambda step, values: ((key(c), self._passes.errors(step, c, values)) for c in step.causes)
-        )
         errors = {name: _energy(effects[name]) for name in groups}
         known: set[Key] = set()
 

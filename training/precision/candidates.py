@@ -27,6 +27,7 @@ from ..analysis.attribution import Attribution
 from ..analysis.clips import clips_from_chunks
 from ..analysis.passes import float_constants
 from ..calibration.calibrate import calibrate
+from ..calibration.remedies.widening import float_graph, widened
 from ..samples import Inputs, without_padding
 from .budget import Budget
 from .choices import Layers, stays_on_npu, with_patterns
@@ -81,14 +82,20 @@ class Candidates:
         return (bits,) * len(self._layers.sharing_weights)
 
     def arguments(self, widths: Widths, wide: Wide) -> tuple[dict[str, str], dict[str, str]]:
-        """`weights` and `activations` for `trace`. A default would keep calibration from deciding as it has."""
+        """`weights` and `activations` for `trace`."""
         formats = self.base.plan.formats
         weights = {name: f"int{widths[index]}" for name, index in self._index.items()}
-        default = {} if formats.decisions else {"*": "int8"}
-        return weights, default | self._layers.int16_patterns(formats, wide)
+        if formats.decisions:
+            return weights, {"*": "int16"} if wide == self._layers.names else {}
+        return weights, {"*": "int8"} | self._layers.int16_patterns(formats, wide)
 
     def _formats(self, widths: Widths, wide: Wide) -> Formats:
-        return with_patterns(self.base.plan.formats, *self.arguments(widths, wide))
+        formats = with_patterns(self.base.plan.formats, *self.arguments(widths, wide))
+        if not formats.decisions or wide == self._layers.names:
+            return formats
+        # A pattern would override the decisions for the steps that calibration has put in a layer.
+        nodes = [node for node in float_graph(self.base).nodes if self._layers.name_of(node) in wide]
+        return formats.with_decisions([*formats.decisions, *widened(self.base, nodes)])
 
     def net(self, widths: Widths, wide: Wide) -> Net:
         return self.base.in_formats(self._formats(widths, wide))
@@ -227,7 +234,7 @@ class Candidates:
         errors, plan, left = self._activation_errors, self._attribution.plan, {}
         worst = [part for part in errors if isinstance(part, Node) or part.dtype != np.int16]
         for count in (2**power for power in range((len(worst) - 1).bit_length())):
-            wide = self.plainest | self._layers.around(plan, worst[:count])
+            wide = self.plainest | (self._layers.around(plan, worst[:count]) & self._layers.widenable)
             left[wide] = sum(errors[part] for part in worst[count:])
         left[self._layers.names] = 0.0
         yield from (pair for pair in left.items() if pair[0] != self.plainest)

@@ -13,11 +13,14 @@ from qjax.net.plan.plan import Plan, Range
 from qjax.net.program import Program
 from qjax.targets import Target, check_graph
 
+from ..calibration.remedies.widening import widened
+
 
 class Layers:
     """The layers of a traced model, by name."""
 
     def __init__(self, net: Net) -> None:
+        self._net = net
         self._nodes = {node.name: node for node in net.source.graph.nodes}
         self.names = frozenset(self._nodes)
         self._patterns = Patterns("", "", {name: name for name in self._nodes})
@@ -28,6 +31,13 @@ class Layers:
                 by_weights[node.inputs[slot[0]]].append(node.name)
         self.sharing_weights: list[list[str]] = list(by_weights.values())
         """The layers that read each tensor of weights."""
+
+    @functools.cached_property
+    def widenable(self) -> frozenset[str]:
+        """Those that the target computes exactly in int16."""
+        plain = traced_again(self._net, Formats.parse("int8", None))
+        places = {decision.place for decision in widened(plain, self._nodes.values())}
+        return frozenset(name for name, node in self._nodes.items() if node.output.name in places)
 
     def name_of(self, node: Node) -> str | None:
         """The layer that a node of a plan comes from."""

@@ -109,9 +109,10 @@ def _starts(net: Net, problem: Problem, params: Params | None) -> list[Candidate
     if not (decisions := _decided(plain.base, problem, params).decisions):
         return [plain]
     repaired = plain.with_decisions(decisions)
-    if repaired.fits(repaired.widest, repaired.plainest):
+    if not problem.budget.limits:
         return [repaired]
-    return [repaired, plain] if repaired.fits(repaired.narrowest, repaired.plainest) else [plain]
+    fits = any(repaired.fits(widths, repaired.plainest) for widths in (repaired.widest, repaired.narrowest))
+    return [repaired, plain] if fits else [plain]
 
 
 def _decided(net: Net, problem: Problem, params: Params | None) -> Formats:
@@ -143,7 +144,11 @@ def _cheapest(starts: Sequence[Candidates], floor: Floor) -> Trial:
 
 
 def _least_error(starts: Sequence[Candidates]) -> Trial:
-    trials = [_within_budget(candidates) for candidates in starts]
+    trials = []
+    for candidates in starts:
+        trials.append(trial := _within_budget(candidates))
+        if trial.fits and trial.widths == candidates.widest:
+            break  # Calibration's decisions have cost the weights nothing.
     if not (fitting := [trial for trial in trials if trial.fits]):
         raise _over_budget(trials[-1])
     return min(fitting, key=lambda trial: trial.evaluation.error)
