@@ -68,7 +68,7 @@ def test_the_error_of_weights_is_that_of_the_users_function_with_just_those_roun
 
 def calibrated(model, *inputs, **options):
     net = qjax.trace(model, *(x[:1] for x in inputs), activations="int8", **options)
-    return net, training.calibrate(net, [inputs], "minmax")
+    return net, training.calibrate(net, [inputs], "minmax", repair=False)
 
 
 @pytest.fixture

@@ -110,12 +110,13 @@ def test_a_high_floor_takes_int16_and_a_higher_one_is_refused_with_the_best_figu
 @pytest.mark.slow
 def test_a_search_keeps_what_calibration_decides():
     def model(params, x):
-        return mlp(params, (x - 101325) / 50)
+        return mlp(params, x) * np.float32([300, 0.5]) + np.float32([1013, 0])
 
-    x, params = 101325 + 50 * X[:, :8], dense_params(8, 4)
+    x, params = X[:, :8], dense_params(8, 2)
     best = training.search_precision(
         qjax.trace(model, x[:1], params=params), [x], 15, weights=["int4", "int8"]
     )
+    assert best.evaluation.worst_db > 15
     assert best.net.plan.formats.decisions and best.weights == {"layer0": "int4"}
     again = qjax.trace(model, x[:1], params=params, weights=best.weights, activations=best.activations)
     assert training.evaluate(again, best.params, [x]) == best.evaluation
