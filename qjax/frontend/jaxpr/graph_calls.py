@@ -7,6 +7,7 @@ wraps it in a call that carries the net's float graph, and each node of that gra
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,8 @@ from ...typing import Array, PyTree
 from .moves import along, concat, reshape
 from .primitives import convert
 from .terms import REAL, Term, held_as, literal, make, squeezed, type_of
+
+V = TypeVar("V")
 
 _mark_p = make_primitive("graph")
 """It gives nothing, and takes an input only so that it is always traced. Its kernel says what the call round it computes."""
@@ -46,17 +49,17 @@ class Operation:
     node: Node
     scope: Scope | None
 
-    def operands(self, given: Sequence[Term | Array]) -> list[Term | Array | None]:
+    def operands(self, given: Sequence[V]) -> list[V | np.ndarray | None]:
         """All the node's operands, from those that are terms."""
         remaining = iter(given)
         return [
             None if t is None else t.data if _is_built_in(t) else next(remaining) for t in self.node.inputs
         ]
 
-    def __call__(self, xp: ModuleType, *args: Array) -> Sequence[Array]:
+    def __call__(self, xp: ModuleType, *args: Array) -> Sequence[jax.Array]:
         arrays = [jnp.asarray(x, held_as(x.dtype)) for x in args]
         with standard_promotion():
-            return float_step(self.node, self.operands(arrays))
+            return list(map(jnp.asarray, float_step(self.node, self.operands(arrays))))
 
 
 def _is_built_in(tensor: Tensor) -> bool:
@@ -124,7 +127,7 @@ class GraphCall(Kernel):
         """The results. `note` is shown those of each node. Every sample of a batch has nodes of its own."""
         flat, structure = jax.tree.flatten_with_path(self.leaves)
         leaves = [reshape(x, like.shape) for x, (_, like) in zip(args, flat, strict=False)]
-        named = self.constants(*structure.unflatten(leaves))
+        named = self.constants(*jax.tree.unflatten(structure, leaves))
         constants = {
             t: named[t.name] if t.name in named else literal(t.dequantize(t.data))
             for t in self.graph.tensors

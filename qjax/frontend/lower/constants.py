@@ -1,6 +1,7 @@
 """The graph's constants, as values now and as functions of the parameters."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -57,7 +58,8 @@ class Constants:
 
     def over(self, params: PyTree, stats: PyTree) -> dict[str, Term]:
         """The named terms, with the terms of a model that calls this one in the place of the leaves."""
-        given, terms = self._model.gather(params, stats), self._moved | self._computed
+        given = cast(Mapping[int, Term], self._model.gather(params, stats))
+        terms = self._moved | self._computed
         new: dict[Term, Term] = {}
         for term in _trained(list(terms.values())):
             args = [new.get(arg, arg) for arg in term.args]
