@@ -16,6 +16,7 @@ from qjax.errors import QjaxError
 from qjax.graph import Graph, signatures
 from qjax.graph.passes.resize import resized
 from qjax.graph.passes.shapes import unsized_axes
+from qjax.targets.ethos_u.compiled import compiled_for
 
 from . import tflite
 from .input_shapes import InputShapes, resolve
@@ -58,17 +59,17 @@ def load(
             those of LiteRT's reference kernels.
         signature: The key of the one model to take from a `.tflite` file that holds several.
     """
-    if isinstance(input_shapes, str):
-        input_shapes, arithmetic = None, input_shapes
+    shapes = None if isinstance(input_shapes, str) else input_shapes
+    arithmetic = input_shapes if isinstance(input_shapes, str) else arithmetic
     if arithmetic not in ("tflm", "litert"):
         raise QjaxError(f"arithmetic is {arithmetic!r}, and must be 'tflm' or 'litert'")
     with _opening(path) as file:
         read = _reader_of(file)
         if read is None:
-            return _from_tflite(model_bytes(file.read_bytes()), input_shapes, arithmetic, signature)
+            return _from_tflite(model_bytes(file.read_bytes()), shapes, arithmetic, signature)
         if signature is not None:
             raise QjaxError("only a .tflite file has signatures: leave out `signature`")
-        graph = read(file, input_shapes)
+        graph = read(file, shapes)
         return graph if graph.arithmetic == arithmetic else graph.replace(arithmetic=arithmetic)
 
 
@@ -134,6 +135,10 @@ def _from_tflite(data: bytes, input_shapes: InputShapes, arithmetic: str, signat
     ]
     aliases = {name: position for each in graph.signatures for name, position in each.inputs.items()}
     shapes = resolve(input_shapes, [tensor.name for tensor in graph.inputs], declared, aliases)
+    if shapes == [tuple(shape) for shape in declared]:
+        return graph
+    if compiled_for(graph):
+        raise QjaxError("Vela has compiled it for the shapes that it has: load the model from before that")
     return resized(graph, shapes)
 
 

@@ -5,7 +5,7 @@ peepholes, a projection or layer normalisation exists only in LiteRT, and so fol
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -56,9 +56,9 @@ def _by_position(operands: Sequence[Array | None]) -> _Present:
     return {index: x for index, x in enumerate(operands) if x is not None}
 
 
-def is_plain(present: Mapping[int | None, object]) -> bool:
+def is_plain(present: Collection[int | None]) -> bool:
     """Whether the operands at these positions make the cell that TFLM has."""
-    return INPUT.weights in present and present.keys().isdisjoint((9, 10, 11, 16, 17, 20, 21, 22, 23))
+    return INPUT.weights in present and {9, 10, 11, 16, 17, 20, 21, 22, 23}.isdisjoint(present)
 
 
 def _over_time(call: Call, step: _Step, present: _Present) -> tuple[Array, ...]:

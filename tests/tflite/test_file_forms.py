@@ -199,6 +199,32 @@ def test_a_loop_of_keras(rng, options):
     assert qjax.check(frozen).ok
 
 
+@slow
+def test_a_branch_on_a_constant_inside_a_loop_inside_a_loop(rng):
+    def loop(body):
+        """Two steps. The body is subgraph `body`, and all loops share the condition."""
+        carried = [[Tensor("count", (), np.int32), floats("x", 1, 3)] for _ in range(2)]
+        attrs = {"cond_subgraph_index": 1, "body_subgraph_index": body}
+        return carried[0][1], Node("WHILE", [indices(0), carried[0][1]], carried[1], attrs)
+
+    def counting(x, nodes, count):
+        later = Tensor("later", (), np.int32)
+        return Graph(
+            [count, x], [later, nodes[-1].outputs[-1]], [*nodes, Node("ADD", [count, indices(1)], [later])]
+        )
+
+    count, flag, x = Tensor("count", (), np.int32), Tensor("flag", (), bool), floats("x", 1, 3)
+    condition = Graph([count, x], [flag], [Node("LESS", [count, indices(2)], [flag])])
+    count, flag, x = Tensor("count", (), np.int32), Tensor("flag", (), bool), floats("x", 1, 3)
+    branch = Node("IF", [flag, x], [floats("y", 1, 3)], {"then_subgraph_index": 4, "else_subgraph_index": 5})
+    inner = counting(x, [Node("LESS", [count, indices(1)], [flag]), branch], count)
+    (y, nested), (x, main) = loop(3), loop(2)
+    branches = [model((1, 3), lambda b, x: forms.dense(b, rng, x, 3)) for _ in range(2)]
+    subgraphs = [condition, counting(y, [nested], Tensor("count", (), np.int32)), inner, *branches]
+    frozen = check(rng, Graph([x], main.outputs[1:], [main], subgraphs=subgraphs))
+    assert [node.op for node in frozen.nodes] == ["FULLY_CONNECTED"] * 4
+
+
 def test_the_output_of_a_loop_has_its_true_shape(rng):
     assert tflite.read(tflite.write(forms.keras_loop(rng, 7))).outputs[0].shape == (1, 7, 4)
 

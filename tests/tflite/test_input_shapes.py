@@ -254,6 +254,13 @@ def test_a_sequence_of_another_length(rng, load, make):
     assert_close(litert(tflite.publish(graph), x), expected)
 
 
+def test_a_compiled_file_takes_only_its_own_shape(zoo):
+    path = zoo("tflm_person_detect_vela")
+    assert tflite.file_of(export.load(path, (1, 96, 96, 1))) == path.read_bytes()
+    with pytest.raises(QjaxError, match="Vela has compiled it"):
+        export.load(path, (1, 64, 64, 1))
+
+
 @slow
 @pytest.mark.parametrize(
     ("name", "shape", "result"),

@@ -1,6 +1,7 @@
 """A loaded model in plain operators. The graph itself stays as its file has it, to be judged and saved."""
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
@@ -109,4 +110,5 @@ def _is_compact(node: Node) -> bool:
 
 
 def _each(model: G, change: Callable[[G], G]) -> G:
-    return change(model).replace(subgraphs=[change(graph) for graph in model.subgraphs])
+    main, *subgraphs = map(change, cast(list[G], [model, *model.subgraphs]))
+    return main.replace(subgraphs=subgraphs)

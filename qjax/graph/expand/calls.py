@@ -62,8 +62,10 @@ class _Inliner:
             return self._call(called[0], operands, suffix, steps_left)
         if control is Control.IF and operands[0].data is not None:
             return self._call(called[0 if operands[0].data.item() else 1], operands[1:], suffix, steps_left)
-        if control is Control.WHILE and (steps := self._length(*called, operands, steps_left)) is not None:
-            return self._unroll(*called, operands, suffix, steps, steps_left // max(steps, 1))
+        if control is Control.WHILE:
+            condition, body = called
+            if (steps := self._length(condition, body, operands, steps_left)) is not None:
+                return self._unroll(condition, body, operands, suffix, steps, steps_left // max(steps, 1))
         if called and [t.size for t in operands] != [t.size for t in node.inputs]:
             raise QjaxError(
                 "its course depends on the input's values, so its operands must keep their shapes"

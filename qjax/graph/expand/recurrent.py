@@ -17,7 +17,7 @@ from ..control import G
 from ..ir import Node, Tensor
 from ..names import Names
 
-_Operands = Mapping[int | None, Tensor]
+_Operands = Mapping[int, Tensor]
 """Those that are present, by their position in a layer of one direction."""
 _Sources = Sequence[tuple[Tensor, _Operands]]
 """The inputs of a layer, each with the weights that multiply it."""
@@ -80,7 +80,7 @@ def unrolled(graph: G, kept: Collection[Tensor], number: int = 0) -> G:
     """
     states = {t for node in graph.nodes if is_layer(node) for t in node.inputs if t and t.variable}
     unroller = _Unroller(graph.arithmetic)
-    b, handles, results = unroller.b, {}, {}
+    b, handles, results = unroller.b, dict[Tensor, Tensor](), dict[Tensor, Tensor]()
     for index, tensor in enumerate(t for t in graph.variables if t in states and t in kept):
         b.layer, attrs = tensor.name, {"container": f"{number}/{index}", "shared_name": tensor.name}
         handle = Tensor(b.name("handle"), (), np.int32, file_type="RESOURCE")
@@ -167,10 +167,14 @@ class _Unroller:
         return b.concat([results[time] for time in steps], axis or 0)
 
     def _dense(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-        asymmetric = self.node.attrs.get("asymmetric_quantize_inputs", False)
-        attrs = {"asymmetric_quantize_inputs": True} if asymmetric and weights.scale is not None else {}
+        asymmetric = weights.scale is not None and self.node.attrs.get("asymmetric_quantize_inputs", False)
         rows = self.b.reshape(x, (x.size // weights.shape[1], weights.shape[1]))
-        return self.b.op("FULLY_CONNECTED", [rows, weights, bias], (rows.shape[0], weights.shape[0]), **attrs)
+        return self.b.op(
+            "FULLY_CONNECTED",
+            [rows, weights, bias],
+            (rows.shape[0], weights.shape[0]),
+            asymmetric_quantize_inputs=asymmetric,
+        )
 
     def _from_inputs(self, sources: _Sources, weights: int, bias: Tensor | None) -> list[Tensor]:
         """What the inputs add at each step. One layer computes it for all steps."""
@@ -238,7 +242,7 @@ class _Unroller:
 
             def total(gate: lstm.Gate, cell: Tensor | None) -> Tensor:
                 z = self._plus_product(inputs[gate][time], hidden, present[gate.recurrent])
-                z = self._plus_product(z, cell, present.get(gate.peephole))
+                z = self._plus_product(z, cell, present.get(gate.peephole) if gate.peephole else None)
                 if gate.norm in present:
                     z = b.binary(
                         "ADD", self._times(self._normalized(z), present[gate.norm]), present[gate.bias]

@@ -76,7 +76,7 @@ class NewSizes:
         match node.op:
             case "RESHAPE":
                 stated = node.inputs[1].data if any(node.inputs[1:]) else node.attrs["new_shape"] or ()
-                shape = self._reshaped(before, after, old.output.shape, integers(stated, "shape"))
+                shape = self._reshaped(before, after, old.output.shape, integers(np.asarray(stated), "shape"))
                 attrs = {**node.attrs, "new_shape": None}
                 return _with_constant(dataclasses.replace(node, attrs=attrs), 1, shape)
             case "SLICE":
