@@ -201,10 +201,10 @@ def test_a_loop_of_keras(rng, options):
 
 @slow
 def test_a_branch_on_a_constant_inside_a_loop_inside_a_loop(rng):
-    def loop(body):
-        """Two steps. The body is subgraph `body`, and all loops share the condition."""
+    def loop(condition, body):
+        """Two steps. The arguments are the numbers of its subgraphs."""
         carried = [[Tensor("count", (), np.int32), floats("x", 1, 3)] for _ in range(2)]
-        attrs = {"cond_subgraph_index": 1, "body_subgraph_index": body}
+        attrs = {"cond_subgraph_index": condition, "body_subgraph_index": body}
         return carried[0][1], Node("WHILE", [indices(0), carried[0][1]], carried[1], attrs)
 
     def counting(x, nodes, count):
@@ -218,9 +218,15 @@ def test_a_branch_on_a_constant_inside_a_loop_inside_a_loop(rng):
     count, flag, x = Tensor("count", (), np.int32), Tensor("flag", (), bool), floats("x", 1, 3)
     branch = Node("IF", [flag, x], [floats("y", 1, 3)], {"then_subgraph_index": 4, "else_subgraph_index": 5})
     inner = counting(x, [Node("LESS", [count, indices(1)], [flag]), branch], count)
-    (y, nested), (x, main) = loop(3), loop(2)
+    (y, nested), (x, main) = loop(6, 3), loop(1, 2)
     branches = [model((1, 3), lambda b, x: forms.dense(b, rng, x, 3)) for _ in range(2)]
-    subgraphs = [condition, counting(y, [nested], Tensor("count", (), np.int32)), inner, *branches]
+    subgraphs = [
+        condition,
+        counting(y, [nested], Tensor("count", (), np.int32)),
+        inner,
+        *branches,
+        condition.replace(),
+    ]
     frozen = check(rng, Graph([x], main.outputs[1:], [main], subgraphs=subgraphs))
     assert [node.op for node in frozen.nodes] == ["FULLY_CONNECTED"] * 4
 
@@ -263,11 +269,12 @@ SEQUENCES = {
     "hybrid lstm": lambda rng: forms.lstm(
         rng, "peephole", "projection", hybrid=True, asymmetric_quantize_inputs=True
     ),
-    "bidirectional lstm": lambda rng: forms.bidirectional_lstm(rng, merge_outputs=True),
     "bidirectional lstm, stacked": lambda rng: forms.bidirectional_lstm(
         rng, second="stacked", time_major=True
     ),
-    "bidirectional lstm, linked": lambda rng: forms.bidirectional_lstm(rng, "coupled", second="linked"),
+    "bidirectional lstm, linked": lambda rng: forms.bidirectional_lstm(
+        rng, "coupled", second="linked", merge_outputs=True
+    ),
     "rnn": lambda rng: forms.rnn(rng, activation="RELU"),
     "hybrid bidirectional rnn": lambda rng: forms.bidirectional_rnn(rng, hybrid=True, merge_outputs=True),
     "bidirectional rnn, linked": lambda rng: forms.bidirectional_rnn(rng, second="linked", time_major=True),
@@ -366,8 +373,8 @@ def test_each_signature_is_quantized_or_the_file_is_refused(rng, tmp_path):
 
 
 @slow
-def test_a_hybrid_file_from_the_field(rng):
-    path = ZOO.parent / "field" / "dtln_1_hybrid.tflite"
+def test_a_file_from_the_field(rng):
+    path = ZOO.parent / "field" / "aeq_sdpa_composite_float.tflite"
     if not path.exists():
         pytest.skip("no folder `field` of third-party models beside QJAX_ZOO")
-    check(rng, path.read_bytes(), hybrid=True, least=15)
+    check(rng, path.read_bytes())
