@@ -22,6 +22,7 @@ _SMALL_ANGLE = 2**5 * math.pi
 """Below it, int16 has steps to spare, and a fold may fill its whole range."""
 _SINE = (0.9996949, -0.1656700, 0.0075134)
 """The odd polynomial that is within 7e-5 of the sine, up to a right angle."""
+_SINUSOIDS = ("SIN", "COS")
 _TINY = 1e-30
 
 
@@ -155,6 +156,15 @@ def _angle(graph: Graph, angle: Tensor) -> list[Node]:
     return list(found)
 
 
+def _positions(graph: Graph, dtype_of: Callable[[Node], np.dtype]) -> set[Node]:
+    """The casts of indices that are read only for the angles of quantized sines."""
+    sines = [node for node in graph.nodes if node.op in _SINUSOIDS and dtype_of(node).kind != "f"]
+    readers = {*sines, *(step for node in sines for step in _angle(graph, node.inputs[0]))}
+    casts = (node for node in graph.nodes if node.op == "CAST" and node.inputs[0].dtype == np.int32)
+    real = (node for node in casts if node.output.dtype.kind == "f" and node.output not in graph.outputs)
+    return {node for node in real if readers.issuperset(graph.consumers[node.output])}
+
+
 def _gathered_rows(b: _Builder, node: Node) -> Tensor:
     """An NPU looks up only whole rows of a table."""
     x, indices = node.inputs
@@ -163,6 +173,15 @@ def _gathered_rows(b: _Builder, node: Node) -> Tensor:
     rows = b.op("GATHER", (table, indices), (*indices.shape, outer * inner))
     columns = b.transpose(b.reshape(rows, (1, indices.size, outer, inner)), (0, 2, 1, 3))
     return b.reshape(columns, node.output.shape)
+
+
+def _through_int16(b: _Builder, node: Node) -> list[Node]:
+    """A position that is an index too, cast to a real number by way of int16. The planner then needs no float."""
+    position, limits = node.inputs[0], np.iinfo(INT16)
+    for op, bound in (("MAXIMUM", limits.min), ("MINIMUM", limits.max)):
+        position = b.binary(op, position, b.integers([bound]))
+    narrow = b.op("CAST", [position], position.shape, like=Tensor("", (), INT16))
+    return [*b.nodes, dataclasses.replace(node, inputs=(narrow,))]
 
 
 Form = tuple[Callable[[_Builder, Node], Tensor], str]
@@ -178,7 +197,7 @@ def _form_of(graph: Graph, node: Node) -> Form | None:
         return _magnitude, "turns of the vector towards an axis, in int16"
     if node.op == "SQRT":
         return _square_root, "a product with the inverse square root, in int16"
-    return (_sinusoid, "a polynomial of the folded angle, in int16") if node.op in ("SIN", "COS") else None
+    return (_sinusoid, "a polynomial of the folded angle, in int16") if node.op in _SINUSOIDS else None
 
 
 def with_functions(
@@ -194,7 +213,11 @@ def with_functions(
     """
     names = Names(taken=(part.name for part in (*graph.tensors, *graph.nodes)))
     nodes, rewrites = [], []
+    positions = _positions(graph, dtype_of) if "CAST" in target.operators else set()
     for node in graph.nodes:
+        if node in positions:
+            nodes += _through_int16(_Builder(node, names, graph, INT16), node)
+            continue
         form = _form_of(graph, node) if node.outputs and node.output.dtype.kind == "f" else None
         if (
             form is None
