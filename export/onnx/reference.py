@@ -1,6 +1,7 @@
 """Holds a graph to what ONNX Runtime computes from its file, so that a wrong reading is never a wrong model."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -60,13 +61,25 @@ class Reference:
         except Exception as error:
             raise QjaxError(f"ONNX Runtime cannot run it: {printable(first_line(error))}") from None
 
+    def _first_that_runs(
+        self, samples: Sequence[Feed], shapes: Mapping[str, Shape]
+    ) -> tuple[Feed, list[np.ndarray]]:
+        """Outside the domain of its data, a model may give NaN, or index beyond a table."""
+        feeds = [{name: np.broadcast_to(x, shapes[name]) for name, x in sample.items()} for sample in samples]
+        for sample, feed in zip(samples[:-1], feeds, strict=False):
+            with contextlib.suppress(QjaxError):
+                outputs = self._run(feed)
+                if not any(np.isnan(y).any() for y in outputs):
+                    return sample, outputs
+        return samples[-1], self._run(feeds[-1])
+
     def require_equal(self, graph: Graph, shapes: Mapping[str, Shape], masks: Collection[int]) -> Feed:
         """Gives the inputs that it compared on. `shapes` are the file's, which may have a larger batch."""
-        for sample in _samples(graph, masks):
-            feed = {name: np.broadcast_to(sample[name], shape) for name, shape in shapes.items()}
-            expected = self._run(feed)
-            if not any(np.isnan(y).any() for y in expected):
-                break
+        # An integer that the graph takes as a real number is a mask, as a rule.
+        cast = [
+            i for i, x in enumerate(graph.inputs) if x.dtype.kind == "f" and self._types[x.name].kind in "iu"
+        ]
+        sample, expected = self._first_that_runs(_samples(graph, {*masks, *cast}), shapes)
         with plain_settings():
             found = as_tuple(graph(*sample.values()))
         for tensor, ours, theirs in zip(graph.outputs, found, expected, strict=True):
@@ -99,24 +112,25 @@ class Reference:
                 )
 
 
-def _samples(graph: Graph, masks: Collection[int]) -> Iterator[Feed]:
-    """Inputs to try in turn, since a model may be NaN outside the domain of its data."""
+def _samples(graph: Graph, masks: Collection[int]) -> list[Feed]:
+    """Inputs to try in turn: any that the types and tables allow, and then small positive ones."""
     gathers = (node for node in graph.nodes if node.operator.family is Family.GATHER)
     rows = min((n.inputs[0].shape[n.attrs["axis"]] for n in gathers if n.inputs[1].data is None), default=2)
-    random = np.random.default_rng(0)
-    for is_positive in (False, True):
+    random, samples = np.random.default_rng(0), []
+    for is_positive, limit in ((False, rows), (True, min(rows, 2))):
         sample = {}
         for position, tensor in enumerate(graph.inputs):
             if tensor.dtype == bool or position in masks:
                 x = random.random(tensor.shape) < 0.75
             elif tensor.dtype.kind in "iu":
-                x = random.integers(0, rows if tensor.dtype == np.int32 else 128, tensor.shape)
+                x = random.integers(0, limit if tensor.dtype == np.int32 else 128, tensor.shape)
             else:
                 x = random.uniform(0.05, 1, tensor.shape) if is_positive else random.normal(size=tensor.shape)
             sample[tensor.name] = values = np.array(x, tensor.dtype)
             if tensor.dtype.kind != "f" or position in masks:
                 values.flat[0] = rows > 1  # A mask must not hide everything.
-        yield sample
+        samples.append(sample)
+    return samples
 
 
 def _error_in_batch(expected: np.ndarray, found: np.ndarray) -> float:

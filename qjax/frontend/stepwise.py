@@ -11,9 +11,11 @@ import numpy as np
 
 from ..graph import Graph, Tensor
 from ..typing import PyTree
+from .jaxpr.arithmetic import apply
+from .jaxpr.moves import remake
 from .jaxpr.one_sample import SamplesMix, of_one_sample
 from .jaxpr.reading import Reader
-from .jaxpr.terms import Term
+from .jaxpr.terms import Term, stamp
 from .lower.building import build
 from .models.pytree import from_pytree
 
@@ -37,7 +39,17 @@ def run_step(name: str, function: Callable[..., PyTree], operands: PyTree) -> Py
     abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*abstract)
-    return jax.tree.structure(results).unflatten(Reader().read(jaxpr, jax.tree.leaves(operands), name))
+    terms = Reader().read(jaxpr, jax.tree.leaves(operands), name)
+    return jax.tree.structure(results).unflatten(stamp(_with_plain_zeros(term), name) for term in terms)
+
+
+def _with_plain_zeros(term: Term) -> Term:
+    """`where(x != 0, a, x)` as `where(x != 0, a, 0)`, which is known as a mask. PyTorch's models build theirs so."""
+    if term.op in ("reshape", "expand"):
+        return remake(term, [_with_plain_zeros(term.args[0])])
+    if term.op == "select" and (test := term.args[0]).op == "ne" and test.args[1].number == 0:
+        return apply("select", test, term.args[1], 0) if test.args[0] is term.args[2] else term
+    return term
 
 
 @dataclasses.dataclass(frozen=True)

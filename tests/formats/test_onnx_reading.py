@@ -97,6 +97,16 @@ def test_a_batch_that_reshapes_spell_out_becomes_one_sample(tmp_path):
     assert [t.shape for t in (*graph.inputs, *graph.outputs)] == [(1, 4), (1, 4), (1, 4, 2)]
 
 
+def test_a_mask_that_is_filled_where_it_is_not_zero(tmp_path):
+    m = Model()
+    mask = m.Cast(m.Unsqueeze(m.input("mask", (1, 4), np.int64), [1]), to=TensorProto.FLOAT)
+    inverted = m.Sub(1.0, m.Expand(mask, [1, 3, 4]))
+    hidden = m.Where(m.Cast(inverted, to=TensorProto.BOOL), -3.4e38, inverted)
+    path = m.save(tmp_path, m.Softmax(m.Add(m.input("scores", (1, 3, 4)), hidden)))
+    graph = assert_reads(path, np.array([[1, 1, 0, 1]]), (1, 3, 4))
+    assert [node.op for node in graph.nodes[-2:]] == ["SELECT_V2", "SOFTMAX"]
+
+
 def test_a_first_axis_that_is_no_batch(tmp_path):
     m = Model()
     path = m.save(

@@ -1,0 +1,127 @@
+"""What has no operator of its own, but a known way round: spectra, quotients, sines and moving windows."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import qjax
+from qjax import training
+from support.promise import assert_exact, decibels
+from support.recognition import assert_same, operators
+
+RANDOM = np.random.default_rng(0)
+FREQUENCIES = np.float32(1e-3) ** np.linspace(0, 1, 4, dtype=np.float32)
+STARTS = np.array([-9, -2, 0, 3, 5, 9], np.int32)
+"""Counted from the end, inside an axis of 6, and beyond both its ends."""
+
+
+def normal(*shape):
+    return RANDOM.normal(size=(128, *shape)).astype(np.float32)
+
+
+def positions(limit, *shape):
+    return RANDOM.integers(0, limit, (128, *shape), np.int32)
+
+
+def test_the_power_of_a_padded_frame_is_two_dense_layers_and_no_root():
+    recognised = assert_same(lambda x: jnp.abs(jnp.fft.rfft(x, 16)) ** 2, (2, 10))
+    assert operators(recognised) == "FULLY_CONNECTED MUL FULLY_CONNECTED MUL ADD"
+    assert recognised.graph.nodes[0].inputs[1].shape == (9, 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: jnp.abs(jnp.fft.fft(x, axis=1, norm="ortho")[:, :3] / (2 + 1j)),
+        lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x) * np.exp(1j * np.arange(3)), (4, 5)),
+        lambda x: (lambda z: (z * z.conj() - jnp.exp(1j * x)).imag)(jnp.fft.ifft(x)),
+    ],
+)
+def test_complex_arithmetic(model):
+    assert_same(model, (4, 5))
+
+
+def test_complex_numbers_cannot_leave_the_model():
+    with pytest.raises(qjax.QjaxError, match="real and imaginary parts"):
+        qjax.trace(jnp.fft.rfft, normal(8))
+
+
+def test_a_negated_mask_on_an_embedding():
+    tokens, table = np.array([[1, 0, 3], [0, 0, 2]], np.int32), jnp.asarray(normal(4))
+    assert_same(lambda tokens: jnp.where(~(tokens != 0)[..., None], 0, table[tokens]), tokens)
+
+
+def windows(x, start):
+    rows = lax.dynamic_slice(x, (start, 1), (2, 3))
+    written = (lax.dynamic_update_slice(x, -update, (start, start)) for update in (rows, rows[:1]))
+    return rows, *written, jnp.roll(x, start, 0)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        jax.vmap(windows),
+        pytest.param(lambda x, i: [y[None] for y in windows(x[0], i[0])], marks=pytest.mark.slow),
+    ],
+)
+def test_windows_at_an_inputs_index(model):
+    x = normal(6, 5)[: len(STARTS)]
+    found = qjax.frontend.recognise(model, [x, STARTS]).graph(x, STARTS)
+    for ours, theirs in zip(found, jax.jit(jax.vmap(windows))(x, STARTS), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def cached(cache, x, position):
+    rotated = x * jnp.sin(position * FREQUENCIES)
+    return jnp.roll(lax.dynamic_update_slice(cache, jnp.stack([rotated, x]), (position, 0)), position, 1)
+
+
+def away_from_zero(x):
+    return x + np.sign(x) / 2
+
+
+U55, U85 = "ethos-u55-128", "ethos-u85-256"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "inputs", "target", "activations", "floor"),
+    [
+        (lambda x: jnp.abs(jnp.fft.rfft(x)), [normal(2, 16)], U55, "int8", 36),
+        (jnp.divide, [normal(16), away_from_zero(normal(16))], U55, "int8", 33),
+        (
+            lambda a, b: a / jnp.sqrt(b * b + 0.1).sum(1, keepdims=True),
+            [normal(4), normal(4)],
+            U55,
+            "int16",
+            60,
+        ),
+        (lambda p: jnp.cos(p[..., None] * FREQUENCIES), [positions(1000, 4)], U55, "int8", 33),
+        (jax.vmap(cached), [normal(6, 4), normal(4), positions(6)], U85, "int8", 33),
+    ],
+    ids=["magnitude", "quotient", "root", "cosine", "cache"],
+)
+def test_it_lands_on_the_npu_and_is_exact_in_tflm(model, inputs, target, activations, floor):
+    net = qjax.trace(model, *inputs, target=target, activations=activations)
+    params = training.calibrate(net, [tuple(inputs)])
+    found = net.apply(params, *inputs)
+    graph = assert_exact(net, params, *(x[:4] for x in inputs), trained=found[:4])
+    assert qjax.check(graph).ok and qjax.check(graph, "tflm").ok
+    assert graph.outputs[0].dtype == activations
+    assert decibels(found, model(*inputs)) > floor
+
+
+def test_a_quotient_is_left_alone_where_the_target_divides():
+    net = qjax.trace(jnp.divide, normal(4), normal(4), target=U85)
+    assert [node.op for node in net.plan.graph.nodes] == ["DIV"]
+
+
+def test_a_matrix_product_of_two_rotations_has_a_scale_to_match():
+    def scores(x, rotation):
+        return (x * rotation) @ (x * rotation).mT
+
+    graph = qjax.trace(scores, normal(4, 4), normal(4, 4)).plan.graph
+    assert [node.op for node in graph.nodes if node.op != "RESHAPE"] == ["MUL", "QUANTIZE", "BATCH_MATMUL"]
