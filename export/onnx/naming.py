@@ -44,7 +44,8 @@ def _layer_names(nodes: Sequence[Node]) -> dict[Node, str]:
     by_source = collections.defaultdict(list)
     for node in nodes:
         by_source[str(node.source)].append(node)
-    names, layers = Names(taken=by_source, first=1), {}
+    names = Names(taken=by_source, first=1)
+    layers: dict[Node, str] = {}
     for source, own in by_source.items():
         with_weights = [node for node in own if node.operator.weights]
         computing = [node for node in own if not node.operator.keeps_scale]

@@ -1,18 +1,18 @@
 """Runs an ONNX graph on inputs of known shapes, without data.
 
-What depends on no input's values, such as arithmetic on shapes, is computed at once by ONNX's own reference
-evaluator. Every other node is traced, and gives terms of the front end.
+What depends on no input's values, such as arithmetic on shapes, is computed at once. Every other node is
+traced, and gives terms of the front end.
 """
 
 import collections
 import enum
 from collections.abc import Mapping, MutableMapping, Sequence
+from typing import cast
 
 import jax
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
+from onnx import helper
 
 from qjax.errors import QjaxError
 from qjax.frontend import stepwise
@@ -24,6 +24,7 @@ from qjax.text import printable
 
 from ..tflite import limits
 from .files import DOMAINS, names_read, needed_nodes, opset_of, parts
+from .folding import FOLDED_ONLY, READS_NO_VALUES, Folder, array_of
 from .operators import DEFINITIONS, Definition, Unsupported
 
 
@@ -37,36 +38,7 @@ class Unknown(enum.Enum):
 Value = np.ndarray | Term | list[Term] | Unknown
 Scope = MutableMapping[str, Value]
 
-_READS_NO_VALUES = {"Shape": 0, "Size": 0, "CastLike": 1, "EyeLike": 0}
-"""The position of the operand of which only the shape or the type counts."""
-_FOLDED_ONLY = {
-    *(
-        "Acos",
-        "Asin",
-        "Atan",
-        "Ceil",
-        "Constant",
-        "ConstantOfShape",
-        "Cosh",
-        "Floor",
-        "IsInf",
-        "NonZero",
-        "Range",
-    ),
-    *("Round", "ScatterElements", "Sinh", "Tan", "TopK", "BitwiseAnd", "BitwiseOr", "BitwiseNot", "Compress"),
-    *(
-        "BlackmanWindow",
-        "HammingWindow",
-        "HannWindow",
-        "DequantizeLinear",
-        "QuantizeLinear",
-        *_READS_NO_VALUES,
-    ),
-}
-"""Operators that are read only where their operands are constants."""
 _QUANTIZED = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
-_SMALL = 1024
-"""Shape inference is shown the values of constants up to this size."""
 _MOST_TERMS = 8 * limits.OPERATORS
 _INT32 = np.iinfo(np.int32)
 
@@ -80,7 +52,7 @@ class Program:
         self._layer_names = Names(first=1)
         self._unsupported: dict[str, list[str]] = collections.defaultdict(list)
         self._literals: dict[int, tuple[np.ndarray, Term]] = {}
-        self._folded_bytes = 0
+        self._folder = Folder(self._opset)
         self._terms: set[Term] = set()
         self._values: dict[str, Term] = {}
         self.constants: dict[str, list[tuple[str, int]]] = {}
@@ -101,7 +73,7 @@ class Program:
         return stepwise.Steps(inputs, terms, self._values)
 
     def _graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Value]:
-        scope.update((tensor.name, _array(tensor)) for tensor in graph.initializer)
+        scope.update((tensor.name, array_of(tensor)) for tensor in graph.initializer)
         for sparse in graph.sparse_initializer:
             self._unsupported["a sparse constant"].append(sparse.values.name)
             scope[sparse.values.name] = Unknown.CONSTANT
@@ -141,14 +113,14 @@ class Program:
     def _node(
         self, node: onnx.NodeProto, layer: str, operands: list[Value | None], scope: Scope
     ) -> Sequence[Value]:
-        name, unread = node.op_type, _READS_NO_VALUES.get(node.op_type)
+        name, unread = node.op_type, READS_NO_VALUES.get(node.op_type)
         if node.domain not in DOMAINS:
             raise Unsupported("")
         if name == "If":
             return self._branch(node, operands[0], scope)
         read = [x for position, x in enumerate(operands) if position != unread]
         is_live = any(isinstance(x, Term | list) or x is Unknown.LIVE for x in read)
-        if name not in DEFINITIONS and (is_live or name not in _FOLDED_ONLY):
+        if name not in DEFINITIONS and (is_live or name not in FOLDED_ONLY):
             raise Unsupported("")
         if any(isinstance(x, Unknown) for x in operands):
             return [Unknown.LIVE if is_live else Unknown.CONSTANT] * len(node.output)
@@ -157,7 +129,7 @@ class Program:
             return [reshape(y, x.shape) if isinstance(y, Term) else np.reshape(np.asarray(y), x.shape)]
         if is_live or "Sequence" in name:
             return self._traced(node, DEFINITIONS[name], layer, operands)
-        return self._folded(node, operands)
+        return self._folder.results(node, operands)
 
     def _branch(self, node: onnx.NodeProto, condition: Value | None, scope: Scope) -> Sequence[Value]:
         # ONNX Runtime sets up the branch that is not taken too.
@@ -169,40 +141,6 @@ class Program:
             raise Unsupported("on a condition that depends on the data")
         taken = helper.get_node_attr_value(node, "then_branch" if condition.item() else "else_branch")
         return self._graph(taken, collections.ChainMap({}, scope))
-
-    def _folded(self, node: onnx.NodeProto, operands: Sequence[Value | None]) -> list[np.ndarray]:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            return [_array(node.attribute[0].t)]
-        given = {name: _stand_in(x) for name, x in zip(node.input, operands, strict=True) if name}
-        self._require_small(node, given)
-        ports = [
-            [helper.make_empty_tensor_value_info(name) for name in names] for names in (given, node.output)
-        ]
-        # The evaluator has these two only from opset 19, which changed nothing for the older types.
-        opset = (
-            max(self._opset, 19) if node.op_type in ("QuantizeLinear", "DequantizeLinear") else self._opset
-        )
-        evaluator = ReferenceEvaluator(helper.make_graph([node], "node", *ports), opsets={node.domain: opset})
-        with np.errstate(all="ignore"):
-            results = [np.asarray(y) for y in evaluator.run(None, given)]
-        self._folded_bytes += sum(y.nbytes for y in results)
-        limits.require(self._folded_bytes, 2 * limits.FILE_BYTES, "bytes of computed constants")
-        return results
-
-    def _require_small(self, node: onnx.NodeProto, given: Mapping[str, np.ndarray]) -> None:
-        """Before anything is allocated. It also checks the node against its operator's schema."""
-        types = {
-            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in given.items()
-        }
-        values = {name: numpy_helper.from_array(x) for name, x in given.items() if x.size <= _SMALL}
-        schema, opsets = (
-            onnx.defs.get_schema(node.op_type, self._opset),
-            [helper.make_opsetid("", self._opset)],
-        )
-        inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, values, opset_imports=opsets)
-        for result in inferred.values():
-            limits.require_shape([size.dim_value for size in result.tensor_type.shape.dim], "its result")
 
     def _traced(
         self, node: onnx.NodeProto, definition: Definition, layer: str, operands: Sequence[Value | None]
@@ -236,7 +174,8 @@ class Program:
         limits.require(len(self._terms), _MOST_TERMS, "the count of steps, with loops unrolled")
         named = zip(node.input, terms, strict=True)
         self.constants[layer] = [(n, x.size) for n, x in named if isinstance(x, Term) and not x.live]
-        return [_settled(y) for y in (results if isinstance(results, tuple) else [results])]
+        several = results if isinstance(results, tuple) else (results,)
+        return [_settled(y) if isinstance(y, Term) else y for y in cast(tuple[Value, ...], several)]
 
     def _term(self, x: Value | None) -> Value | None:
         """A constant is one term wherever it is used, so that layers share their weights."""
@@ -263,9 +202,9 @@ def _held(x: np.ndarray) -> np.ndarray:
     return x if x.dtype == bool else x.astype(np.float32, copy=False)
 
 
-def _settled(y: Term | list[Term]) -> Value:
+def _settled(y: Term) -> Value:
     """A result that turns out to be constant, such as a product with zero, is folded from here on."""
-    if isinstance(y, list) or y.live:
+    if y.live:
         return y
     return np.asarray(y.value, np.int64 if y.dtype == np.int32 else y.dtype)
 
@@ -276,25 +215,6 @@ def _named(name: str, scope: Scope, reader: str) -> Value:
             printable(f"it is damaged: {reader} reads {name!r}, which nothing before it computes")
         )
     return scope[name]
-
-
-def _array(tensor: onnx.TensorProto) -> np.ndarray:
-    try:
-        if min(tensor.dims, default=0) < 0:
-            raise ValueError("a size is negative")
-        return numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, KeyError) as error:
-        message = (
-            f"it is damaged: the tensor {tensor.name!r} does not fit its shape and type ({first_line(error)})"
-        )
-        raise QjaxError(printable(message)) from None
-
-
-def _stand_in(x: Value | None) -> np.ndarray:
-    """An array that takes no memory, for a value of which only the shape or the type is read."""
-    if isinstance(x, Term):
-        return np.broadcast_to(np.zeros((), np.int64 if x.dtype == np.int32 else x.dtype), x.shape)
-    return np.asarray(x)
 
 
 def _plain(attribute: object) -> object:

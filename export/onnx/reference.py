@@ -121,7 +121,7 @@ def _samples(graph: Graph, masks: Collection[int]) -> list[Feed]:
         sample = {}
         for position, tensor in enumerate(graph.inputs):
             if tensor.dtype == bool or position in masks:
-                x = random.random(tensor.shape) < 0.75
+                x: np.ndarray = random.random(tensor.shape) < 0.75
             elif tensor.dtype.kind in "iu":
                 x = random.integers(0, limit if tensor.dtype == np.int32 else 128, tensor.shape)
             else:

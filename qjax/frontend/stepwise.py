@@ -40,7 +40,7 @@ def run_step(name: str, function: Callable[..., PyTree], operands: PyTree) -> Py
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*abstract)
     terms = Reader().read(jaxpr, jax.tree.leaves(operands), name)
-    return jax.tree.structure(results).unflatten(stamp(_with_plain_zeros(term), name) for term in terms)
+    return jax.tree.unflatten(jax.tree.structure(results), [stamp(_with_plain_zeros(y), name) for y in terms])
 
 
 def _with_plain_zeros(term: Term) -> Term:

@@ -3,10 +3,14 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
+from typing import TypeVar
+
+from jax import Array
 
 from qjax.typing import PyTree
 
-Function = Callable[..., PyTree]
+Function = Callable[..., Array]
+F = TypeVar("F", bound=Callable[..., PyTree])
 
 
 class Unsupported(Exception):
@@ -15,7 +19,7 @@ class Unsupported(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Definition:
-    function: Function
+    function: Callable[..., PyTree]
     """Takes the node's inputs by position, with None for an absent one, and its attributes by name. So an
     attribute that a later opset made an input is one parameter. It may also ask for `opset`, and for
     `output_count`. It gives an array, a list for a sequence, or a tuple for several outputs."""
@@ -30,10 +34,10 @@ class Definition:
 DEFINITIONS: dict[str, Definition] = {}
 
 
-def define(names: str, static: str = "") -> Callable[[Function], Function]:
+def define(names: str, static: str = "") -> Callable[[F], F]:
     """Decorate a function to make it the meaning of the operators in `names`."""
 
-    def register(function: Function) -> Function:
+    def register(function: F) -> F:
         parameters = tuple(inspect.signature(function).parameters)
         DEFINITIONS.update(
             dict.fromkeys(names.split(), Definition(function, frozenset(static.split()), parameters))

@@ -162,7 +162,9 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "no
     if reduction not in ("none", "add", "mul"):
         raise Unsupported(f"with the reduction {reduction!r}")
     places = x.at[_coordinates(indices)]
-    return {"none": places.set, "add": places.add, "mul": places.multiply}[reduction](updates)
+    if reduction == "none":
+        return places.set(updates)
+    return places.add(updates) if reduction == "add" else places.multiply(updates)
 
 
 @define("OneHot", static="depth")

@@ -58,9 +58,8 @@ def _run(
     results = []
     for index in range(count):
         own = functions[len(functions) // count * index :]
-        weights = _Direction(
-            index, input_weights[index], state_weights[index], *jnp.split(biases[index], 2), own
-        )
+        input_bias, state_bias = jnp.split(biases[index], 2)
+        weights = _Direction(index, input_weights[index], state_weights[index], input_bias, state_bias, own)
         state = tuple(jnp.zeros((batch, units), x.dtype) if part is None else part[index] for part in first)
         results.append(
             _scan(cell, weights, state, x, lengths, backwards=direction == "reverse" or index == 1)

@@ -1,6 +1,7 @@
 """Resize, as constant indices or a constant matrix for each axis. The front end knows those that have operators."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ from jax import Array
 from ...tflite import limits
 from .definition import Unsupported, define
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -91,9 +92,9 @@ def resize(
         if mode == "nearest":
             x = jnp.take(x, np.clip(_ROUNDINGS[nearest_mode](at), 0, old - 1).astype(np.int32), axis)
         else:
-            width, cubic = max(1 / scale, 1) if antialias else 1, cubic_coeff_a if mode == "cubic" else None
-            outside = not exclude_outside
-            x = jnp.moveaxis(
-                jnp.tensordot(x, _interpolation(old, at, width, cubic, outside), (axis, 0)), -1, axis
+            width = max(1 / float(scale), 1.0) if antialias else 1.0
+            matrix = _interpolation(
+                old, at, width, cubic_coeff_a if mode == "cubic" else None, not exclude_outside
             )
+            x = jnp.moveaxis(jnp.tensordot(x, matrix, (axis, 0)), -1, axis)
     return x

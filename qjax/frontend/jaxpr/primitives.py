@@ -37,7 +37,7 @@ def translate(equation: core.JaxprEqn, args: list[Term]) -> list[Term] | None:
         return args
     if not all(isinstance(getattr(v.aval, "dtype", None), np.dtype) for v in equation.outvars):
         return None
-    if not any(map(complex_numbers.is_complex, (*args, *equation.outvars))):
+    if not any(map(complex_numbers.is_complex, (*equation.invars, *equation.outvars))):
         return _translate_real(equation, args)
     is_live = any(arg.live for arg in args)
     return complex_numbers.translate(equation, args, _translate_real) if is_live else None

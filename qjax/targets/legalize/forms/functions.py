@@ -82,7 +82,8 @@ def _is_sum(node: Node | None) -> bool:
 
 def _sum_of_squares(graph: Graph, total: Tensor) -> list[Node]:
     """The squares that make up `total`, and their sums. In int8 they would leave a root only 16 values."""
-    found, waiting = {}, [graph.producers.get(total)]
+    found: dict[Node, None] = {}
+    waiting = [graph.producers.get(total)]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in found and (_is_sum(node) or _squared(node)):
@@ -140,7 +141,8 @@ def _sinusoid(b: _Builder, node: Node) -> Tensor:
 
 def _angle(graph: Graph, angle: Tensor) -> list[Node]:
     """The nodes that scale, shift and move a position into an angle, or the layer that computes it."""
-    found, waiting = {}, [angle]
+    found: dict[Node, None] = {}
+    waiting = [angle]
     while waiting:
         node = graph.producers.get(waiting.pop())
         if node is None or node in found or node.output.dtype.kind != "f":
@@ -211,7 +213,7 @@ def with_functions(
 
     `dtype_of` gives the type that is asked of a node, and `is_named` whether a pattern asks for it.
     """
-    names = Names(taken=(part.name for part in (*graph.tensors, *graph.nodes)))
+    names = Names(taken=[*(tensor.name for tensor in graph.tensors), *(node.name for node in graph.nodes)])
     nodes, rewrites = [], []
     positions = _positions(graph, dtype_of) if "CAST" in target.operators else set()
     for node in graph.nodes:
