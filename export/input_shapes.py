@@ -36,7 +36,9 @@ def resolve(
         aliases: Further names, each with the position of its input.
     """
     asked = by_position(input_shapes, names, aliases)
-    shapes = [_merged(asked.get(i), name, own) for i, (name, own) in enumerate(zip(names, declared, strict=True))]
+    shapes = [
+        _merged(asked.get(i), name, own) for i, (name, own) in enumerate(zip(names, declared, strict=True))
+    ]
     if unsized := {name: shape for name, shape in zip(names, shapes, strict=True) if None in shape}:
         example = ", ".join(f"{name!r}: {_text(shape)}" for name, shape in unsized.items())
         raise QjaxError(
