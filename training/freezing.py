@@ -15,6 +15,7 @@ from qjax.net.formats import Patterns
 from qjax.net.net import Net
 from qjax.net.prepare import moving
 from qjax.net.prepare import ranges as range_entries
+from qjax.net.recipe import Recipe
 from qjax.net.trees import first_difference
 from qjax.typing import Params, PyTree
 
@@ -188,15 +189,19 @@ def holding_frozen_ranges(loss: Loss, mask: object) -> Loss:
     that freezes other layers can go on from them.
     """
     held_by_place = {}
+    repaired = {}  # These have more ranges than their statistics have averages.
     for place, node in jax.tree.leaves_with_path(mask, is_leaf=is_params):
         if is_params(node):
             activations = [entry for _, entry in sorted(node["ranges"].items()) if "zero_point" in entry]
             held_by_place[place] = tuple(not entry[range_entries.LEARNED] for entry in activations)
+            if (formats := Recipe.of(node).formats) and formats.decisions:
+                repaired[place] = held_by_place[place]
 
     def hold(place: KeyPath, node: object) -> object:
         if not moving.is_moving(node):
             return node
         fitting = {at: held for at, held in held_by_place.items() if len(held) == len(node["low"])}
+        fitting = fitting or repaired
         choices = {fitting[place[:-1]]} if place[:-1] in fitting else set(fitting.values())
         if len(choices) > 1:
             raise QjaxError(

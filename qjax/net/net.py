@@ -70,7 +70,7 @@ class Net:
 
         `stats["model"]` has the structure of the model's variables that do not train by gradient.
         """
-        stats = {"model": self.source.stats, "ranges": self.averages or moving.unseen(self.plan)}
+        stats = {"model": self.source.stats, "ranges": self._as_stats(self.averages)}
         return jax.tree.map(jnp.asarray, stats)
 
     @property
@@ -177,7 +177,8 @@ class Net:
                 "  fix: train with `net.step`, which uses BatchNorm's running statistics and no dropout"
             )
         flat = net.flat_inputs(inputs)
-        return net._program.run(Program.train_apply, params, key, flat, moving_ranges=moving_ranges)
+        outputs, after = net._program.run(Program.train_apply, params, key, flat, moving_ranges=moving_ranges)
+        return outputs, {**after, "ranges": net._as_stats(after["ranges"])}
 
     def with_stats(self, stats: Stats) -> "Net":
         """The net whose `apply`, `freeze` and `to_model` use these statistics. It takes the same `params`.
@@ -192,8 +193,12 @@ class Net:
         averages = stats.get("ranges") if isinstance(stats, Mapping) else None
         if isinstance(averages, Mapping) and "size" not in averages and self.plan.formats.version > 1:
             return self.in_formats(self._first_version).with_stats(stats)
-        holds = isinstance(averages, Mapping) and moving.HELD in averages
-        expected = {"model": self.source.stats, "ranges": moving.unseen(self.plan, holds)}
+        held = (
+            {moving.HELD: averages[moving.HELD]}
+            if moving.is_moving(averages) and moving.HELD in averages
+            else {}
+        )
+        expected = {"model": self.source.stats, "ranges": {**moving.unseen(self._undecided), **held}}
         stats = shaped_like(expected, stats)
         if difference := first_difference(stats, expected):
             raise QjaxError(f"these statistics are not this net's: stats{difference}; start from `net.stats`")
@@ -333,17 +338,20 @@ class Net:
         """The same model, with the same statistics, planned for other formats."""
         if formats == self.plan.formats:
             return self
-        if repr(formats) not in self._replanned:
-            with jax.ensure_compile_time_eval():
-                self._replanned[repr(formats)] = self._replan(formats)
-        net = self._replanned[repr(formats)]
+        net = self._planned(formats)
         if self.averages is None:
             return net
         # Averages that were taken over other ranges start afresh.
-        same_ranges = [r.name for r in net.plan.ranges_by_name] == [r.name for r in self.plan.ranges_by_name]
+        ours, theirs = ([range_.name for range_ in one._undecided.ranges_by_name] for one in (self, net))
         same_stats = first_difference(self.source.stats, net.source.stats) is None
         stats = self.source.stats if same_stats else net.source.stats
-        return net._using(stats, self.averages if same_ranges else moving.unseen(net.plan))
+        return net._using(stats, self._as_stats(self.averages) if ours == theirs else net._as_stats(None))
+
+    def _planned(self, formats: Formats) -> "Net":
+        if repr(formats) not in self._replanned:
+            with jax.ensure_compile_time_eval():
+                self._replanned[repr(formats)] = self._replan(formats)
+        return self._replanned[repr(formats)]
 
     def _finished(self, graph: Graph) -> Graph:
         """A graph with the plan's nodes, as a user gets it."""
@@ -351,12 +359,29 @@ class Net:
 
     def _using(self, stats: PyTree, averages: moving.Moving) -> "Net":
         source = dataclasses.replace(self.source, stats=stats)
-        program = dataclasses.replace(self._program, source=source, averages=averages)
+        used = (
+            moving.for_decisions(averages, self._undecided, self.plan)
+            if self.plan.formats.decisions
+            else averages
+        )
+        program = dataclasses.replace(self._program, source=source, averages=used)
         return dataclasses.replace(self, _program=program)
 
     @property
+    def _undecided(self) -> Plan:
+        """The plan without calibration's decisions."""
+        formats = self.plan.formats
+        return self._planned(formats.with_decisions(())).plan if formats.decisions else self.plan
+
+    def _as_stats(self, averages: moving.Moving | None) -> moving.Moving:
+        """This plan's averages as `stats` hold them: in one shape, whatever calibration has decided."""
+        if averages is None:
+            return moving.unseen(self._undecided)
+        return moving.moved(averages, self.plan, self._undecided) if self.plan.formats.decisions else averages
+
+    @property
     def _first_version(self) -> Formats:
-        return dataclasses.replace(self.plan.formats, version=1)
+        return dataclasses.replace(self.plan.formats, version=1, decisions=())
 
     def _in_version_of(self, params: Params) -> "Net":
         """Version 1 divided some models into parameters, statistics and state in another way."""

@@ -98,3 +98,7 @@ def test_calibration_mends_a_transformer_that_then_trains(model):
     for layer in ("norm", "post_norm", "up", "down"):
         assert decibels(found["model"][layer], wanted["model"][layer]) > 12
     assert_exact(net, params, X, trained=outputs)
+
+    # The remedies add ranges, and `stats` must still go round a training loop.
+    _, stats = jax.eval_shape(net.train_apply, params, net.stats, jax.random.key(0), X)
+    assert jax.tree.map(np.shape, stats) == jax.tree.map(np.shape, net.stats)

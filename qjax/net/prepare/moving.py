@@ -24,12 +24,12 @@ HELD = "held"
 SLOWEST = 0.02
 """The weight of a new batch in the average. The first hundred batches weigh more."""
 
+_NO_AVERAGE = {"low": 1, "high": -1, "size": 0}
 
-def unseen(plan: Plan, holds: bool = False) -> Moving:
-    """The averages before the first batch. `holds` gives them the key `HELD`."""
+
+def unseen(plan: Plan) -> Moving:
+    """The averages before the first batch."""
     fields = ["low", "high"] if plan.formats.version == 1 else ["low", "high", "size"]
-    if holds:
-        fields.append(HELD)
     zeros = np.zeros(len(plan.learned_ranges), np.float32)
     return {**dict.fromkeys(fields, zeros), "steps": np.zeros((), np.float32)}
 
@@ -47,14 +47,34 @@ def has_average(moving: Moving) -> Array:
 def updated(moving: Moving, spans: Array, sizes: Array) -> Moving:
     """After a batch in which the ranges had these rows of lowest and highest values, and these estimated sizes."""
     weight, started = jnp.maximum(2 / (moving["steps"] + 2), SLOWEST), has_average(moving)
-    seen, empty = {"low": spans[:, 0], "high": spans[:, 1], "size": sizes}, {"low": 1, "high": -1, "size": 0}
+    seen = {"low": spans[:, 0], "high": spans[:, 1], "size": sizes}
     averages = {**moving, "steps": moving["steps"] + 1}
     for name in filter(moving.__contains__, seen):
         averages[name] = jnp.where(started, moving[name] + weight * (seen[name] - moving[name]), seen[name])
         if HELD in moving:
-            kept = jnp.where(started, moving[name], empty[name])
+            kept = jnp.where(started, moving[name], _NO_AVERAGE[name])
             averages[name] = jnp.where(moving[HELD] > 0, kept, averages[name])
     return averages
+
+
+def moved(moving: Moving, source: Plan, target: Plan) -> dict[str, Array]:
+    """The averages of one plan for the ranges of the same names in another. Its other ranges have none."""
+    numbers = {range_.name: number for number, range_ in enumerate(source.ranges_by_name)}
+    indices = np.array([numbers.get(range_.name, -1) for range_ in target.ranges_by_name], np.int32)
+    xp = namespace(*moving.values())
+    found = {name: xp.append(moving[name], np.float32(none))[indices] for name, none in _NO_AVERAGE.items()}
+    return {**found, "steps": moving["steps"]}
+
+
+def for_decisions(moving: Moving, undecided: Plan, plan: Plan) -> Moving:
+    """The averages that `plan` runs with. The ranges that calibration's decisions added are held.
+
+    `stats` keep the shape that they have without decisions, since `net.stats` cannot know of those. Only `HELD`
+    comes from `params`, and so follows `plan`.
+    """
+    names = {range_.name for range_ in undecided.ranges_by_name}
+    added = np.array([range_.name not in names for range_ in plan.ranges_by_name], np.float32)
+    return {**moved(moving, undecided, plan), HELD: added + moving.get(HELD, 0)}
 
 
 def formats(plan: Plan, low: Array, high: Array) -> tuple[Array, Array]:
