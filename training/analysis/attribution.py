@@ -194,7 +194,7 @@ class Attribution:
             owners = (first + np.cumsum(weights[0] != 0)) % PROBES
             probe = weights * (owners == np.arange(PROBES)[:, None, None])
             probes[slot] = probes.get(slot, 0) + probe.reshape(PROBES, *shape).astype(np.float32)
-            first += np.count_nonzero(weights[0])
+            first += int(np.count_nonzero(weights[0]))
         return probes
 
     def _outputs(self) -> Iterator[tuple[int, Slot]]:

@@ -1,6 +1,7 @@
 """Runs the integer net beside the float model."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 
 import jax
@@ -63,8 +64,9 @@ def _samples(net: Net, params: Params, stream: Iterable[Inputs]) -> Iterator[tup
     """The number of samples in each chunk, with their integer and their float outputs."""
     for inputs, count in chunks(net, stream):
         arguments, size = net.source.in_tree.unflatten(inputs), size_of(net, inputs)
-        leaves, tree = jax.tree.flatten((net.apply(params, *arguments), net.apply_float(params, *arguments)))
-        yield count, *tree.unflatten(unpadded(leaf, count, size) for leaf in leaves)
+        sides = net.apply(params, *arguments), net.apply_float(params, *arguments)
+        found, wanted = jax.tree.map(functools.partial(unpadded, count=count, size=size), sides)
+        yield count, found, wanted
 
 
 def _frames(net: Net, params: Params, stream: Iterable[Inputs]) -> Iterator[tuple[int, PyTree, PyTree]]:
@@ -89,4 +91,4 @@ def _frames(net: Net, params: Params, stream: Iterable[Inputs]) -> Iterator[tupl
         state, outputs = jax.device_get(net.step(params, state, *frame))
         leaves, tree = jax.tree.flatten(outputs)
         pairs = zip(in_float(params["model"], inputs), leaves, strict=True)
-        yield count, outputs, tree.unflatten(np.reshape(wanted, found.shape) for wanted, found in pairs)
+        yield count, outputs, jax.tree.unflatten(tree, [np.reshape(y, x.shape) for y, x in pairs])

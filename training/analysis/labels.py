@@ -1,6 +1,6 @@
 """A model's score against labels, batch by batch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -17,12 +17,12 @@ class Labels:
     def __init__(self, labels: PyTree) -> None:
         if isinstance(labels, list | tuple | range) and all(np.isscalar(label) for label in labels):
             labels = np.asarray(labels)
-        is_whole = isinstance(labels, dict) or hasattr(labels, "__array__")
-        if not is_whole and (isinstance(labels, str | bytes) or not isinstance(labels, Iterable)):
+        items = [labels] if isinstance(labels, dict) or hasattr(labels, "__array__") else labels
+        if isinstance(items, str | bytes) or not isinstance(items, Iterable):
             raise QjaxError(
                 f"`labels` is {type(labels).__name__}, and must be an array, or yield one for each batch"
             )
-        self._items: Iterator[PyTree] = iter([labels] if is_whole else labels)
+        self._items: Iterator[PyTree] = iter(items)
         self._waiting: PyTree = None
         self._taken = 0
 
@@ -47,7 +47,7 @@ def _length(labels: PyTree) -> int:
     return min((len(np.atleast_1d(x)) for x in jax.tree.leaves(labels)), default=0)
 
 
-def _joined(batches: list[PyTree]) -> PyTree:
+def _joined(batches: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
 
 
@@ -73,7 +73,8 @@ class Score:
     def result(self) -> float:
         if self._metric is None:
             return self._right / self._count
-        value = self._metric(*_joined(self._kept))
+        outputs, labels = zip(*self._kept, strict=True)
+        value = self._metric(_joined(outputs), _joined(labels))
         if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
             found = f"an array of shape {np.shape(value)}" if np.ndim(value) else type(value).__name__
             raise QjaxError(f"`metric` must return one number for all samples, and returned {found}")

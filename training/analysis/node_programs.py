@@ -79,7 +79,7 @@ class NodePrograms:
         inputs = [
             None if t is None else _bare(t, keep_data=i not in given) for i, t in enumerate(node.inputs)
         ]
-        bare = dataclasses.replace(node, inputs=inputs, outputs=map(_bare, node.outputs))
+        bare = dataclasses.replace(node, inputs=tuple(inputs), outputs=tuple(map(_bare, node.outputs)))
         key = node.op, repr(node.attrs), *map(_description, (*bare.inputs, *bare.outputs)), tuple(fixed)
         self._form = _Form(key, bare, *(tuple(bare.inputs[i] for i in part) for part in (fixed, live)))
 

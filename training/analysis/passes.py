@@ -168,6 +168,6 @@ class Passes:
         frozen = self._frozen[tensor]
         if frozen.scale is None:
             return np.float32(-np.inf), np.float32(np.inf)
-        low, high = frozen.dequantize(np.array(frozen.spec.limits, frozen.dtype))
+        low, high = frozen.dequantize(np.array(frozen.spec.limits, frozen.dtype)).tolist()
         exact = np.asarray(exact)
         return np.float32(exact.min(initial=low)), np.float32(exact.max(initial=high))

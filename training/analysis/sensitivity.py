@@ -13,6 +13,9 @@ from .clips import clips_from_batches
 from .passes import Cause
 from .scores import decibels
 
+Place = tuple[str, str, str | None]
+"""A layer's name, operator and source."""
+
 
 @dataclasses.dataclass(frozen=True)
 class LayerError:
@@ -69,7 +72,7 @@ def sensitivity(net: Net, params: Params, batches: Iterable[PyTree]) -> list[Lay
 def layer_errors(attribution: Attribution) -> list[LayerError]:
     plan = attribution.plan
     errors = attribution.by(lambda cause: (layer_of(plan, cause), cause.constants))
-    places = [(tensor.name, "input", None) for tensor in plan.graph.inputs]
+    places: list[Place] = [(tensor.name, "input", None) for tensor in plan.graph.inputs]
     places += [(node.name, node.op, node.source) for node in plan.graph.nodes]
     layers = [
         LayerError(*place, errors.get((place, True), 0.0), errors.get((place, False), 0.0))
@@ -78,6 +81,6 @@ def layer_errors(attribution: Attribution) -> list[LayerError]:
     return sorted(layers, key=lambda layer: -layer.error)
 
 
-def layer_of(plan: Plan, cause: Cause) -> tuple[str, str, str | None]:
+def layer_of(plan: Plan, cause: Cause) -> Place:
     node = plan.graph.producers.get(cause.tensor)
     return (cause.tensor.name, "input", None) if node is None else (node.name, node.op, node.source)

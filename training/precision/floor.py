@@ -105,7 +105,7 @@ def _narrowed(start: Trial, passed: Callable[[Trial], Trial | None]) -> Trial:
     path = list(dict.fromkeys([start.widths, *steps]))
     found = _furthest(start, path[1:], attempt)
     # The step that failed may be a large one, with room left for some of those behind it.
-    failed, later = set(), itertools.pairwise(path[path.index(found.widths) :])
+    failed, later = set[int](), itertools.pairwise(path[path.index(found.widths) :])
     for number, (before, after) in enumerate(later):
         index = changed_layer(before, after)
         if len(failed) > REFILLS or number > REFILLS**2:
