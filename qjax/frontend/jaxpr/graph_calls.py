@@ -29,7 +29,7 @@ from .terms import REAL, Term, held_as, literal, make, squeezed, type_of
 V = TypeVar("V")
 
 _mark_p = make_primitive("graph")
-"""It gives nothing, and takes an input only so that it is always traced. Its kernel says what the call round it computes."""
+"""Its kernel says what the call round it computes. It takes an input only so that it is always traced."""
 
 
 @dataclasses.dataclass(frozen=True)
