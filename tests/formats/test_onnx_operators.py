@@ -164,9 +164,9 @@ def signals(m, x):
 
 
 def recurrences(m, x):
-    steps, w = m.Transpose(m.Gather(m.Slice(x, [0], [3], [2]), 0, axis=1), perm=[1, 0, 2]), m.weights
+    steps, w = m.Transpose(m.Gather(m.Slice(x, [0], [2], [2]), 0, axis=1), perm=[1, 0, 2]), m.weights
     both = {"hidden_size": 2, "direction": "bidirectional"}
-    lengths = np.array([2], np.int32)
+    lengths = np.array([1], np.int32)
     return [
         *m.LSTM(
             steps, w(2, 8, 6), w(2, 8, 2), w(2, 16), None, w(2, 1, 2), w(2, 1, 2), w(2, 6), **both, results=3

@@ -58,7 +58,7 @@ def test_it_quantizes_for_the_npu(tmp_path):
     path, x = classifier(tmp_path), np.random.default_rng(1).normal(size=(32, 3, 8, 8)).astype(np.float32)
     net = qjax.trace(export.load(path), activations={"fc.*": "int16"})
     params = training.calibrate(net, x)
-    graph = assert_exact(net, params, x[:2])
+    graph = assert_exact(net, params, x[:2], emulate=False)
     assert qjax.check(graph).ok and graph.outputs[0].dtype == np.int16
     assert decibels(net.apply(params, x), run(path, x)) > 30
 

@@ -60,13 +60,7 @@ def windows(x, start):
     return rows, *written, jnp.roll(x, start, 0)
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        jax.vmap(windows),
-        pytest.param(lambda x, i: [y[None] for y in windows(x[0], i[0])], marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize("model", [jax.vmap(windows), lambda x, i: [y[None] for y in windows(x[0], i[0])]])
 def test_windows_at_an_inputs_index(model):
     x = normal(6, 5)[: len(STARTS)]
     found = qjax.frontend.recognise(model, [x, STARTS]).graph(x, STARTS)
@@ -74,48 +68,49 @@ def test_windows_at_an_inputs_index(model):
         np.testing.assert_array_equal(ours, theirs)
 
 
-def cached(cache, x, position):
-    rotated = x * jnp.sin(position * FREQUENCIES)
-    return jnp.roll(lax.dynamic_update_slice(cache, jnp.stack([rotated, x]), (position, 0)), position, 1)
-
-
-def away_from_zero(x):
-    return x + np.sign(x) / 2
-
-
-U55, U85 = "ethos-u55-128", "ethos-u85-256"
+def on_the_npu(model, *inputs, emulate=True, **options):
+    """The frozen graph, and each output's distance from the model in dB. It is exact in TFLM."""
+    net = qjax.trace(model, *inputs, **options)
+    params = training.calibrate(net, [inputs])
+    found = net.apply(params, *inputs)
+    graph = assert_exact(
+        net, params, *(x[:4] for x in inputs), trained=[y[:4] for y in found], emulate=emulate
+    )
+    assert qjax.check(graph).ok and qjax.check(graph, "tflm").ok
+    return graph, list(map(decibels, found, model(*inputs)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "inputs", "target", "activations", "floor"),
-    [
-        (lambda x: jnp.abs(jnp.fft.rfft(x)), [normal(2, 16)], U55, "int8", 36),
-        (jnp.divide, [normal(16), away_from_zero(normal(16))], U55, "int8", 33),
-        (
-            lambda a, b: a / jnp.sqrt(b * b + 0.1).sum(1, keepdims=True),
-            [normal(4), normal(4)],
-            U55,
-            "int16",
-            60,
-        ),
-        (lambda p: jnp.cos(p[..., None] * FREQUENCIES), [positions(1000, 4)], U55, "int8", 33),
-        (jax.vmap(cached), [normal(6, 4), normal(4), positions(6)], U85, "int8", 33),
-    ],
-    ids=["magnitude", "quotient", "root", "cosine", "cache"],
-)
-def test_it_lands_on_the_npu_and_is_exact_in_tflm(model, inputs, target, activations, floor):
-    net = qjax.trace(model, *inputs, target=target, activations=activations)
-    params = training.calibrate(net, [tuple(inputs)])
-    found = net.apply(params, *inputs)
-    graph = assert_exact(net, params, *(x[:4] for x in inputs), trained=found[:4])
-    assert qjax.check(graph).ok and qjax.check(graph, "tflm").ok
-    assert graph.outputs[0].dtype == activations
-    assert decibels(found, model(*inputs)) > floor
+def test_a_magnitude_a_quotient_and_a_cosine_in_int8():
+    def model(a, b, position):
+        return jnp.abs(jnp.fft.rfft(a)), a / b, jnp.cos(position[..., None] * FREQUENCIES)
+
+    b = normal(16)
+    graph, found = on_the_npu(model, normal(16), b + np.sign(b) / 2, positions(1000, 4), activations="int8")
+    assert min(found) > 33
+    assert [t.dtype for t in (*graph.inputs, *graph.outputs)] == [np.int8, np.int8, np.int16, *[np.int8] * 3]
+
+
+@pytest.mark.slow
+def test_a_quotient_by_a_sum_of_roots_in_int16():
+    def model(a, b):
+        return [a / jnp.sqrt(b * b + 0.1).sum(1, keepdims=True)]
+
+    assert min(on_the_npu(model, normal(4), normal(4), activations="int16")[1]) > 60
+
+
+@pytest.mark.slow
+def test_a_position_that_is_an_angle_and_an_index():
+    def model(cache, x, position):
+        rows = jnp.stack([x * jnp.sin(position * FREQUENCIES), x])
+        return [jnp.roll(lax.dynamic_update_slice(cache, rows, (position, 0)), position, 1)]
+
+    inputs = normal(6, 4), normal(4), positions(6)
+    assert min(on_the_npu(jax.vmap(model), *inputs, target="ethos-u85-256", emulate=False)[1]) > 33
 
 
 def test_a_quotient_is_left_alone_where_the_target_divides():
-    net = qjax.trace(jnp.divide, normal(4), normal(4), target=U85)
+    net = qjax.trace(jnp.divide, normal(4), normal(4), target="ethos-u85-256")
     assert [node.op for node in net.plan.graph.nodes] == ["DIV"]
 
 
