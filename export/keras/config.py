@@ -95,8 +95,8 @@ def _module_of(entry: Config) -> str | None:
     may_be_operation = module in _OPERATIONS or (module is None and "trainable" not in entry["config"])
     for candidate in _OPERATIONS if may_be_operation else ():
         kind = getattr(sys.modules.get(candidate), name, None)
-        is_own = inspect.isclass(kind) and kind.__module__ == candidate and module in (None, candidate)
-        if is_own and issubclass(kind, keras.Operation):
+        is_operation = inspect.isclass(kind) and issubclass(kind, keras.Operation)
+        if is_operation and kind.__module__ == candidate and module in (None, candidate):
             return candidate
     kind = getattr(keras.layers, name, None)
     is_from_keras = module is None or str(module).partition(".")[0] == "keras"

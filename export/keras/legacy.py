@@ -59,7 +59,7 @@ def _sequential(options: Config) -> Config:
     if shape and first["class_name"] != "InputLayer":
         name = f"{first['config'].get('name', 'model')}_input"
         layers = [{"class_name": "InputLayer", "config": {"batch_input_shape": shape, "name": name}}, *layers]
-    kept = {name: options[name] for name in ("name", "trainable") if name in options}
+    kept: Config = {name: options[name] for name in ("name", "trainable") if name in options}
     return {**kept, "layers": [upgraded(layer) for layer in layers]}
 
 
@@ -137,7 +137,7 @@ def _call(kind: str, node: object, first: FirstCalls) -> Config:
             "config": {"shape": [], "dtype": None, "keras_history": history},
         }
 
-    others = next((reference[3] for reference in _references(node) if len(reference) == 4), {})
+    others: Config = next((reference[3] for reference in _references(node) if len(reference) == 4), {})
     keywords = {name: _mapped(tensor, value) for name, value in others.items() if name != "name"}
     argument = _mapped(tensor, node)
     if isinstance(argument, list) and not _is_reference(node):

@@ -19,7 +19,8 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
 
 def _indexed(x: Array, slice_spec: object) -> Array:
     parts = slice_spec if isinstance(slice_spec, list | tuple) else [slice_spec]
-    return x[tuple(slice(p["start"], p["stop"], p["step"]) if isinstance(p, dict) else p for p in parts)]
+    index: tuple = tuple(slice(p["start"], p["stop"], p["step"]) if isinstance(p, dict) else p for p in parts)
+    return x[index]
 
 
 FUNCTIONS: dict[str, Callable[..., Array]] = {

@@ -167,13 +167,21 @@ def verify(built: Built, model: Model, function: Callable[..., PyTree], inputs: 
         found = run(arrays)
         if all(_error(*pair) <= tolerance for pair in zip(expected, found, strict=True)):
             return Trial(function, leaves, arrays if pending else [x[:1] for x in arrays])
+        # Far from its data, a deep model can blow the last bits of float32 up. Such inputs settle nothing.
+        if pending and not _is_steady(pending.result(), leaves, arrays, tolerance):
+            others = _candidates(graph, inputs, built.masks)
+            arrays = next((x for x in others if _is_steady(pending.result(), leaves, x, tolerance)), arrays)
+            expected, found = _arrays(pending.result()(leaves, arrays)), run(arrays)
+            if all(_error(*pair) <= tolerance for pair in zip(expected, found, strict=True)):
+                return Trial(function, leaves, arrays)
         errors = [_error(*pair) for pair in zip(one_by_one(arrays), found, strict=True)]
     if max(errors) > tolerance:
         worst = graph.outputs[int(np.argmax(errors))]
         raise QjaxError(
             f"{graph.producers[worst].source}  the graph that qjax recognised differs from the model: output "
             f"{worst.name} is off by {max(errors):.1%} of its range on random inputs\n"
-            "  fix: unless the model is random, this is a fault of qjax; please report it"
+            "  fix: trace with a real example, in case the model is unstable on other inputs. Unless the model is "
+            "random, this is otherwise a fault of qjax; please report it"
         )
     # A model that takes only the first sample, as `f(x[0])[None]` does, mixes nothing.
     if not all(_error(y, z[:1]) <= tolerance for y, z in zip(expected, found, strict=True)):
@@ -183,6 +191,23 @@ def verify(built: Built, model: Model, function: Callable[..., PyTree], inputs: 
             "  fix: call `model.eval()` or pass `use_running_average=True`; keep the batch on axis 0"
         )
     return Trial(function, leaves, [x[:1] for x in arrays])
+
+
+def _is_steady(
+    function: Callable[..., PyTree], leaves: dict[int, Array], arrays: list[np.ndarray], tolerance: float
+) -> bool:
+    """Whether the model's own outputs are finite, and stay well within `tolerance` when last bits change."""
+    random = np.random.default_rng(0)
+
+    def nudged(x: Array) -> np.ndarray:
+        x = np.asarray(x)
+        return (x * random.uniform(1 - 2e-7, 1 + 2e-7, x.shape)).astype(x.dtype) if x.dtype.kind == "f" else x
+
+    first, second = (
+        _arrays(function(*args)) for args in ((leaves, arrays), jax.tree.map(nudged, (leaves, arrays)))
+    )
+    errors = (_error(*pair) for pair in zip(first, second, strict=True))
+    return _finite_share(first) == 1 and all(error <= tolerance / 10 for error in errors)
 
 
 def _require_finite(graph: Graph, outputs: Sequence[np.ndarray]) -> None:

@@ -36,7 +36,7 @@ def adapt(model: object, params: PyTree) -> Model | None:
         raise QjaxError(f"this Haiku function needs what `init` gave: `qjax.trace(f, x, params={given})`")
 
     def function(variables: PyTree, *inputs: PyTree) -> PyTree:
-        first = [*variables] if has_state else [variables]
+        first = [*variables] if isinstance(variables, tuple | list) else [variables]
         if has_key:
             first.append(jax.random.key(switches.ANY_KEY))
         bound = functools.partial(apply, *first)

@@ -26,8 +26,11 @@ def adapt(model: object, params: PyTree, inputs: Inputs) -> Model | None:
         bare, args, keywords = model.func, model.args, model.keywords
     owner = getattr(bare, "__self__", bare)
     if not isinstance(owner, keras.Layer):
-        is_given = isinstance(params, keras.Layer) and callable(model)
-        return _from_layer(params, model, inputs) if is_given else None
+        return (
+            _from_layer(params, model, inputs)
+            if isinstance(params, keras.Layer) and callable(model)
+            else None
+        )
     method = getattr(bare, "__func__", _call)
     if method is keras.Layer.stateless_call:
         return None
@@ -68,7 +71,7 @@ def _from_layer(original: keras.Layer, function: Function, inputs: Inputs) -> Mo
     positions = {id(variable): index for index, variable in enumerate(variables)}
     originals = {id(variable): variable for variable in original.variables}
 
-    def holding(values: Values, convert: Callable[[keras.Variable, Array], Array]) -> tuple:
+    def holding(values: Values, convert: Callable[..., Array]) -> tuple:
         def value_of(variable: keras.Variable) -> Array:
             index = positions.get(id(variable))
             return convert(variable, variable.value if index is None else values[index])
@@ -85,7 +88,8 @@ def _from_layer(original: keras.Layer, function: Function, inputs: Inputs) -> Mo
             _loosen_inputs(layer)
             if training and isinstance(layer, keras.layers.BatchNormalization):
                 layer.trainable = layer.trainable and path not in frozen
-                object.__setattr__(layer, "__class__", _with_marking(type(layer)))
+                kind: type = type(layer)
+                object.__setattr__(layer, "__class__", _with_marking(kind))
         with _WatchfulScope() as scope:
             outputs = _in_mode(training, lambda: switches.call(function, copy, *arguments))
         for variable in (originals[key] for key in scope.read if key in originals):
@@ -129,14 +133,17 @@ def _leaves(model: keras.Layer) -> tuple[list[keras.Variable], list[Leaf], list[
     """The variables, a leaf for each, and the positions of those that could be state."""
     trainable, layers = set(map(id, model.trainable_variables)), list(layers_of(model))
     found: dict[int, keras.Variable] = {}
-    leaves, writable = [], []
+    leaves: list[Leaf] = []
+    writable: list[int] = []
     for path, layer in layers:
         is_norm = isinstance(layer, keras.layers.BatchNormalization)
         statistics = {id(layer.moving_mean), id(layer.moving_variance)} if is_norm else set()
         # Keras does not count the state of a recurrent layer among its variables.
         states = jax.tree.leaves(layer.states) if isinstance(layer, keras.layers.RNN) else []
         own = [variable for variable in (*layer.weights, *states) if id(variable) not in found]
-        names = Names((inner[-1] for inner, _ in layers if own and inner and inner[:-1] == path), first=1)
+        names = Names(
+            (str(inner[-1]) for inner, _ in layers if own and inner and inner[:-1] == path), first=1
+        )
         made_as_weights = set(map(id, layer._trainable_variables))
         for variable in own:
             key, value = id(variable), np.asarray(variable.value)

@@ -28,9 +28,8 @@ def copied(model: T, value_of: Callable[[keras.Variable], Array]) -> T:
     return _Copier(value_of).whole(model)
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_from_keras(kind: type) -> bool:
-    return any(base.__module__.partition(".")[0] == "keras" for base in kind.__mro__)
+def _is_from_keras(x: object) -> bool:
+    return any(base.__module__.partition(".")[0] == "keras" for base in type(x).__mro__)
 
 
 def _holds_keras(cell: types.CellType) -> bool:
@@ -38,7 +37,7 @@ def _holds_keras(cell: types.CellType) -> bool:
         x = cell.cell_contents
     except ValueError:  # Its name has not been assigned.
         return False
-    return _is_from_keras(type(x.__self__ if isinstance(x, types.MethodType) else x))
+    return _is_from_keras(x.__self__ if isinstance(x, types.MethodType) else x)
 
 
 class _Copier:
@@ -84,8 +83,9 @@ class _Copier:
         if isinstance(x, collections.defaultdict):
             shell = type(x)(x.default_factory)
         elif isinstance(x, list | dict | set):
-            shell = type(x).__new__(type(x))
-        elif _is_from_keras(type(x)):
+            empty: Callable[[type], object] = type(x).__new__
+            shell = empty(type(x))
+        elif _is_from_keras(x):
             shell = object.__new__(type(x))
         else:
             return x
