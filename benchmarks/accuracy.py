@@ -24,7 +24,7 @@ from qjax import training
 
 STEPS, BATCH, CALIBRATION_BATCHES = 1500, 64, 16
 SCORES = CACHE / "scores.jsonl"
-NEAREST = {"adaround": False, "correct_bias": False}
+NEAREST = {"adaround": False, "correct_bias": False, "repair": False}
 
 
 def optimizer():
