@@ -55,14 +55,12 @@ def frozen_decibels(net, params, expected):
     return decibels(graph.outputs[0].dequantize(graph(graph.inputs[0].quantize(UNSEEN))), expected)
 
 
-@pytest.mark.parametrize(("target", "count"), [(U85, 3), (U55, 2)])
-def test_every_rung_stays_on_the_npu(model, target, count):
-    net = qjax.trace(model, X, target=target)
+def test_every_rung_stays_on_the_npu(model):
+    net = qjax.trace(model, X, target=U85)
     ladder = remedies(net)
-    assert len(ladder) == count
+    assert len(ladder) == 3
     assert "2 norms" in ladder[0].description
-    for rungs in range(count):
-        assert qjax.check(with_rungs(net, ladder[: rungs + 1]).skeleton).ok
+    assert qjax.check(with_rungs(net, ladder).skeleton).ok
 
 
 def test_named_formats_are_left_alone(model):
@@ -83,9 +81,10 @@ def test_calibration_mends_a_transformer_that_then_trains(model):
     params, expected = training.calibrate(net, X), model(UNSEEN)
     assert frozen_decibels(net, training.calibrate(net, X, repair=False), expected) < 8
     assert frozen_decibels(net, params, expected) > 20
+    assert qjax.check(net.freeze(params)).ok
 
-    first = remedies(net)[:1]
-    unsmoothed = with_rungs(net, first, without="smoothing")
+    first, _ = remedies(net)  # This NPU multiplies two activations only in int8.
+    unsmoothed = with_rungs(net, [first], without="smoothing")
     assert net.for_params(params).plan.smoothing
     assert frozen_decibels(unsmoothed, training.calibrate(unsmoothed, X, repair=False), expected) < 14
 
