@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +12,6 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageOps
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 SIDE, TOKENS, HEAD_SIZE = 224, 32, 64
 
@@ -145,12 +145,22 @@ CALIBRATION_VERDICTS = """is simply wonderful|bored us to tears|works, most of t
     |starts well and then falls apart|cost forty pounds|isn't worth the trouble, although parts of it shine"""
 
 
-def sentences(tokenizer, subjects, verdicts):
+def word_pieces(vocabulary, text):
+    """BERT's tokens: each word or mark as its longest known start, and then the longest known continuations."""
+    for word in re.findall(r"\w+|\S", text.lower()):
+        prefix = ""
+        while word:
+            length = max(n for n in range(1, len(word) + 1) if prefix + word[:n] in vocabulary)
+            yield prefix + word[:length]
+            word, prefix = word[length:], "##"
+
+
+def sentences(vocabulary, subjects, verdicts):
     pairs = list(itertools.product(subjects.split("|"), verdicts.split("|")))
     tokens = np.zeros((len(pairs), TOKENS), np.int32)
     for row, (subject, verdict) in zip(tokens, pairs, strict=True):
-        words = tokenizer.encode(f"{subject} {verdict.strip()}.").ids
-        row[: len(words) + 2] = tokenizer.token_to_id("[CLS]"), *words, tokenizer.token_to_id("[SEP]")
+        pieces = ["[CLS]", *word_pieces(vocabulary, f"{subject} {verdict}."), "[SEP]"]
+        row[: len(pieces)] = [vocabulary[piece] for piece in pieces]
     return (tokens,)
 
 
@@ -167,13 +177,9 @@ def distilbert(folder, scored):
         **layers(weights, "", pool="pre_classifier", head="classifier"),
     }
     pieces = Path(hf_hub_download(repository, "vocab.txt")).read_text(encoding="utf-8").splitlines()
-    tokenizer = Tokenizer(models.WordPiece({piece: n for n, piece in enumerate(pieces)}, unk_token="[UNK]"))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = (
-        normalizers.BertNormalizer(),
-        pre_tokenizers.BertPreTokenizer(),
-    )
-    calibration = sentences(tokenizer, CALIBRATION_SUBJECTS, CALIBRATION_VERDICTS)
-    return Case(sentiment, params, calibration, sentences(tokenizer, SCORED_SUBJECTS, SCORED_VERDICTS))
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    calibration = sentences(vocabulary, CALIBRATION_SUBJECTS, CALIBRATION_VERDICTS)
+    return Case(sentiment, params, calibration, sentences(vocabulary, SCORED_SUBJECTS, SCORED_VERDICTS))
 
 
 MODELS = {"dinov2": dinov2, "vit": vit, "distilbert": distilbert}

@@ -7,6 +7,7 @@ The repository EliSchwartz/imagenet-sample-images has photographs. The weights c
 """
 
 import argparse
+import functools
 import json
 import resource
 import time
@@ -27,7 +28,7 @@ def batches(inputs):
 
 
 def outputs_of(function, inputs):
-    return np.concatenate([function(*batch) for batch in batches(inputs)])
+    return np.concatenate([np.asarray(function(*batch)) for batch in batches(inputs)])
 
 
 def scores(graph, inputs, expected):
@@ -67,8 +68,8 @@ def main():
         "peak GB": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 1),
     }
     print(json.dumps(row), flush=True)
-    graph, in_float = net.freeze(params), jax.jit(case.apply)
-    row = scores(graph, case.scored, outputs_of(lambda *x: in_float(case.params, *x), case.scored))
+    graph, in_float = net.freeze(params), functools.partial(jax.jit(case.apply), params["model"])
+    row = scores(graph, case.scored, outputs_of(in_float, case.scored))
     row["all on the NPU"] = qjax.check(graph).ok
     print(json.dumps(row), flush=True)
     for name, model in (("cycles", graph), ("cycles of plain int8", net)):
