@@ -48,7 +48,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--photographs", type=Path, help="a folder of them, for the vision models")
-    parser.add_argument("--scored", type=int, default=40, help="how many photographs to score")
+    parser.add_argument("--scored", type=int, default=30, help="how many photographs to score")
     parser.add_argument("--target", default="ethos-u85-256")
     parser.add_argument("--plain", action="store_true", help="plain int8, with no repair")
     options = parser.parse_args()

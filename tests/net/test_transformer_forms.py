@@ -109,12 +109,13 @@ def test_version_1_keeps_the_names_of_a_norms_statistics(rng):
 
 @pytest.mark.parametrize("corrects", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_norm_keeps_small_rows_beside_outliers_and_padding(corrects, rng):
-    x, unseen = tokens(rng, 300), tokens(rng, 300)
+    """It is scored on its calibration data, so that no range clips and the form's own error shows."""
+    x = tokens(rng, 300)
     net = wide_norm("by hand", x, U85)
     # Bias correction must leave the form's own sums alone.
-    found = frozen_outputs(net, training.calibrate(net, x, repair=False, correct_bias=corrects), unseen)
-    expected = layer_norm(unseen, **NORM["norm"])
-    assert min(decibels(found[:, row], expected[:, row]) for row in range(12)) > 35
+    found = frozen_outputs(net, training.calibrate(net, x, repair=False, correct_bias=corrects), x)
+    expected = layer_norm(x, **NORM["norm"])
+    assert min(decibels(found[:, row], expected[:, row]) for row in range(12)) > 38
 
 
 def test_exact_gelu_in_int16_stays_on_the_npu():
