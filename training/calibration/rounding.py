@@ -22,6 +22,7 @@ SWEEPS = 2
 SCALE_FACTORS = 0.8, 1.45
 FEWEST_SCALES, MOST_SCALES, SEARCHED_WEIGHTS = 4, 48, 1 << 22
 """Each channel tries scales between those factors of its own: the fewer, the more weights the layer has."""
+INT4_MAGNITUDE = 7
 LARGEST_REFIT = 0.2
 ON_LARGE_WEIGHTS, ALONG_WEIGHTS = 0.05, 100.0
 """A channel gives its rare large outputs for inputs that look like its weights, and a few samples hold none of
@@ -58,6 +59,8 @@ def _with_best_scale(
     count = int(np.clip(SEARCHED_WEIGHTS // goal.ideal.size, FEWEST_SCALES, MOST_SCALES))
     # The middles of equal parts, so that a few candidates do not lie at the extremes.
     factors = np.geomspace(*SCALE_FACTORS, 2 * count + 1, dtype=np.float32)[1::2, None]
+    # With finer steps, clipping pays less, and a smaller change of scale rounds the weights anew.
+    factors **= min(1, INT4_MAGNITUDE / levels[1])
     unscaled = (goal.ideal / scale).astype(np.float32)[:, :, None]
     steps = unscaled / factors
     integers = _descend(goal.hessian, steps.reshape(groups, terms, -1), levels).reshape(steps.shape)
