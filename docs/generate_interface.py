@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import qjax
-from qjax import export, fixedpoint, ops, training
+from qjax import data, export, fixedpoint, ops, training
 from qjax.graph import Node, Tensor
 
 PAGE = Path(__file__).with_name("interface.md")
@@ -24,15 +24,15 @@ leading 1 is shared by the whole batch, and the samples' outputs are joined alon
 
 `QJAX_BACKEND` in the environment is `xla` or `native`, and forces that lowering; see [Speed](speed.md).
 
-[`qjax`](#qjax) | [`qjax.training`](#qjaxtraining) | [`qjax.export`](#qjaxexport) | [`qjax.ops`](#qjaxops) |
-[`qjax.fixedpoint`](#qjaxfixedpoint)
+[`qjax`](#qjax) | [`qjax.training`](#qjaxtraining) | [`qjax.export`](#qjaxexport) | [`qjax.data`](#qjaxdata) |
+[`qjax.ops`](#qjaxops) | [`qjax.fixedpoint`](#qjaxfixedpoint)
 """
 MEMBERS = {
     qjax.Net: "params stats target rewrites calibrated skeleton apply apply_float train_apply with_stats "
-    "init_state step freeze to_model",
-    qjax.Graph: "inputs outputs nodes __call__ init_state step",
+    "intermediates init_state step freeze to_model",
+    qjax.Graph: "inputs outputs nodes __call__ init_state step cut",
     Tensor: "name shape dtype scale zero_point data quantize dequantize",
-    Node: "op name source inputs outputs attrs",
+    Node: "op name alias source inputs outputs attrs",
 }
 """Of these classes only so much is public. Of the others, all that is documented."""
 
@@ -104,7 +104,7 @@ def described(name: str, value: object) -> Iterator[str]:
 def public() -> dict[object, dict[str, object]]:
     """The functions and classes of each public module."""
     found = {}
-    for module in (qjax, training, export, ops, fixedpoint):
+    for module in (qjax, training, export, data, ops, fixedpoint):
         values = {name: getattr(module, name) for name in module.__all__}
         found[module] = {n: v for n, v in values.items() if getattr(v, "__module__", "").startswith("qjax")}
     found[qjax] |= {"Tensor": Tensor, "Node": Node}

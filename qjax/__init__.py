@@ -35,7 +35,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`qjax.training` and `qjax.export` load when first used, since they bring in the vendors' tools."""
-    if name in ("export", "training"):
+    """These load when first used, since they bring in the vendors' tools and other libraries."""
+    if name in ("data", "export", "training"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,7 @@
 """Changes a traced graph as calibration decided, before it is planned."""
 
 from ...errors import QjaxError
-from ...graph import Graph, Tensor
+from ...graph import Graph, Node, Tensor
 from ...graph.builder import swapped
 from ...graph.names import renamed_apart
 from ...targets import Rewrite
@@ -14,7 +14,8 @@ def as_decided(traced: Graph, formats: Formats) -> tuple[Graph, Formats]:
     """The float graph with its units at the boundary and its logarithms in stages, and the formats of its nodes."""
     if not formats.decisions:
         return traced.replace(rewrites=()), formats
-    graph, implied, notes = traced, [], []
+    graph, notes = traced, []
+    implied: list[tuple[Node, str]] = []
     for decision in formats.decisions:
         if decision.kind == units.STANDARDISED:
             graph = units.standardised(graph, _named(graph, decision), units.Units.parse(decision.value))

@@ -12,12 +12,12 @@ import numpy as np
 from ...core.operator import ACTIVATIONS, Family
 from ...graph import Graph, Node, Tensor
 from ...graph.builder import Builder, swapped
-from ...typing import Array
 
 STAGED = "staged"
 """The kind of decision. Its value is the top of the first band and the number of bands, as in "0.5_4"."""
 
 RATIO = 32.0
+_SATURATES = "RELU_N1_TO_1"
 HEADROOM = 8.0
 """A term of a sum saturates at this multiple of the band's top, so that small weights still reach the top."""
 
@@ -36,7 +36,8 @@ class Argument:
 
 
 def argument_of(graph: Graph, logarithm: Node) -> Argument:
-    degrees, nodes, starts = {logarithm.inputs[0]: 1.0}, [], []
+    degrees, starts = {logarithm.inputs[0]: 1.0}, []
+    nodes: list[Node] = []
     for node in reversed(graph.nodes):
         if node.output in degrees and node.output not in starts and _scales_with_operands(node):
             nodes.insert(0, node)
@@ -83,7 +84,7 @@ def _scales_with_operands(node: Node) -> bool:
         return False
     if factors is not None:
         is_linear = len(_activations(node)) == 1 and operator.family is not Family.RECURRENT
-        return is_linear and factors.data.any() and bool((factors.data >= 0).all())
+        return is_linear and bool(factors.data.any() and (factors.data >= 0).all())
     is_sum = node.op == "ADD" or node.op == "MEAN" or node.op == "SUM"
     is_move = operator.keeps_scale and operator.family is not Family.CLAMP
     return is_sum or is_move or _drops_sign(node)
@@ -113,7 +114,7 @@ def in_stages(graph: Graph, logarithm: Node, top: float, count: int) -> tuple[Gr
     for stage in range(count):
         b.layer = f"{logarithm.output.name}/stage_{stage}"
         band = b.binary(
-            "MUL", _scaled(b, argument, logarithm, RATIO**stage / (top * full)), full, **_SATURATES
+            "MUL", _scaled(b, argument, logarithm, RATIO**stage / (top * full)), full, activation=_SATURATES
         )
         part = b.op("LOG", [b.binary("MAXIMUM", band, 1 / RATIO)], band.shape)
         tables.update(b.nodes[-2:])
@@ -125,16 +126,13 @@ def in_stages(graph: Graph, logarithm: Node, top: float, count: int) -> tuple[Gr
     return graph.replace(nodes=nodes).without_unused(), formats
 
 
-_SATURATES = {"activation": "RELU_N1_TO_1"}
-
-
 def _scaled(b: Builder, argument: Argument, logarithm: Node, gain: float) -> Tensor:
     """The argument times `gain`, as far as no term saturates."""
-    copies = {t: b.binary("MUL", t, gain ** argument.degrees[t], **_SATURATES) for t in argument.starts}
+    copies = {t: b.binary("MUL", t, gain ** argument.degrees[t], activation=_SATURATES) for t in argument.starts}
     for node in argument.nodes:
         factor = gain ** argument.degrees[node.output]
 
-        def scaled(values: Array, factor: float = factor) -> Array:
+        def scaled(values: np.ndarray, factor: float = factor) -> np.ndarray:
             return values * factor
 
         # A constant that is added or compared is in the result's units.
