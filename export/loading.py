@@ -108,7 +108,7 @@ def _reader_of(file: Path) -> Callable[[Path, InputShapes], Graph] | None:
     if _ONNX.match(head):
         if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
             raise QjaxError(
-                "reading an ONNX file needs the extra `onnx`: run `python -m pip install 'qjax[onnx]'`"
+                "reading an ONNX file needs the extra `onnx`: run `python -m pip install onnx onnxruntime`"
             )
         from .onnx import reader as onnx_reader
 

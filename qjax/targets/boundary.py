@@ -10,7 +10,10 @@ _KEY = "qjax_float_boundary"
 
 
 def with_float_boundary(graph: Graph, nodes: Iterable[Node]) -> Graph:
-    names = "\0".join(node.output.name for node in nodes)
+    results = [node.output for node in nodes]
+    # An output may be renamed later, so its position is listed too.
+    places = [f"output {position}" for position, tensor in enumerate(graph.outputs) if tensor in results]
+    names = "\0".join([*(tensor.name for tensor in results), *places])
     return graph.replace(metadata={**graph.metadata, _KEY: names.encode()}) if names else graph
 
 
@@ -19,6 +22,7 @@ def float_boundary(graph: Graph) -> list[int]:
     listed = filter(None, graph.metadata.get(_KEY, b"").decode(errors="replace").split("\0"))
     # Vela adds a suffix to the name of a tensor that passes between the CPU and the NPU.
     names = {name + suffix for name in listed for suffix in ("", "_cpu")}
+    names |= {tensor.name for position, tensor in enumerate(graph.outputs) if f"output {position}" in names}
     marked = {
         node
         for node in graph.nodes

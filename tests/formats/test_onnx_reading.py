@@ -250,4 +250,4 @@ def test_a_missing_library_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name: None if name == "onnxruntime" else find(name)
     )
-    assert "qjax[onnx]" in refusal(path)
+    assert "pip install onnx onnxruntime" in refusal(path)

@@ -95,7 +95,7 @@ CASES = [
     case("scaled", lambda z: mlp(z) * np.float32([300, 0.5, 1]), noise, slow),
     case("joined", lambda z: jnp.concatenate([300 * mlp(z)[:, :1], jax.nn.sigmoid(mlp(z))], 1), noise, slow),
     case("bounded", lambda z: MEAN + STD * jnp.tanh(mlp(z)), noise, slow),
-    case("two outputs", lambda z: {"a": 1013 + 3 * mlp(z)[:, 0], "b": mlp(z)}, noise, slow),
+    case("two outputs", lambda z: {"a": 1013 + 3 * mlp(z)[:, 0], "b": MEAN + STD * mlp(z)}, noise, slow),
 ]
 
 

@@ -63,7 +63,9 @@ class Repair:
         if self.plain_net.given_ranges or not self.best.evaluation.varied:
             return self.best
         with tqdm(desc="calibrate", unit=" trials", delay=5, disable=None, leave=False) as self._progress:
-            self._climb(boundary.remedies(self.ports), UNITS_DB, WORTHWHILE_DB)
+            # Scales for each output channel go stale if training changes the model much, so they need more cause.
+            if self.best.db < GOOD_DB or any(port.role == "input" for port in self.ports):
+                self._climb(boundary.remedies(self.ports), UNITS_DB, WORTHWHILE_DB)
             has_units = bool(self.taken)
             # A norm in int8 fails on the first window that is quieter than any of calibration.
             goal = math.inf if has_units else GOOD_DB
