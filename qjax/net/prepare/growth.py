@@ -107,7 +107,7 @@ class Growth:
         largest = scatter(np.zeros(len(self.weights)), "max", self.channels.tensor_of_channel, squares)
         return namespace(largest).sqrt(largest)
 
-    def _gains_in_turn(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    def _gains_in_turn(self, arrays: Sequence[Array]) -> np.ndarray:
         """`_gains` in NumPy and in float64, without a copy of all weights at once."""
         squares = (np.square(rows, dtype=np.float64).sum(axis=1) for rows in self.channels.rows(arrays))
         return np.sqrt([of_channels.max() for of_channels in squares])

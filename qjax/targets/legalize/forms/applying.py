@@ -70,7 +70,9 @@ def dense_readers(graph: Graph, tensor: Tensor) -> list[Node]:
 class _Forms:
     def __init__(self, graph: Graph, target: Target, choices: Choices) -> None:
         self.graph, self.target, self.choices = graph, target, choices
-        self.names = Names(taken=(part.name for part in (*graph.tensors, *graph.nodes)))
+        self.names = Names(
+            taken=[tensor.name for tensor in graph.tensors] + [node.name for node in graph.nodes]
+        )
         self.notes = Notes()
         self.replaced: dict[Node, list[Node]] = {}
         self.rewrites: list[Rewrite] = []

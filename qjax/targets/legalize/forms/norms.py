@@ -43,7 +43,9 @@ def scaled_rows(b: FormBuilder, graph: Graph, norm: Norm) -> dict[Node, list[Nod
         return epsilon.reshape(1) ** 0.5 * gain_of(*factors)
 
     # Epsilon counts as the square of one more element, so that a row of zeros has a size too.
-    floor = norm.guard and Tensor.derived(b.name("floor"), floor_of, *constants_of(norm.guard), *norm.factors)
+    floor = None
+    if norm.guard is not None:
+        floor = Tensor.derived(b.name("floor"), floor_of, *constants_of(norm.guard), *norm.factors)
     peak = row_maxima(b, b.step("ABS", x))
     peak = peak if floor is None else b.step("ADD", peak, floor)
     size = Span(0, 1, peak.name, 1)
