@@ -130,7 +130,7 @@ def _frozen_in(
 ) -> tuple[PyTree, set[str]]:
     """The mask of one net's model, and the names of its ranges that are frozen."""
     # The parameters of a loaded file are named after tensors, and its layers have other names.
-    layers = collections.defaultdict(list)
+    layers: dict[str, list[str]] = collections.defaultdict(list)
     for node in net.plan.graph.nodes if net else ():
         for tensor in filter(None, node.inputs):
             layers[tensor.name] += [node.name, node.alias or node.name]

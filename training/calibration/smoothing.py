@@ -59,7 +59,7 @@ def _channel_peaks(
 
 def _weights_after(plan: Plan, tensor: Tensor) -> list[Tensor]:
     """Those of the layers that read a tensor, through any conversions and reshapes."""
-    found = []
+    found: list[Tensor] = []
     for node in plan.graph.consumers[tensor]:
         slot = node.operator.weights
         found += _weights_after(plan, node.output) if slot is None else [node.inputs[slot[0]]]
