@@ -9,6 +9,8 @@ from qjax.graph import Graph
 
 from ..input_shapes import InputShapes
 
+_INSTALL = "  fix: python -m pip install --upgrade keras h5py"
+
 
 def read(path: Path, input_shapes: InputShapes = None) -> Graph:
     """The model in inference mode, checked against Keras's own outputs.
@@ -32,12 +34,10 @@ def _import_keras() -> None:
         import keras  # noqa: F401
     except ImportError as error:
         raise QjaxError(
-            f"reading a Keras file needs Keras 3 and h5py ({error})\n  fix: pip install 'qjax[keras]'"
+            f"reading a Keras file needs Keras 3 and h5py, the extra `keras` ({error})\n{_INSTALL}"
         ) from None
     finally:
         del os.environ["KERAS_BACKEND"]
         os.environ.update({} if before is None else {"KERAS_BACKEND": before})
     if not hasattr(sys.modules["keras"], "StatelessScope"):
-        raise QjaxError(
-            "reading a Keras file needs Keras 3, and this is Keras 2\n  fix: pip install 'qjax[keras]'"
-        )
+        raise QjaxError(f"reading a Keras file needs Keras 3, and this is Keras 2\n{_INSTALL}")

@@ -233,7 +233,7 @@ def test_damaged_and_partial_files_are_explained(tmp_path):
 def test_a_missing_library_gives_the_extra(tmp_path, monkeypatch):
     saved(tmp_path / "model.keras", layers.Dense(4))
     monkeypatch.setitem(sys.modules, "keras", None)
-    assert "qjax[keras]" in refusal(tmp_path / "model.keras")
+    assert "pip install --upgrade keras h5py" in refusal(tmp_path / "model.keras")
 
 
 @pytest.mark.slow
