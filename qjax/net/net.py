@@ -307,9 +307,10 @@ class Net:
             raise QjaxError("the state is not this net's: start from `net.init_state(batch_size)`")
         leaves += [state[name] for name in names]
         for position, (tensor, x) in enumerate(zip(self.plan.real_inputs, leaves, strict=True)):
-            if tensor.dtype == np.int32 and jnp.issubdtype(jnp.result_type(x), jnp.integer):
+            given = getattr(x, "dtype", np.dtype(object))
+            if tensor.dtype == np.int32 and jnp.issubdtype(given, jnp.integer):
                 leaves[position] = x.astype(np.int32)  # Indices of any width.
-            elif tensor.dtype == np.float32 and jnp.result_type(x) in (np.int32, np.int64):
+            elif tensor.dtype == np.float32 and given in (np.int32, np.int64):
                 leaves[position] = x.astype(np.float32)  # Positions and masks, which the model casts itself.
         return accept_inputs(self.plan.real_inputs, leaves)
 

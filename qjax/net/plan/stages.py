@@ -128,7 +128,9 @@ def in_stages(graph: Graph, logarithm: Node, top: float, count: int) -> tuple[Gr
 
 def _scaled(b: Builder, argument: Argument, logarithm: Node, gain: float) -> Tensor:
     """The argument times `gain`, as far as no term saturates."""
-    copies = {t: b.binary("MUL", t, gain ** argument.degrees[t], activation=_SATURATES) for t in argument.starts}
+    copies = {
+        t: b.binary("MUL", t, gain ** argument.degrees[t], activation=_SATURATES) for t in argument.starts
+    }
     for node in argument.nodes:
         factor = gain ** argument.degrees[node.output]
 
