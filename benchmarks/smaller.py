@@ -1,0 +1,81 @@
+"""What narrower weights, pruning, streaming and cheaper forms save, by Vela's estimates.
+
+Run it as `python benchmarks/smaller.py`, with words after it to run only the rows that hold one. It prints the
+table of docs/smaller.md. The weights are random.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+
+import numpy as np
+from flax import nnx
+
+import qjax
+from qjax import export, training
+
+U55, U85 = "ethos-u55-128", "ethos-u85-256"
+
+ROWS: dict[tuple[str, str], Callable[[str], qjax.Graph]] = {}
+"""From a model and a change to a function that gives the integer graph for a target."""
+
+
+def samples(*shape):
+    return np.random.default_rng(0).normal(size=(16, *shape)).astype(np.float32)
+
+
+def calibrated(model, x, target, **options):
+    net = qjax.trace(model, x[:1], target=target, **options)
+    return net, training.calibrate(net, net.params, [x])
+
+
+def frozen(model, x, target, **options):
+    net, params = calibrated(model, x, target, **options)
+    return net.freeze(params)
+
+
+class Residual(nnx.Module):
+    def __init__(self, inputs, outputs, stride, rngs):
+        self.first = nnx.Conv(inputs, outputs, (3, 3), stride, rngs=rngs)
+        self.second = nnx.Conv(outputs, outputs, (3, 3), rngs=rngs)
+        self.shortcut = nnx.Conv(inputs, outputs, (1, 1), stride, rngs=rngs) if stride > 1 else None
+
+    def __call__(self, x):
+        y = self.second(nnx.relu(self.first(x)))
+        return nnx.relu(y + (self.shortcut(x) if self.shortcut else x))
+
+
+@functools.cache
+def resnet8():
+    """MLPerf Tiny's, on 32x32 pictures."""
+    rngs = nnx.Rngs(0)
+    stem = nnx.Conv(3, 16, (3, 3), rngs=rngs)
+    blocks = [Residual(16, 16, 1, rngs), Residual(16, 32, 2, rngs), Residual(32, 64, 2, rngs)]
+    return nnx.Sequential(stem, nnx.relu, *blocks, lambda x: x.mean((1, 2)), nnx.Linear(64, 10, rngs=rngs))
+
+
+PICTURES = samples(32, 32, 3)
+ROWS["ResNet-8", "int8"] = lambda target: frozen(resnet8(), PICTURES, target)
+ROWS["ResNet-8", "int4 weights"] = lambda target: frozen(resnet8(), PICTURES, target, weights="int4")
+
+# Pruning
+
+
+# Streaming
+
+
+# Cheaper forms
+
+
+def main(words):
+    print("| Model | Change | Flash, KiB | SRAM, KiB | Cycles on U55 | Cycles on U85 |")
+    print("|---|---|--:|--:|--:|--:|")
+    for (model, change), graph_for in ROWS.items():
+        if not words or any(word in f"{model} {change}" for word in words):
+            u55, u85 = (export.estimate(graph_for(target), target, verify=False) for target in (U55, U85))
+            memory = f"{u55.file_size / 1024:.1f} | {u55.sram / 1024:.1f}"
+            print(f"| {model} | {change} | {memory} | {u55.cycles:,} | {u85.cycles:,} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
