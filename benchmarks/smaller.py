@@ -26,7 +26,7 @@ def samples(*shape):
 
 def calibrated(model, x, target, **options):
     net = qjax.trace(model, x[:1], target=target, **options)
-    return net, training.calibrate(net, net.params, [x])
+    return net, training.calibrate(net, [x])
 
 
 def frozen(model, x, target, **options):
