@@ -32,7 +32,15 @@ SYSTEMS = {
         {"memory_mode": "Shared_Sram"},
         {"memory_mode": "Dedicated_Sram"},
     ],
+    "u85": [
+        {},
+        {"memory_mode": "Sram_Only"},
+        {"memory_mode": "Shared_Sram"},
+        {"memory_mode": "Dedicated_Sram"},
+    ],
 }
+FAMILIES = {"u55": ACCELERATORS[:6], "u85": ACCELERATORS[6:]}
+"""The U65 goes with the U55, whose registers it has."""
 ACTIVATIONS = [
     *(jax.nn.relu, jax.nn.relu6, jax.nn.sigmoid, jnp.tanh, jax.nn.silu, jax.nn.elu, jax.nn.gelu),
     *(jax.nn.hard_swish, jax.nn.leaky_relu, jnp.abs, jax.nn.softmax, lambda x: 0.7 * x + 0.3),
@@ -226,11 +234,11 @@ def with_random_scales(rng, plan):
     return graph.with_tensors(biases)
 
 
-def random_case(seed, calibrate):
+def random_case(seed, calibrate, family="u55"):
     """The model of a seed, traced and frozen, with a target and Vela's options."""
     rng = np.random.default_rng(seed)
     model, x = random_model(rng)
-    target = pick(rng, *ACCELERATORS[:6])
+    target = pick(rng, *FAMILIES[family])
     options = {**pick(rng, *SYSTEMS[target.split("-")[1]]), "optimise": pick(rng, None, None, "Size")}
     net = qjax.trace(model, x, target=target, activations=pick(rng, "int8", "int8", "int16"))
     data = rng.normal(size=(8, *x.shape[1:])).astype(np.float32)
@@ -264,9 +272,9 @@ def reference_outputs(case):
     return "TFLM and LiteRT", [values[tensor].reshape(-1, *tensor.shape[1:]) for tensor in graph.outputs]
 
 
-def trial(seed, path, calibrate=True):
+def trial(seed, path, calibrate=True, family="u55"):
     """Compile a seed's model to `path`, and run that file. The outcome is "exact", "wrong" or "refused"."""
-    case = random_case(seed, calibrate)
+    case = random_case(seed, calibrate, family)
     record = {"seed": seed, "target": case.target, "type": case.graph.inputs[0].dtype.name, **case.options}
     try:
         compiled = export.compile(case.graph, path, **case.options)
