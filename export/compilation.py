@@ -14,11 +14,11 @@ from . import c_source, outputs
 from .arguments import Model, TargetLike, as_graph, choose_target
 from .atomic import write_atomically
 from .emulation import Emulator
-from .ethos_u import budgets
 from .ethos_u.building import build
 from .ethos_u.compiled import CompiledFile
 from .ethos_u.verdict import UNVERIFIED
 from .options import SourceOptions, VelaOptions
+from .usage import require_fit
 
 
 def compile(
@@ -68,7 +68,7 @@ def compile(
     compiled = build(graph, chosen, options, verify=verify)
     if compiled.verdict.faults:
         raise QjaxError(f"nothing is written, since the file for {chosen} {compiled.verdict}")
-    budgets.require_fit(compiled.footprint, chosen)
+    require_fit(compiled, options)
     if suffix == ".cc":
         # A board's self-test must expect what the NPU gives, also where that is a step from the graph.
         runs = compiled.verdict.status != UNVERIFIED if verify else chosen.emulation == COMMAND_STREAM

@@ -10,7 +10,6 @@ from .graph.passes.shapes import require_sizes
 from .net import Net
 from .targets import Finding, Report, Target, catalogue
 from .targets.boundary import float_boundary
-from .targets.budgets import needs_dram, over_budget
 from .targets.checking import check_graph, report_of
 from .targets.ethos_u.compiled import compiled_for, violations_in_compiled
 from .typing import Params
@@ -21,6 +20,7 @@ def check(
     target: Target | str | os.PathLike[str] | None = None,
     *,
     params: Params | None = None,
+    advice: bool = True,
 ) -> Report:
     """What would miss the NPU, and why. It runs no compiler, unless the target has a board's budgets.
 
@@ -34,6 +34,7 @@ def check(
         net_or_graph: A traced net, or a graph. A file that Vela has compiled is judged as it is.
         target: A target, its name or its file. By default the one that the model was traced or compiled for.
         params: A net's calibrated parameters.
+        advice: If a budget is missed, compile changed models to find what would meet it. False is quicker.
     """
     graph, scaled = _graph_of(net_or_graph, params)
     built_for = compiled_for(graph)
@@ -49,7 +50,8 @@ def check(
         report = check_graph(graph, chosen, scaled)
     report = _without_boundary(report, graph)
     if chosen.accelerator is not None and (chosen.board.has_budget or built_for):
-        return _with_memory(report, graph)
+        net = net_or_graph if isinstance(net_or_graph, Net) else None
+        return _with_budgets(report, graph, net.for_params(params) if net and params else net, advice)
     return report
 
 
@@ -84,23 +86,7 @@ def _without_boundary(report: Report, graph: Graph) -> Report:
     return dataclasses.replace(report, violations=violations, warnings=[note, *report.warnings])
 
 
-def _with_memory(report: Report, graph: Graph) -> Report:
-    """The report with the model's footprint, and with each budget that it exceeds."""
-    from .export.usage import memory_usage  # Only now, since it loads the vendors' tools.
+def _with_budgets(report: Report, graph: Graph, net: Net | None, advice: bool) -> Report:
+    from .export.usage import held_to_budgets  # Only now, since it loads the vendors' tools.
 
-    board = report.target.board
-    try:
-        usage = memory_usage(graph, report.target)
-    except QjaxError as error:
-        if report.ok:
-            raise
-        message = " ".join(f"its memory cannot be estimated, so the budgets cannot be held: {error}".split())
-        unknown = Finding("", "budget.unknown", message, fix="mend the other violations first")
-        return dataclasses.replace(report, violations=[*report.violations, unknown])
-    dram = needs_dram(usage.footprint) if board.has_budget else []
-    return dataclasses.replace(
-        report,
-        violations=[*report.violations, *over_budget(usage, board)],
-        warnings=[*report.warnings, *dram],
-        footprint=usage.footprint,
-    )
+    return held_to_budgets(report, graph, net, advice)

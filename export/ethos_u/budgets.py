@@ -1,19 +1,44 @@
-"""Compiling within a board's memory, and refusing a file that is not."""
+"""A board's budgets in Vela's terms, and compiling within its memory."""
 
 import difflib
 import functools
-import warnings
 
-from qjax.errors import QjaxError, QjaxWarning
+from qjax.errors import QjaxError
 from qjax.targets import Target, catalogue
-from qjax.targets.budgets import Usage, needs_dram, over_budget
-from qjax.targets.footprint import SRAM, Footprint
+from qjax.targets.board import parse_latency
+from qjax.targets.footprint import SRAM
 
 from ..options import VelaOptions
 from . import vela, vela_config
 
 _LARGEST_CACHE = 2**31 - 1
 _RETRIES = 2
+
+
+def limits(target: Target) -> dict[str, int]:
+    """Those of "sram", "flash" and "cycles" that the target's board has a budget for."""
+    board = target.board
+    cycles = [] if board.cycles is None else [board.cycles]
+    if board.latency is not None and target.accelerator is not None:
+        system = vela_config.configuration(target.accelerator, board).system
+        if "core_clock" not in system.settings:
+            raise QjaxError(f"{system.name} has no core_clock, so give the latency as a budget of cycles")
+        cycles.append(round(parse_latency(board.latency) * float(system.settings["core_clock"])))
+    found = {"sram": board.sram, "flash": board.flash, "cycles": min(cycles, default=None)}
+    return {name: limit for name, limit in found.items() if limit is not None}
+
+
+def with_options(target: Target, options: VelaOptions) -> tuple[Target, VelaOptions]:
+    """The target with those of Vela's options that a board holds, and the other options."""
+    rest = options.copy()
+    merged = catalogue.target(
+        target,
+        memory_mode=rest.pop("memory_mode", None),
+        system_config=rest.pop("system_config", None),
+        config=rest.pop("config", None),
+        optimise=rest.pop("optimise", None),
+    )
+    return merged, rest
 
 
 def compile_within(model: bytes, target: Target, options: VelaOptions, steps: bool = False) -> vela.Compiled:
@@ -30,17 +55,13 @@ def compile_within(model: bytes, target: Target, options: VelaOptions, steps: bo
     accelerator = target.accelerator
     if accelerator not in vela.ACCELERATORS:
         raise QjaxError(f"Vela does not compile for {target}; it does for {', '.join(vela.ACCELERATORS)}")
-    board = catalogue.target(
-        target,
-        memory_mode=options.get("memory_mode"),
-        system_config=options.get("system_config"),
-        config=options.get("config"),
-    ).board
+    board = with_options(target, options)[0].board
     options = {
         **options,
         "memory_mode": board.memory_mode,
         "system_config": board.system_config,
         "config": board.config,
+        "optimise": board.optimise,
     }
     compile = functools.partial(vela.compile_bytes, model, accelerator, steps=steps, **options)
     if board.sram is None or options.get("arena_cache_size") is not None:
@@ -58,16 +79,3 @@ def compile_within(model: bytes, target: Target, options: VelaOptions, steps: bo
         smaller = compile(arena_cache_size=cache)
         best = min(best, smaller, key=lambda compiled: compiled.footprint.sram)
     return best
-
-
-def require_fit(footprint: Footprint, target: Target) -> None:
-    """Raises if the file misses a budget of the target's board, and warns if it needs DRAM besides."""
-    if violations := over_budget(Usage(footprint), target.board):
-        lines = "".join(f"\n  {finding.message}\n  fix: {finding.fix}" for finding in violations)
-        raise QjaxError(
-            f"the model does not fit the board of {target}, so nothing is written. "
-            f"`qjax.check` names the layers that take the most.{lines}"
-        )
-    if target.board.has_budget:
-        for finding in needs_dram(footprint):
-            warnings.warn(f"the model fits its budgets, but {finding.message}", QjaxWarning, stacklevel=3)

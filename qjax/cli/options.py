@@ -63,6 +63,11 @@ Sram = Annotated[
     str | None, typer.Option(help="The SRAM that the model may take, such as 256K.", metavar="SIZE")
 ]
 Flash = Annotated[str | None, typer.Option(help="The flash that it may take, such as 2M.", metavar="SIZE")]
+Cycles = Annotated[
+    str | None,
+    typer.Option(help="The NPU's cycles that an inference may take, such as 2e6.", metavar="COUNT"),
+]
+Latency = Annotated[str | None, typer.Option(help="The same as a time, such as 20ms.", metavar="TIME")]
 MemoryMode = Annotated[str | None, typer.Option(help="Vela's memory mode, such as Shared_Sram.")]
 SystemConfig = Annotated[str | None, typer.Option(help="Vela's system configuration.")]
 Config = Annotated[

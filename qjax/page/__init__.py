@@ -1,20 +1,23 @@
 """One self-contained page on where a model runs, and where its time and accuracy go."""
 
+import dataclasses
 import importlib.util
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import qjax
 from qjax.errors import QjaxError
-from qjax.export.arguments import Model, TargetLike, as_graph, frozen
+from qjax.export.arguments import Model, TargetLike, as_graph, choose_target, frozen
 from qjax.export.atomic import write_atomically
+from qjax.export.ethos_u.budgets import with_options
 from qjax.export.ethos_u.cost import estimate
 from qjax.export.options import VelaOptions
+from qjax.export.usage import with_estimate
 from qjax.graph import Graph
 from qjax.net import Net
-from qjax.net.formats import Decision
 from qjax.net.plan import from_graph
+from qjax.targets.board import Board
 from qjax.typing import Params, PyTree
 
 _EXPLANATION = (
@@ -43,16 +46,18 @@ def write(
     from .accuracy import Accuracy, examine
     from .layout import Page
 
-    decisions: Sequence[Decision] = ()
+    planned: Net | None = None
     if isinstance(model, Net):
         # Data needs ranges, and freezing says so if there are none.
         params = model.params if params is None and batches is not None else params
         graph = frozen(model, params)
-        verdict = qjax.check(model if params is None and not model.calibrated else graph, target)
-        decisions = (model if params is None else model.for_params(params)).plan.formats.decisions
+        planned = model if params is None else model.for_params(params)
     else:
         graph = as_graph(model, "report")
-        verdict = qjax.check(graph, target)
+    chosen = choose_target(graph, target)
+    # The budgets are held further down, against the estimates that the page shows.
+    judged = planned if planned and params is None and not planned.calibrated else graph
+    verdict = dataclasses.replace(qjax.check(judged, chosen.replace(board=Board())), target=chosen)
     accuracy: Accuracy | None = None
     if batches is not None and isinstance(model, Net) and params is not None:
         accuracy = examine(model, params, graph, batches)
@@ -70,7 +75,9 @@ def write(
         ]
     cost, other_costs = None, {}
     if verdict.target.accelerator:
-        cost = estimate(graph, verdict.target, verify=verify, **options)
+        chosen, options = with_options(chosen, options)
+        cost = estimate(graph, chosen, verify=verify, **options)
+        verdict = with_estimate(dataclasses.replace(verdict, target=chosen), cost, planned, options)
         advised = [
             tried for tried in (accuracy.tried if accuracy else ()) if tried.helps and tried.change.formats
         ]
@@ -83,6 +90,7 @@ def write(
         else f"Vela does not compile for {verdict.target.name}, so there are no estimates of cycles and memory."
     )
     title = Path(model).name if isinstance(model, str | os.PathLike) else "The model"
+    decisions = planned.plan.formats.decisions if planned else ()
     page = Page(title, graph, verdict, cost, accuracy, other_costs, decisions, notes)
     write_atomically(path, page.html().encode())
 

@@ -9,6 +9,7 @@ from qjax.export.ethos_u.cost import Estimate
 from qjax.graph import Graph
 from qjax.net.formats import Decision
 from qjax.targets import Finding, Report
+from qjax.targets.advice import Advice, grouped
 from qjax.training import LayerError
 from qjax.training.analysis.scores import decibels
 
@@ -57,10 +58,13 @@ class Page:
         body = [
             tag("h1", f"{self.title} on {self.verdict.target.name}"),
             self._figures(),
+            *self._budgets(),
             tag("div", *self._causes(), *self._slowest(), class_="columns"),
             *self._trials(),
             *self._decisions(),
-            *self._findings("What misses the NPU", self.verdict.violations),
+            *self._findings(
+                "What misses the NPU", [v for v in self.verdict.violations if v.index is not None]
+            ),
             *self._findings("Warnings", self.verdict.warnings),
             tag("h2", "Graph: ", tag("span", "NPU", class_="npu"), " and ", tag("span", "CPU", class_="cpu")),
             plots.graph_picture(self.graph, self.verdict.placement),
@@ -88,6 +92,15 @@ class Page:
             figures.append((_in_db(found.db), f"signal to noise{doubt}"))
             figures.append((_in_db(found.worst_db), f"worst channel ({self._worst_channel()})"))
         return tag("div", *(tag("div", tag("b", value), label) for value, label in figures), class_="figures")
+
+    def _budgets(self) -> list[Html]:
+        """The findings about the whole model, and the advice that is their fix."""
+        missed, advice = [v for v in self.verdict.violations if v.index is None], self.verdict.advice
+        plain = [dataclasses.replace(finding, fix="") for finding in missed]
+        parts = self._findings("What does not fit", plain if advice else missed)
+        for heading, listed in grouped(advice).items():
+            parts += [tag("h2", heading[0].upper() + heading[1:]), tag("ul", *map(_saving, listed))]
+        return parts
 
     def _link(self, index: int) -> Html:
         node = self.graph.nodes[index]
@@ -208,6 +221,14 @@ class Page:
                 cells += [pictures[index], tag("small", f"{noise.low:.3g} to {noise.high:.3g}")]
             rows.append(tag("tr", *(tag("td", cell) for cell in cells), id=f"layer-{index}"))
         return tag("table", tag("tr", *(tag("th", heading) for heading in headings)), *rows)
+
+
+def _saving(advice: Advice) -> Html:
+    ways = (
+        tag("div", *(tag("code", part) if i % 2 else part for i, part in enumerate(change.how.split("`"))))
+        for change in advice.changes
+    )
+    return tag("li", tag("b", advice.what), ": ", advice.effect, *ways)
 
 
 def _decibels(ratio: float) -> str:

@@ -1,4 +1,4 @@
-"""The memory of a board: how much there is, and how its compiler should use it."""
+"""A board: the memory and the time that a model may take, and how its compiler should use them."""
 
 import dataclasses
 import numbers
@@ -12,6 +12,8 @@ Size = int | float | str
 
 _SIZE = re.compile(r"(?P<number>0x[0-9a-f]+|\d+(?:\.\d+)?(?:e\d+)?)\s*(?P<unit>[kmg])?(?:i?b|bytes?)?")
 _UNITS = {None: 1, "k": 2**10, "m": 2**20, "g": 2**30}
+_TIME = re.compile(r"(?P<number>\d*\.?\d+(?:e-?\d+)?)\s*(?P<unit>[mu\u00b5\u03bc]?)s")
+SCHEDULES = ("Performance", "Size")
 
 
 def parse_size(name: str, size: Size, least: int = 1) -> int:
@@ -29,6 +31,35 @@ def parse_size(name: str, size: Size, least: int = 1) -> int:
     return int(count)
 
 
+def parse_cycles(cycles: int | float | str) -> int:
+    """Text takes no K or M, which in a size are powers of 1024."""
+    count: float = -1
+    if isinstance(cycles, str) and re.fullmatch(r"\d[\d_,]*(\.\d+)?(e\d+)?", cycles.strip().lower()):
+        count = float(re.sub("[_,]", "", cycles))
+    elif isinstance(cycles, numbers.Real) and not isinstance(cycles, bool):
+        count = cycles
+    if not 1 <= count < 2**63:
+        raise QjaxError(f"cycles is {cycles!r}, and must be a positive number such as 500000 or 2e6")
+    return int(count)
+
+
+def parse_latency(latency: object) -> float:
+    """In seconds. A bare number is refused, since some would mean milliseconds by it."""
+    match = _TIME.fullmatch(latency.strip().lower()) if isinstance(latency, str) else None
+    seconds = float(match["number"]) * {"": 1, "m": 1e-3}.get(match["unit"], 1e-6) if match else 0
+    if not 0 < seconds < 1e6:
+        raise QjaxError(
+            f"latency is {latency!r}, and must be a time with its unit, such as '20ms' or '500us'"
+        )
+    return seconds
+
+
+def parse_schedule(optimise: object) -> str:
+    if not isinstance(optimise, str) or optimise.capitalize() not in SCHEDULES:
+        raise QjaxError(f"optimise is {optimise!r}, and must be 'Performance' or 'Size'")
+    return optimise.capitalize()
+
+
 @dataclasses.dataclass(frozen=True)
 class Board:
     """What a target knows of the board that it is on. `qjax.target` makes one from its arguments."""
@@ -41,11 +72,23 @@ class Board:
     system_config: str | None = None
     config: str | None = None
     """The path of an `.ini` file that defines the memory mode and the system configuration."""
+    cycles: int | None = None
+    """The NPU's cycles that one inference may take."""
+    latency: str | None = None
+    """The same as a time, at the clock of the system configuration."""
+    optimise: str | None = None
+    """Which of the compiler's schedules to use."""
 
     def __post_init__(self) -> None:
         for budget in ("sram", "flash"):
             if (size := getattr(self, budget)) is not None:
                 object.__setattr__(self, budget, parse_size(budget, size))
+        if self.cycles is not None:
+            object.__setattr__(self, "cycles", parse_cycles(self.cycles))
+        if self.latency is not None:
+            parse_latency(self.latency)
+        if self.optimise is not None:
+            object.__setattr__(self, "optimise", parse_schedule(self.optimise))
         if isinstance(self.config, os.PathLike):
             object.__setattr__(self, "config", os.fspath(self.config))
         examples = {
@@ -59,7 +102,11 @@ class Board:
 
     @property
     def has_budget(self) -> bool:
-        return self.sram is not None or self.flash is not None
+        return self.sram is not None or self.flash is not None or self.limits_time
+
+    @property
+    def limits_time(self) -> bool:
+        return self.cycles is not None or self.latency is not None
 
     def given(self) -> dict[str, int | str]:
         """The fields that are set."""

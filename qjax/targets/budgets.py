@@ -1,10 +1,9 @@
 """Holds a model to a board's budgets."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from .board import Board
 from .footprint import DRAM, FLASH, SRAM, Footprint
 from .report import Finding
 
@@ -24,30 +23,41 @@ class Layer(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """The memory that a model takes, and the layers that take the most."""
+    """The memory and the time that a model takes, and the layers that take the most."""
 
     footprint: Footprint
     peak: Sequence[Layer] = ()
     """The layers that run while the most SRAM is in use."""
     largest: Sequence[Layer] = ()
     """The layers with weights, from the largest down."""
+    slowest: Sequence[Layer] = ()
+    cycles: int | None = None
+    """None for a compiled file, which holds no estimate."""
+    clock_hz: float = 1.0
 
 
-def over_budget(usage: Usage, board: Board) -> list[Finding]:
+def over_budget(usage: Usage, limits: Mapping[str, int], fix: str) -> list[Finding]:
     """A violation for each budget that the model exceeds, which names the layers that take the most."""
     footprint, findings = usage.footprint, []
-    if board.sram is not None and footprint.sram > board.sram:
-        fix = "use a smaller input, fewer channels or an earlier stride where the most is in use"
-        if footprint.model_in == SRAM:
-            fix = f"keep the weights out of SRAM, as with memory_mode='Shared_Sram'; or {fix}"
-        message = _too_large(SRAM, footprint.sram, board.sram) + _named("at the peak", usage.peak)
+    if "sram" in limits and footprint.sram > limits["sram"]:
+        message = _too_large(SRAM, footprint.sram, limits["sram"]) + _named("at the peak", usage.peak)
         message += f"; in {footprint.memory_mode} it holds {footprint.contents(SRAM)}"
         findings.append(_about(usage.peak, "budget.sram", message, fix))
-    if board.flash is not None and footprint.flash > board.flash:
-        fix = 'use fewer channels, or fewer bits for the largest layers, as in weights="int4"'
-        message = _too_large(FLASH, footprint.flash, board.flash)
+    if "flash" in limits and footprint.flash > limits["flash"]:
+        message = _too_large(FLASH, footprint.flash, limits["flash"])
         message += _named("the largest", usage.largest[:NAMED_LAYERS])
         findings.append(_about(usage.largest, "budget.flash", message, fix))
+    if "cycles" in limits and usage.cycles is None:
+        message = "a compiled file holds no estimate of its cycles, so that budget cannot be held"
+        findings.append(Finding("", "budget.unknown", message, fix=fix))
+    elif "cycles" in limits and usage.cycles is not None and usage.cycles > limits["cycles"]:
+        taken, allowed = (
+            f"{cycles} cycles ({1e3 * cycles / usage.clock_hz:.3g} ms)"
+            for cycles in (usage.cycles, limits["cycles"])
+        )
+        message = f"an inference takes an estimated {taken}, and must take at most {allowed}"
+        message += _named("the slowest", usage.slowest[:NAMED_LAYERS])
+        findings.append(_about(usage.slowest, "budget.cycles", message, fix))
     return findings
 
 

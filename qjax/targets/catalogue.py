@@ -32,6 +32,10 @@ def target(
     memory_mode: str | None = None,
     system_config: str | None = None,
     config: str | os.PathLike[str] | None = None,
+    *,
+    cycles: int | float | str | None = None,
+    latency: str | None = None,
+    optimise: str | None = None,
 ) -> Target:
     """A target on a board. It is accepted wherever a target's name is.
 
@@ -47,10 +51,14 @@ def target(
         memory_mode: Vela's name for which memory holds what, such as "Shared_Sram".
         system_config: Vela's name for the board's clock and memories.
         config: A vendor's `.ini` file that defines those two.
+        cycles: The most that one inference may take on the NPU, by Vela's estimate.
+        latency: The same as a time, such as "20ms", at the clock of the system configuration.
+        optimise: Vela's schedule, "Performance" or "Size".
     """
     found = _find(name)
     fields = dict(sram=sram, flash=flash, memory_mode=memory_mode, system_config=system_config, config=config)
-    board = {field: value for field, value in fields.items() if value is not None}
+    timing = dict(cycles=cycles, latency=latency, optimise=optimise)
+    board = {field: value for field, value in {**fields, **timing}.items() if value is not None}
     if board and found.accelerator is None:
         able = ", ".join(entry.name for entry in TARGETS.values() if entry.accelerator)
         raise QjaxError(

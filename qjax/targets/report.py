@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ..graph import Node
 from ..text import printable
+from .advice import Advice, grouped
 from .definition import Target
 from .footprint import Footprint
 from .toolchain import BY_OPERATOR, COMMAND_STREAM
@@ -82,6 +83,8 @@ class Report:
     rewrites: list[Rewrite]
     footprint: Footprint | None = None
     """The memory that it takes, for a compiled file or a target with budgets."""
+    advice: list[Advice] = dataclasses.field(default_factory=list)
+    """If a budget is missed: the changes that were measured to help, with those that meet all budgets first."""
 
     @property
     def fatal(self) -> list[Finding]:
@@ -112,6 +115,7 @@ class Report:
             "emulation": self.emulation,
             "footprint": None if self.footprint is None else self.footprint.to_dict(),
             **{name: [_as_dict(entry) for entry in getattr(self, name)] for name in lists},
+            "advice": [advice.to_dict() for advice in self.advice],
             "partition": [
                 {
                     "device": part.device,
@@ -145,7 +149,11 @@ class Report:
             findings = list(group)
             explanation = [line for finding in findings for line in _explain(finding)]
             if index is None:
+                if self.advice:  # It is their fix, at length.
+                    explanation = [finding.message for finding in findings]
                 yield [f"the model does not fit {self.target}", *explanation]
+                for heading, listed in grouped(self.advice).items():
+                    yield [heading, *(line for advice in listed for line in advice.lines())]
                 continue
             if any(finding in fatal for finding in findings):
                 verdict = "stops the compiler of"

@@ -182,7 +182,7 @@ class Candidates:
             nodes = self.net(self._uniform(bits), wide).skeleton.nodes
             for layer in self.estimate(self._uniform(bits), wide).layers:
                 if (found := self._layer_of(nodes[layer.index])) is not None:
-                    # Weights take SRAM as far as they are buffered there, so their size stands for both.
+                    # SRAM is tight here only if the weights live there, so their size stands for both.
                     figures = {name: layer.cycles if name == "cycles" else layer.flash for name in tight}
                     costs[found][bits] += sum(figures[name] / budget.limits[name] for name in tight)
         return costs
@@ -243,7 +243,14 @@ class Candidates:
         """Whether these layers stay on the NPU in int16, and some weights then fit the budget."""
         if not stays_on_npu(self.base, self._formats(self.widest, wide)):
             return False
-        return self.fits(self.widest, wide) or self.fits(self.narrowest, wide)
+        return self.can_fit(wide)
+
+    def can_fit(self, wide: Wide) -> bool:
+        """Whether some weights fit the budget. Narrow ones are tried only for a limit that they can move."""
+        if self.fits(self.widest, wide):
+            return True
+        is_hopeless = self.problem.budget.is_beyond_weights(self.estimate(self.widest, wide))
+        return not is_hopeless and self.fits(self.narrowest, wide)
 
 
 def _types(net: Net) -> list[tuple[str, np.dtype]]:

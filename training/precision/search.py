@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from qjax.core.promotion import standard_promotion
 from qjax.errors import QjaxError, QjaxWarning
@@ -18,6 +19,9 @@ from .choices import traced_again
 from .floor import Accept, Floor, cheapest
 from .trial import Precision, Trial, first_that_fits
 
+if TYPE_CHECKING:
+    from qjax.export import Estimate
+
 WORTHWHILE = 0.9
 """int16 must cut the error to this share, since it costs the device more in every way."""
 
@@ -30,7 +34,7 @@ def search_precision(
     *,
     flash: int | str | None = None,
     sram: int | str | None = None,
-    cycles: int | None = None,
+    cycles: int | str | None = None,
     weights: Sequence[str] = ("int2", "int3", "int4", "int6", "int8"),
     activations: Sequence[str] = ("int8", "int16"),
     params: Params | None = None,
@@ -52,7 +56,7 @@ def search_precision(
         accept: `accept(net, params)` says whether a calibrated candidate is accurate enough.
         flash: The most bytes for the compiled file. It may be a size such as "256K", and by default is the
             target's budget.
-        sram: The same for SRAM.
+        sram: The same for SRAM. Vela's schedule and the activations move that, and narrow weights do not.
         cycles: The most cycles for one inference, by Vela's estimate.
         weights: The widths to choose from.
         activations: The types to choose from. An integer graph keeps its own.
@@ -97,22 +101,39 @@ def _sampled(net: Net, batches: Iterable[PyTree]) -> tuple[list[tuple[Inputs, in
 
 def _starts(net: Net, problem: Problem, params: Params | None) -> list[Candidates]:
     """What can fit the budget: with calibration's decisions, and then without, which only a budget can call for."""
-    plain = Candidates(traced_again(net, Formats.parse("int8", None)), problem)
-    if not plain.fits(plain.narrowest, plain.plainest) and "sram" in problem.budget.limits:
-        # Vela gives up speed for SRAM, once the target tells it how much there is.
-        board = net.target.replace(sram=problem.budget.limits["sram"])
-        plain = Candidates(traced_again(net, plain.base.plan.formats, board), problem)
-    if not plain.fits(plain.narrowest, plain.plainest):
+    plain = _scheduled(net, problem)
+    if not plain.can_fit(plain.plainest):
+        widest = plain.estimate(plain.widest, plain.plainest)
+        if problem.budget.is_beyond_weights(widest):
+            raise _over_budget(plain, widest)
         if not (smallest := Trial(plain, plain.narrowest, plain.plainest)).fits:
-            raise _over_budget(smallest)
+            raise _over_budget(plain, smallest.estimate)
         return [plain]
     if not (decisions := _decided(plain.base, problem, params).decisions):
         return [plain]
     repaired = plain.with_decisions(decisions)
     if not problem.budget.limits:
         return [repaired]
-    fits = any(repaired.fits(widths, repaired.plainest) for widths in (repaired.widest, repaired.narrowest))
-    return [repaired, plain] if fits else [plain]
+    return [repaired, plain] if repaired.can_fit(repaired.plainest) else [plain]
+
+
+def _scheduled(net: Net, problem: Problem) -> Candidates:
+    """For the first of Vela's schedules in which some weights fit the budget, or else for the target's own."""
+    formats, limits = Formats.parse("int8", None), problem.budget.limits
+    plain = Candidates(traced_again(net, formats), problem)
+    if "sram" not in limits or plain.fits(plain.widest, plain.plainest):
+        return plain
+    target = net.target
+    if target.sram != limits["sram"] and "sram" in problem.budget.exceeded(
+        plain.estimate(plain.widest, plain.plainest)
+    ):
+        # Vela gives up speed for SRAM, once the target tells it how much there is.
+        target = target.replace(sram=limits["sram"])
+        plain = Candidates(traced_again(net, formats, target), problem)
+    if target.board.optimise is None and not plain.can_fit(plain.plainest):
+        smaller = Candidates(traced_again(net, formats, target.replace(optimise="Size")), problem)
+        return smaller if smaller.can_fit(smaller.plainest) else plain
+    return plain
 
 
 def _decided(net: Net, problem: Problem, params: Params | None) -> Formats:
@@ -150,7 +171,7 @@ def _least_error(starts: Sequence[Candidates]) -> Trial:
         if trial.fits and trial.widths == candidates.widest:
             break  # Calibration's decisions have cost the weights nothing.
     if not (fitting := [trial for trial in trials if trial.fits]):
-        raise _over_budget(trials[-1])
+        raise _over_budget(trials[-1].candidates, trials[-1].estimate)
     return min(fitting, key=lambda trial: trial.evaluation.error)
 
 
@@ -174,13 +195,23 @@ def _within_budget(candidates: Candidates) -> Trial:
     return wider if wider.fits and wider.evaluation.error < WORTHWHILE * found.evaluation.error else found
 
 
-def _over_budget(smallest: Trial) -> QjaxError:
-    problem, estimate = smallest.candidates.problem, smallest.estimate
-    way_out = "make the model smaller"
-    if "sram" in problem.budget.exceeded(estimate) and estimate.peak:
-        way_out = f"shrink the activations round {estimate.peak[0].name}, where the most SRAM is in use"
+def _over_budget(candidates: Candidates, smallest: "Estimate") -> QjaxError:
+    """With what would meet it, as measured from the widest weights."""
+    from qjax.export.advice.search import advise  # Calibration and training need neither Vela nor LiteRT.
+    from qjax.export.usage import as_lines
+
+    problem, widest, wide = candidates.problem, candidates.widest, candidates.plainest
+    tried = f"int{problem.types[-1]} activations throughout"
+    if problem.budget.is_beyond_weights(smallest):
+        tried = f"narrower weights would save no SRAM, and with {tried}"
+    else:
+        tried = f"with int{problem.widths[-1]} weights and {tried}"
+    board = candidates.base.target.replace(latency=None, **problem.budget.limits)
+    advice = advise(candidates.estimate(widest, wide), board, candidates.net(widest, wide), {})
+    peak = ""
+    if "sram" in problem.budget.exceeded(smallest) and smallest.peak:
+        peak = f"; the most SRAM is in use at {smallest.peak[0].name}"
     return QjaxError(
-        f"the budget cannot be met: with int{problem.widths[-1]} weights and int{problem.types[-1]} "
-        f"activations throughout, Vela estimates {problem.budget.describe(estimate)}. "
-        f"Raise the budget, or {way_out}"
+        f"the budget cannot be met: {tried}, Vela estimates {problem.budget.describe(smallest)}{peak}"
+        + as_lines(advice)
     )

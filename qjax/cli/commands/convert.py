@@ -60,6 +60,8 @@ def convert(
     columns: options.Columns = None,
     sram: options.Sram = None,
     flash: options.Flash = None,
+    cycles: options.Cycles = None,
+    latency: options.Latency = None,
     memory_mode: options.MemoryMode = None,
     system_config: options.SystemConfig = None,
     config: options.Config = None,
@@ -74,9 +76,9 @@ def convert(
     """Write a model in another format, compile it for an NPU, or quantize it."""
     graph = load_as_stored(file, input_shapes, signature, arithmetic)
     board = (sram, flash, memory_mode, system_config, config)
-    if (any(board) or optimise or not verify) and not target:
+    if (any(board) or cycles or latency or optimise or not verify) and not target:
         raise QjaxError("a board's memory and Vela's options are for a compiled file, and need --target")
-    chosen = qjax.target(target, *board) if target else None
+    chosen = qjax.target(target, *board, cycles=cycles, latency=latency) if target else None
     # A target without a compiler, such as tflm, still decides how a float model is quantized.
     compiles = chosen is not None and (chosen.accelerator is not None or not calibrate)
     output = output or destination or _default_output(file, bool(calibrate), compiles)

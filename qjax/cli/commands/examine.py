@@ -34,16 +34,22 @@ def check(
     target: options.TargetName = None,
     sram: options.Sram = None,
     flash: options.Flash = None,
+    cycles: options.Cycles = None,
+    latency: options.Latency = None,
     memory_mode: options.MemoryMode = None,
     system_config: options.SystemConfig = None,
     config: options.Config = None,
+    optimise: options.Optimise = None,
     input_shapes: options.InputShapes = None,
     signature: options.Signature = None,
     as_json: options.Json = False,
 ) -> None:
-    """Say what would miss the NPU, why, and how to fix it."""
+    """Say what would miss the NPU and how to fix it, and what would meet a budget that is missed."""
     graph = load(file, input_shapes, signature)
-    chosen = qjax.target(target_name(target, graph), sram, flash, memory_mode, system_config, config)
+    board = (sram, flash, memory_mode, system_config, config)
+    chosen = qjax.target(
+        target_name(target, graph), *board, cycles=cycles, latency=latency, optimise=optimise
+    )
     verdict = qjax.check(graph, chosen)
     show(as_json, verdict.to_dict(), verdict)
     raise typer.Exit(0 if verdict.ok else 1)
@@ -63,6 +69,8 @@ def report(
     columns: options.Columns = None,
     sram: options.Sram = None,
     flash: options.Flash = None,
+    cycles: options.Cycles = None,
+    latency: options.Latency = None,
     memory_mode: options.MemoryMode = None,
     system_config: options.SystemConfig = None,
     config: options.Config = None,
@@ -73,7 +81,10 @@ def report(
 ) -> None:
     """Give Vela's estimates of cycles and memory for each layer, or write a page that adds accuracy."""
     graph = load(file, input_shapes, signature)
-    chosen = qjax.target(target_name(target, graph), sram, flash, memory_mode, system_config, config)
+    board = (sram, flash, memory_mode, system_config, config)
+    chosen = qjax.target(
+        target_name(target, graph), *board, cycles=cycles, latency=latency, optimise=optimise
+    )
     if output:
         protect(output, [file, target, config, *(inputs or ())])
         batches = None
@@ -88,12 +99,14 @@ def report(
             output,
             batches=batches,
             target=chosen,
-            optimise=optimise,
         )
         show(as_json, {"output": str(output)}, wrote(output))
+        verdict = qjax.check(graph, chosen, advice=False)
     elif inputs:
         raise QjaxError("the figures on accuracy are on the page: pass --output report.html")
     else:
-        estimate = export.estimate(graph, chosen, optimise=optimise)
-        show(as_json, estimate.to_dict(), estimate)
-    raise typer.Exit(0 if qjax.check(graph, chosen).ok else 1)
+        estimate, verdict = export.estimate(graph, chosen), qjax.check(graph, chosen)
+        fits = not any(finding.rule.startswith("budget.") for finding in verdict.violations)
+        figures = estimate.to_dict() | {"advice": [advice.to_dict() for advice in verdict.advice]}
+        show(as_json, figures, estimate if fits else f"{estimate}\n\n{verdict}")
+    raise typer.Exit(0 if verdict.ok else 1)

@@ -115,6 +115,8 @@ def emulate(
     columns: options.Columns = None,
     sram: options.Sram = None,
     flash: options.Flash = None,
+    cycles: options.Cycles = None,
+    latency: options.Latency = None,
     memory_mode: options.MemoryMode = None,
     system_config: options.SystemConfig = None,
     config: options.Config = None,
@@ -125,14 +127,17 @@ def emulate(
 ) -> None:
     """Run a model, or a file that Vela compiled, on the emulated NPU."""
     graph = load(file, input_shapes, signature)
-    chosen = qjax.target(target_name(target, graph), sram, flash, memory_mode, system_config, config)
+    board = (sram, flash, memory_mode, system_config, config)
+    chosen = qjax.target(
+        target_name(target, graph), *board, cycles=cycles, latency=latency, optimise=optimise
+    )
     if compare and compiled_for(graph):
         raise QjaxError("a compiled file holds no graph to compare with: use the model it was compiled from")
     data, size = None, samples_at_once(graph, stream)
     if inputs or not compare:
         data = DataSet(inputs, graph.inputs, Reading(pixel_range, values, rescale, clip, columns))
     outputs = Outputs(_names(graph), output, data, [file, target, config])
-    npu = export.emulate(graph, chosen, optimise=optimise)
+    npu = export.emulate(graph, chosen)
     if data is None:
         tell(f"no --input, so running {RANDOM_SAMPLES} random samples")
     compared, difference, runner = compare and npu.comparable, None, Runner(npu, stream)
@@ -149,7 +154,7 @@ def emulate(
         }
         if compared:
             details["difference"] = None if difference is None else dataclasses.asdict(difference)
-        checked = qjax.check(graph, chosen) if chosen.board.has_budget else None
+        checked = qjax.check(graph, chosen, advice=False) if chosen.board.has_budget else None
         if not as_json:
             print(npu)
         outputs.deliver(as_json, **details)

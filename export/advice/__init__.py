@@ -1,0 +1,1 @@
+"""What would meet a budget that a model misses, found by compiling the changed model."""
