@@ -137,7 +137,7 @@ def emulate(
     if inputs or not compare:
         data = DataSet(inputs, graph.inputs, Reading(pixel_range, values, rescale, clip, columns))
     outputs = Outputs(_names(graph), output, data, [file, target, config])
-    npu = export.emulate(graph, chosen)
+    npu = export.emulate(graph, chosen, optimise=optimise)
     if data is None:
         tell(f"no --input, so running {RANDOM_SAMPLES} random samples")
     compared, difference, runner = compare and npu.comparable, None, Runner(npu, stream)
