@@ -12,6 +12,7 @@ from .checking import check
 from .errors import QjaxError, QjaxWarning
 from .graph import Graph
 from .net import Net, trace
+from .streaming import stream
 from .targets import Report, Rule, ScalePolicy, Target, target
 from .typing import Params, Stats
 
@@ -29,6 +30,7 @@ __all__ = [
     "check",
     "fixedpoint",
     "ops",
+    "stream",
     "target",
     "trace",
 ]

@@ -24,7 +24,7 @@ LAYERS = [
     {"native"},
     {"graph"},
     {"frontend", "targets", "data"},
-    {"net"},
+    {"net", "streaming"},
     {"export"},
     {"training", "checking"},
     {"page"},

@@ -81,6 +81,23 @@ def fold_dilations(graph: Graph) -> tuple[Graph, list[Rewrite]]:
     return graph.replace(nodes=nodes), rewrites
 
 
+def fold_integer_dilations(graph: Graph) -> Graph:
+    """An integer graph with one convolution for each group that then keeps its integers."""
+    replacements: dict[Node, list[Node]] = {}
+    names = Names(taken=(tensor.name for tensor in graph.tensors))
+    for group in find_dilated(graph):
+        hidden = {node.output for node in group.nodes if node is not group.to_space}
+        moves = (node for node in group.nodes if node is not group.convolution)
+        keeps_formats = all(on.same_format(node.inputs[0], node.output) for node in moves)
+        if keeps_formats and hidden.isdisjoint(graph.outputs) and (nodes := _as_one_convolution(group, names)):
+            # TFLM pads int8 blocks with the integer 0, and a convolution with its zero point.
+            x, _, paddings = group.to_batch.inputs
+            reads_padding = np.any(paddings.data != group.to_space.inputs[2].data)
+            if not (reads_padding and graph.arithmetic == "tflm" and x.dtype == np.int8 and x.zero_point):
+                replacements |= {node: [] for node in group.nodes} | {group.to_space: nodes}
+    return graph.replace(nodes=[new for node in graph.nodes for new in replacements.get(node, [node])])
+
+
 def _as_one_convolution(group: Dilated, names: Names) -> list[Node] | None:
     node, y = group.convolution, group.to_space.output
     x, block, paddings = group.to_batch.inputs
@@ -97,9 +114,9 @@ def _as_one_convolution(group: Dilated, names: Names) -> list[Node] | None:
         side = 0 if node.inputs[0].shape[1] == on.kernel(node)[0] == 1 else 1
         dilation.insert(side, 1)
         pads.insert(side, [0, 0])
-        image = Tensor(b.name("image"), tuple(np.insert(x.shape, side + 1, 1)), x.dtype)
+        image = _like(x, b.name("image"), np.insert(x.shape, side + 1, 1))
         x = b.add("RESHAPE", (x, b.integers(image.shape)), [image]).output
-        result = Tensor(b.name("dilated"), tuple(np.insert(y.shape, side + 1, 1)), y.dtype)
+        result = _like(y, b.name("dilated"), np.insert(y.shape, side + 1, 1))
     attrs = {**node.attrs, "dilation": tuple(dilation), "padding": "SAME"}
     same_padding = on.padding(Node(node.op, (x, *node.inputs[1:]), (), attrs))
     if not np.array_equal(same_padding, pads):
@@ -115,5 +132,9 @@ def _padded(b: Builder, x: Tensor, sides: np.ndarray) -> Tensor:
     if not sides.any():
         return x
     pads = np.pad(sides.reshape(-1, 2), [(1, 1), (0, 0)])
-    y = Tensor(b.name("padded"), tuple(x.shape + pads.sum(1)), x.dtype)
+    y = _like(x, b.name("padded"), x.shape + pads.sum(1))
     return b.add("PAD", (x, b.integers(pads)), [y]).output
+
+
+def _like(x: Tensor, name: str, shape: np.ndarray) -> Tensor:
+    return Tensor(name, shape, x.dtype, x.scale, x.zero_point)

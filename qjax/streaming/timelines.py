@@ -1,0 +1,104 @@
+"""Follows the axis of time through a graph."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+from ..core.operator import Family
+from ..errors import QjaxError
+from ..graph import Graph, Node, Tensor
+from ..graph.builder import Builder, swapped
+from ..graph.names import Names
+from .framewise import framewise
+from .moves import as_matrix, in_parts, moved
+from .stage import Stage, Timeline
+from .windows import Sliding, slides
+
+
+class Clip:
+    """A graph's nodes, with a stage for each that works along time.
+
+    A node without a stage, such as a mean over time, is given its operands whole. That is right for any operator.
+
+    Args:
+        graph: Plain operators, without state.
+        axis: The axis of time in its first input, and in each other input that has the same size there.
+    """
+
+    def __init__(self, graph: Graph, axis: int) -> None:
+        length = graph.inputs[0].shape[axis]
+        self.inputs = [x for x in graph.inputs if x.shape[axis : axis + 1] == (length,)]
+        self.timelines = dict.fromkeys(self.inputs, Timeline(axis, Fraction(1), range(length), length))
+        """A result of one row has none: to the nodes that follow, it is as a mean over time would be."""
+        self.nodes: list[Node] = []
+        self.stages: dict[Node, Stage] = {}
+        self.names = Names(taken=(tensor.name for tensor in graph.tensors))
+        self._graph, self._fixed = graph, {tensor for tensor in graph.tensors if tensor.data is not None}
+        self._has_layers = False
+        for node in graph.nodes:
+            self._visit(node)
+
+    def _visit(self, node: Node) -> None:
+        timed = [x for x in node.inputs if x in self.timelines]
+        if timed and (parts := self._parts(node, self.timelines[timed[0]].axis)):
+            for part in parts:
+                self._add(part)
+        else:
+            self._add(node)
+
+    def _parts(self, node: Node, axis: int) -> Sequence[Node]:
+        """Simpler nodes that write the same tensors, where a stage needs those."""
+        b = Builder(node.name, node.source, names=self.names)
+        is_dense = node.operator.family is Family.MATMUL and node.operator.weights is not None
+        results = as_matrix(b, node) if is_dense else in_parts(b, node, axis)
+        if results is None:
+            return ()
+        renamed = {}
+        for result, y in zip(results, node.outputs, strict=True):
+            if any(result in part.outputs for part in b.nodes):
+                renamed[result] = y
+            else:
+                b.add("RESHAPE", (result, b.integers(y.shape)), [y])
+        return [dataclasses.replace(swapped(part, renamed), name=node.name) for part in b.nodes]
+
+    def _add(self, node: Node) -> None:
+        self.nodes.append(node)
+        self._fixed.update(x for x in node.inputs if x is not None and x.data is not None)
+        if all(x is None or x in self._fixed for x in node.inputs):
+            self._fixed.update(node.outputs)
+        timed = [x for x in node.inputs if x in self.timelines]
+        if timed and (stage := self._stage(node, timed[0])):
+            self.stages[node] = stage
+            self._has_layers |= node.operator.sums_products
+            if stage.length > 1:
+                self.timelines[node.output] = stage.timeline
+
+    def _stage(self, node: Node, x: Tensor) -> Stage | None:
+        timeline, y = self.timelines[x], node.output
+        # A runtime sums floats in an order of its own, so the first state could be a step from what it computes.
+        sums_floats = y.scale is None and node.operator.sums_products
+        if len(node.outputs) > 1 or not y.size or sums_floats or not isinstance(y.scale, float | None):
+            return None
+        if slides(node, timeline.axis):
+            return None if self._begins_global_pool(node, timeline.axis) else Sliding(node, timeline)
+        if node.operator.family is Family.CONVOLUTION and timeline.axis == 3 and x is node.inputs[0]:
+            self._require_other_layers(node)
+        return framewise(node, self.timelines, self._fixed) or moved(node, timeline.axis, self.timelines)
+
+    def _begins_global_pool(self, node: Node, axis: int) -> bool:
+        """A pool over the whole clip may have become two to suit a target. Its stride is not the model's."""
+        if node.operator.family is not Family.POOL or node.output in self._graph.outputs:
+            return False
+        readers = self._graph.consumers[node.output]
+        return all(reader.op == node.op and reader.output.shape[axis] == 1 for reader in readers)
+
+    def _require_other_layers(self, node: Node) -> None:
+        """A first layer that has time as its channels is a sign of the wrong axis."""
+        if not self._has_layers and math.prod(node.inputs[0].shape[1:3]) > 1:
+            first, axis = self.inputs[0], self.timelines[self.inputs[0]].axis
+            others = [str(other) for other, size in enumerate(first.shape) if size > 1 and other != axis]
+            raise QjaxError(
+                f"{node.place}: axis {axis} of the input {first.shape} is its channels, and not time\n"
+                f"  fix: pass the axis of time, {' or '.join(others) or 'if there is one'}"
+            )
