@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Mapping
 
 import jax
 import numpy as np
@@ -39,16 +40,9 @@ def stream(graph: Graph, frames: int = 1, axis: int = 1) -> Graph:
     """
     graph = _plain(graph)
     clip = Clip(graph, _checked_axis(graph.inputs[0], frames, axis))
-    step = Step(clip, graph.outputs, int(frames))
-    _warn_of_repeats(step)
-    inputs, nodes, outputs, state = step.emit()
-    opened = graph.replace(
-        inputs=[*(inputs.get(x, x) for x in graph.inputs), *(before for before, _ in state)],
-        outputs=[*outputs, *(after for _, after in state)],
-        nodes=nodes,
-    )
-    initial = _after_silence(graph.replace(nodes=clip.nodes), list(step.histories.values()))
-    return with_variables(opened.without_unused(), initial)
+    step = Step(clip, int(frames))
+    _warn_of_repeats(clip)
+    return with_variables(step.emit(), _after_silence(clip, step.histories))
 
 
 def _plain(graph: Graph) -> Graph:
@@ -57,7 +51,9 @@ def _plain(graph: Graph) -> Graph:
         way_out = "net.freeze(params)" if hasattr(graph, "freeze") else "export.load(path)"
         raise QjaxError(f"stream takes a graph, and got {type(graph).__name__}: pass `{way_out}`")
     if compiled_for(graph):
-        raise QjaxError("the model is compiled already\n  fix: stream it as it was before, and then compile it")
+        raise QjaxError(
+            "the model is compiled already\n  fix: stream it as it was before, and then compile it"
+        )
     signatures.require_one(graph, "a streaming model")
     require_sizes(graph)
     graph.verify()
@@ -74,7 +70,9 @@ def _plain(graph: Graph) -> Graph:
     graph, _ = plain(graph)
     graph = graph.replace(nodes=after_folding(graph.nodes, graph.folded), subgraphs=()).without_unused()
     computed = (tensor for tensor in graph.tensors if tensor.data is None)
-    unplanned = {tensor: dataclasses.replace(tensor, offset=None, shape_signature=None) for tensor in computed}
+    unplanned = {
+        tensor: dataclasses.replace(tensor, offset=None, shape_signature=None) for tensor in computed
+    }
     return fold_integer_dilations(graph.with_tensors(unplanned))
 
 
@@ -94,25 +92,25 @@ def _checked_axis(first: Tensor, frames: int, axis: int) -> int:
     return int(axis) % len(shape)
 
 
-def _after_silence(graph: Graph, histories: list[History]) -> list[np.ndarray]:
+def _after_silence(clip: Clip, histories: Mapping[Tensor, History]) -> list[np.ndarray]:
     """The real values of each history for a clip of zeros."""
     if not histories:
         return []
-    silence = [x.quantize(np.zeros(x.shape)) for x in graph.inputs]
+    silence = [x.quantize(np.zeros(x.shape)) for x in clip.graph.inputs]
     with jax.ensure_compile_time_eval():
-        values = graph.replace(outputs=[history.tensor for history in histories]).without_unused()(*silence)
+        values = clip.graph.replace(outputs=list(histories)).without_unused()(*silence)
     return [
-        history.tensor.dequantize(np.take(np.asarray(x), history.rows, history.axis))
-        for history, x in zip(histories, as_tuple(values), strict=True)
+        tensor.dequantize(np.take(np.asarray(x), history.rows, clip.axes[tensor]))
+        for (tensor, history), x in zip(histories.items(), as_tuple(values), strict=True)
     ]
 
 
-def _warn_of_repeats(step: Step) -> None:
+def _warn_of_repeats(clip: Clip) -> None:
     """A head takes the whole clip and costs little. The same in the middle of a model undoes the saving."""
-    clip, total = step.clip, 0
+    total = 0
     causes: dict[Tensor, Node] = {}
     repeated: dict[Node, int] = {}
-    for node in clip.nodes:
+    for node in clip.graph.nodes:
         cause = next((causes[x] for x in node.inputs if x in causes), None)
         is_steady = node.output in clip.timelines and len(clip.timelines[node.output].steady) > 1
         if cause is None and node not in clip.stages and any(x in clip.timelines for x in node.inputs):

@@ -46,7 +46,7 @@ class _Padded(Framewise):
     is_worth_keeping = False
 
     def computed(self, b: RowBuilder, inputs: list[Tensor], shape: tuple[int, ...]) -> Tensor:
-        earlier = next((node for node in b.nodes if inputs[0] in node.outputs), None)
+        earlier = b.writer(inputs[0])
         if earlier is not None and earlier.op == self.node.op == "PAD":
             inputs = [earlier.inputs[0], b.integers(paddings(earlier) + paddings(self.node))]
         return b.again(self.node, inputs, shape)

@@ -66,28 +66,24 @@ class Regrouped(Stage):
     is_worth_keeping = False
 
     def __init__(self, node: Node, axis: int, before: Timeline) -> None:
-        self.before = before
         self.ratio = ratio = Fraction(node.output.shape[axis], node.inputs[0].shape[before.axis])
         steady = range(math.ceil(before.steady.start * ratio), math.floor(before.steady.stop * ratio))
         super().__init__(node, Timeline(axis, before.rate * ratio, steady, math.ceil(before.end * ratio)))
 
-    def _sources(self, rows: Sequence[int]) -> list[int]:
-        parts, merged = self.ratio.as_integer_ratio()
-        return [row // parts * merged + i for row in rows for i in range(merged)]
+    def _blocks(self, rows: Sequence[int]) -> dict[int, int]:
+        """The blocks that hold `rows`, numbered in order. A block is one row on one side of the reshape."""
+        blocks = dict.fromkeys(row // self.ratio.numerator for row in rows)
+        return {block: number for number, block in enumerate(blocks)}
 
     def reads(self, rows: Sequence[int]) -> Iterator[tuple[Tensor, Sequence[int]]]:
-        yield self.node.inputs[0], self._sources(rows)
+        merged = self.ratio.denominator
+        yield self.node.inputs[0], [block * merged + i for block in self._blocks(rows) for i in range(merged)]
 
     def emit(self, b: RowBuilder, rows: Sequence[int]) -> list[Row]:
-        x, y, axis = self.node.inputs[0], self.node.output, self.timeline.axis
-        if self.ratio < 1:
-            return rows_of(b.view(b.take(x, self._sources(rows)), with_length(y, axis, len(rows))), axis)
-        parts, places = int(self.ratio), b.places(x, self._sources(rows))
-        views = {
-            held: b.view(held, with_length(y, axis, held.shape[self.before.axis] * parts))
-            for held in dict.fromkeys(place.tensor for place in places)
-        }
-        return [Row(views[held], i * parts + row % parts) for row, (held, i) in zip(rows, places, strict=True)]
+        parts, blocks = self.ratio.numerator, self._blocks(rows)
+        shape = with_length(self.node.output, self.timeline.axis, len(blocks) * parts)
+        y = b.reshape(b.take(*next(self.reads(rows))), shape)
+        return [Row(y, blocks[row // parts] * parts + row % parts) for row in rows]
 
 
 def moved(node: Node, axis: int, timelines: Timelines) -> Stage | None:
@@ -125,18 +121,28 @@ def _sources(node: Node, axis: int) -> list[Row] | None:
     """For each row of the result, the row that it copies. None if the node does more than that."""
     x, family = node.inputs[0], node.operator.family
     if family is Family.JOIN:
-        return [row for part in node.inputs for row in rows_of(part, axis)] if joins_along(node, axis) else None
-    if on.all_constant(node.inputs[1:]) or node.output.shape != with_length(x, axis, _size(node.output, axis)):
+        return (
+            [row for part in node.inputs for row in rows_of(part, axis)] if joins_along(node, axis) else None
+        )
+    if on.all_constant(node.inputs[1:]) or node.output.shape != with_length(
+        x, axis, _size(node.output, axis)
+    ):
         return None
     if family is Family.SLICE and (boxes := boxes_of(node)):
-        others = (part == range(size) for i, (part, size) in enumerate(zip(boxes[0], x.shape, strict=True)) if i != axis)
+        others = (
+            part == range(size)
+            for i, (part, size) in enumerate(zip(boxes[0], x.shape, strict=True))
+            if i != axis
+        )
         is_plain = all(others) and len(boxes[0][axis]) == node.output.shape[axis]
         return [Row(x, position) for position in boxes[0][axis]] if is_plain else None
     if node.op == "GATHER" and node.attrs["axis"] % len(x.shape) == axis and not node.attrs["batch_dims"]:
         return [Row(x, position) for position in on.integers(node.inputs[1])]
     if family is Family.PAD and (pads := paddings(node)[axis]).any():
         if node.op == "MIRROR_PAD":
-            mode: Literal["reflect", "symmetric"] = "reflect" if node.attrs["mode"] == "REFLECT" else "symmetric"
+            mode: Literal["reflect", "symmetric"] = (
+                "reflect" if node.attrs["mode"] == "REFLECT" else "symmetric"
+            )
             return [Row(x, position) for position in np.pad(np.arange(x.shape[axis]), pads, mode).tolist()]
         before, after = (rows_of(_filling(node, axis, count), axis) for count in pads)
         return [*before, *rows_of(x, axis), *after]
@@ -198,7 +204,9 @@ def in_parts(b: Builder, node: Node, axis: int) -> list[Tensor] | None:
         across[axis] = 0
         if across.any() and paddings(node)[axis].any():
             for pads in (paddings(node) - across, across):
-                x = b.op(node.op, (x, b.integers(pads), *node.inputs[2:]), x.shape + pads.sum(1), **node.attrs)
+                x = b.op(
+                    node.op, (x, b.integers(pads), *node.inputs[2:]), x.shape + pads.sum(1), **node.attrs
+                )
             return [x]
     if node.op == "PACK":
         new = node.attrs["axis"] % len(node.output.shape)

@@ -1,7 +1,7 @@
 """Emits the nodes of one step, and knows where in them each row of the clip's tensors is."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,16 +37,14 @@ def along(b: Builder, x: Tensor, axis: int, positions: range) -> Tensor:
 class RowBuilder(Builder):
     """Slices and joins are emitted only when a layer takes rows, so a row may pass many layers without a copy."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, axes: Mapping[Tensor, int]) -> None:
         super().__init__(names=names)
-        self.axes: dict[Tensor, int] = {}
+        self.axes = axes
         self._rows: dict[Tensor, dict[int, Row]] = {}
         self._taken: dict[tuple[int, tuple[Row, ...]], Tensor] = {}
-        self._views: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
 
-    def hold(self, tensor: Tensor, axis: int, rows: Iterable[int], places: Iterable[Row]) -> None:
+    def hold(self, tensor: Tensor, rows: Iterable[int], places: Iterable[Row]) -> None:
         """Note where some rows of the clip's `tensor` are."""
-        self.axes[tensor] = axis
         self._rows.setdefault(tensor, {}).update(zip(rows, places, strict=True))
 
     def places(self, tensor: Tensor, rows: Iterable[int]) -> list[Row]:
@@ -59,7 +57,7 @@ class RowBuilder(Builder):
         return self.joined(self.places(tensor, rows), self.axes[tensor])
 
     def whole(self, tensor: Tensor) -> Tensor:
-        return self.take(tensor, range(tensor.shape[self.axes[tensor]])) if tensor in self._rows else tensor
+        return self.take(tensor, range(tensor.shape[self.axes[tensor]]))
 
     def joined(self, places: Sequence[Row], axis: int) -> Tensor:
         key = axis, tuple(places)
@@ -74,15 +72,13 @@ class RowBuilder(Builder):
                 self._taken[key] = self.concat(parts, axis)
         return self._taken[key]
 
-    def view(self, x: Tensor, shape: Shape) -> Tensor:
-        """As `reshape`, with one node for all who ask, and none that another only undoes."""
-        x = next((source for (source, _), result in self._views.items() if result is x), x)
-        key = x, tuple(shape)
-        if x.shape == key[1]:
-            return x
-        if key not in self._views:
-            self._views[key] = self.reshape(x, shape)
-        return self._views[key]
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        """It takes the place of a reshape before it."""
+        earlier = self.writer(x)
+        return super().reshape(earlier.inputs[0] if earlier and earlier.op == "RESHAPE" else x, shape)
+
+    def writer(self, x: Tensor) -> Node | None:
+        return next((node for node in reversed(self.nodes) if x in node.outputs), None)
 
     def again(self, node: Node, inputs: Operands, shape: Shape, **changes: object) -> Tensor:
         """The clip's `node`, with its name and its result's format, on other operands."""

@@ -3,13 +3,14 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
+from ..core.operator import Family
 from ..errors import QjaxError
 from ..graph import Graph, Node, Tensor
 from ..graph.builder import swapped
 from .rows import Row, RowBuilder, rows_of, with_length
-from .stage import Timeline
+from .stage import Stage
 from .timelines import Clip
 
 
@@ -17,106 +18,145 @@ from .timelines import Clip
 class History:
     """Rows of one of the clip's tensors that a step leaves for the next.
 
-    The step drops the oldest rows as it reads them, and not before it writes them, which saves a copy.
+    The next step drops the oldest as it reads them. Dropping them before they are written would take another copy.
     """
 
-    tensor: Tensor
-    axis: int
     rows: range
+    carried: range
+    """Those of `rows` that come from the last call, in which they lay `hop` rows further on."""
     hop: int
-    """The rows that are new in each call."""
 
 
 class Step:
-    """One call of the streaming model."""
+    """One call of the streaming model, which takes `frames` new frames."""
 
-    def __init__(self, clip: Clip, outputs: Collection[Tensor], frames: int) -> None:
-        self.clip, self.outputs, self.frames = clip, outputs, frames
-        self.computed: dict[Node, list[int]] = {}
-        """For each node with a stage, the rows that it computes."""
+    def __init__(self, clip: Clip, frames: int) -> None:
+        self.clip, self.graph, self.frames = clip, clip.graph, frames
         self.histories: dict[Tensor, History] = {}
-        self._axes = {stage.node.output: stage.timeline.axis for stage in clip.stages.values()}
-        self._axes |= {x: clip.timelines[x].axis for x in clip.inputs}
+        self._computed: dict[Node, list[int]] = {}
+        """For each node with a stage, the rows that it computes."""
         self._wanted: dict[Tensor, set[int]] = collections.defaultdict(set)
         self._plan()
         self._require_whole_hops()
 
     def _plan(self) -> None:
-        self._want_whole(self.outputs)
-        for node in reversed(self.clip.nodes):
+        self._want_whole(self.graph.outputs)
+        for node in reversed(self.graph.nodes):
             stage = self.clip.stages.get(node)
             if stage is None:
                 self._want_whole(node.inputs)
             elif rows := self._wanted[node.output]:
-                # The NPU copies only 8- and 16-bit values.
-                y = node.output
-                if stage.is_worth_keeping and y.scale is not None and y.dtype.itemsize <= 2:
-                    rows = self._without_kept(y, stage.timeline, rows)
-                self.computed[node] = sorted(rows)
-                for x, read in stage.reads(self.computed[node]):
+                if history := self._history(stage, rows):
+                    self.histories[node.output] = history
+                    rows = rows.union(history.rows).difference(history.carried)
+                self._computed[node] = sorted(rows)
+                for x, read in stage.reads(self._computed[node]):
                     self._wanted[x].update(read)
         for x in self.clip.inputs:
-            timeline = self.clip.timelines[x]
-            rows = range(min(self._wanted[x], default=timeline.end), timeline.end)
-            if len(rows) > self.frames:
-                self.histories[x] = History(x, timeline.axis, rows, self.frames)
+            length = x.shape[self.clip.axes[x]]
+            kept = range(min(self._wanted[x], default=length), length)
+            if len(kept) > self.frames:
+                self.histories[x] = History(kept, kept[: -self.frames], self.frames)
 
     def _want_whole(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in filter(self._axes.__contains__, tensors):
-            self._wanted[tensor].update(range(tensor.shape[self._axes[tensor]]))
+        for tensor in filter(self.clip.axes.__contains__, tensors):
+            self._wanted[tensor].update(range(tensor.shape[self.clip.axes[tensor]]))
 
-    def _without_kept(self, tensor: Tensor, timeline: Timeline, rows: set[int]) -> set[int]:
-        """The rows that are left to compute, if a history has the others."""
-        steady, hop = [row for row in rows if row in timeline.steady], math.ceil(timeline.rate * self.frames)
-        if len(steady) <= hop:
-            return rows
+    def _history(self, stage: Stage, rows: set[int]) -> History | None:
+        """What to keep of a result of which `rows` are wanted, if that leaves fewer to compute."""
+        y, hop = stage.node.output, stage.timeline.rate * self.frames
+        steady = [row for row in rows if row in stage.timeline.steady]
+        is_narrow = y.scale is not None and y.dtype.itemsize <= 2  # An NPU copies no other.
+        # Reshaping a history would copy it, so it is kept in the shape in which it is read.
+        is_last_shape = stage.node.operator.family is Family.RESHAPE and self._has_one_use(
+            stage.node.inputs[0]
+        )
+        if hop.denominator > 1 or len(steady) <= hop or not is_narrow:
+            return None
+        if not stage.is_worth_keeping and not is_last_shape:
+            return None
         kept = range(min(steady), max(steady) + 1)
-        self.histories[tensor] = History(tensor, timeline.axis, kept, hop)
-        return rows.difference(kept).union(kept[-hop:])
+        return History(
+            range(stage.length) if len(rows) == stage.length else kept, kept[: -int(hop)], int(hop)
+        )
+
+    def _has_one_use(self, x: Tensor) -> bool:
+        """No other node reads its rows, nor those that they are copies of."""
+        if len(self.graph.consumers[x]) > 1 or x in self.graph.outputs:
+            return False
+        stage = self.clip.stages.get(self.graph.producers[x]) if x in self.graph.producers else None
+        return (
+            stage is None
+            or stage.is_worth_keeping
+            or all(self._has_one_use(source) for source in stage.node.inputs if source in self.clip.axes)
+        )
 
     def _require_whole_hops(self) -> None:
-        """Rows that fall between those of the last call are of no use to this one."""
-        stages = [self.clip.stages[node] for node in reversed(self.computed)]
+        """A layer whose rows fall between those of the last call could keep none of them."""
+        stages = [self.clip.stages[node] for node in reversed(self._computed)]
         strides = {stage.node: stage.timeline.rate.denominator for stage in stages if stage.length > 1}
-        for node, stride in strides.items():
-            if self.frames % stride:
-                least = math.lcm(*strides.values())
-                raise QjaxError(
-                    f"{node.place}: the strides up to here take {stride} frames for each new result, and a call "
-                    f"has {self.frames}\n  fix: take {least} frames a call, or a multiple of that"
-                )
+        uneven = [node for node, stride in strides.items() if self.frames % stride]
+        if any(node.operator.sums_products or self._is_local_pool(node) for node in uneven):
+            raise QjaxError(
+                f"{uneven[0].place}: with the strides up to here, a new result takes {strides[uneven[0]]} frames, "
+                f"and a call has {self.frames}\n"
+                f"  fix: take {math.lcm(*strides.values())} frames a call, or a multiple of that"
+            )
 
-    def emit(self) -> tuple[dict[Tensor, Tensor], list[Node], list[Tensor], list[tuple[Tensor, Tensor]]]:
-        """The input for each of the clip's, the nodes, the outputs, and each history before and after."""
-        b, inputs, state = RowBuilder(self.clip.names), {}, {}
+    def _is_local_pool(self, node: Node) -> bool:
+        """A pool over the whole clip may have become two to suit a target. That stride is not the model's."""
+        if node.operator.family is not Family.POOL:
+            return False
+        readers = self.graph.consumers[node.output]
+        return not readers or any(
+            reader.op != node.op or reader.output in self.clip.timelines for reader in readers
+        )
+
+    def emit(self) -> Graph:
+        """Its last inputs are the `histories`, and its last outputs are their next values."""
+        b, inputs, state = RowBuilder(self.clip.names, self.clip.axes), {}, {}
         for x in self.clip.inputs:
-            axis, length = self._axes[x], self.clip.timelines[x].end
+            axis, b.layer = b.axes[x], x.name
             inputs[x] = dataclasses.replace(x, shape=with_length(x, axis, self.frames))
-            b.layer = x.name
-            b.hold(x, axis, range(length - self.frames, length), rows_of(inputs[x], axis))
+            b.hold(x, range(x.shape[axis])[-self.frames :], rows_of(inputs[x], axis))
             state |= self._remember(b, x)
-        for node in self.clip.nodes:
+        for node in self.graph.nodes:
             b.layer, b.source = node.name, node.source
-            if rows := self.computed.get(node):
-                b.hold(node.output, self._axes[node.output], rows, self.clip.stages[node].emit(b, rows))
+            if rows := self._computed.get(node):
+                b.hold(node.output, rows, self.clip.stages[node].emit(b, rows))
                 state |= self._remember(b, node.output)
             elif node not in self.clip.stages:
                 b.nodes.append(swapped(node, {x: b.whole(x) for x in node.inputs if x in b.axes}))
-        outputs = {y: self._output(b, y) for y in self.outputs}
-        return inputs, b.nodes, [outputs[y] for y in self.outputs], [state[x] for x in self.histories]
+        renamed = self._name_outputs(b)
+        step = self.graph.replace(
+            inputs=[*(inputs.get(x, x) for x in self.graph.inputs), *(state[x][0] for x in self.histories)],
+            outputs=[*self.graph.outputs, *(state[x][1] for x in self.histories)],
+            nodes=b.nodes,
+        )
+        return step.with_tensors(renamed).without_unused()
 
     def _remember(self, b: RowBuilder, tensor: Tensor) -> dict[Tensor, tuple[Tensor, Tensor]]:
+        """The tensor's history before and after this call, if it has one."""
         if (history := self.histories.get(tensor)) is None:
             return {}
-        axis, rows, hop = history.axis, history.rows, history.hop
-        before = dataclasses.replace(tensor, name=b.name("history"), shape=with_length(tensor, axis, len(rows)))
-        older = [Row(before, position) for position in range(hop, len(rows))]
-        after = b.joined([*older, *b.places(tensor, rows[-hop:])], axis)
-        b.hold(tensor, axis, rows, rows_of(after, axis))
+        axis, rows = b.axes[tensor], history.rows
+        before = dataclasses.replace(
+            tensor, name=b.name("history"), shape=with_length(tensor, axis, len(rows))
+        )
+        b.hold(
+            tensor, history.carried, (Row(before, row + history.hop - rows.start) for row in history.carried)
+        )
+        after = b.take(tensor, rows)
+        b.hold(tensor, rows, rows_of(after, axis))
         return {tensor: (before, after)}
 
-    def _output(self, b: RowBuilder, y: Tensor) -> Tensor:
-        if y not in b.axes:
-            return y
-        b.layer = y.name
-        return b.add("RESHAPE", (b.whole(y), b.integers(y.shape)), [dataclasses.replace(y)]).output
+    def _name_outputs(self, b: RowBuilder) -> dict[Tensor, Tensor]:
+        """Which results of the step become the clip's outputs."""
+        renamed = {}
+        for y in dict.fromkeys(filter(b.axes.__contains__, self.graph.outputs)):
+            b.layer = y.name
+            result = b.whole(y)
+            if result in renamed or result in self.graph.outputs or b.writer(result) is None:
+                result = b.op("RESHAPE", (result, b.integers(y.shape)), y.shape)
+            renamed[result] = y
+        return renamed

@@ -31,13 +31,17 @@ class Clip:
         self.inputs = [x for x in graph.inputs if x.shape[axis : axis + 1] == (length,)]
         self.timelines = dict.fromkeys(self.inputs, Timeline(axis, Fraction(1), range(length), length))
         """A result of one row has none: to the nodes that follow, it is as a mean over time would be."""
-        self.nodes: list[Node] = []
+        self.axes = dict.fromkeys(self.inputs, axis)
+        """The axis of time in these inputs, and in the result of each stage."""
         self.stages: dict[Node, Stage] = {}
         self.names = Names(taken=(tensor.name for tensor in graph.tensors))
-        self._graph, self._fixed = graph, {tensor for tensor in graph.tensors if tensor.data is not None}
+        self._nodes: list[Node] = []
+        self._fixed: set[Tensor] = set()
+        """The tensors that depend on no input."""
         self._has_layers = False
         for node in graph.nodes:
             self._visit(node)
+        self.graph = graph.replace(nodes=self._nodes)
 
     def _visit(self, node: Node) -> None:
         timed = [x for x in node.inputs if x in self.timelines]
@@ -63,13 +67,13 @@ class Clip:
         return [dataclasses.replace(swapped(part, renamed), name=node.name) for part in b.nodes]
 
     def _add(self, node: Node) -> None:
-        self.nodes.append(node)
+        self._nodes.append(node)
         self._fixed.update(x for x in node.inputs if x is not None and x.data is not None)
         if all(x is None or x in self._fixed for x in node.inputs):
             self._fixed.update(node.outputs)
         timed = [x for x in node.inputs if x in self.timelines]
         if timed and (stage := self._stage(node, timed[0])):
-            self.stages[node] = stage
+            self.stages[node], self.axes[node.output] = stage, stage.timeline.axis
             self._has_layers |= node.operator.sums_products
             if stage.length > 1:
                 self.timelines[node.output] = stage.timeline
@@ -81,17 +85,10 @@ class Clip:
         if len(node.outputs) > 1 or not y.size or sums_floats or not isinstance(y.scale, float | None):
             return None
         if slides(node, timeline.axis):
-            return None if self._begins_global_pool(node, timeline.axis) else Sliding(node, timeline)
+            return Sliding(node, timeline)
         if node.operator.family is Family.CONVOLUTION and timeline.axis == 3 and x is node.inputs[0]:
             self._require_other_layers(node)
         return framewise(node, self.timelines, self._fixed) or moved(node, timeline.axis, self.timelines)
-
-    def _begins_global_pool(self, node: Node, axis: int) -> bool:
-        """A pool over the whole clip may have become two to suit a target. Its stride is not the model's."""
-        if node.operator.family is not Family.POOL or node.output in self._graph.outputs:
-            return False
-        readers = self._graph.consumers[node.output]
-        return all(reader.op == node.op and reader.output.shape[axis] == 1 for reader in readers)
 
     def _require_other_layers(self, node: Node) -> None:
         """A first layer that has time as its channels is a sign of the wrong axis."""

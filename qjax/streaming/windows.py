@@ -73,7 +73,11 @@ class Sliding(Stage):
 
     def _taps(self, rows: Sequence[int]) -> list[int] | None:
         """What lies under the first tap for each of `rows`, then under the second: if that is less than the spans."""
-        if self.dilation == 1 or on.is_padded(self.node) or self.size * len(rows) >= len(self._spans(rows)[0]):
+        if (
+            self.dilation == 1
+            or on.is_padded(self.node)
+            or self.size * len(rows) >= len(self._spans(rows)[0])
+        ):
             return None
         return [row * self.stride + tap * self.dilation for tap in range(self.size) for row in rows]
 
@@ -82,11 +86,11 @@ class Sliding(Stage):
         shape, (_, weights, *bias) = with_length(node.output, self.timeline.axis, count), node.inputs
         if count > 1 and x.shape[0] == x.shape[2 - side] == 1:
             # A sequence has a side to spare, so it needs no dilation, which costs an NPU more weights.
-            x = b.view(x, (1, self.size, count, x.shape[3]))
+            x = b.reshape(x, (1, self.size, count, x.shape[3]))
             upright = (weights.shape[0], self.size, 1, weights.shape[3])
             weights = dataclasses.replace(b.reshape(weights, upright), origin=None)
             options = {"stride": (1, 1), "dilation": (1, 1), "padding": "VALID"}
-            return b.view(b.again(node, (x, weights, *bias), (1, 1, count, shape[3]), **options), shape)
+            return b.reshape(b.again(node, (x, weights, *bias), (1, 1, count, shape[3]), **options), shape)
         stride, dilation = replaced(node.attrs["stride"], side, 1), replaced(on.dilation(node), side, count)
         return b.again(node, (x, weights, *bias), shape, stride=stride, dilation=dilation, padding="VALID")
 
@@ -94,7 +98,11 @@ class Sliding(Stage):
         ahead = row * self.stride - self.padding + self.reach - self.before.end
         if ahead > 0:
             is_same = self.node.attrs["padding"] == "SAME"
-            cause = "its padding is SAME in time" if is_same else "it is padded after the clip, as with SAME padding"
+            cause = (
+                "its padding is SAME in time"
+                if is_same
+                else "it is padded after the clip, as with SAME padding"
+            )
             raise QjaxError(
                 f"{self.node.place}: {cause}, so its newest results read {ahead} step(s) that have not arrived, "
                 "and change when they do\n"

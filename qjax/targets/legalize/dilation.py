@@ -89,7 +89,11 @@ def fold_integer_dilations(graph: Graph) -> Graph:
         hidden = {node.output for node in group.nodes if node is not group.to_space}
         moves = (node for node in group.nodes if node is not group.convolution)
         keeps_formats = all(on.same_format(node.inputs[0], node.output) for node in moves)
-        if keeps_formats and hidden.isdisjoint(graph.outputs) and (nodes := _as_one_convolution(group, names)):
+        if (
+            keeps_formats
+            and hidden.isdisjoint(graph.outputs)
+            and (nodes := _as_one_convolution(group, names))
+        ):
             # TFLM pads int8 blocks with the integer 0, and a convolution with its zero point.
             x, _, paddings = group.to_batch.inputs
             reads_padding = np.any(paddings.data != group.to_space.inputs[2].data)
