@@ -132,8 +132,11 @@ def _resizing(subject: Subject, old: tuple[int, ...], new: tuple[int, ...]) -> S
     listed = shapes[0] if len(shapes) == 1 else shapes
     flags = " ".join(f"--input-shape {','.join(map(str, shape))}" for shape in shapes)
     how = f"`input_shapes={listed}` in `export.load`, or `{flags}`"
-    if subject.is_traced:
-        how = f"give `qjax.trace` an example of shape `{listed}`"
+    example = f"an example of shape `{listed}` for `qjax.trace`"
+    if subject.net is None and subject.is_traced:
+        how = f"{example}; for a file, {how}"
+    elif subject.net is not None and subject.net.source.training is not None:  # It is from no file.
+        how = example
     what = f"a smaller input, {'x'.join(map(str, new[1:]))}"
     change = Change("input_shapes", [list(shape) for shape in shapes], what, how)
     return Step(change, functools.partial(resized, shapes=shapes))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from qjax.graph import Graph, Tensor
+from qjax.graph import Graph, Tensor, signatures
 from qjax.net.formats import FLOAT, weights_of
 from qjax.net.plan.plan import Weights
 from qjax.net.prepare.ranges import least_error_scale
@@ -23,8 +23,8 @@ TWO_OF_FOUR = "2:4"
 
 def ladders(subject: Subject) -> Iterator[Ladder]:
     graph, plan = subject.graph, None if subject.net is None else subject.net.plan
-    if graph.memory.tensors and not subject.is_traced:
-        return  # `trace` takes no integer file that keeps state.
+    if not subject.is_traced and (graph.memory.tensors or signatures.others(graph)):
+        return  # `trace` takes no integer file that keeps state, and no file of several models.
     invented = {t.name for t, weights in plan.weights.items() if not weights.trained} if plan else set()
     if not (kernels := [kernel for kernel in _kernels(graph) if kernel.name not in invented]):
         return
@@ -74,13 +74,15 @@ def _narrowing(subject: Subject, bits: int) -> Change:
     how = f"`{argument}` in `qjax.trace`"
     if not subject.is_traced:
         how = f"`net = qjax.trace(graph, {argument})`, and then `net.freeze(net.params)`"
+    elif subject.net is None:
+        how += f", or `--weights {name}` with `--calibrate`"
     return Change("weights", choice, f"{name} weights", how)
 
 
 def _kernels(graph: Graph) -> dict[Tensor, int]:
     """The integer weights of the layers that train, each with its axis of output channels."""
     slots = ((node, weights_of(node)) for node in graph.nodes if node.operator.bias is not None)
-    found = {node.inputs[slot[0]]: slot[1] for node, slot in slots if slot}
+    found = {node.inputs[slot[0]]: slot[1] for node, slot in slots if slot and node.output.scale is not None}
     return {kernel: axis for kernel, axis in found.items() if kernel.scale is not None and kernel.size}
 
 
@@ -95,7 +97,7 @@ def _narrowed(bits: int, kernel: Tensor, axis: int) -> Tensor:
         return kernel
     weights = Weights((zero - top, zero + top), axis if np.ndim(kernel.scale) else None, zero)
     values = np.asarray(kernel.dequantize(kernel.data))
-    scale = np.maximum(least_error_scale(weights, values), np.min(kernel.scale))
+    scale = np.maximum(least_error_scale(weights, values), kernel.spec.scale)
     data = quantize_weights(kernel, weights, values, scale).values
     return dataclasses.replace(kernel, data=data, scale=scale, zero_point=zero)
 
@@ -129,8 +131,10 @@ def _with_kernels(graph: Graph, kernels: dict[Tensor, Tensor]) -> Graph:
         if slot is None or position is None or position >= len(node.inputs):
             continue
         old, bias = node.inputs[slot[0]], node.inputs[position]
-        if old in kernels and bias is not None and bias.data is not None and bias.scale is not None:
-            factor = np.asarray(kernels[old].scale, np.float64) / old.scale
-            data = np.round(bias.data / factor).astype(bias.dtype)
-            changed[bias] = dataclasses.replace(bias, data=data, scale=bias.scale * factor, zero_point=0)
+        is_rescaled = np.any(kernels.get(old, old).scale != old.scale)
+        if is_rescaled and bias is not None and bias.data is not None:
+            scale = kernels[old].scale
+            data = np.round(bias.data * np.divide(old.scale, scale)).astype(bias.dtype)
+            product = node.inputs[node.operator.data].spec.scale * kernels[old].spec.scale
+            changed[bias] = dataclasses.replace(bias, data=data, scale=product, zero_point=0)
     return graph.with_tensors(changed)
