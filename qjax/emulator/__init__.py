@@ -1,6 +1,7 @@
-"""Executes Ethos-U55 and Ethos-U65 command streams over memory.
+"""Executes the command streams of Ethos-U55, U65 and U85 over memory.
 
-It shares no arithmetic with qjax's operators, which is why its agreement with them means something.
+`u55/` and `u85/` decode each family's registers and weights into the steps of `datapath/`, which has the
+arithmetic. It shares none with qjax's operators, which is why its agreement with them means something.
 """
 
 from qjax.emulator.program import Observer, Program, decode

@@ -1,21 +1,23 @@
 """Feature maps as strided views of memory, each checked against its region when it is decoded."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from qjax.emulator.stream import Registers, StreamError, signed
+from qjax.emulator.stream import StreamError
 
 CONSTANTS = 0
 SHRAM = -1
+ACCUMULATORS = -2
+"""This region and those below it are the NPU's own, for what one operation leaves to the next."""
 MAX_ELEMENTS = 1 << 27  # of one feature map of one sample
-_BRICK = 16
 _BYTE = np.dtype(np.uint8)
 
 # Each region is an array of bytes with a row for each sample, or with one row that all samples share.
 Memory = Mapping[int, np.ndarray]
+Shape = tuple[int, int, int]  # height, width, depth
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,16 @@ class Span:
 class FeatureMap:
     """Height x width x depth elements. Each piece is a part of them and where that lies in memory."""
 
-    shape: tuple[int, int, int]
+    shape: Shape
     dtype: np.dtype
     zero_point: int
     pieces: tuple[tuple[tuple[slice, ...], Span], ...]
+
+    @classmethod
+    def packed(cls, region: int, shape: Shape, dtype: np.dtype, zero_point: int = 0) -> "FeatureMap":
+        """One that lies without gaps at the start of a region."""
+        span = Span(region, 0, (math.prod(shape),), (dtype.itemsize,), dtype)
+        return cls(shape, dtype, zero_point, (((slice(None),), span),))
 
     def __str__(self) -> str:
         return f"{self.dtype} {'x'.join(map(str, self.shape))}"
@@ -99,54 +107,6 @@ class FeatureMap:
             span.view(memory)[...] = values[part].reshape(len(values), *span.shape)
 
 
-def element_type(registers: Registers, name: str) -> np.dtype:
-    size = 1 << registers.choice(f"{name}_PRECISION", 1 if name == "OFM" else 2, 2, options=3)
-    return np.dtype(f"<{'ui'[registers.field(f'{name}_PRECISION', 0)]}{size}")
-
-
-def immediate(registers: Registers, name: str, dtype: np.dtype) -> int:
-    """A 16-bit register that holds a value of an element type."""
-    return signed(registers[name], 16) if dtype.kind == "i" else registers[name]
-
-
-def feature_map(
-    registers: Registers, name: str, shape: tuple[int, int, int], sizes: Mapping[int, int]
-) -> FeatureMap:
-    """The feature map that the `IFM`, `IFM2` or `OFM` registers describe."""
-    height, width, depth = shape
-    if min(shape) < 1 or math.prod(shape) > MAX_ELEMENTS:
-        raise StreamError(f"the {name} would be {height}x{width}x{depth}")
-    dtype = element_type(registers, name)
-    region = registers.field(f"{name}_REGION", 0, 3)
-    stride_y, stride_x, stride_c = (registers.stride(f"{name}_STRIDE_{axis}") for axis in "YXC")
-    if registers.choice(f"{name}_PRECISION", 6, 2, options=2):  # NHCWB16
-        stride_x = _BRICK * dtype.itemsize
-        bricks, rest = divmod(depth, _BRICK)
-        channels = [(0, bricks, _BRICK), (bricks, 1, rest)]
-    else:
-        channels = [(0, 1, depth)]
-    # Up to four tiles: the left and the right column are each cut at a height of their own.
-    x, y_left, y_right = (
-        min(registers[f"{name}_{cut}_M1"] + 1, limit)
-        for cut, limit in (("WIDTH0", width), ("HEIGHT0", height), ("HEIGHT1", height))
-    )
-    tiles = [(0, y_left, 0, x), (0, y_right, x, width), (y_left, height, 0, x), (y_right, height, x, width)]
-    pieces = []
-    for tile, (top, bottom, left, right) in enumerate(tiles):
-        for first, count, lanes in channels:
-            extent = (bottom - top, right - left, count, lanes)
-            if min(extent) == 0:
-                continue
-            address = registers.address(f"{name}_BASE{tile}") + first * stride_c
-            span = Span(region, address, extent, (stride_y, stride_x, stride_c, dtype.itemsize), dtype)
-            (span.check_writable if name == "OFM" else span.check)(f"the {name}", sizes)
-            depths = slice(first * _BRICK, first * _BRICK + count * lanes)
-            pieces.append(((slice(None), slice(top, bottom), slice(left, right), depths), span))
-    wide_input = name != "OFM" and dtype.itemsize == 4
-    zero_point = 0 if wide_input else immediate(registers, f"{name}_ZERO_POINT", dtype)
-    return FeatureMap(shape, dtype, zero_point, tuple(pieces))
-
-
 class Shadow:
     """Follows constants through DMA while a stream is decoded.
 
@@ -173,13 +133,19 @@ class Shadow:
         return self._content[region][address : address + size].tobytes()
 
     def note_read(self, span: Span) -> None:
-        if span.region != CONSTANTS:
+        if span.region in self._origin:
             origins = span.bytes_in(self._origin[span.region])
             if origins.any():
                 self.needed.update(np.unique(origins).tolist())
 
-    def note_write(self, span: Span) -> None:
-        span.bytes_in(self._origin[span.region])[...] = 0
+    def note_step(self, number: int, reads: Iterable[Span], writes: Iterable[Span]) -> None:
+        """Notes a step whose results depend on the sample."""
+        self.needed.add(number)
+        for span in reads:
+            self.note_read(span)
+        for span in writes:
+            if span.region in self._origin:
+                span.bytes_in(self._origin[span.region])[...] = 0
 
     def transfer_constants(self, number: int, source: Span, destination: Span) -> np.ndarray:
         """Notes a transfer, and returns the bytes that it moves."""

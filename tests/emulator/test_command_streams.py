@@ -1,5 +1,6 @@
 """Streams assembled here, for what Vela seldom emits and for what it never should."""
 
+import math
 import struct
 from fractions import Fraction
 
@@ -9,12 +10,12 @@ from ethosu import mlw_codec
 from ethosu.vela.ethos_u55_regs import ethos_u55_regs as arm
 
 from qjax import QjaxError, emulator
-from qjax.emulator import stream
 from qjax.emulator.compression import decompress
-from qjax.emulator.scaling import Rounding, Scale
+from qjax.emulator.datapath.scaling import Rounding, Scale
+from qjax.emulator.u55.decoder import U55Decoder
 
-CODES = {name: code for code, name in {**stream.REGISTERS, **stream.OPERATIONS}.items()}
-U55_128, U65_256, U85_256 = 7, 1 << 28 | 8, 2 << 28 | 8
+CODES = {name: code for code, name in {**U55Decoder.REGISTERS, **U55Decoder.OPERATIONS}.items()}
+U55_128, U65_256 = 7, 1 << 28 | 8
 
 
 def assemble(configuration=U55_128, **commands):
@@ -88,27 +89,41 @@ def test_a_staged_constant_reaches_the_operation_that_reads_it():
     np.testing.assert_array_equal(memory[1][:, 32:], [range(32)] * 2)
 
 
-def exactly_scaled(value, multiplier, shift, rounding):
+def half_up(value):
+    return (value + Fraction(1, 2)) // 1
+
+
+def half_away(value):
+    return half_up(value) if value > 0 else -half_up(-value)
+
+
+def exactly_scaled(value, multiplier, shift, rounding, first_shift):
     exact = Fraction(value * multiplier, 2**shift)
-    if rounding == Rounding.TRUNCATE:
-        return int(exact)
-    if rounding == Rounding.NATURAL or shift <= 31:
-        return (exact + Fraction(1, 2)) // 1
-    high = Fraction((value * multiplier + 2**30) >> 31, 2 ** (shift - 31))
-    return int(high + Fraction(1 if high > 0 else -1, 2))
+    if rounding in (Rounding.DOUBLE, Rounding.DOUBLE_UP) and shift > first_shift:
+        rounded = Fraction(half_up(Fraction(value * multiplier, 2**first_shift)), 2 ** (shift - first_shift))
+        return half_away(rounded) if rounding == Rounding.DOUBLE else half_up(rounded)
+    once = {Rounding.TRUNCATE: math.trunc, Rounding.FLOOR: math.floor, Rounding.SYMMETRIC: half_away}
+    return once.get(rounding, half_up)(exact)
 
 
 @pytest.mark.parametrize("rounding", Rounding)
-@pytest.mark.parametrize("bits", [8, 31, 40])
-def test_scaling_is_exact_beyond_64_bits(rng, rounding, bits):
-    values, shifts = rng.integers(-(2**bits), 2**bits, (40, 64)), np.arange(64)
+@pytest.mark.parametrize(("bits", "first_shift"), [(8, 11), (31, 31), (47, 31)])
+def test_scaling_is_exact_beyond_64_bits(rng, rounding, bits, first_shift):
+    values, shifts = rng.integers(-(2**bits), 2**bits, (20, 64)), np.arange(64)
     multipliers = np.where(rng.random(64) < 0.5, rng.integers(0, 2**32, 64), 1 << rng.integers(0, 32, 64))
+    bias = rng.integers(-99, 99, 64)
     expected = [
-        [exactly_scaled(*map(int, each), rounding) for each in zip(row, multipliers, shifts, strict=True)]
-        for row in values
+        [
+            exactly_scaled(*map(int, each), rounding, first_shift)
+            for each in zip(row, multipliers, shifts, strict=True)
+        ]
+        for row in values + bias
     ]
-    scaled = Scale(multipliers, shifts, rounding)(values.copy())
-    np.testing.assert_array_equal(scaled.clip(-(2**40), 2**40), np.clip(expected, -(2**40), 2**40))
+    scale = Scale(multipliers, shifts, rounding, bias, first_shift)
+    limit = 2**40
+    np.testing.assert_array_equal(scale(values.copy()).clip(-limit, limit), np.clip(expected, -limit, limit))
+    positive = scale.for_positive_results()(values.copy())
+    np.testing.assert_array_equal(positive.clip(0, limit), np.clip(expected, 0, limit))
 
 
 @pytest.mark.parametrize("density", [1, 0.7, 0.2, 0.01, 0])
@@ -136,7 +151,6 @@ DAMAGED = {
     "without a STOP": GOOD[:-4] + struct.pack("<I", CODES["IRQ"]),
     "unknown command 0x0004 at byte 0": GOOD[:20] + struct.pack("<I", 4) + GOOD[24:],
     "unknown driver action 9": GOOD[:4] + struct.pack("<I", 9) + GOOD[8:],
-    "for ethos-u85-256": assemble(U85_256),
     "unknown NPU": assemble(3),
     "the OFM covers bytes 33 to 65 of region 1, which has 64": assemble(**copy(OFM_BASE0=33), POOL=1),
     "the IFM covers bytes -24 to 8": assemble(**copy(IFM_STRIDE_Y=-8), POOL=1),

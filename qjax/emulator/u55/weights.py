@@ -1,7 +1,7 @@
 """Puts weights from the order in which the NPU consumes them back into a kernel, and reads their scales."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,19 +50,13 @@ def _length(part: slice) -> int:
     return part.stop - part.start
 
 
-Streams = tuple[tuple[bytes, Traversal], ...]
-Kernels = Callable[[Streams, int], np.ndarray]
-
-
-def joined_kernel(streams: Streams, input_magnitude: int) -> np.ndarray:
-    """The kernel of all cores, with the outputs last, in a float type in which every sum is exact."""
+def joined_kernel(streams: tuple[tuple[bytes, Traversal], ...]) -> np.ndarray:
+    """The kernel of all cores, which take turns on the output channels."""
     parts = [decode_kernel(*stream) for stream in streams]
     kernel = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), np.int16)
     for core, part in enumerate(parts):
         kernel[core :: len(parts)] = part
-    # No partial sum, in whatever order BLAS forms it, is larger than this.
-    largest = int(np.abs(kernel).sum(axis=(1, 2, 3), dtype=np.int64).max()) * input_magnitude
-    return np.ascontiguousarray(np.moveaxis(kernel, 0, 3), np.float32 if largest <= 1 << 24 else np.float64)
+    return kernel
 
 
 def decode_kernel(data: bytes, traversal: Traversal) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""The arithmetic of all Ethos-U NPUs. Nothing here knows a register."""

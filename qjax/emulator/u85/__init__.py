@@ -1,0 +1,1 @@
+"""Decodes the registers and weights of the Ethos-U85."""
