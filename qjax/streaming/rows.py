@@ -9,6 +9,7 @@ import numpy as np
 from ..graph import Node, Tensor
 from ..graph.builder import Builder, Operands, Shape, replaced
 from ..graph.names import Names
+from ..targets.rules.operands import same_format
 
 
 class Row(NamedTuple):
@@ -75,7 +76,9 @@ class RowBuilder(Builder):
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         """It takes the place of a reshape before it."""
         earlier = self.writer(x)
-        return super().reshape(earlier.inputs[0] if earlier and earlier.op == "RESHAPE" else x, shape)
+        if earlier is not None and earlier.op == "RESHAPE" and same_format(earlier.inputs[0], x):
+            x = earlier.inputs[0]
+        return super().reshape(x, shape)
 
     def writer(self, x: Tensor) -> Node | None:
         return next((node for node in reversed(self.nodes) if x in node.outputs), None)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -65,7 +66,7 @@ class Step:
     def _history(self, stage: Stage, rows: set[int]) -> History | None:
         """What to keep of a result of which `rows` are wanted, if that leaves fewer to compute."""
         y, hop = stage.node.output, stage.timeline.rate * self.frames
-        steady = [row for row in rows if row in stage.timeline.steady]
+        steady = _worth_keeping(sorted(rows), stage.timeline.steady)
         is_narrow = y.scale is not None and y.dtype.itemsize <= 2  # An NPU copies no other.
         # Reshaping a history would copy it, so it is kept in the shape in which it is read.
         is_last_shape = stage.node.operator.family is Family.RESHAPE and self._has_one_use(
@@ -96,21 +97,12 @@ class Step:
         stages = [self.clip.stages[node] for node in reversed(self._computed)]
         strides = {stage.node: stage.timeline.rate.denominator for stage in stages if stage.length > 1}
         uneven = [node for node, stride in strides.items() if self.frames % stride]
-        if any(node.operator.sums_products or self._is_local_pool(node) for node in uneven):
+        if any(node.operator.sums_products or node.operator.family is Family.POOL for node in uneven):
             raise QjaxError(
                 f"{uneven[0].place}: with the strides up to here, a new result takes {strides[uneven[0]]} frames, "
                 f"and a call has {self.frames}\n"
                 f"  fix: take {math.lcm(*strides.values())} frames a call, or a multiple of that"
             )
-
-    def _is_local_pool(self, node: Node) -> bool:
-        """A pool over the whole clip may have become two to suit a target. That stride is not the model's."""
-        if node.operator.family is not Family.POOL:
-            return False
-        readers = self.graph.consumers[node.output]
-        return not readers or any(
-            reader.op != node.op or reader.output in self.clip.timelines for reader in readers
-        )
 
     def emit(self) -> Graph:
         """Its last inputs are the `histories`, and its last outputs are their next values."""
@@ -160,3 +152,10 @@ class Step:
                 result = b.op("RESHAPE", (result, b.integers(y.shape)), y.shape)
             renamed[result] = y
         return renamed
+
+
+def _worth_keeping(rows: list[int], steady: range) -> list[int]:
+    """A few rows beside the padded edge cost less to compute again than to carry through the whole clip."""
+    gaps = [newer for older, newer in itertools.pairwise(rows) if newer > 2 * (older + 1)]
+    first = gaps[-1] if gaps and rows[0] < steady.start else 0
+    return [row for row in rows if row >= first and row in steady]

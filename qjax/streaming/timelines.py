@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+import numpy as np
+
 from ..core.operator import Family
 from ..errors import QjaxError
 from ..graph import Graph, Node, Tensor
@@ -38,7 +40,7 @@ class Clip:
         self._nodes: list[Node] = []
         self._fixed: set[Tensor] = set()
         """The tensors that depend on no input."""
-        self._has_layers = False
+        self._readers, self._has_layers = graph.consumers, False
         for node in graph.nodes:
             self._visit(node)
         self.graph = graph.replace(nodes=self._nodes)
@@ -85,10 +87,18 @@ class Clip:
         if len(node.outputs) > 1 or not y.size or sums_floats or not isinstance(y.scale, float | None):
             return None
         if slides(node, timeline.axis):
-            return Sliding(node, timeline)
+            return None if self._begins_global_pool(node, timeline.axis) else Sliding(node, timeline)
         if node.operator.family is Family.CONVOLUTION and timeline.axis == 3 and x is node.inputs[0]:
             self._require_other_layers(node)
         return framewise(node, self.timelines, self._fixed) or moved(node, timeline.axis, self.timelines)
+
+    def _begins_global_pool(self, node: Node, axis: int) -> bool:
+        """A pool over the whole clip may have become several to suit a target. Their strides are not the model's."""
+        readers = self._readers.get(node.output, ())
+        if len(readers) != 1 or readers[0].op != node.op or not (_pools(node) and _pools(readers[0])):
+            return False
+        ends = readers[0].output.shape[axis] == 1
+        return node.attrs["stride"][axis - 1] > 1 and (ends or self._begins_global_pool(readers[0], axis))
 
     def _require_other_layers(self, node: Node) -> None:
         """A first layer that has time as its channels is a sign of the wrong axis."""
@@ -99,3 +109,9 @@ class Clip:
                 f"{node.place}: axis {axis} of the input {first.shape} is its channels, and not time\n"
                 f"  fix: pass the axis of time, {' or '.join(others) or 'if there is one'}"
             )
+
+
+def _pools(node: Node) -> bool:
+    if node.operator.is_depthwise and (weights := node.inputs[1].data) is not None:
+        return len(np.unique(weights[weights != 0])) == 1
+    return node.operator.family is Family.POOL

@@ -96,7 +96,7 @@ class Sliding(Stage):
 
     def _require_causal(self, row: int) -> None:
         ahead = row * self.stride - self.padding + self.reach - self.before.end
-        if ahead > 0:
+        if ahead > 0 and self.length > 1:
             is_same = self.node.attrs["padding"] == "SAME"
             cause = (
                 "its padding is SAME in time"

@@ -18,7 +18,7 @@ from qjax.targets.board import Board
 from .. import options
 from ..inputs import DataSet
 from ..models import load_as_stored
-from ..printing import show, wrote
+from ..printing import show, tell, wrote
 from ..quantizing import Quantizer, formats_as_json, formats_as_text
 from ..values import Reading
 
@@ -49,7 +49,19 @@ def convert(
             help="With --calibrate: which output is each input's next value, as in 1:1,2:2, or none."
         ),
     ] = None,
-    stream: options.Stream = False,
+    stream: Annotated[
+        bool,
+        typer.Option(
+            "--stream",
+            help="Write a model that takes consecutive frames, and keeps state. A model of clips becomes one.",
+        ),
+    ] = False,
+    frames: Annotated[
+        int | None, typer.Option(help="With --stream: the new frames in each call. By default 1.")
+    ] = None,
+    axis: Annotated[
+        int | None, typer.Option(help="With --stream: the clip's axis of time. By default 1.")
+    ] = None,
     qdq: Annotated[bool, typer.Option("--qdq", help="For .onnx: the QDQ form, which is not exact.")] = False,
     inputs: Annotated[list[Path] | None, typer.Option("--input", "-i", help="For .cc: test vectors.")] = None,
     arithmetic: options.Arithmetic = "tflm",
@@ -73,7 +85,7 @@ def convert(
     signature: options.Signature = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a model in another format, compile it for an NPU, or quantize it."""
+    """Write a model in another format, compile it for an NPU, quantize it, or make it stream."""
     graph = load_as_stored(file, input_shapes, signature, arithmetic)
     board = (sram, flash, memory_mode, system_config, config)
     if (any(board) or cycles or latency or optimise or not verify) and not target:
@@ -81,17 +93,24 @@ def convert(
     chosen = qjax.target(target, *board, cycles=cycles, latency=latency) if target else None
     # A target without a compiler, such as tflm, still decides how a float model is quantized.
     compiles = chosen is not None and (chosen.accelerator is not None or not calibrate)
-    output = output or destination or _default_output(file, bool(calibrate), compiles)
+    # A model with a state of its own, or one that is fed back, is only calibrated as a stream.
+    takes_frames = bool(calibrate) and (bool(graph.memory.tensors) or feedback not in (None, "none"))
+    streams = stream and not takes_frames
+    if not streams and (frames, axis) != (None, None):
+        raise QjaxError("--frames and --axis are for a model of clips, without state, and need --stream")
+    output = output or destination or _default_output(file, bool(calibrate), streams, compiles)
     protect(output, [file, target, config, *(calibrate or ()), *(inputs or ())])
     reading = Reading(pixel_range, values, rescale, clip, columns)
     if calibrate:
         graph = Quantizer(chosen, weights, activations, feedback, stream).quantized(
             graph, calibrate, reading, output
         )
-    elif weights or activations or feedback or stream:
-        raise QjaxError(
-            "--weights, --activations, --feedback and --stream need data: pass --calibrate data.npy"
-        )
+    elif weights or activations or feedback:
+        raise QjaxError("--weights, --activations and --feedback need data: pass --calibrate data.npy")
+    quantized = graph
+    if streams:
+        graph = qjax.stream(graph, 1 if frames is None else frames, 1 if axis is None else axis)
+        tell(_describe_stream(graph))
     if inputs or chosen:
         require_sizes(graph)
     keywords = SaveOptions()
@@ -105,8 +124,8 @@ def convert(
     text = wrote(output)
     if calibrate:
         result["formats"], text = (
-            formats_as_json(graph),
-            f"{formats_as_text(graph, bool(activations))}\n{text}",
+            formats_as_json(quantized),
+            f"{formats_as_text(quantized, bool(activations))}\n{text}",
         )
     if not compiles:
         if optimise:
@@ -132,10 +151,17 @@ def convert(
     raise typer.Exit(0 if checked.ok else 1)
 
 
-def _default_output(file: Path, quantized: bool, compiled: bool) -> Path:
-    if not quantized and not compiled:
+def _describe_stream(graph: qjax.Graph) -> str:
+    shapes = ", ".join(str(tensor.shape) for tensor in graph.inputs)
+    size = sum(tensor.size * tensor.dtype.itemsize for tensor in graph.memory.tensors.values())
+    return f"streaming: a call takes {shapes}, and keeps {size:,} bytes of state"
+
+
+def _default_output(file: Path, quantized: bool, streams: bool, compiled: bool) -> Path:
+    if not (quantized or streams or compiled):
         raise QjaxError("say what to write: pass --output, whose suffix picks the format")
     stem = f"{file.stem}_quantized" if quantized else file.stem
+    stem = f"{stem}_stream" if streams else stem
     output = file.with_name(f"{stem}_vela.tflite" if compiled else f"{stem}.tflite")
     if output.exists():
         raise QjaxError(f"{output} exists already: pass --output to replace it, or to write elsewhere")
