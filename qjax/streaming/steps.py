@@ -156,6 +156,6 @@ class Step:
 
 def _worth_keeping(rows: list[int], steady: range) -> list[int]:
     """A few rows beside the padded edge cost less to compute again than to carry through the whole clip."""
-    gaps = [newer for older, newer in itertools.pairwise(rows) if newer > 2 * (older + 1)]
+    gaps = [newer for older, newer in itertools.pairwise(rows) if newer > 3 * (older + 1)]
     first = gaps[-1] if gaps and rows[0] < steady.start else 0
     return [row for row in rows if row >= first and row in steady]

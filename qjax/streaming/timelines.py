@@ -113,5 +113,5 @@ class Clip:
 
 def _pools(node: Node) -> bool:
     if node.operator.is_depthwise and (weights := node.inputs[1].data) is not None:
-        return len(np.unique(weights[weights != 0])) == 1
+        return len(np.unique(weights[weights != 0])) <= 1
     return node.operator.family is Family.POOL
