@@ -1,4 +1,4 @@
-"""Keeping a model's accuracy: measuring it, calibration, training, distillation and the choice of precision."""
+"""Keeping a model's accuracy: measuring it, calibration, pruning, training, distillation and mixed precision."""
 
 from .analysis.evaluation import evaluate
 from .analysis.scores import Evaluation
@@ -9,6 +9,7 @@ from .fitting import fit, fit_with_stats
 from .freezing import trainable
 from .precision.search import search_precision
 from .precision.trial import Precision
+from .pruning.prune import prune
 from .runs.history import History
 from .runs.loop import TrainingStopped
 from .saving import restore, save
@@ -24,6 +25,7 @@ __all__ = [
     "evaluate",
     "fit",
     "fit_with_stats",
+    "prune",
     "restore",
     "save",
     "search_precision",

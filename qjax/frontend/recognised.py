@@ -1,8 +1,9 @@
 """What the front end hands to the rest of qjax."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
+import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
@@ -55,6 +56,21 @@ class Recognised:
             return self.constants.over(params, stats)
         assert isinstance(params, Mapping)
         return params  # A file's parameters are its constants.
+
+    def some_constants(self, names: Collection[str], params: PyTree) -> Mapping[str, Array]:
+        """At least these of `constants`, in NumPy."""
+        constants = self.constants.only(names) if isinstance(self.constants, Constants) else self.constants
+        return constants(*jax.tree.map(np.asarray, (params, self.stats)))
+
+    def parameter_numbers(self, name: str, numbers_of_leaf: Callable[[int], np.ndarray]) -> np.ndarray | None:
+        """For each element of a constant, the number of the parameter that it is a multiple of, or else 0.
+
+        `numbers_of_leaf` numbers the elements of the nth leaf of `params`. None if the constant is fixed.
+        """
+        if isinstance(self.constants, Constants):
+            return self.constants.parameter_numbers(name, numbers_of_leaf)
+        assert isinstance(self.params, Mapping)
+        return numbers_of_leaf(sorted(self.params).index(name)) if name in self.params else None
 
     def as_version_1(self) -> "Recognised":
         if self.version_1 is None:

@@ -19,6 +19,7 @@ from ..targets import Rewrite, Target
 from ..typing import Array, Params, PyTree, Stats
 from . import recipe, usage
 from .formats import Formats
+from .masks import masked, masks_of
 from .output_names import frozen_names, with_output_names
 from .plan.plan import Plan
 from .prepare import moving
@@ -256,7 +257,7 @@ class Net:
         ```
 
         Args:
-            params: Their ranges play no part.
+            params: Their ranges play no part. Pruned weights come out as zeros.
         """
         net = self._in_version_of(params)
         return net.source.to_model(net._with_own_model(params)["model"], net.source.stats)
@@ -315,12 +316,12 @@ class Net:
         return accept_inputs(self.plan.real_inputs, leaves)
 
     def model_params(self, params: Params) -> PyTree:
-        """`params["model"]` in the model's own containers, whatever the ranges beside it were calibrated for."""
+        """`params["model"]` in the model's own containers and under its masks, whatever it was calibrated for."""
         _require_params(params)
         model = shaped_like(self.source.params, params["model"])
         if difference := first_difference(model, self.source.params):
             raise QjaxError(f"these parameters are not this model's: params['model']{difference}")
-        return model
+        return masked(model, masks_of(params))
 
     def checked(self, params: Params) -> Params:
         """`params` in the model's own containers, or a `QjaxError` if they are not calibrated for this net."""

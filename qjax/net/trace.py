@@ -15,6 +15,7 @@ from ..typing import PyTree
 from . import recipe
 from .batch_norms import with_batch_norms
 from .formats import Choice, Formats
+from .masks import with_masks
 from .net import Net
 from .nnx_optimizer import refuse_nnx_optimizer
 from .output_names import by_position, output_position
@@ -23,6 +24,7 @@ from .plan.boundary import Pins, logits_of, parse_feedback, parse_pins, with_typ
 from .plan.decided import as_decided
 from .plan.planner import plan_float_graph
 from .program import Program
+from .zeros import with_found_zeros
 
 
 def trace(
@@ -120,5 +122,7 @@ def _from_integers(graph: Graph, formats: Formats, pins: Pins, logits: bool) -> 
     plan, ranges = from_graph.plan_integer_graph(*formats.matched_to(graph), pins)
     plan = dataclasses.replace(plan, results=logits_of(plan.graph)) if logits else plan
     source = from_graph.recognised(plan.graph, plan.sources)
-    ranges = recipe.completed(plan, ranges, {t: constant.data for t, constant in plan.sources.items()}, {})
+    constants = {tensor: constant.data for tensor, constant in plan.sources.items()}
+    masks = with_found_zeros(source, plan, source.params, {}, constants)
+    ranges = with_masks(recipe.completed(plan, ranges, constants, {}), masks)
     return Net(Program(source, plan), lambda formats: _from_integers(graph, formats, pins, logits), ranges)

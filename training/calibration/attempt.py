@@ -10,11 +10,13 @@ import numpy as np
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Tensor
 from qjax.net import recipe
+from qjax.net.masks import Masks, with_masks
 from qjax.net.net import Net
 from qjax.net.plan.plan import Plan
 from qjax.net.prepare import operands, ranges
 from qjax.net.prepare.repeats import once_each
 from qjax.net.steps import INT8_MAGNITUDE
+from qjax.net.zeros import with_found_zeros
 from qjax.typing import Array, Params, PyTree
 
 from ..samples import Inputs, size_of, unpadded
@@ -31,6 +33,7 @@ class Job:
     """The arguments of `calibrate` that every attempt shares."""
 
     model: PyTree
+    masks: Masks
     keeps_given: bool
     """Whether the 8-bit weights of an integer graph are still its own, and so lie on their grid already."""
     method: str
@@ -74,7 +77,9 @@ class Attempt:
 
     def _as_params(self, entries: dict[str, ranges.Entry]) -> Params:
         model = jax.tree.map(jnp.asarray, self.job.model)
-        return {"model": model, "ranges": jax.device_put(self._completed(self.net.plan, entries))}
+        source, plan = self.net.source, self.net.plan
+        masks = with_found_zeros(source, plan, self.job.model, self.job.masks, self._unequalised)
+        return {"model": model, "ranges": jax.device_put(with_masks(self._completed(plan, entries), masks))}
 
     @property
     def corrects(self) -> bool:

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 
 from qjax.core.promotion import standard_promotion
 from qjax.errors import QjaxError, QjaxWarning
+from qjax.net.masks import masks_of
 from qjax.net.net import Net
 from qjax.typing import Params, PyTree
 
-from ..samples import Reservoir, checked_batches, chunks, require_net
+from ..samples import Inputs, Reservoir, checked_batches, chunks, require_net
 from .attempt import Attempt, Job
 from .histogram import METHODS
 from .repair import Repair
@@ -35,7 +36,8 @@ def calibrate(
     params = training.calibrate(net, (x for x, _ in data))
     ```
 
-    The model's own parameters stay as they are: all that is found goes into `params["ranges"]`.
+    The model's own parameters stay as they are: all that is found goes into `params["ranges"]`. The zeros of
+    a pruned layer stay zero, here and in training.
 
     It measures its result. Where plain int8 loses too much, it chooses wider types or better forms for the layers
     whose activations `trace` was not told, and says so on the logger "qjax". If the result is still poor, or the
@@ -59,11 +61,19 @@ def calibrate(
     require_net(net, "calibrate")
     if not isinstance(method, str) or method not in METHODS:
         raise QjaxError(f"there is no calibration method {method!r}; the methods are {', '.join(METHODS)}")
-    model = net.model_params(net.params if params is None else params)
-    job, sample = Job(model, params is None, method, equalise, correct_bias, adaround), Reservoir(net)
-    larger = Reservoir(net, for_corrections=True)
+    given = net.params if params is None else params
+    job = Job(
+        net.model_params(given), masks_of(given), params is None, method, equalise, correct_bias, adaround
+    )
     with standard_promotion():
-        stream = chunks(net, checked_batches(net, batches, model))
+        stream = chunks(net, checked_batches(net, batches, job.model))
+    return calibrated_on(net, job, stream, repair)
+
+
+def calibrated_on(net: Net, job: Job, stream: Iterable[tuple[Inputs, int]], repair: bool) -> Params:
+    """`calibrate`, for checked arguments and for data in chunks."""
+    sample, larger = Reservoir(net), Reservoir(net, for_corrections=True)
+    with standard_promotion():
         attempt = Attempt(net, job, larger.watching(sample.watching(stream)))
         if repair:
             search = Repair(attempt, sample.chunks)
@@ -74,5 +84,5 @@ def calibrate(
     if repair and search.taken:
         LOGGER.warning(announcement(search))
     for problem in problems:
-        warnings.warn(problem, QjaxWarning, stacklevel=2)
+        warnings.warn(problem, QjaxWarning, stacklevel=3)
     return calibrated

@@ -45,7 +45,7 @@ def reconstructed(
     plan, entries = net.plan, dict(entries)
     layers = layers_of(plan)
     originals = forward.float_constants(plan, constants)
-    exact, rounded = _Stream(net, originals, sample, None), _Stream(net, originals, sample, entries)
+    exact, rounded = Stream(net, originals, sample, None), Stream(net, originals, sample, entries)
     with tqdm(desc="calibrate", total=len(layers), unit=" layers", delay=5, disable=None, leave=False) as bar:
         for node in plan.graph.nodes:
             if layer := layers.pop(node, None):
@@ -57,7 +57,7 @@ def reconstructed(
                 bar.update()
             if not layers:
                 break
-            program = _program(plan, node, originals, size_of(net, sample[0][0]))
+            program = node_program(plan, node, originals, exact.size)
             exact.advance(node, program)
             rounded.advance(node, program)
     return entries
@@ -153,10 +153,10 @@ def _nudged(
     nudged = np.clip(values, least, most).astype(np.float32)
     nudge = (nudged - values) / along(ranges.peak(weights, values), layer.axis, values.ndim)
     updated = ranges.with_corrections({**entry, **ranges.weight_entry(weights, nudged, scale)}, nudge=nudge)
-    return updated, integers * step
+    return updated if values.all() else ranges.with_corrections(updated, sparse=np.ones(())), integers * step
 
 
-def _program(plan: Plan, node: Node, constants: Mapping[Tensor, Array], size: int) -> Program:
+def node_program(plan: Plan, node: Node, constants: Mapping[Tensor, Array], size: int) -> Program:
     """A node in float, from its constants out of the model and a chunk of each computed operand."""
 
     def one_sample(from_model: list[Array], computed: list[Array]) -> Sequence[Array]:
@@ -176,7 +176,7 @@ def _computed(node: Node) -> list[Tensor]:
     return [tensor for tensor in node.inputs if tensor is not None and tensor.data is None]
 
 
-class _Stream:
+class Stream:
     """The sample's activations that are still needed, chunk by chunk: rounded, if there are `entries`."""
 
     def __init__(
@@ -187,13 +187,13 @@ class _Stream:
         entries: Entries | None,
     ) -> None:
         self._plan, self._entries, self.constants = net.plan, entries, dict(constants)
-        self._counts, size = [count for _, count in sample], size_of(net, sample[0][0])
+        self._counts, self.size = [count for _, count in sample], size_of(net, sample[0][0])
         self._reads = collections.Counter(t for node in self._plan.graph.nodes for t in _computed(node))
         self._values: dict[Tensor, list[np.ndarray]] = {}
         for index, tensor in enumerate(self._plan.graph.inputs):
             arrays = (inputs[index][:, None] if is_batched(tensor) else inputs[index] for inputs, _ in sample)
             self._values[tensor] = [
-                self._held(tensor, np.broadcast_to(x, (size, *tensor.shape))) for x in arrays
+                self._held(tensor, np.broadcast_to(x, (self.size, *tensor.shape))) for x in arrays
             ]
 
     def _held(self, tensor: Tensor, values: Array) -> np.ndarray:

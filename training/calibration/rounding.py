@@ -36,23 +36,27 @@ def round_adaptively(
     float_inputs: np.ndarray,
     inputs: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The integers, and their scale: (group, 1, output channel), or (1, 1, 1) if the layer has one."""
-    terms = weights.shape[1]
+    """The integers, and their scale: (group, 1, output channel), or (1, 1, 1) if the layer has one.
+
+    Weights that are zero stay zero.
+    """
+    terms, kept = weights.shape[1], weights != 0
     if terms <= BLOCK:
-        return _with_best_scale(objective(inputs, (float_inputs - inputs) @ weights, weights), scale, levels)
+        goal = objective(inputs, (float_inputs - inputs) @ weights, weights)
+        return _with_best_scale(goal, kept, scale, levels)
     integers = np.empty_like(weights)
     owed = np.zeros((*inputs.shape[:2], weights.shape[2]), np.float32)
     for block in np.array_split(np.arange(terms), -(-terms // BLOCK)):
         part = slice(block[0], block[-1] + 1)
         owed += (float_inputs[..., part] - inputs[..., part]) @ weights[:, part]
         goal = objective(inputs[..., part], owed, weights[:, part])
-        integers[:, part] = _descend(goal.hessian, goal.ideal / scale, levels)
+        integers[:, part] = _descend(goal.hessian, goal.ideal / scale, kept[:, part], levels)
         owed += inputs[..., part] @ (weights[:, part] - integers[:, part] * scale)
     return integers, scale
 
 
 def _with_best_scale(
-    goal: Objective, scale: np.ndarray, levels: tuple[int, int]
+    goal: Objective, kept: np.ndarray, scale: np.ndarray, levels: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rounds at several scales, fits each scale to its integers, and keeps the best for each channel."""
     groups, terms, _ = goal.ideal.shape
@@ -63,7 +67,8 @@ def _with_best_scale(
     factors **= min(1, INT4_MAGNITUDE / levels[1])
     unscaled = (goal.ideal / scale).astype(np.float32)[:, :, None]
     steps = unscaled / factors
-    integers = _descend(goal.hessian, steps.reshape(groups, terms, -1), levels).reshape(steps.shape)
+    candidates = steps.reshape(groups, terms, -1)
+    integers = _descend(goal.hessian, candidates, np.tile(kept, count), levels).reshape(steps.shape)
     weighted = _metric(goal, unscaled)
 
     def dot(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -92,12 +97,13 @@ def _metric(goal: Objective, weights: np.ndarray) -> Callable[[np.ndarray], np.n
     return weighted
 
 
-def _descend(hessian: np.ndarray, steps: np.ndarray, levels: tuple[int, int]) -> np.ndarray:
-    """Integers near `steps` in the Hessian's metric. The terms that matter most are rounded first."""
+def _descend(hessian: np.ndarray, steps: np.ndarray, kept: np.ndarray, levels: tuple[int, int]) -> np.ndarray:
+    """Integers near `steps` in the Hessian's metric, and zero unless `kept`. The terms that matter most go first."""
     order = np.argsort(np.diagonal(hessian, axis1=1, axis2=2), axis=1)
     group = np.arange(len(order))[:, None]
     hessian = hessian[group[:, :, None], order[:, :, None], order[:, None, :]]
     steps = steps[group, order].astype(np.float32, copy=False)
+    kept = kept[group, order]
     integers, errors = np.empty_like(steps), np.zeros_like(steps)
     for influence in (_influence(np.linalg.cholesky(hessian).mT), *[_influence(hessian)] * SWEEPS):
         for end in range(steps.shape[1], 0, -BATCH):
@@ -106,7 +112,8 @@ def _descend(hessian: np.ndarray, steps: np.ndarray, levels: tuple[int, int]) ->
             from_others = steps[:, batch] + influence[:, batch] @ errors - inner @ own
             for row, term in reversed(list(enumerate(range(batch.start, end)))):
                 wanted = from_others[:, row] + (inner[:, row, None] @ own)[:, 0]
-                integers[:, term] = np.minimum(np.maximum(np.rint(wanted), levels[0]), levels[1])
+                nearest = np.rint(wanted) * kept[:, term]
+                integers[:, term] = np.minimum(np.maximum(nearest, levels[0]), levels[1])
                 errors[:, term] = steps[:, term] - integers[:, term]
     return integers[group, np.argsort(order, axis=1)]
 

@@ -10,11 +10,12 @@ import numpy as np
 import optax
 
 from qjax.errors import QjaxError
+from qjax.net.masks import masked, masks_of
 from qjax.typing import PyTree
 
 from .history import by_name
 from .optimizer import Optimizer, evaluation_point, survives_bad_gradients
-from .trees import filled, is_float, leaves_by_path
+from .trees import filled, is_float, is_params, leaves_by_path
 
 Loss = Callable[[PyTree, PyTree, jax.Array | None, PyTree], tuple[jax.Array, PyTree, Mapping[str, jax.Array]]]
 """From `(params, stats, key, batch)` to `(loss, stats, metrics)`."""
@@ -67,13 +68,21 @@ class Step:
     def result(self, state: State) -> PyTree:
         """The parameters that the user gets."""
         point = evaluation_point(state.optimizer, state.params)
-        return self.as_stored(self._where_trained(point, state.params))
+        params = self.as_stored(self._where_trained(point, state.params))
+        return jax.tree.map(_under_masks, params, is_leaf=is_params)
 
     def as_stored(self, params: PyTree) -> PyTree:
         return params if self.stored is None else filled(self.stored, leaves_by_path(params))
 
     def _where_trained(self, new: PyTree, old: PyTree) -> PyTree:
         return jax.tree.map(lambda trains, new, old: new if trains else old, self.mask, new, old)
+
+
+def _under_masks(node: PyTree) -> PyTree:
+    """A net ignores what an optimizer's noise adds to pruned weights, and the user should not see it either."""
+    if is_params(node) and (masks := masks_of(node)):
+        return {**node, "model": masked(node["model"], masks)}
+    return node
 
 
 def has_nan(batch: PyTree) -> jax.Array:

@@ -1,8 +1,9 @@
 """The graph's constants, as values now and as functions of the parameters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,6 +14,7 @@ from ..jaxpr.evaluation import MOVEMENTS
 from ..jaxpr.moves import remake
 from ..jaxpr.terms import Term, evaluate, ordered
 from ..models.model import Model
+from .provenance import parameter_numbers
 
 
 def _trained(roots: Sequence[Term]) -> list[Term]:
@@ -65,6 +67,18 @@ class Constants:
             args = [new.get(arg, arg) for arg in term.args]
             new[term] = given[term["index"]] if term.op == "leaf" else remake(term, args)
         return {name: new[term] for name, term in terms.items()}
+
+    def only(self, names: Collection[str]) -> "Constants":
+        terms = self._moved | self._computed
+        return Constants(self._model, {name: term for name, term in terms.items() if name in names})
+
+    def parameter_numbers(self, name: str, numbers_of_leaf: Callable[[int], np.ndarray]) -> np.ndarray | None:
+        """See `Recognised.parameter_numbers`."""
+        term = self._moved.get(name) or self._computed.get(name)
+        indices = {position: index for index, position in enumerate(jax.tree.leaves(self._model.params))}
+        if term is None:
+            return None
+        return parameter_numbers(term, lambda at: numbers_of_leaf(indices[at]) if at in indices else None)
 
     def _compute(self, *operands: Array) -> list[Array]:
         xp, real = namespace(*operands), operands[0].dtype

@@ -297,11 +297,15 @@ def corrected(entry: Entry, weights: Weights | None, values: Array) -> Array:
 
     Equalisation leaves a `gain` for each output channel and an `input_gain` for each input channel. Adaptive
     rounding leaves a `nudge` for each weight, as a share of the peak. Bias correction leaves a `shift`.
+    In a `sparse` entry, zeros take no nudge, since an optimizer's noise may have changed it.
     """
     for name in ("gain", "input_gain"):
         if name in entry:
             values = values * read(entry, name)
     if weights is not None and "nudge" in entry:
         largest = peak(weights, stop_gradient(values))
-        values = values + read(entry, "nudge") * along(largest, weights.axis or 0, values.ndim)
+        nudge = read(entry, "nudge") * along(largest, weights.axis or 0, values.ndim)
+        values = values + (
+            namespace(values, nudge).where(values == 0, 0, nudge) if "sparse" in entry else nudge
+        )
     return values + read(entry, "shift") if "shift" in entry else values

@@ -1,0 +1,1 @@
+"""Removing weights, and adjusting the others to make up for them."""
