@@ -20,7 +20,7 @@ from accuracy_models import CACHE, MODELS, accuracy, fashion_mnist, float_model,
 from flax import nnx
 
 import qjax
-from qjax import training
+from qjax import export, training
 
 STEPS, BATCH, CALIBRATION_BATCHES = 1500, 64, 16
 SCORES = CACHE / "scores.jsonl"
@@ -56,9 +56,22 @@ def in_float(name, seed):
     return accuracy(functools.partial(net.apply_float, net.params))
 
 
-def with_qjax(name, seed, weights, activations="int8", train=None, ranges="learned", **calibration):
+def with_qjax(
+    name,
+    seed,
+    weights,
+    activations="int8",
+    train=None,
+    ranges="learned",
+    sparsity=None,
+    flash=False,
+    **calibration,
+):
     net = traced(name, seed, weights, activations)
-    params = training.calibrate(net, unlabelled(seed), **calibration)
+    if sparsity:
+        params = training.prune(net, net.params, unlabelled(seed), sparsity)
+    else:
+        params = training.calibrate(net, unlabelled(seed), **calibration)
     if train:
         losses = {
             "labels": lambda params, x, y: cross_entropy(net.apply(params, x), y),
@@ -66,6 +79,8 @@ def with_qjax(name, seed, weights, activations="int8", train=None, ranges="learn
         }
         params = training.fit(params, losses[train], labelled(seed), optimizer(), STEPS, ranges=ranges)
     graph = net.freeze(params)
+    if flash:
+        print(f"{export.estimate(graph, net.target, verify=False).file_size:,} bytes for {net.target.name}")
     run = jax.jit(graph)
     return accuracy(lambda images: run(graph.inputs[0].quantize(images)))
 
@@ -109,7 +124,7 @@ def row(function, *arguments, **options):
 
 ROWS = {
     "float": in_float,
-    "int8 calibrate (default: mse)": row(with_qjax, "int8"),
+    "int8 calibrate (default: mse)": row(with_qjax, "int8", flash=True),
     **{f"int8 {m}": row(with_qjax, "int8", method=m) for m in ("minmax", "percentile", "entropy")},
     "int8 Qwix calibrated": row(with_qwix, "int8"),
     "uint8 ranges alone": row(with_qjax, "int8", "uint8", equalise=False, **NEAREST),
@@ -123,6 +138,9 @@ ROWS = {
     "int4 Qwix calibrated": row(with_qwix, "int4"),
     "int4 fit (default)": row(with_qjax, "int4", train="labels"),
     "int4 Qwix trained": row(with_qwix, "int4", train=True),
+    "int8 2:4 prune": row(with_qjax, "int8", sparsity="2:4"),
+    "int4 2:4 prune": row(with_qjax, "int4", sparsity="2:4"),
+    "int4 2:4 fit": row(with_qjax, "int4", sparsity="2:4", train="labels", flash=True),
     "int2 calibrate (default)": row(with_qjax, "int2"),
     "int2 fit (default)": row(with_qjax, "int2", train="labels"),
     "int2 fit, frozen ranges": row(with_qjax, "int2", train="labels", ranges="frozen"),

@@ -61,6 +61,16 @@ ROWS["ResNet-8", "int4 weights"] = lambda target: frozen(resnet8(), PICTURES, ta
 # Pruning
 
 
+def pruned(target, sparsity, **options):
+    net = qjax.trace(resnet8(), PICTURES[:1], target=target, **options)
+    return net.freeze(training.prune(net, net.params, [PICTURES], sparsity))
+
+
+ROWS["ResNet-8", "75% zeros"] = lambda target: pruned(target, 0.75)
+ROWS["ResNet-8", "2:4"] = lambda target: pruned(target, "2:4")
+ROWS["ResNet-8", "2:4 and int4 weights"] = lambda target: pruned(target, "2:4", weights="int4")
+
+
 # Streaming
 
 

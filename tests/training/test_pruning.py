@@ -281,9 +281,9 @@ def test_two_of_four_in_architectures(name):
 
 @pytest.mark.slow
 def test_two_of_four_follows_a_rewrite():
-    x = normal(0, 32, 10, 10, 3)
-    net = qjax.trace(lambda w, x: convolve(x, w, 5), x[:1], params=normal(1, 5, 5, 3, 8))
-    assert weights(net.skeleton)[0].shape[-1] == 75
+    x = normal(0, 32, 16, 16, 3)
+    net = qjax.trace(lambda w, x: convolve(x, w, 4), x[:1], params=normal(1, 6, 6, 3, 8))
+    assert weights(net.skeleton)[0].shape == (8, 2, 2, 48)
     assert_prunes(net, x)
 
 
@@ -338,7 +338,7 @@ def test_a_pruned_backbone_keeps_its_zeros_under_a_new_head():
 
 @pytest.mark.slow
 def test_vela_runs_a_pruned_file_in_its_sparse_mode():
-    net = qjax.trace(export.load(zoo_path("mlperf_resnet8_int8.tflite")), target=U85)
+    net = qjax.trace(export.load(zoo_path("mlperf_resnet8_int8")), target=U85)
     x = np.random.default_rng(0).uniform(0, 255, (32, 32, 32, 3)).astype(np.float32)
     graphs = (net.freeze(params) for params in (net.params, assert_prunes(net, x)))
     dense, sparse = (export.estimate(graph, U85, verify=False).cycles for graph in graphs)
