@@ -27,6 +27,11 @@ def masks_of(params: Params) -> dict[str, Array]:
     return {key: leaf for key, leaf in record.items() if key.startswith(_PREFIX)}
 
 
+def without_ranges(model: PyTree, masks: Masks) -> Params:
+    """The part of `params` that `calibrate` keeps."""
+    return {"model": model, "ranges": {KEY: dict(masks)}}
+
+
 def with_masks(entries: Mapping[str, Mapping[str, Array]], masks: Masks) -> dict[str, Mapping[str, Array]]:
     """Fresh `params["ranges"]` with these masks. Version 1 has no recipe to hold them."""
     return {**entries, KEY: {**entries[KEY], **masks}} if KEY in entries else dict(entries)

@@ -70,9 +70,7 @@ def tried_changes(
         if change.formats is None or stays_on_npu(planned, change.formats):
             other = planned if change.formats is None else traced_again(planned, change.formats)
             with _quietly():
-                calibrated = calibrate(
-                    other, batches, params={"model": params["model"]}, repair=change.repair
-                )
+                calibrated = calibrate(other, batches, params=params, repair=change.repair)
             after = evaluate(other, calibrated, batches)
             # Every change is calibrated anew, so it must also do better than that alone, which comes first.
             helps = all(_is_better(after, rival) for rival in (before, *(one.after for one in tried[:1])))

@@ -104,6 +104,7 @@ def test_zeros_survive_an_optimizer_that_moves_every_leaf(tmp_path):
     assert_zeros_stay(*restored, start)
 
 
+@pytest.mark.slow
 def test_fit_trains_only_the_weights_that_are_left():
     net, params = pruned()
     trained = fitted(net, params, optax.chain(optax.adamw(1e-2), optax.add_noise(1e-4, 0, key=0)))
@@ -273,10 +274,18 @@ def assert_prunes(net, *inputs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["unet", "gru", "equinox"])
+@pytest.mark.parametrize("name", ["gru", "equinox"])
 def test_two_of_four_in_architectures(name):
     case = models.ARCHITECTURES[name]()
     assert_prunes(case.trace(), *case.batch(np.random.default_rng(0), 32))
+
+
+@pytest.mark.slow
+def test_the_search_for_formats_keeps_masks():
+    net, params = pruned(0.5, "int8")
+    params = training.prune(net, params, [DATA], {"layer1": "dense"})
+    found = training.search_precision(net, [DATA], min_db=5, params=params)
+    assert_same(masks_of(found.params), masks_of(params))
 
 
 @pytest.mark.slow

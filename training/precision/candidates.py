@@ -15,6 +15,7 @@ import numpy as np
 from qjax.graph import Graph, Node, Tensor
 from qjax.graph.builder import replaced
 from qjax.net.formats import Decision, Formats, weights_of
+from qjax.net.masks import Masks, without_ranges
 from qjax.net.net import Net
 from qjax.net.plan.plan import Range, Weights
 from qjax.net.prepare import ranges
@@ -48,11 +49,16 @@ class Problem:
     """The checked arguments of a search."""
 
     model: PyTree
+    masks: Masks
     sample: Sequence[tuple[Inputs, int]]
     budget: Budget
     widths: list[int]
     types: list[int]
     """Like `widths`, the bits to choose from, widest first."""
+
+    @property
+    def params(self) -> Params:
+        return without_ranges(self.model, self.masks)
 
 
 class Candidates:
@@ -101,7 +107,7 @@ class Candidates:
         return self.base.in_formats(self._formats(widths, wide))
 
     def calibrated(self, net: Net) -> Params:
-        return calibrate(net, self.batches, params={"model": self.problem.model}, repair=False)
+        return calibrate(net, self.batches, params=self.problem.params, repair=False)
 
     def _estimate(self, widths: Widths, wide: Wide) -> "Estimate":
         """Vela's figures without calibrating. They depend on the weights' integers, and hardly on scales."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from qjax.core.promotion import standard_promotion
 from qjax.errors import QjaxError, QjaxWarning
 from qjax.net.formats import Formats
+from qjax.net.masks import masks_of
 from qjax.net.net import Net
 from qjax.net.recipe import Recipe
 from qjax.typing import Params, PyTree
@@ -74,12 +75,13 @@ def search_precision(
     types = _offered("activations", activations, ["int8", "int16"])
     if not net.target.accelerator:
         raise QjaxError(f"the search takes its costs from Vela, which does not compile for {net.target.name}")
-    model = net.model_params(net.params if params is None else params)
+    given = net.params if params is None else params
+    model = net.model_params(given)
     with standard_promotion():
         sample, is_whole = _sampled(net, batches)
         if floor is not None and not is_whole and not isinstance(batches, Iterator):
             floor.all_batches = batches
-        problem = Problem(model, sample, budget, widths, [8] if net.calibrated else types)
+        problem = Problem(model, masks_of(given), sample, budget, widths, [8] if net.calibrated else types)
         starts = _starts(net, problem, params)
         return (_least_error(starts) if floor is None else _cheapest(starts, floor)).result()
 
@@ -147,7 +149,7 @@ def _decided(net: Net, problem: Problem, params: Params | None) -> Formats:
             "ignore", QjaxWarning
         )  # The search goes on from here, and gives its own figures.
         batches = [without_padding(net, *chunk) for chunk in problem.sample]
-        return net.for_params(calibrate(net, batches, params={"model": problem.model})).plan.formats
+        return net.for_params(calibrate(net, batches, params=problem.params)).plan.formats
 
 
 def _cheapest(starts: Sequence[Candidates], floor: Floor) -> Trial:
