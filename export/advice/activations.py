@@ -33,8 +33,8 @@ def throughout(subject: Subject) -> Iterator[Ladder]:
     how = '`activations="int8"` in `qjax.trace`'
     if net is None or net.calibrated:
         how += " of the float model, or `--activations int8` with `--calibrate`"
-    is_float = all(tensor.scale is None for node in graph.nodes for tensor in node.outputs)
-    change = Change("activations", "int8", "int8 in place of float" if is_float else "int8 activations", how)
+    what = "int8 in place of float" if subject.is_float else "int8 activations"
+    change = Change("activations", "int8", what, how)
     yield Ladder([Step(change, in_int8, is_exact=False)], UNITS)
 
 

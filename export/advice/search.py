@@ -1,7 +1,8 @@
 """Tries each kind of change alone, and then several together, within a bounded number of compilations."""
 
+import dataclasses
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from tqdm.auto import tqdm
 
@@ -11,7 +12,7 @@ from qjax.net import Net
 from qjax.targets import Target, partition
 from qjax.targets.advice import Advice
 
-from ..ethos_u import budgets
+from ..ethos_u import budgets, cost
 from ..ethos_u.building import build
 from ..ethos_u.compiled import CompiledFile
 from ..ethos_u.cost import Estimate
@@ -25,7 +26,8 @@ LEAST_SAVING = 0.02
 MARGIN = 0.03
 """What is left of a budget that depends on the weights, where following advice gives other ones."""
 
-KINDS = (
+Kind = Callable[[Subject], Iterator[Ladder]]
+KINDS: Sequence[Kind] = (
     options.ladders,
     activations.throughout,
     activations.at_the_boundary,
@@ -73,7 +75,11 @@ def advise(estimate: Estimate, target: Target, net: Net | None, vela: VelaOption
     if not (missed := [name for name, limit in limits.items() if before[name] > limit]):
         return []
     with tqdm(desc="trying what would meet the budget", unit=" models", disable=None, leave=False) as bar:
-        found = list(_Search(Subject(estimate, target, net, missed), limits, vela, bar).advice())
+        subject = Subject(estimate, target, net, missed)
+        kinds = [activations.throughout] if subject.is_float else KINDS
+        found = list(_Search(subject, kinds, vela, bar).advice())
+    if subject.is_float and found and found[0].missed:
+        found += _after_quantizing(subject, found[0], vela)
 
     def rank(advice: Advice) -> tuple[bool, int, int]:
         return not advice.meets, len(advice.changes), ORDER.index(advice.changes[0].kind)
@@ -81,13 +87,30 @@ def advise(estimate: Estimate, target: Target, net: Net | None, vela: VelaOption
     return sorted({repr(advice.changes): advice for advice in found}.values(), key=rank)
 
 
+def _after_quantizing(subject: Subject, first: Advice, vela: VelaOptions) -> list[Advice]:
+    """A float model runs on the CPU, so all other changes start from the int8 one."""
+    (ladder,) = activations.throughout(subject)
+    estimate = cost.estimate(ladder.steps[0].edit(subject.graph), subject.target, verify=False, **vela)
+    if Subject(estimate, subject.target, None, ()).is_float:
+        return []
+    return [
+        dataclasses.replace(further, changes=first.changes + further.changes, before=first.before)
+        for further in advise(estimate, subject.target, None, vela)
+    ]
+
+
 class _Search:
-    def __init__(self, subject: Subject, limits: Mapping[str, int], vela: VelaOptions, bar: tqdm) -> None:
-        self._subject, self._limits, self._vela, self._bar = subject, limits, vela, bar
+    def __init__(self, subject: Subject, kinds: Sequence[Kind], vela: VelaOptions, bar: tqdm) -> None:
+        self._subject, self._limits, self._vela, self._bar = (
+            subject,
+            budgets.limits(subject.target),
+            vela,
+            bar,
+        )
         self._before = figures_of(subject.estimate.compiled)
         self._on_cpu = _on_cpu(subject.graph, subject.target)
         self._tried: dict[tuple[Step, ...], Advice | None] = {}
-        every = (ladder for kind in KINDS for ladder in kind(subject))
+        every = (ladder for kind in kinds for ladder in kind(subject))
         self._ladders = [ladder for ladder in every if self._goals(ladder)]
 
     def advice(self) -> Iterator[Advice]:

@@ -32,6 +32,10 @@ class Subject:
         return self.graph.target is not None
 
     @property
+    def is_float(self) -> bool:
+        return all(tensor.scale is None for node in self.graph.nodes for tensor in node.outputs)
+
+    @property
     def moved_by_weights(self) -> set[str]:
         """Vela drops its buffers for weights when SRAM is short, so they take SRAM only if they live there."""
         return {"flash", "cycles", *(["sram"] if self.estimate.footprint.model_in == SRAM else [])}

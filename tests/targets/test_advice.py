@@ -213,6 +213,15 @@ def test_a_float_boundary_is_cut_off():
 
 
 @pytest.mark.slow
+def test_a_float_file_is_quantized_before_its_weights_are_narrowed():
+    graph = traced(x=X[:, :4, :4]).source.graph
+    board = qjax.target(U55, flash="16K")
+    quantizing, narrowing = ways(qjax.check(graph, board))["activations+weights"].changes
+    net = qjax.trace(graph, **keywords(quantizing), **keywords(narrowing))
+    assert figures(net.skeleton, board)["flash"] <= board.flash
+
+
+@pytest.mark.slow
 def test_nothing_meets_a_hopeless_budget_within_the_bound(monkeypatch, vela_runs):
     monkeypatch.setattr(search, "MOST_TRIALS", 6)
     report = qjax.check(graph_of_32(), qjax.target(U55, flash=100, cycles=10))
