@@ -6,12 +6,16 @@ candidates of many strengths and textures are drawn, and those are kept that lea
 
 import numpy as np
 
+from qjax.core.operator import Family
 from qjax.graph import Graph, Tensor
+from qjax.graph.control import Control, control_of
+from qjax.graph.state import handle_of
 
 _LARGEST_INDEX = 15
 """For integers without a scale, which may be indices or the count of a loop."""
 _LARGEST_WIDE = 2**14
 """For scaled 32-bit integers, whose products must not overflow."""
+_SHIFTS = ({Family.SLICE}, {Family.JOIN}, {Family.SLICE, Family.JOIN})
 
 
 def draw(rng: np.random.Generator, graph: Graph, tensor: Tensor, count: int) -> np.ndarray:
@@ -34,6 +38,18 @@ def draw(rng: np.random.Generator, graph: Graph, tensor: Tensor, count: int) -> 
         centres[index % 2] + (high - low) * _signal(rng, tensor.shape, faintest) for index in range(count)
     ]
     return np.rint(samples).clip(low, high).astype(tensor.dtype)
+
+
+def filled_histories(rng: np.random.Generator, graph: Graph, count: int) -> dict[str, np.ndarray]:
+    """`count` values for each entry of the state that is only sliced or joined as it is read, as past frames are."""
+    filled = {}
+    for node in graph.nodes:
+        if control_of(node) is Control.READ_VARIABLE and node.output.scale is not None:
+            handle = graph.producers[node.inputs[0]]
+            uses = {reader.operator.family for reader in graph.consumers[node.output]}
+            if uses in _SHIFTS and control_of(handle) is Control.VAR_HANDLE:
+                filled[graph.memory.keys[handle_of(handle)]] = draw(rng, graph, node.output, count)
+    return filled
 
 
 def _signal(rng: np.random.Generator, shape: tuple[int, ...], faintest: int = 7) -> np.ndarray:

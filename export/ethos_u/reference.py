@@ -8,7 +8,7 @@ import numpy as np
 from qjax.graph import Graph, Tensor
 
 from . import probes
-from .schedule import Schedule
+from .schedule import Schedule, State
 
 Values = Mapping[Tensor, np.ndarray]
 """One frame. Each array has an axis of samples in front of its tensor's shape."""
@@ -44,6 +44,7 @@ class Reference:
         self._length = FRAMES if graph.memory.tensors else 1
         elements = self._length * sum(tensor.size for tensor in self._layers)
         self.samples = int(np.clip(_ELEMENTS // max(elements, 1), _FEWEST_SAMPLES, _MOST_SAMPLES))
+        self._filled = probes.filled_histories(np.random.default_rng(1), graph, self.samples // 2)
         self.frames = list(self._run(self._schedule, self._chosen_inputs()))
 
     @property
@@ -52,8 +53,16 @@ class Reference:
         first = self.frames[0]
         return [t for t in self._layers if all((frame[t] == first[t][0]).all() for frame in self.frames)]
 
+    def initial_state(self, schedule: Schedule) -> State:
+        """Half of the samples start with full histories, whose far ends so few frames would never reach."""
+        state = schedule.initial_state(self.samples)
+        for key in self._filled.keys() & state.keys():
+            filled = self._filled[key].reshape(-1, *state[key].shape[1:])
+            state[key] = np.concatenate([state[key][len(filled) :], filled])
+        return state
+
     def _run(self, schedule: Schedule, inputs: Sequence[Values]) -> Iterator[Values]:
-        graph, state = schedule.graph, schedule.initial_state(self.samples)
+        graph, state = schedule.graph, self.initial_state(schedule)
         for given in inputs:
             frame = schedule.run_frame(state, [given[tensor] for tensor in graph.inputs], self.samples)
             state = frame.state

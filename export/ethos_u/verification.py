@@ -109,7 +109,7 @@ class Verifier:
     def _run(self, binary: Binary, written: "_Written | None" = None) -> list[Values]:
         """The outputs on each frame. `written` sees the last."""
         graph, schedule, samples = binary.graph, binary.schedule, self.reference.samples
-        state = schedule.initial_state(samples)
+        state = self.reference.initial_state(schedule)
         outputs: list[Values] = []
         for given in self.reference.frames:
             observe = written.add if written and given is self.reference.frames[-1] else None

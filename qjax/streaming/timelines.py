@@ -94,7 +94,9 @@ class Clip:
 
     def _begins_global_pool(self, node: Node, axis: int) -> bool:
         """A pool over the whole clip may have become several to suit a target. Their strides are not the model's."""
-        readers = self._readers.get(node.output, ())
+        readers = self._readers.get(node.output, [])
+        while len(readers) == 1 and readers[0].operator.family is Family.PAD:
+            readers = self._readers[readers[0].output]
         if len(readers) != 1 or readers[0].op != node.op or not (_pools(node) and _pools(readers[0])):
             return False
         ends = readers[0].output.shape[axis] == 1

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from qjax import export
 from qjax.graph import Graph, Node, Tensor, signatures
 from qjax.graph.graph import Signature
+from support.clip_models import ClipModel, frames_and_clips
 from support.command_line import U55, X
 from support.oracles import assert_equal, tflm
 
@@ -128,3 +129,27 @@ def test_a_streaming_model_is_calibrated_on_consecutive_frames(qjax):
     assert qjax("run", "out.tflite", "-i", "frames.npy", "--stream", "-o", "y.npy")[0] == 0
     found = export.load("out.tflite").outputs[0].dequantize(np.load("y.npy"))
     assert decibels(found, frames.cumsum(0)) > 25
+
+
+def test_convert_makes_a_model_of_clips_stream(qjax):
+    m = ClipModel(np.random.default_rng(0), (1, 1, 12, 3), axis=2)
+    export.save(m.graph(m.reduce("MEAN", m.conv(m.input, 3, 4, stride=2), 2)), "clip.tflite")
+    status, _, errors = qjax("convert", "clip.tflite", "--stream", "--axis", 2)
+    assert status == 2 and "take 2 frames a call" in errors
+    assert "need --stream" in qjax("convert", "clip.tflite", "--frames", 2, "-o", "out.tflite")[2]
+    status, _, errors = qjax("convert", "clip.tflite", "--stream", "--axis", 2, "--frames", 2)
+    assert status == 0 and "a call takes (1, 1, 2, 3)" in errors
+    frames, clips = frames_and_clips(m.input, 2, 2, 10, m.rng)
+    assert_equal(tflm("clip_stream.tflite", frames), tflm("clip.tflite", clips))
+
+
+def test_convert_quantizes_on_clips_and_then_streams(qjax):
+    x, y = Tensor("x", (1, 4, 4, 3), np.float32), Tensor("y", (1, 3, 4, 3), np.float32)
+    pool = Node("AVERAGE_POOL_2D", [x], [y], {"window": (2, 1), "stride": (1, 1)})
+    export.save(Graph([x], [y], [pool]), "pool.tflite")
+    np.save("real.npy", REAL)
+    command = ("convert", "pool.tflite", "--calibrate", "real.npy")
+    assert qjax(*command)[0] == qjax(*command, "--stream")[0] == 0
+    graph = export.load("pool_quantized.tflite")
+    frames, clips = frames_and_clips(graph.inputs[0], 1, 1, 8, np.random.default_rng(0))
+    assert_equal(tflm("pool_quantized_stream.tflite", frames), tflm(graph, clips))

@@ -175,7 +175,7 @@ def _tanh_format(dtype):
 
 def frames_and_clips(tensor, frames, axis, calls, rng):
     """Random frames for each call, and the latest clip after it. The stream starts from silence."""
-    length = tensor.shape[axis]
+    length, axis = tensor.shape[axis], axis % len(tensor.shape)
     signal = random_values(rng, replaced(tensor.shape, axis, calls * frames), tensor.dtype)
     padded = np.concatenate([tensor.quantize(np.zeros(tensor.shape)), signal], axis)
     clips = [padded.take(range(end, end + length), axis) for end in range(frames, calls * frames + 1, frames)]
