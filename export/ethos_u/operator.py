@@ -47,6 +47,11 @@ def _missing_reshape(node: Node, graph: Graph) -> Node | None:
     return Node("RESHAPE", (given, Tensor.constant("shape", node.output.shape, np.int32)), node.outputs)
 
 
+def fresh(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array in memory that nothing has written."""
+    return np.full(math.prod(shape) * dtype.itemsize, _LEFTOVER, np.uint8).view(dtype).reshape(shape)
+
+
 def _bytes_of(tensor: Tensor) -> int:
     return tensor.size * tensor.dtype.itemsize
 

@@ -19,7 +19,8 @@ from qjax.graph.verify import verify_runnable
 from qjax.ops.streaming import frames_per_run
 from qjax.targets.ethos_u.compiled import ETHOS_U
 
-from .operator import Arena, NpuOperator
+from .operator import Arena, NpuOperator, fresh
+from .variables import ArenaVariables
 
 State = dict[str, np.ndarray]
 
@@ -60,13 +61,23 @@ class Frame:
 _Part = Callable[[Frame], None]
 
 
+def _uses_npu(graph: Graph, node: Node) -> bool:
+    inner = (each for callee in callees(graph, node) for each in callee.nodes)
+    return node.op == ETHOS_U or any(_uses_npu(graph, each) for each in inner)
+
+
 class Schedule:
     """`groups` lists the nodes of each part. By default the graph's own order is cut around the NPU's."""
 
     def __init__(self, graph: Graph, groups: Iterable[Sequence[Node]] | None = None) -> None:
         graph.verify()
-        self.graph = graph
-        self.npu_operators: list[NpuOperator] = []
+        setups = [node for node in graph.nodes if node.op == "CALL_ONCE" and _uses_npu(graph, node)]
+        if setups:
+            graph = graph.replace(nodes=[node for node in graph.nodes if node not in setups])
+        self._variables = ArenaVariables(graph)
+        self.graph = graph = self._variables.graph
+        self._setups = [self._setup(node) for node in setups]
+        self.npu_operators = [operator for setup in self._setups for operator in setup.npu_operators]
         """Those of subgraphs too, each of which has an arena of its own."""
         self._in_arena: list[NpuOperator] = []
         self._parts: list[_Part] = []
@@ -82,7 +93,18 @@ class Schedule:
         return tuple(dict.fromkeys(each for program in programs for each in program.assumptions))
 
     def initial_state(self, samples: int) -> State:
-        return jax.device_get(self.graph.init_state(samples))
+        state: State = jax.device_get(self.graph.init_state(samples))
+        keys = self.graph.memory.keys
+        for tensor in self._variables.tensors:  # nothing clears them on a board
+            state[keys[tensor]] = fresh((samples, *tensor.shape), tensor.dtype)
+        for setup in self._setups:
+            assigned, written = setup.run(setup.initial_state(1), [], 1)
+            owners = [*setup.graph.memory.keys, *map(self._variables.find, setup.graph.outputs)]
+            arrays = [*(assigned[key] for key in setup.graph.memory.keys.values()), *written]
+            for owner, value in zip(owners, arrays, strict=True):
+                if owner in keys:
+                    state[keys[owner]] = value.reshape(1, *state[keys[owner]].shape[1:]).repeat(samples, 0)
+        return state
 
     def run(self, state: State, inputs: Sequence[np.ndarray], samples: int) -> tuple[State, list[np.ndarray]]:
         """The state after one frame, and the outputs."""
@@ -107,12 +129,14 @@ class Schedule:
             frame.state = state
         return frame
 
-    def _runs_alone(self, node: Node) -> bool:
-        return stalls(node) or (node.op != "CALL_ONCE" and self._uses_npu(node))
+    def _setup(self, node: Node) -> "Schedule":
+        """For a CALL_ONCE that uses the NPU. Its outputs are the variables that it writes in the arena."""
+        (callee,) = callees(self.graph, node)
+        shared = {"subgraphs": self.graph.subgraphs, "arithmetic": self.graph.arithmetic}
+        return Schedule(callee.replace(outputs=self._variables.written_by(callee), **shared))
 
-    def _uses_npu(self, node: Node) -> bool:
-        inner = (each for callee in callees(self.graph, node) for each in callee.nodes)
-        return node.op == ETHOS_U or any(map(self._uses_npu, inner))
+    def _runs_alone(self, node: Node) -> bool:
+        return stalls(node) or _uses_npu(self.graph, node)
 
     def _single(self, node: Node) -> _Part:
         with blaming(node):

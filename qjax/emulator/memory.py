@@ -132,6 +132,10 @@ class Shadow:
             raise StreamError(f"{what} is read from memory that no DMA has filled with constants")
         return self._content[region][address : address + size].tobytes()
 
+    def values(self, span: Span) -> np.ndarray | None:
+        """Its elements, if they are constants."""
+        return span.view({span.region: self._content[span.region][None]}) if self.is_constant(span) else None
+
     def note_read(self, span: Span) -> None:
         if span.region in self._origin:
             origins = span.bytes_in(self._origin[span.region])

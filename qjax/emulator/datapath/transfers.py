@@ -36,7 +36,7 @@ class IndexedTransfer:
     destination: Span
     indices: Span
     scatters: bool
-    assumptions = ("a gather or a scatter takes the nearest row for an index that is out of range",)
+    assumptions: tuple[str, ...]
 
     def __str__(self) -> str:
         source, destination = ("x".join(map(str, end.shape)) for end in (self.source, self.destination))

@@ -79,7 +79,12 @@ class FeatureMaps:
         return self._held.pop(ACCUMULATORS, None)
 
     def keep_accumulators(self) -> FeatureMap:
-        return self._hold(ACCUMULATORS, self._decoder.ofm_shape, _ACCUMULATOR_TYPE, 0)
+        shape = self._decoder.ofm_shape
+        block = [self._registers[f"OFM_BLK_{axis}_M1"] + 1 for axis in ("HEIGHT", "WIDTH", "DEPTH")]
+        if any(size > limit for size, limit in zip(shape, block, strict=True)):
+            sizes = ("x".join(map(str, each)) for each in (shape, block))
+            raise NotEmulated("it would keep {} accumulators, and a block has {}".format(*sizes))
+        return self._hold(ACCUMULATORS, shape, _ACCUMULATOR_TYPE, 0)
 
     def _chain_region(self, name: str) -> int:
         return ACCUMULATORS - 1 - self._registers.field(f"{name}_REGION", 0, 3)

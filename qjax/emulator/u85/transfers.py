@@ -10,6 +10,7 @@ from qjax.emulator.memory import MAX_ELEMENTS, SHRAM, Span
 from qjax.emulator.stream import NotEmulated, StreamError
 
 _INDEX_TYPE = np.dtype("<i4")
+_OUT_OF_RANGE = "a gather or a scatter takes the nearest row for an index that is out of range"
 
 
 def decode_transfer(decoder: Decoder, number: int) -> Transfer | IndexedTransfer:
@@ -43,4 +44,6 @@ def decode_transfer(decoder: Decoder, number: int) -> Transfer | IndexedTransfer
         dtype=_INDEX_TYPE,
     )
     indices.check("the list of indices", decoder.shadow.sizes)
-    return IndexedTransfer(source, destination, indices, scatters)
+    known = decoder.shadow.values(indices)
+    in_range = known is not None and 0 <= known.min() <= known.max() <= registers.field("DMA0_IDX_MAX", 0, 31)
+    return IndexedTransfer(source, destination, indices, scatters, () if in_range else (_OUT_OF_RANGE,))
