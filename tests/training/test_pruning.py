@@ -163,6 +163,11 @@ def test_a_layer_that_only_starts_at_zero_has_no_mask(start):
     assert not masks_of(training.calibrate(perceptron(model), [DATA], repair=False))
 
 
+def test_a_net_without_zeros_has_nothing_to_hold():
+    params = training.calibrate(perceptron(weights="int4"), [DATA], repair=False)
+    assert not masks_of(params) and not any("sparse" in entry for entry in params["ranges"].values())
+
+
 @pytest.mark.filterwarnings("ignore::qjax.QjaxWarning")
 def test_layers_that_start_at_zero_get_a_pattern_and_still_train():
     def gated(p, x):
