@@ -14,7 +14,7 @@ from qjax.net.formats import Formats
 from qjax.net.prepare.skeleton import PLACEHOLDER
 from qjax.targets.advice import UNITS, Change
 
-from .steps import Ladder, Step, Subject
+from .steps import CALIBRATED, Ladder, Step, Subject
 
 
 def throughout(subject: Subject) -> Iterator[Ladder]:
@@ -35,7 +35,7 @@ def throughout(subject: Subject) -> Iterator[Ladder]:
         how += " of the float model, or `--activations int8` with `--calibrate`"
     what = "int8 in place of float" if subject.is_float else "int8 activations"
     change = Change("activations", "int8", what, how)
-    yield Ladder([Step(change, in_int8, is_exact=False)], UNITS)
+    yield Ladder([Step(change, in_int8, margin=CALIBRATED)], UNITS)
 
 
 def _is_wide(tensor: Tensor) -> bool:
@@ -78,7 +78,7 @@ def at_the_boundary(subject: Subject) -> Iterator[Ladder]:
     if pins:
         how = f"`pin_inputs={{{', '.join(f'{i}: {pin}' for i, pin in pins.items())}}}` in `qjax.trace`"
         change = Change("boundary", [graph.inputs[i].name for i in pins], "a pinned int8 input", how)
-        pinned = Step(change, lambda graph: _with_int8_inputs(graph, list(pins)), is_exact=False)
+        pinned = Step(change, lambda graph: _with_int8_inputs(graph, list(pins)), margin=CALIBRATED)
         # Where the two come to the same, a pin is the plainer way.
         same = outputs == list(graph.outputs) and inputs == [_converted(graph, t) for t in graph.inputs]
         steps = [pinned] if same else [*steps, pinned]

@@ -23,8 +23,6 @@ from .steps import Ladder, Step, Subject
 MOST_TRIALS = 32
 """Changed models that are compiled."""
 LEAST_SAVING = 0.02
-MARGIN = 0.03
-"""What is left of a budget that depends on the weights, where following advice gives other ones."""
 
 Kind = Callable[[Subject], Iterator[Ladder]]
 KINDS: Sequence[Kind] = (
@@ -122,6 +120,8 @@ class _Search:
         for choice in choices:
             if (found := self._try(choice)) and (found.meets or self._is_progress(choice)):
                 yield found
+        # A milder change that meets the budgets only just may still be the one to take.
+        yield from (one for one in self._tried.values() if one and not one.meets and not one.missed)
 
     def _goals(self, ladder: Ladder) -> list[str]:
         return [name for name in self._subject.missed if name in ladder.moves]
@@ -188,9 +188,9 @@ class _Search:
         return found is not None and self._is_within(found.after, self._steps(choice), names)
 
     def _is_within(self, figures: Mapping[str, int], steps: Sequence[Step], names: Collection[str]) -> bool:
-        unsure = () if all(step.is_exact for step in steps) else self._subject.moved_by_weights
+        margin, unsure = max(step.margin for step in steps), self._subject.moved_by_weights
         # A figure that was met, and has not grown, needs no margin.
-        room = {name: self._limits[name] * (1 - MARGIN * (name in unsure)) for name in names}
+        room = {name: self._limits[name] * (1 - margin * (name in unsure)) for name in names}
         return all(
             figures[name] <= room[name] or figures[name] <= self._before[name] <= self._limits[name]
             for name in names

@@ -10,7 +10,7 @@ from qjax.graph.passes.channels import Channels, Group
 from qjax.graph.passes.resize import resized
 from qjax.targets.advice import UNITS, Change
 
-from .steps import Ladder, Step, Subject
+from .steps import CALIBRATED, Ladder, Step, Subject
 
 BRICK = 16
 """An Ethos-U stores channels in bricks of this many, and computes in blocks of half, one or two bricks."""
@@ -68,7 +68,7 @@ def _cutting(counts: dict[Group, int]) -> Step:
         return channels.cut(named)
 
     how = f"train the model with {'; '.join(places)}"
-    return Step(Change("channels", by_name, rounded, how), edit, is_exact=False)
+    return Step(Change("channels", by_name, rounded, how), edit, margin=CALIBRATED)
 
 
 def _place(node: Node) -> str:

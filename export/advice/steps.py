@@ -11,6 +11,9 @@ from qjax.targets.footprint import SRAM
 
 from ..ethos_u.cost import Estimate
 
+CALIBRATED, PRUNED = 0.03, 0.06
+"""Margins. Calibration rounds weights in its own way, and pruning also moves those that remain."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
@@ -49,8 +52,8 @@ class Step:
     edit: Callable[[Graph], Graph] = lambda graph: graph
     """It raises a `QjaxError` if the graph cannot be changed so."""
     board: dict[str, str] = dataclasses.field(default_factory=dict)
-    is_exact: bool = True
-    """False if following the advice gives other weights than `edit` does."""
+    margin: float = 0.0
+    """The share of a budget to keep spare, where following the advice gives other weights than `edit` does."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from qjax.net.prepare.ranges import least_error_scale
 from qjax.net.prepare.rounding import quantize_weights
 from qjax.targets.advice import Change
 
-from .steps import Ladder, Step, Subject
+from .steps import CALIBRATED, PRUNED, Ladder, Step, Subject
 
 BITS, USUAL_BITS = (6, 4, 3, 2), 4
 SHARES = (0.5, 0.75)
@@ -38,7 +38,7 @@ def ladders(subject: Subject) -> Iterator[Ladder]:
         how = f"`training.prune(net, params, batches, {json.dumps(sparsity)})`"
         how += "" if subject.is_traced else ", with `net = qjax.trace(graph)` and `params = net.params`"
         pruned = functools.partial(edit, functools.partial(_pruned, sparsity))
-        return Step(Change("sparsity", sparsity, what, how), pruned, is_exact=False)
+        return Step(Change("sparsity", sparsity, what, how), pruned, margin=PRUNED)
 
     # Of the Ethos-U, only the U85 skips the zeros of 2:4.
     half = (
@@ -53,7 +53,7 @@ def ladders(subject: Subject) -> Iterator[Ladder]:
             Step(
                 _narrowing(subject, bits),
                 functools.partial(edit, functools.partial(_narrowed, bits)),
-                is_exact=not subject.is_traced,
+                margin=CALIBRATED if subject.is_traced else 0,
             )
             for bits in narrower
         ]
@@ -103,7 +103,7 @@ def _narrowed(bits: int, kernel: Tensor, axis: int) -> Tensor:
 
 
 def _pruned(sparsity: str | float, kernel: Tensor, axis: int) -> Tensor:
-    """Without the smallest weights. Real pruning also adjusts the others, which hardly changes the cost."""
+    """Without the smallest weights. Real pruning also adjusts the others."""
     sizes = np.abs(_steps(kernel))
     if isinstance(sparsity, str):
         if axis:
