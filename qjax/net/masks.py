@@ -2,6 +2,7 @@
 
 A mask has the shape of a parameter and lies in the recipe, so it holds for any formats and any target. It is 1 for
 an element that trains and -1 for one that is removed. Only the sign counts, which survives weight decay and noise.
+A parameter whose zeros are all meant to train has a single 1 for a mask, which costs nothing.
 """
 
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ import numpy as np
 from ..errors import QjaxError
 from ..fixedpoint.scales import namespace
 from ..typing import Array, Params, PyTree
+from .prepare.ranges import keeping_zeros
 from .recipe import KEY
 from .trees import by_path
 
@@ -20,6 +22,10 @@ Masks = Mapping[str, Array]
 """Under their keys in the recipe."""
 
 _PREFIX = "mask "
+
+
+def _removing(masks: Masks) -> Masks:
+    return {key: mask for key, mask in masks.items() if np.ndim(mask)}
 
 
 def masks_of(params: Params) -> dict[str, Array]:
@@ -34,7 +40,10 @@ def without_ranges(model: PyTree, masks: Masks) -> Params:
 
 def with_masks(entries: Mapping[str, Mapping[str, Array]], masks: Masks) -> dict[str, Mapping[str, Array]]:
     """Fresh `params["ranges"]` with these masks. Version 1 has no recipe to hold them."""
-    return {**entries, KEY: {**entries[KEY], **masks}} if KEY in entries else dict(entries)
+    if KEY not in entries:
+        return dict(entries)
+    sparse = {name: keeping_zeros(entry) for name, entry in entries.items()} if _removing(masks) else entries
+    return {**sparse, KEY: {**entries[KEY], **masks}}
 
 
 def mask_keys(model: PyTree) -> list[str]:
@@ -43,7 +52,7 @@ def mask_keys(model: PyTree) -> list[str]:
 
 
 def as_mask(removed: np.ndarray) -> np.ndarray:
-    return np.where(removed, np.float32(-1), np.float32(1))
+    return np.where(removed, np.float32(-1), np.float32(1)) if removed.any() else np.ones((), np.float32)
 
 
 def is_removed(mask: Array) -> Array:
@@ -52,6 +61,7 @@ def is_removed(mask: Array) -> Array:
 
 def masked(model: PyTree, masks: Masks) -> PyTree:
     """`params["model"]` with zeros for what is removed. Those elements have no gradient."""
+    masks = _removing(masks)
     if not masks:
         return model
     leaves, structure = jax.tree.flatten(model)

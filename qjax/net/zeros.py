@@ -92,7 +92,7 @@ class Parameters:
         return np.arange(*self._starts[index : index + 2], dtype=np.int32).reshape(self._shapes[index])
 
 
-def by_channel(weights: np.ndarray, axis: int) -> np.ndarray:
+def _by_channel(weights: np.ndarray, axis: int) -> np.ndarray:
     """With a row for each output channel."""
     return np.moveaxis(weights, axis, 0).reshape(weights.shape[axis], -1)
 
@@ -119,14 +119,15 @@ def with_found_zeros(
     for tensor, (node, axis) in layers.items():
         numbers = parameters.numbers(plan.sources[tensor])
         own = numbers[numbers > 0]
-        if parameters.has_mask[own].all() and not parameters.removed[own].any():
+        values, is_pruned = parameters.values[numbers], parameters.removed[own].any()
+        if parameters.values[own].all() or (parameters.has_mask[own].all() and not is_pruned):
             continue
-        values = parameters.values[numbers]
-        zeros = is_zero[numbers]
-        if not zeros.any() or _is_initial(by_channel(values, axis), node in hidden):
-            continue
-        if not (is_rounded and _is_rounding(tensor, values)):
-            parameters.remove(numbers[zeros])
+        if is_zero[own].any() and not _is_initial(_by_channel(values, axis), node in hidden):
+            if not (is_rounded and _is_rounding(tensor, values)):
+                parameters.remove(own[is_zero[own]])
+        elif not is_pruned:
+            # Weights behind a dead unit will still be zero at the next calibration, and must not look pruned.
+            parameters.release(own)
     return parameters.masks
 
 

@@ -157,10 +157,18 @@ def test_zeros_that_a_file_came_with_stay_and_those_of_rounding_train(tmp_path):
     [np.zeros((16, 16)), np.eye(16), normal(0, 16, 16) * (np.arange(16) < 12)],
     ids=["zero", "identity", "new"],
 )
-def test_a_layer_that_only_starts_at_zero_has_no_mask(start):
+def test_a_layer_that_only_starts_at_zero_is_not_held(start):
     model = dense_params(16, 16, 16)
     model["layer1"]["kernel"] = start.astype(np.float32)
-    assert not masks_of(training.calibrate(perceptron(model), [DATA], repair=False))
+    net = perceptron(model, weights="int4")
+    params = training.calibrate(net, [DATA], repair=False)
+    assert all(
+        kernel.all() for kernel in kernels(net.to_model({**params, "model": dense_params(16, 16, 16)}))
+    )
+    # Training leaves the weights behind a dead unit at zero, and the optimizer's state must still fit.
+    model["layer1"]["kernel"] = normal(1, 16, 16) * (np.arange(16) > 2)[:, None]
+    again = training.calibrate(net, [DATA], params={**params, "model": model}, repair=False)
+    assert jax.tree.structure(again) == jax.tree.structure(params)
 
 
 def test_a_net_without_zeros_has_nothing_to_hold():

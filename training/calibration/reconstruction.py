@@ -153,7 +153,7 @@ def _nudged(
     nudged = np.clip(values, least, most).astype(np.float32)
     nudge = (nudged - values) / along(ranges.peak(weights, values), layer.axis, values.ndim)
     updated = ranges.with_corrections({**entry, **ranges.weight_entry(weights, nudged, scale)}, nudge=nudge)
-    return updated if values.all() else ranges.with_corrections(updated, sparse=np.ones(())), integers * step
+    return updated, integers * step
 
 
 def node_program(plan: Plan, node: Node, constants: Mapping[Tensor, Array], size: int) -> Program:

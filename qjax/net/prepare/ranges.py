@@ -292,6 +292,11 @@ def with_corrections(entry: Entry | None, **corrections: Array) -> dict[str, Arr
     return {**(entry or {}), **_entry(**corrections)}
 
 
+def keeping_zeros(entry: Entry) -> Entry:
+    """A fresh entry, marked as `sparse` if it has a nudge."""
+    return with_corrections(entry, sparse=np.ones(())) if "nudge" in entry else entry
+
+
 def corrected(entry: Entry, weights: Weights | None, values: Array) -> Array:
     """A constant as it is rounded. Run it `in_float64`.
 
