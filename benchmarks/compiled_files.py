@@ -58,6 +58,8 @@ def fork_vela(arguments: list[str], folder: Path, accelerator: str, time_limit: 
 
 def prepare_process() -> None:
     vela._run = fork_vela
+    # The oracle is TFLM on the integer graph, so `trace` need not compare that graph with the float model.
+    sys.modules["qjax.frontend.recognise"].verify = lambda *_: None
     gc.freeze()  # Searching JAX's objects for garbage would take a fifth of the time.
     gc.set_threshold(100_000)
 

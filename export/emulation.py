@@ -169,7 +169,7 @@ def emulate(
     print(npu)  # which kind of emulation it is, what it assumes, and the verdict
     ```
 
-    For an Ethos-U55 or U65 it executes the command stream of the file that `compile` would write. Other NPUs
+    For an Ethos-U55, U65 or U85 it executes the command stream of the file that `compile` would write. Other NPUs
     are emulated by operator, over the target's partition.
 
     Args:

@@ -107,7 +107,7 @@ def _judge(revision: Revision, target: Target, compile: Compile) -> tuple[Revisi
     if wrong := [fault for fault in known.values() if fault not in roundings]:
         return concluded(DIFFERS, f"{_OTHER_INTEGERS}, in whatever form", *wrong)
     if target.emulation != COMMAND_STREAM:
-        return concluded(UNVERIFIED, "qjax executes the command streams of Ethos-U55 and U65 only")
+        return concluded(UNVERIFIED, f"{target} is not emulated by its command stream")
     if not any(part.device == "npu" for part in partition(graph, target)):
         return concluded(UNVERIFIED, _ALL_ON_CPU)
     runnable, obstacle = _runnable_part(graph)

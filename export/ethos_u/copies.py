@@ -13,6 +13,9 @@ from qjax.graph import Tensor
 from qjax.graph.builder import Builder
 from qjax.targets.rules import operands as on
 
+JUST_ABOVE_ONE = 1 + 2**-20
+"""A multiplier that is 1 when cut to 16 bits, however float32 rounds its scales. One just below 1 is not."""
+
 
 def can_be_copied(tensor: Tensor | None) -> bool:
     return tensor is not None and isinstance(tensor.scale, float) and tensor.dtype.itemsize <= 2
@@ -37,8 +40,10 @@ def rescaled(
     image = _as_image(b, x)
     depth = image.shape[3]
     weights = unit_weights(b, x, (1, 1, 1, depth), abs(factor), 1 if factor > 0 else -1)
-    # With an int64 bias, an int16 convolution would keep only 16 bits of its multiplier.
-    bias = b.constant(np.full(depth, offset), np.int32, x.scale * weights.scale)
+    # With an int64 bias, an int16 convolution keeps only 16 bits of its multiplier. That is enough for a copy,
+    # which then suits an Ethos-U85 too.
+    is_wide_copy = x.dtype == np.int16 and 0 <= x.scale * weights.scale / like.scale - 1 < 2**-16
+    bias = b.constant(np.full(depth, offset), np.int64 if is_wide_copy else np.int32, x.scale * weights.scale)
     attrs = {"stride": (1, 1), "padding": "VALID", "activation": activation}
     y = b.op("DEPTHWISE_CONV_2D", (image, weights, bias), image.shape, like=like, **attrs)
     return b.reshape(y, x.shape)
@@ -63,4 +68,5 @@ def relabelled(b: Builder, x: Tensor, scale: float, zero_point: int | None = Non
         return x
     if x.data is not None:
         return like
-    return rescaled(b, x, like, factor=like.scale / x.scale, offset=x.zero_point - zero_point)
+    factor = like.scale / x.scale * JUST_ABOVE_ONE
+    return rescaled(b, x, like, factor=factor, offset=x.zero_point - zero_point)

@@ -5,6 +5,7 @@ Each answers warnings of `qjax.targets.ethos_u.deviations`.
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -20,7 +21,7 @@ from qjax.targets.legalize.rewrites.builder import Result
 from qjax.targets.rules import operands as on
 from qjax.targets.rules.rule import names
 
-from .copies import can_be_copied, pooled_copy, relabelled, rescaled, unit_weights
+from .copies import JUST_ABOVE_ONE, can_be_copied, pooled_copy, relabelled, rescaled, unit_weights
 
 Emit = Callable[[Rewriter, Node], Result]
 
@@ -64,7 +65,7 @@ def _floats_from(scale: float, steps: np.ndarray) -> np.ndarray:
 
 # Values that Vela puts in the wrong places
 
-form("dropped-axis", "REDUCE_MAX", "the same with its axes kept")(reductions.keep_axes)
+form("dropped-axis", "REDUCE_MAX REDUCE_ALL REDUCE_ANY", "the same with its axes kept")(reductions.keep_axes)
 
 
 @form("dropped-axis", "REDUCE_MIN", "the same with its axes kept, and a copy")
@@ -273,6 +274,34 @@ def _cheaper_to_copy(operands: Sequence[Tensor]) -> int:
     return min((0, 1), key=lambda i: operands[i].size if operands[i].data is None else 0)
 
 
+@form("narrow-bias", on.WEIGHTED, "its sums in int32, and a product with its multiplier", for_vela_only=True)
+def sums_then_product(b: Rewriter, node: Node) -> Result:
+    x, weights, bias, y = on.main_input(node), on.weights(node), on.bias(node), node.output
+    if y.zero_point:
+        return None
+    unscaled = dataclasses.replace(weights, scale=y.scale / x.scale * JUST_ABOVE_ONE)
+    operands = [unscaled if t is weights else t for t in node.inputs if t and t is not bias]
+    operands.append(b.constant(np.zeros(y.shape[-1]) if bias is None else bias.data, np.int64, y.scale))
+    attrs = {
+        name: value for name, value in node.attrs.items() if name not in ("activation", "quantized_bias_type")
+    }
+    sums = b.op(node.op, operands, y.shape, like=Tensor("", (), np.dtype(np.int32), y.scale), **attrs)
+    ratios = matching_scales.tflm_ratio(np.asarray(x.scale), np.asarray(weights.scale), np.asarray(y.scale))
+    multipliers, shifts = quantize_multiplier(np.broadcast_to(ratios, y.shape[-1:]))
+    # The NPU only shifts a product of int32, by 30 bits more than its scales say, and rounds as TFLM does.
+    # That is one shift for all channels, so each shift gets a product that is 0 in the other channels.
+    first, *others = (
+        b.binary(
+            "MUL", sums, b.constant(np.where(shifts == shift, multipliers, 0), np.int32, 2.0 ** (shift - 1))
+        )
+        for shift in np.unique(shifts).tolist()
+    )
+    total = functools.reduce(functools.partial(b.binary, "ADD"), others, first)
+    last = b.nodes[-1]
+    b.nodes[-1] = dataclasses.replace(last, attrs={**last.attrs, "activation": node.attrs["activation"]})
+    return total
+
+
 @form("weight-scale", "FULLY_CONNECTED", "a 1x1 convolution")
 def pointwise(b: Rewriter, node: Node) -> Result:
     return None if node.inputs[0].dtype == np.uint8 else convolutions.pointwise(b, node)
@@ -281,7 +310,7 @@ def pointwise(b: Rewriter, node: Node) -> Result:
 @form("weight-scale", "BATCH_MATMUL FULLY_CONNECTED", "the same with TFLM's multiplier", for_vela_only=True)
 def agreeing_matmul(b: Rewriter, node: Node) -> Result:
     operands, y = list(node.inputs), node.output
-    if y.dtype != np.int8:
+    if y.dtype == np.uint8:
         return None
     index = _cheaper_to_copy(operands)
     scale, other = operands[index].scale, np.asarray(operands[1 - index].scale)

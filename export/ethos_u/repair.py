@@ -27,7 +27,6 @@ from .verification import Binary, Verifier
 Compile = Callable[[Graph, VelaOptions], Binary]
 Copy = Callable[[Builder, Tensor], Tensor]
 
-_LEGACY_CORE = "--debug-force-legacy-core"
 _SHOWN_OPERATIONS = 3
 
 
@@ -81,7 +80,9 @@ class Repairer:
             count = self._first_wrong(revision, trials, right)
             fault = self._fault(self.nodes[count - 1], trials[count], trials[count - 1])
             on_cpu = self._cpu_count(trials[count], revision.graph(count))
-            for change, changed in _changes(revision, count, self._suspects(count, trials[count])):
+            for change, changed in _changes(
+                revision, count, self._suspects(count, trials[count]), self.target
+            ):
                 outcome = self.attempt(changed, count)
                 if not outcome.problem and outcome.binary and len(outcome.binary.cpu_nodes) <= on_cpu:
                     repairs = (*changed.repairs, dataclasses.replace(fault, fix=change))
@@ -128,7 +129,9 @@ def _quantizes_floats(node: Node, graph: Graph) -> bool:
     return node.op == "QUANTIZE" and node.inputs[0].dtype.kind == "f" and node.inputs[0] in graph.producers
 
 
-def _changes(revision: Revision, count: int, suspects: Sequence[Node]) -> Iterator[tuple[str, Revision]]:
+def _changes(
+    revision: Revision, count: int, suspects: Sequence[Node], target: Target
+) -> Iterator[tuple[str, Revision]]:
     """What may repair the first `count` nodes, each with a description. The cheaper in cycles come first."""
     producers = revision.original.producers
 
@@ -155,9 +158,9 @@ def _changes(revision: Revision, count: int, suspects: Sequence[Node]) -> Iterat
         smaller: VelaOptions = {**options, "optimise": "Size"}
         yield 'Vela was given optimise="Size"', dataclasses.replace(revision, options=smaller)
     flags = list(options.get("flags") or ())
-    if _LEGACY_CORE not in flags:
-        legacy: VelaOptions = {**options, "flags": [*flags, _LEGACY_CORE]}
-        yield f"Vela was given {_LEGACY_CORE}", dataclasses.replace(revision, options=legacy)
+    for flag in (flag for flag in target.toolchain.cautious_flags if flag not in flags):
+        cautious: VelaOptions = {**options, "flags": [*flags, flag]}
+        yield f"Vela was given {flag}", dataclasses.replace(revision, options=cautious)
 
 
 def _reading_copies(nodes: Sequence[Node], tensors: Sequence[Tensor], copy: Copy) -> list[Node]:

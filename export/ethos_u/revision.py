@@ -8,12 +8,12 @@ from qjax.graph import Graph, Node
 from qjax.graph.control import callees
 from qjax.targets import Finding, Target
 from qjax.targets.ethos_u import deviations
+from qjax.targets.ethos_u.u85_deviations import deviations_of
 from qjax.targets.ethos_u.vela import fused_dilations
 from qjax.targets.legalize.rewrites import apply
 from qjax.targets.rules.applying import breaches, violations_of
 from qjax.targets.rules.rule import Rule
 from qjax.targets.runtimes.tflite import padding_value
-from qjax.targets.toolchain import COMMAND_STREAM
 
 from ..options import VelaOptions
 from .forms import FORMS
@@ -74,8 +74,7 @@ def with_exact_forms(graph: Graph, target: Target, options: VelaOptions) -> Revi
 
     The warnings cover every input, where running the file would miss a rounding that few inputs show.
     """
-    known = deviations.DEVIATIONS if target.emulation == COMMAND_STREAM else deviations.U85_DEVIATIONS
-    rules = [rule for rule in known if rule.id.startswith("differs.")]
+    rules = [rule for rule in deviations_of(target.accelerator) if rule.id.startswith("differs.")]
     # Vela's `--ignore-ops` names operators that are to stay on the CPU.
     ignored = {word for flag in options.get("flags") or () for word in re.split("[=,]", str(flag))}
     replacements, repairs, remaining = {}, [], {}

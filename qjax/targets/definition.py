@@ -1,7 +1,7 @@
 """A target: its operators and rules, with a scale policy, a toolchain and a board."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ..errors import QjaxError
@@ -31,6 +31,7 @@ class Target:
         toolchain: Its compiler, and the kernels on the board's CPU.
         board: The memory of the board that it is on. `qjax.target` sets it.
         npu: False for a runtime, which has no CPU to fall back to.
+        for_version_1: Gives the target that planned version 1 of `params`, if that avoided other forms.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Target:
     toolchain: Toolchain = dataclasses.field(default_factory=Toolchain)
     board: Board = dataclasses.field(default_factory=Board)
     npu: bool = True
+    for_version_1: "Callable[[Target], Target] | None" = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "operators", names(self.operators))

@@ -45,3 +45,5 @@ class Toolchain:
     """Operators, each with a type in which the compiler gives it other integers than the runtime."""
     cpu_rules: Sequence[Rule] = ()
     """Rules of the kernels on the board's CPU. `check` warns of a breach there, and `trace` avoids one."""
+    cautious_flags: Sequence[str] = ()
+    """Flags with which the compiler takes another way. `export.compile` tries each as a last repair."""

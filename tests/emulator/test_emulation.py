@@ -84,7 +84,7 @@ def test_compiling_to_c_stores_the_same_bytes(compiled, tmp_path):
     np.testing.assert_array_equal(*streams)
 
 
-@pytest.mark.parametrize("target", ["ethos-u85-256", "ethos-n78", "ethos-u-2020"])
+@pytest.mark.parametrize("target", ["ethos-n78", "ethos-u-2020"])
 def test_other_npus_are_emulated_by_operator(rng, target):
     npu, (x,) = export.emulate(model(), target), random_inputs(rng, model())
     assert npu.kind == "by operator" and "by operator" in str(npu) and npu.assumptions

@@ -251,11 +251,8 @@ def test_the_layers_round_a_custom_operator_are_repaired(tmp_path):
 
 def test_the_u85_gets_slices_for_a_resize_that_vela_would_centre(rng, tmp_path):
     graph = built(lambda b: b.op("RESIZE_NEAREST_NEIGHBOR", (b.x, b.integers([15, 14]))), 5, 6, 4)
-    compiled = export.compile(graph, tmp_path / "model.tflite", "ethos-u85-256")
-    given, inputs = compiled.binary.graph, random_inputs(rng, graph)
-    assert compiled.verdict.status == "cannot be verified" and not compiled.binary.cpu_nodes
-    assert {node.op for node in given.nodes} == {"SLICE", "CONCATENATION", "RESHAPE"}
-    oracles.assert_equal(oracles.tflm(given, *inputs), oracles.tflm(graph, *inputs))
+    compiled = assert_written_right(rng, graph, tmp_path / "model.tflite", "ethos-u85-256")
+    assert {node.op for node in compiled.binary.graph.nodes} == {"SLICE", "CONCATENATION", "RESHAPE"}
 
 
 def test_dilation_that_tflm_pads_wrongly_is_refused_with_a_way_out(rng, tmp_path):

@@ -110,8 +110,15 @@ def test_a_position_that_is_an_angle_and_an_index():
 
 
 def test_a_quotient_is_left_alone_where_the_target_divides():
-    net = qjax.trace(jnp.divide, normal(4), normal(4), target="ethos-u85-256")
+    net = qjax.trace(jnp.divide, normal(4), normal(4), target="tflm")
     assert [node.op for node in net.plan.graph.nodes] == ["DIV"]
+
+
+def test_the_u85_gets_no_quotient_since_vela_would_ignore_its_scales():
+    net = qjax.trace(jnp.divide, normal(4), normal(4), target="ethos-u85-256")
+    assert "DIV" not in [node.op for node in net.plan.graph.nodes] and qjax.check(net).ok
+    first = net.for_params({"model": {}, "ranges": {"input": {}}})
+    assert first.plan.formats.version == 1 and [node.op for node in first.plan.graph.nodes] == ["DIV"]
 
 
 def test_a_matrix_product_of_two_rotations_has_a_scale_to_match():

@@ -58,6 +58,7 @@ def test_each_target_says_how_it_is_emulated():
     assert {name[:9] for name, kind in kinds.items() if kind == "command stream"} == {
         "ethos-u55",
         "ethos-u65",
+        "ethos-u85",
     }
     assert "command stream is executed" in str(qjax.check(convolution(), U55))
 

@@ -38,10 +38,11 @@ def plan_float_graph(
 ) -> Plan:
     """The plan of a float graph. The pins, and `feedback`'s inputs and outputs, are by position."""
     legalize = fit_board if formats.version >= 2 else fit
-    formed, forms, notes = _with_forms(original, formats, target, rewrite)
+    followed = target.for_version_1(target) if target.for_version_1 and formats.version == 1 else target
+    formed, forms, notes = _with_forms(original, formats, followed, rewrite)
     asked = NodeTypes(formed, formats, notes.types)
-    graph, rewrites = legalize(formed, target, asked.dtype_of) if rewrite else (formed, [])
-    planner = _Planner(original, graph, formats, asked, target, rewrite)
+    graph, rewrites = legalize(formed, followed, asked.dtype_of) if rewrite else (formed, [])
+    planner = _Planner(original, graph, formats, asked, followed, rewrite)
     inputs = [planner.add_input(tensor, pinned_inputs.get(i)) for i, tensor in enumerate(graph.inputs)]
     for node in graph.nodes:
         planner.add_node(node)

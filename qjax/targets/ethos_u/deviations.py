@@ -8,7 +8,6 @@ import math
 import numpy as np
 
 from ...graph import Node, Tensor
-from ...ops.layout import nearest_sources
 from ..report import Finding
 from ..rules import operands as on
 from ..rules.rule import names, rule
@@ -71,7 +70,9 @@ def sum_axes(node: Node) -> str | None:
 
 
 @rule(
-    "differs.dropped-axis", "REDUCE_MAX REDUCE_MIN SUM", fix="keep the reduced axes, and reshape afterwards"
+    "differs.dropped-axis",
+    "REDUCE_MAX REDUCE_MIN REDUCE_ALL REDUCE_ANY SUM",
+    fix="keep the reduced axes, and reshape afterwards",
 )
 def dropped_axis(node: Node) -> str | None:
     """Vela mistakes the result's shape where a reduction drops an axis that follows one of some size."""
@@ -196,18 +197,6 @@ def changed_format(node: Node) -> str | None:
     return None
 
 
-@rule("differs.nearest", "RESIZE_NEAREST_NEIGHBOR", fix="resize with half-pixel centres")
-def ignored_centres(node: Node) -> str | None:
-    """Unless corners are aligned, Vela resizes with half-pixel centres, whatever the operator says."""
-    if node.attrs["align_corners"]:
-        return None
-    for old, new in zip(node.inputs[0].shape[1:3], node.output.shape[1:3], strict=True):
-        centred = (2 * np.arange(new) + 1) * old // (2 * new)
-        if not np.array_equal(centred, nearest_sources(old, new, False, node.attrs["half_pixel_centers"])):
-            return f"from {old} to {new}, Vela copies other rows or columns than TFLM"
-    return None
-
-
 def is_rounding(finding: Finding) -> bool:
     """Whether a warning of this module is about one step at most."""
     kind = finding.rule.removeprefix("differs.")
@@ -237,7 +226,3 @@ DEVIATIONS = (
     changed_format,
 )
 """For the operators that an Ethos-U55 or U65 runs."""
-
-_NOT_ON_U85 = (built_in, division, wide_bias)
-U85_DEVIATIONS = (*(entry for entry in DEVIATIONS if entry not in _NOT_ON_U85), ignored_centres)
-"""Vela lowers most operators alike for an Ethos-U85, so the same forms are kept from it."""

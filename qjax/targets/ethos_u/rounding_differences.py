@@ -131,9 +131,7 @@ def _has_one_weight_scale(node: Node) -> bool:
     dtype = on.main_input(node).dtype
     if dtype == np.uint8:
         return True
-    if node.op in on.CONVOLUTIONS or (node.op == "BATCH_MATMUL" and dtype != np.int8):
-        return False
-    return np.size(on.weights(node).scale) == 1
+    return node.op not in on.CONVOLUTIONS and np.size(on.weights(node).scale) == 1
 
 
 @rule(

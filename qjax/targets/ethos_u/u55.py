@@ -9,7 +9,6 @@ from ..rules import general
 from ..rules import operands as on
 from ..rules.operands import LSTM, RESHAPES, RESIZES, at_most, by
 from ..rules.rule import names, rule
-from ..toolchain import COMMAND_STREAM
 from . import common, vela, vela_failures
 from .deviations import DEVIATIONS
 
@@ -159,7 +158,7 @@ TARGETS = tuple(
         RULES,
         warnings=vela.as_warnings(DEVIATIONS),
         avoid=common.INEXACT,
-        toolchain=vela.toolchain(f"ethos-{model}", COMMAND_STREAM),
+        toolchain=vela.toolchain(f"ethos-{model}", ("--debug-force-legacy-core",)),
     )
     for model in ("u55-32", "u55-64", "u55-128", "u55-256", "u65-256", "u65-512")
 )

@@ -1,5 +1,6 @@
 """Ethos-U85, as Vela 5.2 compiles for it."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from ...core.operator import Family
@@ -10,8 +11,7 @@ from ..rules import general
 from ..rules import operands as on
 from ..rules.operands import LSTM, RESIZES, at_most, by
 from ..rules.rule import rule
-from ..toolchain import BY_OPERATOR
-from . import common, deviations, vela, vela_failures
+from . import common, deviations, u85_deviations, vela, vela_failures
 
 OPERATORS = (
     common.OPERATORS
@@ -92,14 +92,30 @@ RULES = (
     scatter_indices,
     *vela_failures.U85,
 )
+_AVOIDED = (
+    *(each for each in common.INEXACT if each is not deviations.depth_multiplier),
+    u85_deviations.quotient,
+)
+
+
+def _for_version_1(target: Target) -> Target:
+    """It avoided what the U55 does, and no more."""
+    avoided = [each for each in target.avoid if each.id != u85_deviations.quotient.id]
+    return target.replace(avoid=(*avoided, deviations.depth_multiplier), inexact_types=vela.INEXACT_TYPES)
+
+
 TARGETS = tuple(
     Target(
         f"ethos-u85-{macs}",
         OPERATORS,
         RULES,
-        warnings=vela.as_warnings(deviations.U85_DEVIATIONS),
-        avoid=common.INEXACT,
-        toolchain=vela.toolchain(f"ethos-u85-{macs}", BY_OPERATOR, variables),
+        warnings=vela.as_warnings(u85_deviations.DEVIATIONS),
+        avoid=_AVOIDED,
+        toolchain=dataclasses.replace(
+            vela.toolchain(f"ethos-u85-{macs}", ("--disable-chaining", "--disable-cascading"), variables),
+            inexact_types=tuple(each for each in vela.INEXACT_TYPES if each != ("TRANSPOSE", "uint8")),
+        ),
+        for_version_1=_for_version_1,
     )
     for macs in (128, 256, 512, 1024, 2048)
 )

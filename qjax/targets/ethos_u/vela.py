@@ -1,27 +1,28 @@
 """Vela 5.2 as a target's toolchain: what it fuses, and where it rounds in its own way."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ...graph import Graph, Node
 from ..legalize.dilation import find_dilated
 from ..rules import operands as on
 from ..rules.rule import Rule
 from ..runtimes import cmsis_nn
-from ..toolchain import Fusion, Toolchain
+from ..toolchain import COMMAND_STREAM, Fusion, Toolchain
 from .matching_scales import MATCHING
 
-_INEXACT_TYPES = (("SUM", "uint8"), ("TRANSPOSE", "uint8"), ("RSQRT", "int16"), ("SOFTMAX", "int16"))
+INEXACT_TYPES = (("SUM", "uint8"), ("TRANSPOSE", "uint8"), ("RSQRT", "int16"), ("SOFTMAX", "int16"))
 
 
-def toolchain(accelerator: str, emulation: str, *fusions: Fusion) -> Toolchain:
+def toolchain(accelerator: str, cautious_flags: Sequence[str], *fusions: Fusion) -> Toolchain:
     return Toolchain(
         accelerator,
-        emulation,
+        COMMAND_STREAM,
         fusions=(fused_dilations, *fusions),
         matching=MATCHING,
-        inexact_types=_INEXACT_TYPES,
+        inexact_types=INEXACT_TYPES,
         cpu_rules=cmsis_nn.RULES,
+        cautious_flags=cautious_flags,
     )
 
 
