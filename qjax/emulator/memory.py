@@ -102,7 +102,8 @@ class FeatureMap:
         return values
 
     def write(self, memory: Memory, values: np.ndarray) -> None:
-        values = np.broadcast_to(values.astype(self.dtype, copy=False), (len(values), *self.shape))
+        if values.shape[1:] != self.shape:
+            values = np.broadcast_to(values, (len(values), *self.shape))
         for part, span in self.pieces:
             span.view(memory)[...] = values[part].reshape(len(values), *span.shape)
 

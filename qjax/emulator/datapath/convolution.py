@@ -49,7 +49,7 @@ class Convolution:
         weights = self.kernel.weights
         windows = self.window.read(memory, weights.dtype.type)
         if self.depthwise:
-            return np.einsum("nyxijc,ijc->nyxc", windows, weights[:, :, 0]).astype(np.int64)
+            return self._by_channel(windows).astype(np.int64)
         height, width, _, outputs = weights.shape
         pixels = math.prod(windows.shape[:3])
         if windows.size <= _MAX_PATCH_ELEMENTS:
@@ -59,6 +59,16 @@ class Convolution:
             for row, column in np.ndindex(height, width):
                 sums += windows[:, :, :, row, column].reshape(pixels, -1) @ weights[row, column]
         return sums.astype(np.int64).reshape(*windows.shape[:3], outputs)
+
+    def _by_channel(self, windows: np.ndarray) -> np.ndarray:
+        weights = self.kernel.weights[:, :, 0]
+        if self.window.stride[1] > 1:
+            return np.einsum("nyxijc,ijc->nyxc", windows, weights)
+        # A row's pixels follow one another, so NumPy's inner loop can run along all of them.
+        samples, height, width, *taps, depth = windows.shape
+        rows = windows.transpose(0, 1, 3, 4, 2, 5).reshape(samples, height, *taps, width * depth)
+        sums = np.einsum("nyijr,ijr->nyr", rows, np.tile(weights, width))
+        return sums.reshape(samples, height, width, depth)
 
 
 @dataclass(frozen=True)
