@@ -116,6 +116,9 @@ class U85Decoder(Decoder):
             raise NotEmulated(f"an {mode.name} pool whose accumulators are handed on is not emulated")
         if keeps:
             output = Output(self._maps.keep_accumulators(), Scale(), Activation())
+        elif mode == Pooling.AVERAGE:
+            # Its divider takes the place of the scale. Vela 4.1 leaves the count's reciprocal there, and 5.2 a 1.
+            output = decode_output(self, self._maps, Scale())
         else:
             scale = self._index_scale() if mode == Pooling.ARG_MAX else self._output_scale(bits)
             output = decode_output(self, self._maps, scale)
