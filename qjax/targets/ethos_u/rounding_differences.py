@@ -40,7 +40,7 @@ def _values(tensor: Tensor) -> np.ndarray:
     return np.arange(tensor.spec.limits[0], tensor.spec.limits[1] + 1)
 
 
-def _steps(tensor: Tensor) -> np.ndarray:
+def all_steps(tensor: Tensor) -> np.ndarray:
     return _values(tensor) - tensor.zero_point
 
 
@@ -89,7 +89,7 @@ def _largest_difference(vela: np.ndarray, reference: np.ndarray | None) -> str |
 def product_differs(node: Node, first_scale: float, second_scale: float) -> bool:
     """Whether a MUL or a PRELU can give other integers than TFLM's, if Vela is told these operands' scales."""
     first, second = node.inputs
-    steps, factors = _steps(first), _steps(second)
+    steps, factors = all_steps(first), all_steps(second)
     steps = steps[steps < 0] if node.op == "PRELU" else steps
     tflm = tflm_ratio(first.scale, second.scale, node.output.scale)
     if steps.size * factors.size <= 2**18:
@@ -105,7 +105,7 @@ def multiplier(node: Node) -> str | None:
     if not is_scaled(node):
         return None
     x, scale = node.inputs[0], node.output.scale
-    steps = _steps(x)
+    steps = all_steps(x)
 
     def differs(steps: np.ndarray, factor: float) -> bool:
         scales = x.scale, factor, scale
@@ -162,7 +162,7 @@ def _largest_accumulator(node: Node) -> float:
         return math.inf
     sizes = np.abs(weights.data.astype(np.int32) - weights.zero_point)
     channels = np.moveaxis(sizes, -1 if node.op == "DEPTHWISE_CONV_2D" else 0, 0)
-    products = channels.reshape(len(channels), -1).sum(1) * np.abs(_steps(on.main_input(node))).max()
+    products = channels.reshape(len(channels), -1).sum(1) * np.abs(all_steps(on.main_input(node))).max()
     return float(np.max(products + (0 if bias is None or bias.data is None else np.abs(bias.data.ravel()))))
 
 
@@ -179,7 +179,7 @@ _TABLES: dict[str, Callable[[Node, np.ndarray], Array]] = {
     "GELU": _gelu,
     "EXP": lambda node, x: single(np.exp(single(x))),
     "LOG": lambda node, x: single(
-        np.where(x > 0, np.log(single(x)), _steps(node.output)[0] * node.output.scale)
+        np.where(x > 0, np.log(single(x)), all_steps(node.output)[0] * node.output.scale)
     ),
 }
 
@@ -187,7 +187,7 @@ _TABLES: dict[str, Callable[[Node, np.ndarray], Array]] = {
 def unrounded_table(node: Node, input_scale: float) -> np.ndarray:
     """The result for each 8-bit input as Vela works it out, in steps, if it is told this scale."""
     with np.errstate(all="ignore"):
-        real = _TABLES[node.op](node, _steps(node.inputs[0]) * input_scale)
+        real = _TABLES[node.op](node, all_steps(node.inputs[0]) * input_scale)
         return node.output.zero_point + np.asarray(real) / node.output.scale
 
 
@@ -241,7 +241,7 @@ def negative_slope(node: Node) -> str | None:
     x, alpha = node.inputs[0], float(np.float32(node.attrs["alpha"]))
     if alpha >= 0 or not is_scaled(node):
         return None
-    below = _values(x)[_steps(x) < 0]
+    below = _values(x)[all_steps(x) < 0]
     ratio = (tflm_ratio if alpha == -1 else vela_product_ratio)(x.scale, -alpha, node.output.scale)
     vela = _rescaled(node, x.zero_point - below, ratio)
     return _largest_difference(vela, _reference(node, below.astype(x.dtype)))
@@ -253,7 +253,7 @@ def sum_rounding(node: Node) -> str | None:
     x = node.inputs[0]
     if not is_scaled(node):
         return None
-    ratio, largest = x.scale / node.output.scale, np.abs(_steps(x)).max() * x.size / node.output.size
+    ratio, largest = x.scale / node.output.scale, np.abs(all_steps(x)).max() * x.size / node.output.size
     if not _differ(node, _critical(node, ratio, largest), ratio, ratio, twice=False):
         return None
     return "Vela rounds the scaled sum once and TFLM twice, so up to a quarter of the results differ by 1"
@@ -262,5 +262,5 @@ def sum_rounding(node: Node) -> str | None:
 def uint8_concatenation(node: Node, x: Tensor) -> str | None:
     """LiteRT converts the pieces of this one type too, but in float32."""
     alone = Node(node.op, (x,), node.outputs, node.attrs)
-    vela = _rescaled(node, _steps(x), x.scale / node.output.scale, twice=False)
+    vela = _rescaled(node, all_steps(x), x.scale / node.output.scale, twice=False)
     return _largest_difference(vela, _reference(alone, _values(x).astype(x.dtype), axis=0))

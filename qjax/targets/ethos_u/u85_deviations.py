@@ -2,13 +2,19 @@
 
 import numpy as np
 
+from ...core.operator import Family
+from ...fixedpoint.rounding import rescale
+from ...fixedpoint.scales import quantize_multiplier
 from ...graph import Node
 from ...ops.accumulate import has_wide_accumulator
 from ...ops.layout import nearest_sources
+from ...ops.registry import names_in
 from ..rules import operands as on
 from ..rules.rule import Rule, rule
 from . import deviations
+from .rounding_differences import all_steps
 
+COMPARISONS = names_in(Family.COMPARISON)
 _ON_A_BOARD = "confirm the results on a board"
 
 
@@ -52,6 +58,37 @@ def quotient(node: Node) -> str | None:
     return "Vela divides the stored integers and ignores their scales, so the results are wrong"
 
 
+def orders_stored_integers(node: Node) -> bool:
+    """LiteRT orders int16 values by their integers, whatever their scales."""
+    return node.inputs[0].dtype == np.int16 and node.op not in ("EQUAL", "NOT_EQUAL")
+
+
+@rule("differs.comparison", COMPARISONS, fix="give both operands a scale of 1/256", needs_scales=True)
+def comparison(node: Node) -> str | None:
+    """Vela rounds the operands of a comparison to 1/256 once, and the runtimes twice or, for int16, not at all."""
+    if any(x.scale is None or x.dtype.itemsize > 2 for x in node.inputs):
+        return None
+    vela, runtime = [], []
+    for x in node.inputs:
+        steps, (multiplier, shift) = all_steps(x), quantize_multiplier(np.float64(x.scale))
+        vela.append(rescale(steps, multiplier, shift + 8))
+        runtime.append(steps if orders_stored_integers(node) else rescale(steps << 8, multiplier, shift))
+    # Both lists are sorted, so a value's place among the other operand's decides every comparison with it.
+    places = [[np.searchsorted(b, a, "left"), np.searchsorted(b, a, "right")] for a, b in (vela, runtime)]
+    if np.array_equal(*places):
+        return None
+    return "Vela rounds the operands otherwise than the runtime, so nearly equal values can compare otherwise"
+
+
+@rule("differs.short-kernel", "TRANSPOSE_CONV", fix="pad the kernel to the stride, or use int8")
+def short_kernel(node: Node) -> str | None:
+    """Vela fills what a kernel below the stride leaves out with weights of 0, whatever their zero point."""
+    weights, sides = on.weights(node), zip(on.kernel(node), node.attrs["stride"], strict=True)
+    if weights.data is None or not np.any(weights.zero_point) or all(size >= step for size, step in sides):
+        return None
+    return "the kernel is smaller than the stride, and Vela's results between its steps are wrong"
+
+
 @rule("differs.nearest", "RESIZE_NEAREST_NEIGHBOR", fix="resize with half-pixel centres")
 def ignored_centres(node: Node) -> str | None:
     """Unless corners are aligned, Vela resizes with half-pixel centres, whatever the operator says."""
@@ -71,6 +108,8 @@ DEVIATIONS = (
     narrow_bias,
     *(entry for entry in deviations.DEVIATIONS if entry not in _ONLY_ON_U55),
     quotient,
+    comparison,
+    short_kernel,
     ignored_centres,
 )
 

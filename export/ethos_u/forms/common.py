@@ -1,13 +1,8 @@
-"""Forms with the very integers of an operator that Vela is known to compile otherwise.
+"""Exact forms that are made of operators which every Ethos-U has."""
 
-Each answers warnings of `qjax.targets.ethos_u.deviations`.
-"""
-
-import collections
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,38 +11,15 @@ from qjax.graph import Node, Tensor
 from qjax.graph.builder import replaced
 from qjax.ops.layout import nearest_sources
 from qjax.targets.ethos_u import matching_scales, rounding_differences
-from qjax.targets.legalize.rewrites import Rewriter, Strategy, convolutions, movement, reductions
+from qjax.targets.legalize.rewrites import Rewriter, convolutions, movement, reductions
 from qjax.targets.legalize.rewrites.builder import Result
 from qjax.targets.rules import operands as on
 from qjax.targets.rules.rule import names
 
-from .copies import JUST_ABOVE_ONE, can_be_copied, pooled_copy, relabelled, rescaled, unit_weights
-
-Emit = Callable[[Rewriter, Node], Result]
+from ..copies import can_be_copied, pooled_copy, relabelled, rescaled, unit_weights
+from .registry import form
 
 _MOST_BIAS_COLUMNS = 4096
-
-
-@dataclasses.dataclass(frozen=True)
-class Form:
-    strategy: Strategy
-    for_vela_only: bool
-    """Its scales make up for Vela's rounding. It is exact on the NPU, whatever the warnings say of its nodes."""
-
-
-FORMS: dict[str, list[Form]] = collections.defaultdict(list)
-"""By the id of the warning. The cheaper ones come first."""
-
-
-def form(
-    warnings: str, ops: str | frozenset[str], description: str, for_vela_only: bool = False
-) -> Callable[[Emit], Emit]:
-    def register(emit: Emit) -> Emit:
-        for warning in warnings.split():
-            FORMS[f"differs.{warning}"].append(Form(Strategy(names(ops), description, emit), for_vela_only))
-        return emit
-
-    return register
 
 
 def _in_format_of(b: Rewriter, x: Tensor, other: Tensor) -> Tensor:
@@ -272,34 +244,6 @@ def agreeing_product(b: Rewriter, node: Node) -> Result:
 
 def _cheaper_to_copy(operands: Sequence[Tensor]) -> int:
     return min((0, 1), key=lambda i: operands[i].size if operands[i].data is None else 0)
-
-
-@form("narrow-bias", on.WEIGHTED, "its sums in int32, and a product with its multiplier", for_vela_only=True)
-def sums_then_product(b: Rewriter, node: Node) -> Result:
-    x, weights, bias, y = on.main_input(node), on.weights(node), on.bias(node), node.output
-    if y.zero_point:
-        return None
-    unscaled = dataclasses.replace(weights, scale=y.scale / x.scale * JUST_ABOVE_ONE)
-    operands = [unscaled if t is weights else t for t in node.inputs if t and t is not bias]
-    operands.append(b.constant(np.zeros(y.shape[-1]) if bias is None else bias.data, np.int64, y.scale))
-    attrs = {
-        name: value for name, value in node.attrs.items() if name not in ("activation", "quantized_bias_type")
-    }
-    sums = b.op(node.op, operands, y.shape, like=Tensor("", (), np.dtype(np.int32), y.scale), **attrs)
-    ratios = matching_scales.tflm_ratio(np.asarray(x.scale), np.asarray(weights.scale), np.asarray(y.scale))
-    multipliers, shifts = quantize_multiplier(np.broadcast_to(ratios, y.shape[-1:]))
-    # The NPU only shifts a product of int32, by 30 bits more than its scales say, and rounds as TFLM does.
-    # That is one shift for all channels, so each shift gets a product that is 0 in the other channels.
-    first, *others = (
-        b.binary(
-            "MUL", sums, b.constant(np.where(shifts == shift, multipliers, 0), np.int32, 2.0 ** (shift - 1))
-        )
-        for shift in np.unique(shifts).tolist()
-    )
-    total = functools.reduce(functools.partial(b.binary, "ADD"), others, first)
-    last = b.nodes[-1]
-    b.nodes[-1] = dataclasses.replace(last, attrs={**last.attrs, "activation": node.attrs["activation"]})
-    return total
 
 
 @form("weight-scale", "FULLY_CONNECTED", "a 1x1 convolution")
