@@ -16,7 +16,7 @@ from qjax.targets.rules.rule import Rule
 from qjax.targets.runtimes.tflite import padding_value
 
 from ..options import VelaOptions
-from .forms import FORMS
+from .forms import FORMS, masks
 from .reference import computed_tensors
 from .verdict import Fault
 
@@ -78,9 +78,10 @@ def with_exact_forms(graph: Graph, target: Target, options: VelaOptions) -> Revi
     # Vela's `--ignore-ops` names operators that are to stay on the CPU.
     ignored = {word for flag in options.get("flags") or () for word in re.split("[=,]", str(flag))}
     replacements, repairs, remaining = {}, [], {}
-    for node in (node for each in (graph, *graph.subgraphs) for node in each.nodes):
-        stays_on_cpu = any(not v.rule.startswith("vela.") for v in violations_of(node, target)[0])
-        findings = [] if stays_on_cpu or node.op in ignored else breaches(rules, node)[0]
+    every_node = [node for each in (graph, *graph.subgraphs) for node in each.nodes]
+    on_cpu = {node for node in every_node if node.op in ignored or _stays_on_cpu(node, target)}
+    for node in every_node:
+        findings = [] if node in on_cpu else breaches(rules, node)[0]
         if not findings:
             continue
         nodes, descriptions, left = _reformed(node, findings, rules, target, _DEEPEST)
@@ -90,12 +91,20 @@ def with_exact_forms(graph: Graph, target: Target, options: VelaOptions) -> Revi
             repairs.append(Fault.at(node, findings[0].message, f"it became {became}"))
         if left:
             remaining[node] = min(left, key=deviations.is_rounding)
+    for node in graph.nodes if "CAST" in target.operators and "CAST" not in ignored else ():
+        if misread := masks.misread(graph, node, on_cpu):
+            replacements[node] = masks.converting(replacements.get(node, [node]), misread, node in on_cpu)
+            repairs.append(Fault.at(node, masks.FAULT, "it reads a converted copy"))
     if graph.arithmetic == "tflm":
         # Here the NPU is right and TFLM is not, so giving the graph's integers would be no repair.
         for node in (node for group, _ in fused_dilations(graph) for node in group):
             if findings := breaches([padding_value], node)[0]:
                 remaining[node] = findings[0]
     return Revision(graph, options, replacements, tuple(repairs), remaining)
+
+
+def _stays_on_cpu(node: Node, target: Target) -> bool:
+    return any(not violation.rule.startswith("vela.") for violation in violations_of(node, target)[0])
 
 
 def _reformed(
