@@ -36,7 +36,7 @@ model = nnx.Sequential(
     nnx.relu,
     nnx.Conv(16, 16, (3, 3), padding="VALID", kernel_dilation=(2, 1), rngs=rngs),
     nnx.relu,
-    lambda x: x.max(axis=2, keepdims=True).max(axis=1, keepdims=True).reshape(len(x), -1),
+    lambda x: x.max(axis=(1, 2)),
     nnx.Linear(16, 2, rngs=rngs),
 )
 net = qjax.trace(model, x[:1], target="ethos-u55-128")

@@ -75,10 +75,18 @@ def test_the_last_row_of_a_causal_model_may_reach_the_padding():
     assert products(streaming) < products(graph) / 8
 
 
+def test_a_maximum_over_an_image_keeps_one_value_of_each_row_and_channel():
+    m = model(bands=5)
+    streaming, *_ = assert_streams(m.graph(m.reduce("REDUCE_MAX", m.conv(m.input, 1, 3), 1, 2)))
+    assert [tensor.shape for tensor in streaming.memory.tensors.values()] == [(1, 30, 1, 3)]
+
+
 def test_a_stream_runs_under_jit_on_the_npu_and_from_a_c_file(tmp_path):
     m = model(bands=3)
     x = m.conv(m.conv(m.input, 3, 8, stride=2, padding="CAUSAL", across=3), 2, dilation=3, padding="CAUSAL")
-    streaming, new, expected = assert_streams(m.graph(m.dense(m.flat(x), 4)), frames=2)
+    streaming, new, expected = assert_streams(
+        m.graph(m.dense(m.flat(x), 4)).replace(target=qjax.target(U55)), 2
+    )
 
     def run(runner, frames):
         return jax.lax.scan(runner.step, runner.init_state(2), np.stack([frames, frames[::-1]], 1))[1]

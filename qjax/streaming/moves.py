@@ -1,6 +1,5 @@
 """Slices, padding, joins and reshapes along time. They only say where a row is."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +10,9 @@ import numpy as np
 
 from ..core.operator import Family
 from ..graph import Node, Tensor
-from ..graph.builder import Builder
 from ..ops.slicing import slice_bounds, strided_slice_index
 from ..targets.rules import operands as on
-from .rows import Row, RowBuilder, along, box, rows_of, with_length
+from .rows import Row, RowBuilder, rows_of, with_length
 from .stage import Stage, Timeline
 
 Timelines = Mapping[Tensor, Timeline]
@@ -88,7 +86,7 @@ class Regrouped(Stage):
 
 def moved(node: Node, axis: int, timelines: Timelines) -> Stage | None:
     """The stage of a node that moves rows, if it does. Its operands have their time along `axis`."""
-    if not _copies(node):
+    if not copies(node):
         return None
     if node.operator.family is Family.RESHAPE:
         return _regrouped(node, timelines[node.inputs[0]])
@@ -98,7 +96,7 @@ def moved(node: Node, axis: int, timelines: Timelines) -> Stage | None:
     return Picked(node, axis, sources, timelines)
 
 
-def _copies(node: Node) -> bool:
+def copies(node: Node) -> bool:
     """Its operands' integers may stand for its result's. A file may give them other scales."""
     features = on.feature_inputs(node)
     return (
@@ -185,40 +183,3 @@ def boxes_of(node: Node) -> list[list[range]] | None:
     for axis, entry in enumerate(index):
         whole[axis] = whole[axis][entry if isinstance(entry, slice) else slice(entry, entry + 1)]
     return [whole] if all(part.step > 0 for part in whole) else None
-
-
-def in_parts(b: Builder, node: Node, axis: int) -> list[Tensor] | None:
-    """The node's results from nodes that each work either along time or across it. None if it is one of those."""
-    x, family = on.main_input(node), node.operator.family
-    if not _copies(node):
-        return None
-    if family in (Family.SLICE, Family.SPLIT) and (boxes := boxes_of(node)):
-        results = []
-        for y, ranges in zip(node.outputs, boxes, strict=True):
-            rows = along(b, x, axis, ranges[axis])
-            part = box(b, rows, [*ranges[:axis], range(rows.shape[axis]), *ranges[axis + 1 :]])
-            results.append(b.reshape(part, y.shape))
-        return results if len(b.nodes) > 1 or family is Family.SPLIT else None
-    if family is Family.PAD and not on.all_constant(node.inputs[1:]):
-        across = paddings(node).copy()
-        across[axis] = 0
-        if across.any() and paddings(node)[axis].any():
-            for pads in (paddings(node) - across, across):
-                x = b.op(
-                    node.op, (x, b.integers(pads), *node.inputs[2:]), x.shape + pads.sum(1), **node.attrs
-                )
-            return [x]
-    if node.op == "PACK":
-        new = node.attrs["axis"] % len(node.output.shape)
-        return [b.concat([b.reshape(part, with_length(node.output, new, 1)) for part in node.inputs], new)]
-    return None
-
-
-def as_matrix(b: Builder, node: Node) -> list[Tensor] | None:
-    """A dense layer that flattens its input by itself, after a reshape that does so."""
-    x, weights = node.inputs[:2]
-    shape = x.size // weights.shape[-1], weights.shape[-1]
-    if node.attrs["keep_num_dims"] or x.shape == shape or shape[0] == 1:
-        return None
-    b.nodes.append(dataclasses.replace(node, inputs=(b.reshape(x, shape), *node.inputs[1:])))
-    return [node.output]

@@ -36,11 +36,17 @@ def along(b: Builder, x: Tensor, axis: int, positions: range) -> Tensor:
 
 
 class RowBuilder(Builder):
-    """Slices and joins are emitted only when a layer takes rows, so a row may pass many layers without a copy."""
+    """Slices and joins are emitted only when a layer takes rows, so a row may pass many layers without a copy.
 
-    def __init__(self, names: Names, axes: Mapping[Tensor, int]) -> None:
+    Args:
+        names: Those of the clip's graph.
+        axes: The axis of time in each of the clip's tensors that has rows.
+        for_vela: The step is for an Ethos-U, and may take forms that a CPU would be slower with.
+    """
+
+    def __init__(self, names: Names, axes: Mapping[Tensor, int], for_vela: bool) -> None:
         super().__init__(names=names)
-        self.axes = axes
+        self.axes, self._for_vela = axes, for_vela
         self._rows: dict[Tensor, dict[int, Row]] = {}
         self._taken: dict[tuple[int, tuple[Row, ...]], Tensor] = {}
 
@@ -64,14 +70,29 @@ class RowBuilder(Builder):
         key = axis, tuple(places)
         if key not in self._taken:
             parts = [along(self, x, axis, positions) for x, positions in _runs(places, axis)]
-            first, *others = parts
-            if others and _is_zero(first):
+            if len(parts) > 1 and _is_zero(parts[0]):
                 # An NPU pads the input of a convolution for nothing.
-                pads = [(first.shape[axis] * (i == axis), 0) for i in range(len(first.shape))]
-                self._taken[key] = self.pad(self.concat(others, axis), pads)
+                count = parts[0].shape[axis]
+                pads = [(count * (i == axis), 0) for i in range(len(parts[0].shape))]
+                self._taken[key] = self.pad(self._side_by_side(parts[1:], axis), pads)
             else:
-                self._taken[key] = self.concat(parts, axis)
+                self._taken[key] = self._side_by_side(parts, axis)
         return self._taken[key]
+
+    def _side_by_side(self, parts: list[Tensor], axis: int) -> Tensor:
+        return parts[0] if len(parts) == 1 else self.concat([self._quick_copy(x) for x in parts], axis)
+
+    def _quick_copy(self, part: Tensor) -> Tensor:
+        """Vela joins with a pool, which takes up to three times the cycles of an elementwise operator.
+
+        One of those that changes nothing reads its slice and writes into the joined tensor, in the pool's place.
+        """
+        writer = self.writer(part)
+        is_copied = part.data is None and (writer is None or writer.op == "SLICE")
+        if not (self._for_vela and is_copied and is_narrow(part)):
+            return part
+        lowest = self.constant([np.iinfo(part.dtype).min], part.dtype, part.scale, part.zero_point)
+        return self.binary("MAXIMUM", part, lowest, like=part)
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         """It takes the place of a reshape before it."""
@@ -89,6 +110,11 @@ class RowBuilder(Builder):
         attrs = {**node.attrs, **changes}
         self.nodes.append(dataclasses.replace(node, inputs=tuple(inputs), outputs=(result,), attrs=attrs))
         return result
+
+
+def is_narrow(tensor: Tensor) -> bool:
+    """An NPU copies only quantized values of 8 or 16 bits."""
+    return tensor.scale is not None and tensor.dtype.itemsize <= 2
 
 
 def with_length(tensor: Tensor, axis: int, length: int) -> tuple[int, ...]:

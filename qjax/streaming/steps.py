@@ -10,7 +10,7 @@ from ..core.operator import Family
 from ..errors import QjaxError
 from ..graph import Graph, Node, Tensor
 from ..graph.builder import swapped
-from .rows import Row, RowBuilder, rows_of, with_length
+from .rows import Row, RowBuilder, is_narrow, rows_of, with_length
 from .stage import Stage
 from .timelines import Clip
 
@@ -67,12 +67,11 @@ class Step:
         """What to keep of a result of which `rows` are wanted, if that leaves fewer to compute."""
         y, hop = stage.node.output, stage.timeline.rate * self.frames
         steady = _worth_keeping(sorted(rows), stage.timeline.steady)
-        is_narrow = y.scale is not None and y.dtype.itemsize <= 2  # An NPU copies no other.
         # Reshaping a history would copy it, so it is kept in the shape in which it is read.
         is_last_shape = stage.node.operator.family is Family.RESHAPE and self._has_one_use(
             stage.node.inputs[0]
         )
-        if hop.denominator > 1 or len(steady) <= hop or not is_narrow:
+        if hop.denominator > 1 or len(steady) <= hop or not is_narrow(y):
             return None
         if not stage.is_worth_keeping and not is_last_shape:
             return None
@@ -106,7 +105,8 @@ class Step:
 
     def emit(self) -> Graph:
         """Its last inputs are the `histories`, and its last outputs are their next values."""
-        b, inputs, state = RowBuilder(self.clip.names, self.clip.axes), {}, {}
+        for_vela = self.graph.target is not None and self.graph.target.accelerator is not None
+        b, inputs, state = RowBuilder(self.clip.names, self.clip.axes, for_vela), {}, {}
         for x in self.clip.inputs:
             axis, b.layer = b.axes[x], x.name
             inputs[x] = dataclasses.replace(x, shape=with_length(x, axis, self.frames))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -10,10 +9,10 @@ import numpy as np
 from ..core.operator import Family
 from ..errors import QjaxError
 from ..graph import Graph, Node, Tensor
-from ..graph.builder import Builder, swapped
 from ..graph.names import Names
 from .framewise import framewise
-from .moves import as_matrix, in_parts, moved
+from .moves import copies, moved
+from .parts import parts_of
 from .stage import Stage, Timeline
 from .windows import Sliding, slides
 
@@ -41,32 +40,25 @@ class Clip:
         self._fixed: set[Tensor] = set()
         """The tensors that depend on no input."""
         self._readers, self._has_layers = graph.consumers, False
-        for node in graph.nodes:
-            self._visit(node)
-        self.graph = graph.replace(nodes=self._nodes)
-
-    def _visit(self, node: Node) -> None:
-        timed = [x for x in node.inputs if x in self.timelines]
-        if timed and (parts := self._parts(node, self.timelines[timed[0]].axis)):
-            for part in parts:
+        self._before_reshape: dict[Tensor, Tensor] = {}
+        """For the result of a reshape that leaves no axis of time: its input."""
+        for node in map(self._past_reshape, graph.nodes):
+            timed = [self.timelines[x].axis for x in node.inputs if x in self.timelines]
+            for part in parts_of(node, timed[0], self.names) if timed else [node]:
                 self._add(part)
-        else:
-            self._add(node)
+        self.graph = graph.replace(nodes=self._nodes).without_unused()
 
-    def _parts(self, node: Node, axis: int) -> Sequence[Node]:
-        """Simpler nodes that write the same tensors, where a stage needs those."""
-        b = Builder(node.name, node.source, names=self.names)
-        is_dense = node.operator.family is Family.MATMUL and node.operator.weights is not None
-        results = as_matrix(b, node) if is_dense else in_parts(b, node, axis)
-        if results is None:
-            return ()
-        renamed = {}
-        for result, y in zip(results, node.outputs, strict=True):
-            if any(result in part.outputs for part in b.nodes):
-                renamed[result] = y
-            else:
-                b.add("RESHAPE", (result, b.integers(y.shape)), [y])
-        return [dataclasses.replace(swapped(part, renamed), name=node.name) for part in b.nodes]
+    def _past_reshape(self, node: Node) -> Node:
+        """Converters put a dense layer between two reshapes, and neither it nor the second needs the first."""
+        source = self._before_reshape.get(node.inputs[0])
+        if source is None:
+            return node
+        if node.op == "RESHAPE":
+            return dataclasses.replace(node, inputs=(source, *node.inputs[1:]))
+        if node.op == "FULLY_CONNECTED" and len(node.output.shape) == 2:
+            attrs = {**node.attrs, "keep_num_dims": False}
+            return dataclasses.replace(node, inputs=(source, *node.inputs[1:]), attrs=attrs)
+        return node
 
     def _add(self, node: Node) -> None:
         self._nodes.append(node)
@@ -79,6 +71,13 @@ class Clip:
             self._has_layers |= node.operator.sums_products
             if stage.length > 1:
                 self.timelines[node.output] = stage.timeline
+        elif (
+            timed
+            and node.op == "RESHAPE"
+            and copies(node)
+            and node.inputs[0].shape[-1:] == node.output.shape[-1:]
+        ):
+            self._before_reshape[node.output] = node.inputs[0]
 
     def _stage(self, node: Node, x: Tensor) -> Stage | None:
         timeline, y = self.timelines[x], node.output

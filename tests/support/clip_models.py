@@ -5,6 +5,7 @@ import numpy as np
 from qjax.graph import Graph, Tensor
 from qjax.graph.builder import Builder, replaced
 from qjax.graph.names import Names
+from qjax.targets import target
 
 from .graphs import random_values
 
@@ -134,7 +135,8 @@ def random_clip_model(seed):
                 like, shortest = m.new_format(), min(part.shape[axis] for part in parts)
                 x = m.concat([m.op("QUANTIZE", [m.last(y, shortest)], like=like) for y in parts], 3)
             case "dense":
-                x = m.reshape(m.dense(x, 4, pick(True, False)), (*x.shape[:3], 4))
+                rows = m.reshape(x, pick(x.shape, (x.size // depth, depth)))
+                x = m.reshape(m.dense(rows, 4, pick(True, False)), (*x.shape[:3], 4))
             case "norm":
                 x = m.combine("SUB", x, m.reduce("MEAN", x, 3 if depth > 1 else other))
             case "odd" if length > 5:
@@ -163,10 +165,11 @@ def random_clip_model(seed):
         "last": lambda: m.dense(m.flat(m.last(x)), 3),
         "mean": lambda: m.reduce("MEAN", x, *pick([axis], [1, 2])),
         "max": lambda: m.pool("MAX_POOL_2D", x, x.shape[axis], x.shape[axis]),
+        "peak": lambda: m.pool("MAX_POOL_2D", x, x.shape[axis], across=x.shape[other]),
         "dense": lambda: m.dense(m.flat(x), 3),
     }
     outputs = [heads[name]() for name in rng.choice(list(heads), pick(1, 1, 2), replace=False)]
-    return m.graph(*outputs), axis, hop * pick(1, 1, 2)
+    return m.graph(*outputs).replace(target=pick(None, target("ethos-u55-128"))), axis, hop * pick(1, 1, 2)
 
 
 def _tanh_format(dtype):

@@ -109,6 +109,7 @@ def convert(
         raise QjaxError("--weights, --activations and --feedback need data: pass --calibrate data.npy")
     quantized = graph
     if streams:
+        graph = graph.replace(target=chosen) if chosen else graph
         graph = qjax.stream(graph, 1 if frames is None else frames, 1 if axis is None else axis)
         tell(_describe_stream(graph))
     if inputs or chosen:
