@@ -22,8 +22,8 @@ class Mode(enum.IntEnum):
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Towards zero, and 0 where the divisor is."""
-    return np.sign(a) * np.sign(b) * (np.abs(a) // np.maximum(np.abs(b), 1))
+    """Towards zero, and all ones for a divisor of 0."""
+    return np.where(b == 0, -1, np.sign(a) * np.sign(b) * (np.abs(a) // np.maximum(np.abs(b), 1)))
 
 
 def _truth(holds: np.ndarray) -> np.ndarray:

@@ -77,12 +77,12 @@ class U85Decoder(Decoder):
     def _assumptions(self, compute: Compute, accumulators: Accumulators) -> list[str]:
         found = []
         mode = compute.mode if isinstance(compute, Pool | Elementwise) else None
-        if mode is Pooling.AVERAGE and compute.window.kernel_size != (1, 1):
+        if isinstance(compute, Pool) and mode is Pooling.AVERAGE and compute.window.kernel_size != (1, 1):
             found.append("an average pool up to 8x8 divides as TFLM does, to the nearest and away from zero")
         if mode is Pooling.ARG_MAX:
             found.append("an arg max gives the first of equal values")
         if mode is Mode.DIV:
-            found.append("a division rounds towards zero, and gives 0 for a divisor of 0")
+            found.append("a division rounds towards zero, and gives -1 for a divisor of 0")
         if accumulators.bits and mode is None and compute.magnitude > 1 << accumulators.bits - 1:
             found.append(f"a {accumulators.bits}-bit accumulator that overflows keeps its low bits")
         return found

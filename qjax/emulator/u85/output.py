@@ -60,6 +60,8 @@ def output_assumptions(registers: Registers, output: Output) -> list[str]:
         return [f"the int16 {function} interpolates its table as TFLM does"]
     if output.activation.limits is None and output.ofm.dtype.itemsize < 4:
         return ["a result that is not clamped keeps its low bits"]
+    if output.activation.limits and output.activation.table is None and output.ofm.dtype.itemsize >= 4:
+        return ["the 16-bit limits of a wider result are signed if it is"]
     return []
 
 
