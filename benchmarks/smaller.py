@@ -74,6 +74,32 @@ ROWS["ResNet-8", "2:4 and int4 weights"] = lambda target: pruned(target, "2:4", 
 # Streaming
 
 
+@functools.cache
+def temporal(target, shape, filters, padding, head):
+    """Four convolutions, 3 wide along each axis of `shape` but its channels."""
+    rngs, kernel = nnx.Rngs(0), (3,) * (len(shape) - 1)
+    layers = [
+        nnx.Sequential(nnx.Conv(depth, filters, kernel, padding=padding, rngs=rngs), nnx.relu)
+        for depth in (shape[-1], filters, filters, filters)
+    ]
+
+    def pooled(x):
+        x = x[:, -1:] if head == "last step" else x
+        return x.mean(range(1, len(shape)))
+
+    model = nnx.Sequential(*layers, pooled, nnx.Linear(filters, 4, rngs=rngs))
+    return frozen(model, samples(*shape), target, activations="int8")
+
+
+for name, *model in [
+    ("Four 3x3 layers on 30x40, last step", (30, 40, 1), 32, ((2, 0), (1, 1)), "last step"),
+    ("Four 3x3 layers on 30x40, valid, mean", (30, 40, 1), 32, "VALID", "mean"),
+    ("Four 1-D layers on 30 frames, last step", (30, 40), 64, "CAUSAL", "last step"),
+]:
+    ROWS[name, "a clip"] = lambda target, model=model: temporal(target, *model)
+    ROWS[name, "a streamed frame"] = lambda target, model=model: qjax.stream(temporal(target, *model))
+
+
 # Cheaper forms
 
 

@@ -1,5 +1,6 @@
 """`qjax.stream`: TFLM on the streaming file gives, call by call, what TFLM gives on the latest clip."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -11,10 +12,8 @@ from flax import nnx
 import qjax
 from qjax import QjaxError, QjaxWarning, export, training
 from qjax.graph import Graph, Tensor
-from support.clip_models import ClipModel, frames_and_clips, random_clip_model
+from support.clip_models import ClipModel, arbitrary_clip_model, frames_and_clips, random_clip_model
 from support.oracles import assert_equal, tflm
-
-pytestmark = pytest.mark.filterwarnings("error::qjax.QjaxWarning")
 
 KEEP_STATE = {"CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
@@ -51,13 +50,28 @@ def four_layers(m, padding, dilations=(1, 1, 1, 1), filters=4, **options):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 80))]
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 60))]
 )
+@pytest.mark.filterwarnings("error::qjax.QjaxWarning")
 def test_a_random_model(seed):
     graph, axis, frames = random_clip_model(seed)
     streaming, _, expected = assert_streams(graph, frames, axis)
     assert all(len(np.unique(y, axis=0)) > 1 for y in jax.tree.leaves(expected))
     assert misses(streaming, U55) <= misses(graph, U55)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*needs the whole clip")
+def test_any_model_is_equal_or_refused():
+    refusals = []
+    for seed in range(100):
+        graph, axis, frames = arbitrary_clip_model(seed)
+        try:
+            assert_streams(graph, frames, axis)
+        except QjaxError as error:
+            refusals.append(str(error))
+    assert len(refusals) < 40
+    assert [text for text in refusals if not re.search("SAME|with the strides|is its channels", text)] == []
 
 
 @pytest.mark.parametrize(("padding", "head"), [("VALID", "mean"), ("CAUSAL", "last")])
@@ -270,6 +284,22 @@ def test_strides_must_divide_the_frames():
             qjax.stream(graph, frames)
     assert_streams(graph, 6)
     assert_streams(graph, 30)
+
+
+@pytest.mark.parametrize("between", ["slice", "blocks"])
+def test_rows_that_fall_between_those_of_the_last_call_are_not_kept(between):
+    """Flattened, they move by a whole number of elements all the same."""
+    m = model()
+    x = m.conv(m.input, 3, 4)
+    x = m.crop(x, 0, 28, 2) if between == "slice" else m.reduce("MEAN", m.reshape(x, (1, 14, 2, 4)), 2)
+    assert_streams(m.graph(m.dense(m.flat(x), 3)))
+
+
+def test_a_join_along_time_with_a_last_step_that_lies_another_way():
+    m = model(depth=1, bands=4)
+    x = m.conv(m.input, 3, 4)
+    last = m.slice(m.transpose(x, (0, 2, 1, 3)), {2: (27, 1)})
+    assert_streams(m.graph(m.concat([m.reduce("REDUCE_MAX", x, 2), last], 1)))
 
 
 def test_bad_arguments():

@@ -91,9 +91,7 @@ def moved(node: Node, axis: int, timelines: Timelines) -> Stage | None:
     if node.operator.family is Family.RESHAPE:
         return _regrouped(node, timelines[node.inputs[0]])
     sources = _sources(node, axis)
-    if sources is None or any(timelines[x].axis != axis for x in node.inputs if x in timelines):
-        return None
-    return Picked(node, axis, sources, timelines)
+    return None if sources is None else Picked(node, axis, sources, timelines)
 
 
 def copies(node: Node) -> bool:

@@ -65,20 +65,16 @@ class Step:
 
     def _history(self, stage: Stage, rows: set[int]) -> History | None:
         """What to keep of a result of which `rows` are wanted, if that leaves fewer to compute."""
-        y, hop = stage.node.output, stage.timeline.rate * self.frames
-        steady = _worth_keeping(sorted(rows), stage.timeline.steady)
+        node, hop = stage.node, int(stage.timeline.rate * self.frames)
+        if stage.length == 1 or self.frames % self.clip.strides[node.output] or not is_narrow(node.output):
+            return None
         # Reshaping a history would copy it, so it is kept in the shape in which it is read.
-        is_last_shape = stage.node.operator.family is Family.RESHAPE and self._has_one_use(
-            stage.node.inputs[0]
-        )
-        if hop.denominator > 1 or len(steady) <= hop or not is_narrow(y):
+        is_last_shape = node.operator.family is Family.RESHAPE and self._has_one_use(node.inputs[0])
+        steady = _worth_keeping(sorted(rows), stage.timeline.steady)
+        if len(steady) <= hop or not (stage.is_worth_keeping or is_last_shape):
             return None
-        if not stage.is_worth_keeping and not is_last_shape:
-            return None
-        kept = range(min(steady), max(steady) + 1)
-        return History(
-            range(stage.length) if len(rows) == stage.length else kept, kept[: -int(hop)], int(hop)
-        )
+        kept = range(steady[0], steady[-1] + 1)
+        return History(range(stage.length) if len(rows) == stage.length else kept, kept[:-hop], hop)
 
     def _has_one_use(self, x: Tensor) -> bool:
         """No other node reads its rows, nor those that they are copies of."""
@@ -93,8 +89,7 @@ class Step:
 
     def _require_whole_hops(self) -> None:
         """A layer whose rows fall between those of the last call could keep none of them."""
-        stages = [self.clip.stages[node] for node in reversed(self._computed)]
-        strides = {stage.node: stage.timeline.rate.denominator for stage in stages if stage.length > 1}
+        strides = {node: self.clip.strides.get(node.output, 1) for node in reversed(self._computed)}
         uneven = [node for node, stride in strides.items() if self.frames % stride]
         if any(node.operator.sums_products or node.operator.family is Family.POOL for node in uneven):
             raise QjaxError(
@@ -132,12 +127,10 @@ class Step:
         if (history := self.histories.get(tensor)) is None:
             return {}
         axis, rows = b.axes[tensor], history.rows
-        before = dataclasses.replace(
-            tensor, name=b.name("history"), shape=with_length(tensor, axis, len(rows))
-        )
-        b.hold(
-            tensor, history.carried, (Row(before, row + history.hop - rows.start) for row in history.carried)
-        )
+        shape = with_length(tensor, axis, len(rows))
+        before = dataclasses.replace(tensor, name=b.name("history"), shape=shape)
+        places = (Row(before, row + history.hop - rows.start) for row in history.carried)
+        b.hold(tensor, history.carried, places)
         after = b.take(tensor, rows)
         b.hold(tensor, rows, rows_of(after, axis))
         return {tensor: (before, after)}

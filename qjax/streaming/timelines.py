@@ -34,6 +34,8 @@ class Clip:
         """A result of one row has none: to the nodes that follow, it is as a mean over time would be."""
         self.axes = dict.fromkeys(self.inputs, axis)
         """The axis of time in these inputs, and in the result of each stage."""
+        self.strides = dict.fromkeys(self.inputs, 1)
+        """For each timeline, the fewest frames that move it and all before it by whole rows."""
         self.stages: dict[Node, Stage] = {}
         self.names = Names(taken=(tensor.name for tensor in graph.tensors))
         self._nodes: list[Node] = []
@@ -70,14 +72,11 @@ class Clip:
             self.stages[node], self.axes[node.output] = stage, stage.timeline.axis
             self._has_layers |= node.operator.sums_products
             if stage.length > 1:
+                earlier = (self.strides[x] for x in timed)
+                self.strides[node.output] = math.lcm(stage.timeline.rate.denominator, *earlier)
                 self.timelines[node.output] = stage.timeline
-        elif (
-            timed
-            and node.op == "RESHAPE"
-            and copies(node)
-            and node.inputs[0].shape[-1:] == node.output.shape[-1:]
-        ):
-            self._before_reshape[node.output] = node.inputs[0]
+        elif timed and _merges_rows(node):
+            self._before_reshape[node.output] = timed[0]
 
     def _stage(self, node: Node, x: Tensor) -> Stage | None:
         timeline, y = self.timelines[x], node.output
@@ -89,7 +88,10 @@ class Clip:
             return None if self._begins_global_pool(node, timeline.axis) else Sliding(node, timeline)
         if node.operator.family is Family.CONVOLUTION and timeline.axis == 3 and x is node.inputs[0]:
             self._require_other_layers(node)
-        return framewise(node, self.timelines, self._fixed) or moved(node, timeline.axis, self.timelines)
+        if stage := framewise(node, self.timelines, self._fixed):
+            return stage
+        is_aligned = all(self.axes.get(operand, timeline.axis) == timeline.axis for operand in node.inputs)
+        return moved(node, timeline.axis, self.timelines) if is_aligned else None
 
     def _begins_global_pool(self, node: Node, axis: int) -> bool:
         """A pool over the whole clip may have become several to suit a target. Their strides are not the model's."""
@@ -110,6 +112,10 @@ class Clip:
                 f"{node.place}: axis {axis} of the input {first.shape} is its channels, and not time\n"
                 f"  fix: pass the axis of time, {' or '.join(others) or 'if there is one'}"
             )
+
+
+def _merges_rows(node: Node) -> bool:
+    return node.op == "RESHAPE" and copies(node) and node.inputs[0].shape[-1:] == node.output.shape[-1:]
 
 
 def _pools(node: Node) -> bool:

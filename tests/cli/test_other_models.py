@@ -141,6 +141,9 @@ def test_convert_makes_a_model_of_clips_stream(qjax):
     assert status == 0 and "a call takes (1, 1, 2, 3)" in errors
     frames, clips = frames_and_clips(m.input, 2, 2, 10, m.rng)
     assert_equal(tflm("clip_stream.tflite", frames), tflm("clip.tflite", clips))
+    status, _, errors = qjax("convert", "clip.tflite", "--stream", "--axis", 2, "--frames", 2, *U55)
+    assert status == 0 and "equal" in errors
+    assert export.load("clip_stream_vela.tflite").memory.tensors
 
 
 def test_convert_quantizes_on_clips_and_then_streams(qjax):

@@ -172,6 +172,59 @@ def random_clip_model(seed):
     return m.graph(*outputs).replace(target=pick(None, target("ethos-u55-128"))), axis, hop * pick(1, 1, 2)
 
 
+def arbitrary_clip_model(seed):
+    """Layers and moves along any axis, with no regard for time: a graph, its axis of time, and a count of frames."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def divisor(number):
+        return pick(*(each for each in range(1, number + 1) if number % each == 0))
+
+    time = pick(1, 2)
+    sides = pick(12, 16, 18, 24), pick(1, 2, 4)
+    m = ClipModel(rng, (1, *sides[:: 3 - 2 * time], pick(2, 4)), time)
+    x = m.input
+    for _ in range(rng.integers(2, 7)):
+        axis = pick(time, time, 1, 2, 3)
+        size = x.shape[axis]
+        match pick("conv", "conv", "pool", "crop", "transpose", "reshape", "pad", "gather", "join", "reduce"):
+            case "conv":
+                x = m.conv(
+                    x,
+                    pick(1, 2, 3),
+                    pick(None, 4),
+                    pick(1, 1, 2, 3),
+                    pick(1, 2),
+                    pick("CAUSAL", "CAUSAL", "SAME"),
+                )
+            case "pool" if x.shape[time] > 3:
+                x = m.pool("AVERAGE_POOL_2D", x, pick(1, 2, 3), pick(1, 2, 3), pick("VALID", "SAME"))
+            case "crop" if x.shape[time] > 3:
+                x = m.crop(x, pick(0, 1), x.shape[time] - pick(0, 1, 2), pick(1, 2, 3))
+            case "transpose":
+                x = m.transpose(x, (0, *(1 + rng.permutation(3)).tolist()))
+            case "reshape":
+                height = divisor(x.size)
+                width = divisor(x.size // height)
+                x = m.reshape(x, (1, height, width, x.size // height // width))
+            case "pad":
+                x = m.pad(x, [(0, 0), *((pick(0, 1, 2), pick(0, 0, 1)) for _ in range(3))], pick(0, 0.5))
+            case "gather":
+                x = m.gather(
+                    x, axis, pick([0, 0, *range(size)], range(size)[::-1], np.repeat(range(size), 2))
+                )
+            case "join" if size > 1:
+                first = int(rng.integers(1, size))
+                x = m.concat([*m.split(x, axis, [first, size - first])[::-1], x][: pick(2, 3)], axis)
+            case "reduce":
+                y = m.reduce(pick("MEAN", "REDUCE_MAX"), x, axis)
+                x = pick(y, m.combine("SUB", x, y))
+    y = pick(m.op("QUANTIZE", [x], x.shape, like=m.new_format()), m.dense(m.flat(x), 3))
+    return m.graph(y), time, pick(1, 1, 2, 3, 4, 6, 12)
+
+
 def _tanh_format(dtype):
     return Tensor("", (), dtype, 1 / (np.iinfo(dtype).max + 1), 0)
 

@@ -12,6 +12,7 @@ from qjax.errors import QjaxError
 from qjax.export.ethos_u.verdict import EQUAL
 from qjax.export.options import SaveOptions
 from qjax.export.outputs import protect
+from qjax.graph.control import STRUCTURAL
 from qjax.graph.passes.shapes import require_sizes
 from qjax.targets.board import Board
 
@@ -147,6 +148,10 @@ def convert(
         settled = {rule.id for rule in chosen.warnings}
         unsettled = [finding for finding in checked.warnings if finding.rule not in settled]
         checked = dataclasses.replace(checked, warnings=unsettled)
+    if streams:
+        # The state was asked for, so it is no miss that the CPU copies it.
+        missed = [finding for finding in checked.violations if finding.op not in STRUCTURAL]
+        checked = dataclasses.replace(checked, violations=missed)
     text = f"{checked}\n\n{text}" if checked.violations or checked.warnings else text
     show(as_json, result | {"check": checked.to_dict()}, text)
     raise typer.Exit(0 if checked.ok else 1)
