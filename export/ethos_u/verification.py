@@ -20,8 +20,8 @@ from .verdict import Difference
 Frames = Sequence[Values]
 
 _HASH_FACTOR = np.uint32(0x9E3779B1)
-_SPARE_BITS, _MOST_BITS = 8, 26
-"""A wrong element passes for a right one once in 2**8, or more often in a model of millions."""
+_SPARE_BITS, _FEWEST_SPARE_BITS, _TABLE_BITS = 8, 3, 26
+"""A wrong element passes for a right one once in 2**8, or in a model of millions up to once in 2**3."""
 _FLOAT_ERROR = 1e-4
 """Only the CPU computes floats. XLA does so on both sides, with last bits that depend on what it fuses."""
 
@@ -178,16 +178,25 @@ class _Written:
 
     @functools.cached_property
     def _table(self) -> tuple[np.ndarray, int]:
-        """Whether each hash was seen, by its leading bits, and the shift that leaves those."""
-        bits = min(sum(map(len, self._hashes)).bit_length() + _SPARE_BITS, _MOST_BITS)
-        seen = np.zeros(1 << bits, bool)
+        """Whether each hash was seen, by its leading bits, and the shift that leaves those.
+
+        A very large model would fill the table. It then has only the lowest hashes, which are a fair sample.
+        """
+        needed = sum(map(len, self._hashes)).bit_length()
+        bits = max(min(needed + _SPARE_BITS, _TABLE_BITS), min(needed + _FEWEST_SPARE_BITS, 32))
+        seen = np.zeros(1 << min(bits, _TABLE_BITS), bool)
         for hashes in self._hashes:
-            seen[hashes >> (32 - bits)] = True
+            seen[_places(hashes, 32 - bits)] = True
         return seen, 32 - bits
 
     def has(self, values: np.ndarray) -> bool:
         seen, shift = self._table
-        return bool(seen[_hashed(values) >> shift].all())
+        return bool(seen[_places(_hashed(values), shift)].all())
+
+
+def _places(hashes: np.ndarray, shift: int) -> np.ndarray:
+    places = hashes >> shift
+    return places[places < 1 << _TABLE_BITS]
 
 
 def _hashed(values: np.ndarray) -> np.ndarray:

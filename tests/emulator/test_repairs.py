@@ -9,7 +9,7 @@ import pytest
 
 import qjax
 from qjax import QjaxError, QjaxWarning, export, training
-from qjax.export.ethos_u import probes, repair
+from qjax.export.ethos_u import probes, repair, verification
 from qjax.export.ethos_u.reference import Reference
 from qjax.fixedpoint.scales import quantize_multiplier
 from qjax.graph import Graph, Node, Tensor
@@ -154,6 +154,14 @@ def test_a_fault_is_found_where_every_output_hides_it(rng):
     assert len(np.unique(oracles.tflm(graph, *random_inputs(rng, graph, 32)), axis=0)) == 1
     compiled = export.estimate(graph, TARGET).compiled
     assert [each.op for each in compiled.repairs] == ["ADD"] and "2 layer(s)" in compiled.verdict.reason
+
+
+def test_a_model_that_would_fill_the_table_of_hashes_still_shows_a_wrong_tensor(rng, monkeypatch):
+    monkeypatch.setattr(verification, "_TABLE_BITS", 10)
+    right, wrong = rng.integers(-128, 128, (2, 6, 20_000), np.int8)
+    written = verification._Written()
+    written.add(right)
+    assert written.has(right) and not written.has(wrong)
 
 
 def test_inputs_are_chosen_that_a_sensitive_layer_does_not_clip():
@@ -320,6 +328,14 @@ def test_the_arena_lives_across_operators(rng, tmp_path):
     ]
     npu = export.emulate(compiled.replace(nodes=[*unlisted, *rest]))
     oracles.assert_equal(npu(*inputs), oracles.tflm(graph, *inputs))
+
+
+@pytest.mark.parametrize(
+    "seed", [27, 127, *(pytest.param(seed, marks=slow) for seed in (33, 34, 68, 70, 108))]
+)
+def test_random_float_models_reach_a_u85_exactly(seed, tmp_path):
+    result = random_models.trial(seed, tmp_path / "model.tflite", calibrate=False, family="u85")
+    assert (result["outcome"], result.get("verdict")) == ("exact", "equal") and result["repairs"], result
 
 
 @pytest.mark.parametrize(

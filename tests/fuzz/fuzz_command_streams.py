@@ -21,6 +21,44 @@ with atheris.instrument_imports(include=["qjax.emulator"]):
 SIZES = {1: 4096, 2: 4096}
 
 
+def u85_graphs():
+    """What only its streams have: chains, kept accumulators, matrix products, resizing, gathers, both formats."""
+    from small_models import INT8
+
+    from qjax.graph import Graph, Tensor
+    from qjax.graph.builder import Builder
+
+    rng, x = np.random.default_rng(0), Tensor("x", (1, 6, 6, 4), *INT8)
+    rows = Tensor("rows", (3,), np.int32)
+
+    def convolution(b, x, weights, **attrs):
+        bias = b.constant(np.zeros(len(weights)), np.int32, x.scale / 64)
+        return b.op("CONV_2D", (x, b.constant(weights, np.int8, 1 / 64), bias), padding="SAME", **attrs)
+
+    def sparse(b):
+        return convolution(b, x, rng.integers(-9, 9, (9, 2, 2, 4)) * [1, 0, 1, 0], stride=(4, 4))
+
+    def few_values(b):
+        return convolution(b, b.reshape(x, (1, 1, 1, 144)), rng.choice([-3, 1, 5], (32, 1, 1, 144)))
+
+    def chain(b):
+        mask = b.binary("LESS", b.binary("MUL", b.binary("ADD", x, x), x), 0.5, like=Tensor("", (), bool))
+        return b.op("SELECT_V2", (mask, x, b.op("TANH", [x])), like=x)
+
+    def matrices(b):
+        product = b.op("BATCH_MATMUL", (x, b.transpose(x, (0, 1, 3, 2))))
+        return b.op("ARG_MAX", (product, b.integers(3)), like=rows, output_type=2)
+
+    def resized(b):
+        larger = b.op("RESIZE_BILINEAR", (x, b.integers([12, 12])), half_pixel_centers=True)
+        return b.op("GATHER", (b.reshape(larger, (12, 48)), rows), axis=0)
+
+    for layers in (sparse, few_values, chain, matrices, resized):
+        b = Builder()
+        y = layers(b)
+        yield Graph([x, rows] if layers is resized else [x], [y], b.nodes)
+
+
 def seeds():
     from small_models import INT8, classifier
 
@@ -33,9 +71,12 @@ def seeds():
         Node("ADD", (pooled, pooled), (doubled,)),
         Node("LOGISTIC", (doubled,), (y,)),
     ]
-    for graph, target in ((classifier(), "ethos-u55-128"), (Graph([x], [y], nodes), "ethos-u65-512")):
+    cases = [(classifier(), "ethos-u55-128"), (Graph([x], [y], nodes), "ethos-u65-512")]
+    cases += [(classifier(), "ethos-u85-256"), (Graph([x], [y], nodes), "ethos-u85-128")]
+    cases += zip(u85_graphs(), (f"ethos-u85-{macs}" for macs in (1024, 512, 256, 2048, 128)), strict=True)
+    for graph, target in cases:
         with tempfile.TemporaryDirectory() as folder:
-            export.compile(graph, Path(folder, "compiled.tflite"), target)
+            export.compile(graph, Path(folder, "compiled.tflite"), target, verify=False)
             operands = export.load(Path(folder, "compiled.tflite")).nodes[0].inputs
         payload, constants = (tensor.data.tobytes() for tensor in operands[:2])
         yield len(payload).to_bytes(4, "little") + payload + constants

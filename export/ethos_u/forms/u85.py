@@ -83,3 +83,12 @@ def kernel_of_a_stride(b: Rewriter, node: Node) -> Result:
     data = np.pad(weights.data, [(0, 0), *missing, (0, 0)], constant_values=weights.zero_point)
     padded = dataclasses.replace(weights, shape=data.shape, data=data, shape_signature=None)
     return b.again((shape, padded, *others), node.output.shape)
+
+
+@form("wide-clamp", "ADD SUB MUL DIV", "the same without its activation, a maximum and a minimum")
+def clamp_apart(b: Rewriter, node: Node) -> Result:
+    y = b.again(node.inputs, node.output.shape, activation="NONE")
+    for op, bound in zip(("MAXIMUM", "MINIMUM"), node.call("tflm").activation, strict=True):
+        if np.isfinite(bound):
+            y = b.binary(op, y, b.integers([bound]) if y.scale is None else bound)
+    return y

@@ -9,6 +9,7 @@ from ...graph import Node
 from ...ops.accumulate import has_wide_accumulator
 from ...ops.layout import nearest_sources
 from ...ops.registry import names_in
+from ...typing import Array
 from ..rules import operands as on
 from ..rules.rule import Rule, rule
 from . import deviations
@@ -58,9 +59,25 @@ def quotient(node: Node) -> str | None:
     return "Vela divides the stored integers and ignores their scales, so the results are wrong"
 
 
+@rule("differs.wide-clamp", "ADD SUB MUL DIV", fix="take a maximum and a minimum afterwards")
+def wide_clamp(node: Node) -> str | None:
+    """The NPU's clamp has 16 bits, and Vela uses it for the fused activation of an int32 result too."""
+    if node.output.dtype != np.int32 or node.attrs["activation"] == "NONE":
+        return None
+    return "Vela clamps its int32 results as if they had 16 bits, or fails"
+
+
 def orders_stored_integers(node: Node) -> bool:
     """LiteRT orders int16 values by their integers, whatever their scales."""
     return node.inputs[0].dtype == np.int16 and node.op not in ("EQUAL", "NOT_EQUAL")
+
+
+def _outcomes(op: str, first: Array, second: Array) -> np.ndarray:
+    """For each value of `first`, the places in the sorted `second` at which the comparison's result changes."""
+    below, not_above = np.searchsorted(second, first, "left"), np.searchsorted(second, first, "right")
+    if op in ("EQUAL", "NOT_EQUAL"):
+        return np.where(below < not_above, [below, not_above], 0)
+    return not_above if op in ("LESS", "GREATER_EQUAL") else below
 
 
 @rule("differs.comparison", COMPARISONS, fix="give both operands a scale of 1/256", needs_scales=True)
@@ -73,9 +90,7 @@ def comparison(node: Node) -> str | None:
         steps, (multiplier, shift) = all_steps(x), quantize_multiplier(np.float64(x.scale))
         vela.append(rescale(steps, multiplier, shift + 8))
         runtime.append(steps if orders_stored_integers(node) else rescale(steps << 8, multiplier, shift))
-    # Both lists are sorted, so a value's place among the other operand's decides every comparison with it.
-    places = [[np.searchsorted(b, a, "left"), np.searchsorted(b, a, "right")] for a, b in (vela, runtime)]
-    if np.array_equal(*places):
+    if np.array_equal(_outcomes(node.op, *vela), _outcomes(node.op, *runtime)):
         return None
     return "Vela rounds the operands otherwise than the runtime, so nearly equal values can compare otherwise"
 
@@ -108,6 +123,7 @@ DEVIATIONS = (
     narrow_bias,
     *(entry for entry in deviations.DEVIATIONS if entry not in _ONLY_ON_U55),
     quotient,
+    wide_clamp,
     comparison,
     short_kernel,
     ignored_centres,
