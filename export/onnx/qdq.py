@@ -224,7 +224,14 @@ def _between_conversions(builder: OnnxBuilder, op: str, call: Call, *operands: O
     specs = [spec for i, spec in enumerate((*call.inputs, *call.outputs)) if spec and i != operator.bias]
     scaled = [spec for spec in specs if spec.scale is not None and spec.dtype.kind != "f"]
     fits = all(spec.dtype in _SMALL for spec in scaled) and all(np.size(s.scale) == 1 for s in call.outputs)
-    if op in _ON_STORED_VALUES or not fits or not (scaled or call.inputs[operator.data].dtype == FLOAT):
+    # A reshape that changes the zero point adds a constant, which a float reshape would leave out.
+    shifts = operator.family is Family.RESHAPE and len({int(np.sum(s.zero_point)) for s in scaled}) > 1
+    if (
+        op in _ON_STORED_VALUES
+        or shifts
+        or not fits
+        or not (scaled or call.inputs[operator.data].dtype == FLOAT)
+    ):
         return exact.RULES.get(op, from_definition)(builder, op, call, *operands)
     reals = _arranged(builder, op, operands)
     for index, spec in enumerate(call.inputs):

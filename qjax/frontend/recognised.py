@@ -50,6 +50,11 @@ class Recognised:
     calls_nets: bool = False
     """It calls the `apply_float` of a net."""
 
+    @property
+    def varying(self) -> set[str]:
+        """The names of the constants that come from the model's variables. A file does not say."""
+        return self.constants.names if isinstance(self.constants, Constants) else set()
+
     def constant_terms(self, params: PyTree, stats: PyTree) -> Mapping[str, Term]:
         """`constants` for a model that calls this one, and so holds the leaves as terms."""
         if isinstance(self.constants, Constants):

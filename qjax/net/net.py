@@ -14,6 +14,7 @@ from ..errors import QjaxError
 from ..frontend.recognised import Recognised
 from ..graph import Graph, Tensor
 from ..graph.batches import accept_inputs
+from ..graph.passes.offsets import as_reshapes
 from ..graph.passes.variables import with_variables
 from ..targets import Rewrite, Target
 from ..typing import Array, Params, PyTree, Stats
@@ -357,6 +358,7 @@ class Net:
 
     def _finished(self, graph: Graph) -> Graph:
         """A graph with the plan's nodes, as a user gets it."""
+        graph = as_reshapes(graph, {node.output.name for node in self.plan.offsets})
         return with_output_names(with_variables(graph, self.source.state), self.source, self.plan)
 
     def _using(self, stats: PyTree, averages: moving.Moving) -> "Net":

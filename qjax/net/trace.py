@@ -105,7 +105,9 @@ def trace(
                 with_types(output_pins, plain.outputs),
             )
         graph, in_full = as_decided(graph, formats)
-        plan = plan_float_graph(graph, in_full, target, input_pins, output_pins, state, rewrite)
+        plan = plan_float_graph(
+            graph, in_full, target, input_pins, output_pins, state, rewrite, source.varying
+        )
         typed = with_short_conversions(plan.graph, graph)
         typed = typed.replace(rewrites=(*graph.rewrites, *typed.rewrites))
         plan = dataclasses.replace(plan, graph=typed, formats=formats)

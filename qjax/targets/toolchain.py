@@ -1,6 +1,7 @@
 """The software between a graph and a device: the vendor's compiler, and the kernels on the board's CPU."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal
 
@@ -32,6 +33,25 @@ class ScaleMatching:
 
 
 @dataclasses.dataclass(frozen=True)
+class Costs:
+    """What decides between forms that all run on an NPU, for which a reshape is free whatever zero point it gives."""
+
+    slow: Sequence[Rule]
+    """Rules about forms that take far more cycles than others with the same integers."""
+    depth_block: int
+    """Fewer channels than this take as long as this many."""
+
+    def pixels_to_join(self, width: int, depth: int) -> int:
+        """The fewest pixels of a row whose channels together nearly fill whole blocks."""
+
+        def waste(count: int) -> float:
+            return math.ceil(count * depth / self.depth_block) * self.depth_block / (count * depth)
+
+        counts = (count for count in range(1, min(width, 1024) + 1) if width % count == 0)
+        return min(counts, key=lambda count: (max(waste(count), 1.15), count))
+
+
+@dataclasses.dataclass(frozen=True)
 class Toolchain:
     """What qjax knows of the tools that take a graph to a target."""
 
@@ -47,3 +67,4 @@ class Toolchain:
     """Rules of the kernels on the board's CPU. `check` warns of a breach there, and `trace` avoids one."""
     cautious_flags: Sequence[str] = ()
     """Flags with which the compiler takes another way. `export.compile` tries each as a last repair."""
+    costs: Costs | None = None

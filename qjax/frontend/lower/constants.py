@@ -58,6 +58,10 @@ class Constants:
         pairs = zip((self._moved | self._computed).items(), values, strict=True)
         return {name: xp.asarray(value, term.dtype) for (name, term), value in pairs}
 
+    @property
+    def names(self) -> set[str]:
+        return {*self._moved, *self._computed}
+
     def over(self, params: PyTree, stats: PyTree) -> dict[str, Term]:
         """The named terms, with the terms of a model that calls this one in the place of the leaves."""
         given = cast(Mapping[int, Term], self._model.gather(params, stats))

@@ -15,6 +15,7 @@ from ...graph.builder import swapped
 from ...graph.control import without_uncalled
 from ...graph.expand.weights import has_integer_activations
 from ...graph.names import unique_names
+from ...graph.passes.offsets import as_sums
 from ...graph.passes.shapes import fold_shapes, require_sizes
 from ...graph.verify import verify_runnable
 from ...typing import Array, PyTree
@@ -95,9 +96,11 @@ def plan_integer_graph(graph: Graph, formats: Formats, pins: Pins) -> tuple[Plan
     """The plan, and the ranges with which it gives back the graph's own integers."""
     if formats.activations.patterns or formats.activations.default != "int8":
         raise QjaxError("an integer graph keeps the types of its activations: leave `activations` out")
-    graph = _with_own_biases(graph)
+    graph, offsets = as_sums(_with_own_biases(graph))
     rules = ScaleRules(graph.target)
     groups = _groups(graph, rules, formats)
+    for tensor in (tensor for node in offsets for tensor in (node.inputs[0], node.output)):
+        groups.of[tensor].fixed = tensor.scale, tensor.zero_point
     pinned = _pin_outputs(graph, groups, pins)
     sources: dict[Tensor, Tensor] = {}
     weights: dict[Tensor, Weights] = {}
@@ -124,7 +127,7 @@ def plan_integer_graph(graph: Graph, formats: Formats, pins: Pins) -> tuple[Plan
             entries[range_.name] = ranges.activation_entry(first.scale, first.zero_point)
     inputs = tuple(map(_as_real, graph.inputs))
     plan = Plan(graph, tuple(graph.outputs), sources, shared, weights, biases, inputs, formats, pinned)
-    return plan, entries
+    return dataclasses.replace(plan, offsets=offsets), entries
 
 
 def _as_real(tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Gives a float graph its integer types, with a conversion wherever two formats meet."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ...targets.legalize.cpu import fit_board
 from ...targets.legalize.forms.applying import Choices, with_forms
 from ...targets.legalize.forms.builder import Notes, Span
 from ...targets.legalize.forms.functions import with_functions
+from ...targets.legalize.pixels import Layers, Levels, fold_normalisation
 from ...targets.legalize.search import fit
 from ..formats import Formats, weights_of
 from .boundary import Pin
@@ -35,12 +36,21 @@ def plan_float_graph(
     pinned_outputs: Mapping[int, Pin],
     feedback: Sequence[tuple[int, int]],
     rewrite: bool,
+    varying: Container[str] = (),
 ) -> Plan:
-    """The plan of a float graph. The pins, and `feedback`'s inputs and outputs, are by position."""
+    """The plan of a float graph. The pins, and `feedback`'s inputs and outputs, are by position.
+
+    `varying` names the constants that come from the model's variables.
+    """
     legalize = fit_board if formats.version >= 2 else fit
     followed = target.for_version_1(target) if target.for_version_1 and formats.version == 1 else target
     formed, forms, notes = _with_forms(original, formats, followed, rewrite)
     asked = NodeTypes(formed, formats, notes.types)
+    offsets: set[str] = set()
+    if rewrite and formats.version >= 2:
+        layers = _layers(formed, formats, asked, pinned_inputs, varying)
+        formed, folded, offsets = fold_normalisation(formed, target, layers)
+        forms = [*folded, *forms]
     graph, rewrites = legalize(formed, followed, asked.dtype_of) if rewrite else (formed, [])
     planner = _Planner(original, graph, formats, asked, followed, rewrite)
     inputs = [planner.add_input(tensor, pinned_inputs.get(i)) for i, tensor in enumerate(graph.inputs)]
@@ -66,6 +76,27 @@ def plan_float_graph(
         pinned_outputs=tuple(outputs[position] for position in pinned_outputs),
         agreeing_matmuls=tuple(planner.agreeing_matmuls),
         smoothing=tuple(node for node in nodes if node.output.name in notes.smoothed),
+        offsets=tuple(node for node in nodes if node.op == "ADD" and node.output.name in offsets),
+    )
+
+
+def _layers(
+    graph: Graph, formats: Formats, asked: NodeTypes, pins: Mapping[int, Pin], varying: Container[str]
+) -> Layers:
+    inputs: dict[Tensor, Levels | None] = {}
+    for position, tensor in enumerate(graph.inputs):
+        pin = pins.get(position) if is_real(tensor) else Pin(1.0, 0, tensor.dtype)
+        dtype = np.dtype(formats.activations.default) if pin is None or pin.dtype is None else pin.dtype
+        if pin is not None and dtype in (np.int8, np.uint8):
+            inputs[tensor] = Levels(pin.scale, pin.scale * (128 * (dtype == np.uint8) - pin.zero_point))
+        elif is_real(tensor):
+            inputs[tensor] = None
+    return Layers(
+        inputs,
+        asked.dtype_of,
+        has_own_type=lambda node: asked.is_named(node) or asked.is_decided(node),
+        has_narrow_weights=lambda node: formats.highest_level(node) < 127,
+        varying=varying,
     )
 
 
@@ -112,6 +143,10 @@ class _Planner:
         self.exclusive: set[Tensor] = set()
         """Typed activations that only one node reads."""
 
+    @property
+    def inputs(self) -> list[Tensor | None]:
+        return [self.typed.get(tensor) for tensor in self.graph.inputs]
+
     def activation(
         self, name: str, shape: tuple[int, ...], dtype: np.dtype, fixed: tuple[float, int] | None = None
     ) -> Tensor:
@@ -143,6 +178,9 @@ class _Planner:
         if {tensor.dtype.name, dtype.name} == {"uint8", "int16"}:
             tensor = self.as_type(tensor, INT8, source)  # No runtime converts between these two.
         copy = self.activation(f"{tensor.name}/to_{dtype}", tensor.shape, dtype)
+        fixed = self.groups.of[tensor].fixed if (tensor.dtype, dtype) == (np.uint8, INT8) else None
+        if fixed is not None and self.formats.version >= 2 and tensor in self.inputs:
+            self.groups.of[copy].fixed = fixed[0], fixed[1] - 128  # A camera's bytes keep all their levels.
         self.builder.add("DEQUANTIZE" if dtype == FLOAT32 else "QUANTIZE", [tensor], [copy], source=source)
         return copy
 

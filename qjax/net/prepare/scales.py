@@ -20,6 +20,7 @@ from ...typing import Array
 from ..plan.plan import HIGHEST_SCALE, Plan, Range
 from . import ranges
 from .channels import Channels
+from .offsets import offset_of
 from .ranges import Entries, Entry
 from .repeats import distinct, joined_once, once_each, picked
 
@@ -80,6 +81,8 @@ class Scales:
         agreeing = {bias.weights: bias for bias in plan.biases.values() if bias.must_agree}
         layers = [(bias.weights, bias.input, bias.output) for bias in agreeing.values()]
         self._layers = self._slots([*layers, *self._matmuls()], 3)
+        self._offsets = [node for node in plan.offsets if node.inputs[1] in self._constants]
+        self._slots([node.inputs[:1] for node in self._offsets], 1)  # A fixed format needs a slot too.
 
     def _slot(self, tensor: Tensor | None) -> int:
         if tensor is None:
@@ -218,9 +221,30 @@ class Scales:
         of_weights = np.zeros(len(plan.weights), np.float32)
         return joined([*scales, of_weights, measures.fixed]), joined(zero_points), channels
 
+    def _with_offsets(self, scales: Array, zero_points: Array) -> tuple[Array, Array]:
+        """Gives each of `plan.offsets`, and its constant, the formats with which it changes no integer."""
+        xp = namespace(scales)
+        for node in self._offsets:
+            x, constant = node.inputs
+            scale = scales[self._slot(x)]
+            if self._settled is not None:
+                zero_point = stop_gradient(self._settled[x].zero_point)
+            elif (fixed := self.plan.ranges[x].fixed) is not None:
+                zero_point = np.int32(fixed[1])
+            else:
+                zero_point = zero_points[self._slot(x)]
+            offset = offset_of(self.plan, node, scale, zero_point)
+            for tensor, wanted in ((constant, offset.constant_zero_point), (node.output, offset.zero_point)):
+                is_its = np.arange(len(scales)) == self._slot_of.get(tensor, -1)
+                scales = xp.where(is_its & offset.fits, scale, scales)
+                moved = xp.asarray(wanted).astype(zero_points.dtype)
+                zero_points = xp.where(is_its[: len(zero_points)] & offset.fits, moved, zero_points)
+        return scales, zero_points
+
     def _adjusted(self, measures: _Measures) -> tuple[Array, Array, Array]:
         """`_learned`, moved to where every runtime can rescale. Run it in float64."""
         scales, zero_points, channels = self._learned(measures)
+        scales, zero_points = self._with_offsets(scales, zero_points)
         bias_sizes = namespace(scales).abs(measures.biases)
         if self.plan.formats.version > 1 and self.plan.biases and self._ranges:
             scales = self._inputs_widened(channels, scales, bias_sizes)

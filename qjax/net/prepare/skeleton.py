@@ -5,9 +5,11 @@ import dataclasses
 import numpy as np
 
 from ...graph import Graph, Tensor
+from ...graph.passes.offsets import offset_in_steps
 from ...typing import Array
 from ..plan.plan import Plan, Weights
 from . import ranges
+from .offsets import offset_of
 from .rounding import quantize_weights
 
 PLACEHOLDER = 1 / 16, 0
@@ -28,6 +30,17 @@ def skeleton(plan: Plan) -> Graph:
         elif tensor not in plan.biases:
             formatted = filled.get(tensor, tensor)
             filled[tensor] = dataclasses.replace(formatted, data=formatted.quantize(np.nan_to_num(values)))
+    for node in plan.offsets:
+        x, constant = filled[node.inputs[0]], node.inputs[1]
+        offset = offset_of(plan, node, x.spec.scale, x.spec.zero_point)
+        # A range that calibration chooses will hold the data's zero, whatever the placeholder does.
+        is_learned = plan.ranges[node.inputs[0]].fixed is None
+        if is_learned or offset.fits:
+            steps = 0 if is_learned else int(offset.steps)
+            filled[constant] = offset_in_steps(constant.name, x, steps)
+            filled[node.output] = dataclasses.replace(
+                node.output, scale=x.scale, zero_point=x.zero_point - steps
+            )
     for tensor, bias in plan.biases.items():
         product = filled[bias.input].spec.scale * filled[bias.weights].spec.scale
         filled[tensor] = dataclasses.replace(tensor, scale=product, zero_point=0)

@@ -9,6 +9,7 @@ from ..rules import operands as on
 from ..rules.rule import Rule
 from ..runtimes import cmsis_nn
 from ..toolchain import COMMAND_STREAM, Fusion, Toolchain
+from .costs import COSTS
 from .matching_scales import MATCHING
 
 INEXACT_TYPES = (("SUM", "uint8"), ("TRANSPOSE", "uint8"), ("RSQRT", "int16"), ("SOFTMAX", "int16"))
@@ -23,6 +24,7 @@ def toolchain(accelerator: str, cautious_flags: Sequence[str], *fusions: Fusion)
         inexact_types=INEXACT_TYPES,
         cpu_rules=cmsis_nn.RULES,
         cautious_flags=cautious_flags,
+        costs=COSTS,
     )
 
 

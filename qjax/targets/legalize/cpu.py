@@ -13,6 +13,7 @@ from ..rules.rule import Rule
 from ..runtimes.tflite import TFLM
 from .dilation import fold_dilations
 from .search import fit, is_float, typed, typed_producers
+from .slow import without_slow_forms
 
 INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
 
@@ -20,13 +21,14 @@ INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
 def fit_board(
     graph: Graph, target: Target, dtype_of: Callable[[Node], np.dtype]
 ) -> tuple[Graph, list[Rewrite]]:
-    """Like `fit`, and what then stays on the CPU is rewritten to keep the rules of its kernels."""
+    """Like `fit`. Slow forms go too, and what stays on the CPU is rewritten to keep the rules of its kernels."""
     graph, folded = fold_dilations(graph)
     graph, fitted = fit(graph, target, dtype_of)
+    graph, faster = without_slow_forms(graph, target, dtype_of)
     at_fault = {node for node in graph.nodes if _cpu_faults(node, graph, target, dtype_of)}
     cpu = TFLM.replace(rules=(*_for_planned_scales(target), *TFLM.rules), scales=target.scales)
     graph, mended = fit(graph, cpu, dtype_of, only=at_fault)
-    return graph, [*folded, *fitted, *mended]
+    return graph, [*folded, *fitted, *faster, *mended]
 
 
 def needs_int16(node: Node, graph: Graph, target: Target) -> str | None:

@@ -37,16 +37,25 @@ def fit(
     `dtype_of` gives the type that a node's activations will have. A node is left as it is unless every one
     of its replacements runs on the target. With `only`, so are all nodes but those.
     """
+
+    def solve(node: Node) -> tuple[Solution, Finding] | None:
+        if not is_float(node) or (only is not None and node not in only):
+            return None
+        dtype = np.dtype(dtype_of(node))
+        # No rewrite brings a layer that stays in float to an NPU.
+        return None if dtype.kind == "f" and target.npu else _improve(node, target, dtype, graph.producers)
+
+    return with_solutions(graph, solve)
+
+
+def with_solutions(
+    graph: Graph, solve: Callable[[Node], tuple[Solution, Finding] | None]
+) -> tuple[Graph, list[Rewrite]]:
+    """The graph with each node replaced for which `solve` gives other nodes and a cause, and what was changed."""
     nodes: list[Node] = []
     rewrites = []
     for node in graph.nodes:
-        solved = None
-        if is_float(node) and (only is None or node in only):
-            dtype = np.dtype(dtype_of(node))
-            # No rewrite brings a layer that stays in float to an NPU.
-            if dtype.kind != "f" or not target.npu:
-                solved = _improve(node, target, dtype, graph.producers)
-        if solved is None:
+        if (solved := solve(node)) is None:
             nodes.append(node)
             continue
         (replacements, descriptions), cause = solved
@@ -72,8 +81,12 @@ def runs_in(node: Node, dtype: np.dtype, target: Target, producers: Producers) -
     """Whether the target runs a float node in this type, as it is or as `fit` would rewrite it."""
     if node.operator.signatures and not node.operator.takes(dtype):
         return False
-    is_legal = not _Search(target, dtype, None, producers).faults(node)
-    return is_legal or _improve(node, target, dtype, producers) is not None
+    return keeps_rules(node, dtype, target, producers) or _improve(node, target, dtype, producers) is not None
+
+
+def keeps_rules(node: Node, dtype: np.dtype, target: Target, producers: Producers) -> bool:
+    """Whether the target runs a float node in this type as it is."""
+    return not _Search(target, dtype, None, producers).faults(node)
 
 
 def fuse_islands(graph: Graph, target: Target) -> Graph:

@@ -3,18 +3,22 @@
 import functools
 from collections.abc import Iterable, Iterator
 
+import jax
 import numpy as np
 
 from qjax.core.operator import Family
 from qjax.graph import Graph, Node, Tensor
 from qjax.graph.batches import is_batched
+from qjax.graph.interpret import float_step
 from qjax.net.formats import FLOAT, Decision
 from qjax.net.plan import units
 from qjax.net.plan.trails import ends_of, is_padded, takes_units, trails_of
 from qjax.net.plan.units import RESTORED, STANDARDISED, Units
 from qjax.net.prepare.ranges import activation_grid
+from qjax.targets.legalize import pixels
 from qjax.targets.rules.applying import violations_of
 from qjax.targets.runtimes.tflite import TFLM
+from qjax.typing import Array
 
 from ..attempt import Attempt, Chunks
 from .remedy import Remedy
@@ -79,6 +83,16 @@ def _is_plain(node: Node) -> bool:
 
 def _activations(node: Node) -> list[Tensor]:
     return [tensor for tensor in node.inputs if tensor is not None and tensor.data is None]
+
+
+def _for_each_sample(node: Node, rows: np.ndarray) -> np.ndarray:
+    """The float results of a node with one computed operand."""
+
+    def step(x: jax.Array) -> Array:
+        return float_step(node, [t and (x if t.data is None else t.data) for t in node.inputs])[0]
+
+    results = jax.vmap(step)(rows.astype(np.float32).reshape(-1, *_activations(node)[0].shape))
+    return np.asarray(results).reshape(-1, *node.output.shape[1:])
 
 
 class Port:
@@ -150,7 +164,20 @@ class Boundary:
         for node in reversed(graph.nodes):
             if not last.isdisjoint(node.outputs) and _is_plain(node):
                 last.update(_activations(node))
-        return self._attempt.seen.values({tensor.name for tensor in near | last}, self._sample)
+        values = self._attempt.seen.values({tensor.name for tensor in near | last}, self._sample)
+        is_folded = any(rewrite.rule == pixels.RULE for rewrite in self._net.plan.graph.rewrites)
+        return values | self._folded({**self._known, **values}) if is_folded else values
+
+    def _folded(self, known: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The values of the model's own arithmetic on an input, where the plan has left that to the first layer."""
+        planned, found = {tensor.name for tensor in self._net.plan.graph.tensors}, {}
+        for node in self._net.source.graph.nodes:
+            operands = _activations(node)
+            is_known = len(operands) == 1 and operands[0].name in known
+            if is_known and node.output.name not in planned and _is_plain(node):
+                y = _for_each_sample(node, known[operands[0].name])
+                known[node.output.name] = found[node.output.name] = y
+        return found
 
     def _is_crushed(self, tensor: Tensor) -> bool:
         values = self._values(tensor)
