@@ -149,8 +149,10 @@ class Emulator:
         if at_outputs is None:
             return None
         computed = [t for t in computed_tensors(graph) if t.scale is not None or t in graph.outputs]
+        revised = compiled.revision.graph()
+        computed = [t for t in computed if t in revised.consumers]  # A cheaper form may do without some.
         exposed = graph.replace(outputs=computed, signatures=())
-        revised = compiled.revision.graph().replace(outputs=computed, signatures=())
+        revised = revised.replace(outputs=computed, signatures=())
         try:
             emulator = Emulator(run_vela(revised, compiled.target, compiled.revision.options).loaded, None)
         except QjaxError:  # with so many outputs it may no longer fit

@@ -51,7 +51,7 @@ def require_fit(compiled: CompiledFile, options: VelaOptions) -> None:
     target, options = budgets.with_options(compiled.target, options)
     limits, figures = budgets.limits(target), figures_of(compiled)
     if any(figures[name] > limit for name, limit in limits.items()):
-        estimate = cost.estimate(compiled.graph, target, verify=bool(compiled.repairs), **options)
+        estimate = cost.estimate(compiled.graph, target, verify=compiled.is_revised, **options)
         lines = [finding.message for finding in over_budget(_usage(estimate), limits, "")]
         raise QjaxError(
             f"the model does not fit the board of {target}, so nothing is written"

@@ -13,7 +13,7 @@ from qjax.targets import Target, partition
 from qjax.targets.advice import Advice
 
 from ..ethos_u import budgets, cost
-from ..ethos_u.building import build
+from ..ethos_u.building import build, build_for_figures
 from ..ethos_u.compiled import CompiledFile
 from ..ethos_u.cost import Estimate
 from ..options import VelaOptions
@@ -235,7 +235,11 @@ class _Search:
             if _on_cpu(graph, target) > self._on_cpu:
                 return None  # Vela counts no cycles there, so that would pass for a saving.
             # Repairs cost time and memory, so a model that needed some is run again to find them.
-            compiled = build(graph, target, self._vela, verify=bool(self._subject.estimate.compiled.repairs))
+            before = self._subject.estimate.compiled
+            if before.savings and not before.repairs:
+                compiled = build_for_figures(graph, target, self._vela)
+            else:
+                compiled = build(graph, target, self._vela, verify=bool(before.repairs))
         except QjaxError:  # A change that cannot be made or compiled is no advice.
             return None
         return None if compiled.verdict.faults else figures_of(compiled)

@@ -1,6 +1,8 @@
 """From a graph to its compiled file: run Vela, run what it made, and repair that if it is wrong."""
 
 import dataclasses
+import functools
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -19,8 +21,9 @@ from ..options import VelaOptions
 from . import budgets
 from .compiled import CompiledFile
 from .reference import Reference
-from .repair import Compile, Repairer
+from .repair import Compile, Repairer, Trial
 from .revision import Revision, with_exact_forms
+from .savings.choosing import Measure, cheapest, has_candidates
 from .vela import VelaError, VelaTimeout
 from .verdict import DIFFERS, EQUAL, UNVERIFIED, Fault, Verdict
 from .verification import Binary
@@ -65,7 +68,7 @@ def build(
         raise QjaxError(f"verify is {verify!r}, and must be True or False")
     graph.verify()
     try:
-        plain = run_vela(graph, target, options, steps)
+        plain = run_vela(graph, target, options, steps or (verify and has_candidates(graph)))
     except VelaError as error:
         if not verify or isinstance(error, VelaTimeout):
             raise
@@ -75,15 +78,42 @@ def build(
         verdict = Verdict(UNVERIFIED, "verify=False, so the file was neither run nor repaired")
         return CompiledFile(target, Revision(graph, options), plain, verdict)
 
-    def compile(revised: Graph, chosen: VelaOptions) -> Binary:
-        is_plain = revised is graph and chosen == options
-        return plain if plain and is_plain else run_vela(revised, target, chosen, steps)
+    kept = {_identity(graph): plain} if plain else {}
+    measure = functools.partial(_measured, kept, target, options)
 
-    revision, binary, verdict = _judge(with_exact_forms(graph, target, options), target, compile)
+    def compile(revised: Graph, chosen: VelaOptions) -> Binary:
+        known = kept.get(_identity(revised)) if chosen == options else None
+        return known or run_vela(revised, target, chosen, steps)
+
+    revision, binary, verdict = _judge(with_exact_forms(graph, target, options), target, compile, measure)
     if verdict.status == EQUAL and signatures.others(graph):
         verdict = dataclasses.replace(verdict, status=UNVERIFIED, reason=_OTHER_SIGNATURES)
-    extra_cycles = binary.compiled.summary.cycles - plain.compiled.summary.cycles if plain else None
+    cycles = binary.compiled.summary.cycles + revision.saved_cycles
+    extra_cycles = cycles - plain.compiled.summary.cycles if plain else None
     return CompiledFile(target, revision, binary, verdict, extra_cycles)
+
+
+def build_for_figures(graph: Graph, target: Target, options: VelaOptions) -> CompiledFile:
+    """The file that `build` gives for a graph that needs no repair. It is not run, and so is not for a board."""
+    plain = build(graph, target, options, verify=False, steps=has_candidates(graph))
+    kept = {_identity(graph): plain.binary}
+    measure = functools.partial(_measured, kept, target, options)
+    revision = cheapest(plain.revision, target, measure)
+    return (
+        plain
+        if revision is None
+        else dataclasses.replace(plain, revision=revision, binary=measure(revision.graph()))
+    )
+
+
+def _measured(kept: dict[Hashable, Binary], target: Target, options: VelaOptions, graph: Graph) -> Binary:
+    if _identity(graph) not in kept:
+        kept[_identity(graph)] = run_vela(graph, target, options, steps=True)
+    return kept[_identity(graph)]
+
+
+def _identity(graph: Graph) -> Hashable:
+    return tuple((*each.inputs, *each.nodes, *each.outputs) for each in (graph, *graph.subgraphs))
 
 
 def _trivial_graph() -> Graph:
@@ -91,7 +121,9 @@ def _trivial_graph() -> Graph:
     return Graph((x,), (b.binary("ADD", x, x),), tuple(b.nodes))
 
 
-def _judge(revision: Revision, target: Target, compile: Compile) -> tuple[Revision, Binary, Verdict]:
+def _judge(
+    revision: Revision, target: Target, compile: Compile, measure: Measure
+) -> tuple[Revision, Binary, Verdict]:
     """The revision with the repairs that running it calls for, its file, and the verdict."""
     graph = revision.original
     known = {n: Fault.at(n, found.message, found.fix) for n, found in revision.remaining.items()}
@@ -116,8 +148,9 @@ def _judge(revision: Revision, target: Target, compile: Compile) -> tuple[Revisi
     except QjaxError as error:
         return concluded(UNVERIFIED, f"qjax cannot run the graph: {error}")
     try:
-        part = dataclasses.replace(revision, original=runnable)
-        part, trial, fault = Repairer(reference, target, compile).repair(part)
+        repairer = Repairer(reference, target, compile)
+        faster = _running_right(cheapest(revision, target, measure), repairer)
+        part, trial, fault = faster or repairer.repair(dataclasses.replace(revision, original=runnable))
     except NotEmulated as error:
         return concluded(UNVERIFIED, f"the emulator cannot run the file: {error}")
     revision = dataclasses.replace(part, original=graph)
@@ -127,6 +160,18 @@ def _judge(revision: Revision, target: Target, compile: Compile) -> tuple[Revisi
     if obstacle or trial.binary is None:
         return concluded(UNVERIFIED, f"the other layers ran right when compiled without this one: {obstacle}")
     return revision, trial.binary, _verdict_of_run(trial.binary, reference, roundings)
+
+
+def _running_right(revision: Revision | None, repairer: Repairer) -> tuple[Revision, Trial, None] | None:
+    """Cheaper forms are not worth a repair: unless the file is right as it is, the graph's own forms are taken."""
+    if revision is None:
+        return None
+    part = dataclasses.replace(revision, original=repairer.reference.graph)
+    try:
+        trial = repairer.attempt(part)
+    except NotEmulated:
+        return None
+    return None if trial.problem else (part, trial, None)
 
 
 def _verdict_of_run(binary: Binary, reference: Reference, roundings: tuple[Fault, ...]) -> Verdict:

@@ -10,6 +10,8 @@ from .revision import Revision
 from .verdict import Fault, Verdict
 from .verification import Binary
 
+_SHOWN_SAVINGS = 5
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class CompiledFile:
@@ -37,6 +39,16 @@ class CompiledFile:
         return self.revision.repairs
 
     @property
+    def savings(self) -> tuple[Fault, ...]:
+        """The layers that Vela was given in a cheaper form. Each `message` has the cycles, and `fix` the form."""
+        return self.revision.savings
+
+    @property
+    def is_revised(self) -> bool:
+        """Whether it differs from what Vela makes of the graph as it is."""
+        return bool(self.repairs or self.savings)
+
+    @property
     def cycles(self) -> int:
         return self.binary.compiled.summary.cycles
 
@@ -45,16 +57,18 @@ class CompiledFile:
         return self.binary.compiled.footprint
 
     def to_dict(self) -> dict[str, object]:
-        """The verdict and the repairs, in types that JSON has."""
+        """The verdict, the repairs and the savings, in types that JSON has."""
         return {
             "verdict": dataclasses.asdict(self.verdict),
             "repairs": [dataclasses.asdict(repair) for repair in self.repairs],
             "extra_cycles": self.extra_cycles,
+            "savings": [dataclasses.asdict(saving) for saving in self.savings],
+            "saved_cycles": self.revision.saved_cycles,
         }
 
     @property
     def findings(self) -> str:
-        """The verdict and the repairs, in words."""
+        """The verdict, the repairs and the savings, in words."""
         lines = [str(self.verdict)]
         if self.repairs:
             cost = f"the file takes {self.cycles:,} cycles"
@@ -62,6 +76,11 @@ class CompiledFile:
                 cost += f", {self.extra_cycles:+,} for the repairs"
             lines.append(f"Vela would have given other integers for these layers; {cost}")
             lines += [repair.describe("repaired") for repair in self.repairs]
+        if self.savings:
+            lines.append(f"other forms with the same integers save {self.revision.saved_cycles:,} cycles")
+            lines += [saving.describe("form") for saving in self.savings[:_SHOWN_SAVINGS]]
+            if others := self.savings[_SHOWN_SAVINGS:]:
+                lines.append(f"  and {len(others)} more")
         return "\n".join(lines)
 
     def __repr__(self) -> str:

@@ -1,7 +1,6 @@
 """Vela's estimates of cycles and memory, mapped back to a model's layers."""
 
 import dataclasses
-from collections import defaultdict
 from typing import Unpack
 
 from qjax.graph import Graph, Node
@@ -136,7 +135,7 @@ def estimate(
         target: A target or its name. By default the one that the model was traced for.
         params: What a net is frozen with. Without them its weights are taken as they stand, with placeholders
             for the scales.
-        verify: As in `compile`. False is quicker, and leaves out what repairs would cost.
+        verify: As in `compile`. False is quicker, and leaves out what repairs cost and cheaper forms save.
         options: Vela's, as in `compile`.
     """
     graph = frozen(model, params) if isinstance(model, Net) else as_graph(model, "estimate")
@@ -176,18 +175,8 @@ def _without_subgraphs(graph: Graph) -> Graph:
 
 
 def _layers(revision: Revision, steps: tuple[vela.Step, ...]) -> tuple[LayerCost, ...]:
-    """What repairs a layer counts towards it."""
-    graph = revision.original
-    given = [(index, new) for index, node in enumerate(graph.nodes) for new in revision.nodes_for(node)]
-    producers = {tensor.name: index for index, node in given for tensor in node.outputs}
-    positions = [index for index, node in given if node.op != "CALL_ONCE"]
-    by_node = defaultdict(list)
-    index = 0
-    for step in steps:
-        # A step that Vela adds of its own accord counts towards its tensor's producer, or else the layer before.
-        index = producers.get(step.tensor, index) if step.operator is None else positions[step.operator]
-        by_node[index].append(step)
-    return tuple(_layer(index, node, by_node[index]) for index, node in enumerate(graph.nodes))
+    by_node = revision.steps_by_node(steps)
+    return tuple(_layer(index, node, by_node[node]) for index, node in enumerate(revision.original.nodes))
 
 
 def _layer(index: int, node: Node, steps: list[vela.Step]) -> LayerCost:

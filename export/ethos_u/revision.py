@@ -18,6 +18,7 @@ from qjax.targets.runtimes.tflite import padding_value
 from ..options import VelaOptions
 from .forms import FORMS, masks
 from .reference import computed_tensors
+from .vela import Step
 from .verdict import Fault
 
 _DEEPEST = 3
@@ -27,7 +28,7 @@ _STATE = ("VAR_HANDLE", "CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 
 @dataclasses.dataclass(frozen=True)
 class Revision:
-    """What Vela is given in the place of `original`. Every tensor of that keeps its values."""
+    """What Vela is given in the place of `original`. Each tensor that both have keeps its values."""
 
     original: Graph
     options: VelaOptions
@@ -35,12 +36,29 @@ class Revision:
     repairs: tuple[Fault, ...] = ()
     remaining: Mapping[Node, Finding] = dataclasses.field(default_factory=dict)
     """The nodes that Vela is known to compile otherwise, and that have no exact form."""
+    savings: tuple[Fault, ...] = ()
+    """The layers that were right already, and have another form since that takes fewer cycles."""
+    saved_cycles: int = 0
 
     def nodes_for(self, node: Node) -> Sequence[Node]:
         return self.replacements.get(node, (node,))
 
     def replacing(self, replacements: Mapping[Node, Sequence[Node]]) -> "Revision":
         return dataclasses.replace(self, replacements={**self.replacements, **replacements})
+
+    def steps_by_node(self, steps: Sequence[Step]) -> dict[Node, list[Step]]:
+        """Vela's operations for each of the original's nodes. What takes a node's place counts towards it."""
+        nodes = self.original.nodes
+        given = [(node, new) for node in nodes for new in self.nodes_for(node)]
+        producers = {tensor.name: node for node, new in given for tensor in new.outputs}
+        positions = [node for node, new in given if new.op != "CALL_ONCE"]
+        found: dict[Node, list[Step]] = {node: [] for node in nodes}
+        node = None
+        for step in steps:
+            # A step that Vela adds of its own accord counts towards its tensor's producer, or else the layer before.
+            node = producers.get(step.tensor, node) if step.operator is None else positions[step.operator]
+            found[node or nodes[0]].append(step)
+        return found
 
     def _revised(self, nodes: Sequence[Node]) -> list[Node]:
         return [new for node in nodes for new in self.nodes_for(node)]
