@@ -235,11 +235,8 @@ class _Search:
             if _on_cpu(graph, target) > self._on_cpu:
                 return None  # Vela counts no cycles there, so that would pass for a saving.
             # Repairs cost time and memory, so a model that needed some is run again to find them.
-            before = self._subject.estimate.compiled
-            if before.savings and not before.repairs:
-                compiled = build_for_figures(graph, target, self._vela)
-            else:
-                compiled = build(graph, target, self._vela, verify=bool(before.repairs))
+            compile = build if self._subject.estimate.compiled.repairs else build_for_figures
+            compiled = compile(graph, target, self._vela)
         except QjaxError:  # A change that cannot be made or compiled is no advice.
             return None
         return None if compiled.verdict.faults else figures_of(compiled)
