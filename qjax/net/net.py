@@ -358,7 +358,7 @@ class Net:
 
     def _finished(self, graph: Graph) -> Graph:
         """A graph with the plan's nodes, as a user gets it."""
-        graph = as_reshapes(graph, {node.output.name for node in self.plan.offsets})
+        graph = as_reshapes(graph, self.plan.offsets)
         return with_output_names(with_variables(graph, self.source.state), self.source, self.plan)
 
     def _using(self, stats: PyTree, averages: moving.Moving) -> "Net":

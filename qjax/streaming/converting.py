@@ -13,6 +13,7 @@ from ..graph import Graph, Node, Tensor, signatures
 from ..graph.expand import plain
 from ..graph.expand.weights import has_integer_activations
 from ..graph.folding import after_folding
+from ..graph.passes.offsets import as_reshapes, as_sums
 from ..graph.passes.shapes import require_sizes
 from ..graph.passes.variables import with_variables
 from ..targets.ethos_u.compiled import compiled_for
@@ -38,11 +39,11 @@ def stream(graph: Graph, frames: int = 1, axis: int = 1) -> Graph:
         frames: The new steps of time in each call. It must be a multiple of the product of the strides.
         axis: The axis of time in the first input, and in each other input that has the same size there.
     """
-    graph = _plain(graph)
+    graph, offsets = as_sums(_plain(graph))
     clip = Clip(graph, _checked_axis(graph.inputs[0], frames, axis))
     step = Step(clip, int(frames))
     _warn_of_repeats(clip)
-    return with_variables(step.emit(), _after_silence(clip, step.histories))
+    return with_variables(as_reshapes(step.emit(), offsets), _after_silence(clip, step.histories))
 
 
 def _plain(graph: Graph) -> Graph:

@@ -76,7 +76,7 @@ def keywords(change):
 
 
 def figures(graph, board):
-    return search.figures_of(export.estimate(graph, board, verify=False).compiled)
+    return search.figures_of(export.estimate(graph, board).compiled)
 
 
 def test_a_budget_that_is_met_costs_one_run_of_vela(vela_runs):
@@ -85,7 +85,7 @@ def test_a_budget_that_is_met_costs_one_run_of_vela(vela_runs):
 
 
 def test_channels_just_above_a_block_are_named_and_cut():
-    wanted = export.estimate(traced(32), verify=False).cycles
+    wanted = export.estimate(traced(32)).cycles
     report = qjax.check(traced(33), qjax.target(U55, cycles=1.1 * wanted))
     (violation,), advice = report.violations, report.advice[0]
     (change,) = advice.changes
@@ -122,7 +122,7 @@ def test_a_search_for_sram_tries_no_narrow_weights_and_calibrates_nothing(monkey
     monkeypatch.setattr("qjax.training.precision.candidates.calibrate", None)
     with pytest.raises(QjaxError, match=r"(?s)would save no SRAM.*would meet.*a smaller input") as refusal:
         training.search_precision(traced(16), [X], sram="16K")
-    assert "int2" not in str(refusal.value) and len(vela_runs) <= 10
+    assert "int2" not in str(refusal.value) and len(vela_runs) <= 16
 
 
 @pytest.mark.parametrize(

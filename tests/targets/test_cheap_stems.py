@@ -9,7 +9,7 @@ from flax import nnx
 import qjax
 from qjax import export, training
 from support.models import Conv, ConvBlock, as_if_trained
-from support.oracles import assert_equal, litert, xnnpack
+from support.oracles import assert_equal, litert, tflm, xnnpack
 from support.promise import assert_exact, decibels
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
@@ -216,3 +216,14 @@ def test_batch_norm_after_the_stem_trains(rng):
     y, _ = net.train_apply(training.calibrate(net, [x]), net.stats, jax.random.key(0), x)
     model.train()
     assert decibels(y, model(x)) > 25
+
+
+@slow
+def test_normalised_frames_stream(rng, recwarn):
+    x = pixels(rng, (64, 16, 8, 1))
+    net = qjax.trace(stem(centred, ((0, 0), (1, 1)), (1, 1)), x[:1], params=layer(3, 3, 1, 4))
+    graph = net.freeze(training.calibrate(net, [x]))
+    streaming = qjax.stream(graph)
+    assert not [warning for warning in recwarn if "whole clip" in str(warning.message)]
+    assert "ADD" not in ops(streaming)
+    assert_equal(tflm(streaming, x[0][:, None])[-1], graph(x[:1])[0])

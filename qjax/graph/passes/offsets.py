@@ -5,7 +5,7 @@ trains it is an ADD, since only that says what happens to the real numbers.
 """
 
 import dataclasses
-from collections.abc import Container
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from ..graph import Graph
 from ..ir import Node, Tensor
 
 
-def as_reshapes(graph: Graph, results: Container[str]) -> Graph:
-    """The graph with a RESHAPE for each ADD that writes one of `results`, if it changes no integer."""
-    free = {node for node in graph.nodes if node.op == "ADD" and node.output.name in results}
+def as_reshapes(graph: Graph, sums: Iterable[Node]) -> Graph:
+    """The graph with a RESHAPE for each ADD that has the constant of one of `sums`, if it changes no integer."""
+    offsets = {node.inputs[1].name for node in sums}
+    free = {node for node in graph.nodes if node.op == "ADD" and node.inputs[1].name in offsets}
     free = set(filter(_keeps_integers, free))
     if not free:
         return graph
@@ -51,7 +52,7 @@ def _reshape(node: Node) -> Node:
 
 def _sum(node: Node) -> Node:
     x, y = node.inputs[0], node.output
-    offset = offset_in_steps(f"{y.name}/offset", x, x.zero_point - y.zero_point)
+    offset = offset_in_steps(f"{y.name}/zero_point_offset", x, x.zero_point - y.zero_point)
     return dataclasses.replace(node, op="ADD", inputs=(x, offset), attrs={}, version=1)
 
 
