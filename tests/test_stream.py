@@ -260,8 +260,10 @@ def test_padding_after_the_newest_frame_is_refused(layer):
     m = model()
     x = m.conv(m.input, 3, 4)
     m.layer, m.source = "second", "model.py:7"
+    y, m.layer = layer(m, x), "third"
+    y = m.conv(y, 3, 4, padding="SAME")
     with pytest.raises(QjaxError, match=r"(?s)model.py:7  second.*SAME.*1 step.*fix: .*VALID.*causal"):
-        qjax.stream(m.graph(m.reduce("MEAN", layer(m, x), 1)))
+        qjax.stream(m.graph(m.reduce("MEAN", y, 1)))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from ..graph.builder import swapped
 from .rows import Row, RowBuilder, is_narrow, rows_of, with_length
 from .stage import Stage
 from .timelines import Clip
+from .windows import Sliding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Step:
         """For each node with a stage, the rows that it computes."""
         self._wanted: dict[Tensor, set[int]] = collections.defaultdict(set)
         self._plan()
+        for node, rows in reversed(self._computed.items()):
+            if isinstance(stage := clip.stages[node], Sliding):
+                stage.require_causal(rows[-1])
         self._require_whole_hops()
 
     def _plan(self) -> None:

@@ -38,7 +38,6 @@ class Sliding(Stage):
         super().__init__(node, Timeline(before.axis, before.rate / self.stride, steady, length))
 
     def reads(self, rows: Sequence[int]) -> Iterator[tuple[Tensor, Sequence[int]]]:
-        self._require_causal(rows[-1])
         yield self.node.inputs[0], self._taps(rows) or self._spans(rows)[0]
 
     def emit(self, b: RowBuilder, rows: Sequence[int]) -> list[Row]:
@@ -94,7 +93,8 @@ class Sliding(Stage):
         stride, dilation = replaced(node.attrs["stride"], side, 1), replaced(on.dilation(node), side, count)
         return b.again(node, (x, weights, *bias), shape, stride=stride, dilation=dilation, padding="VALID")
 
-    def _require_causal(self, row: int) -> None:
+    def require_causal(self, row: int) -> None:
+        """Refuse to compute a row that reads padding in the place of frames to come."""
         ahead = row * self.stride - self.padding + self.reach - self.before.end
         if ahead > 0 and self.length > 1:
             is_same = self.node.attrs["padding"] == "SAME"
