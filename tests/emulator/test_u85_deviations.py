@@ -34,13 +34,11 @@ def every_pair(op, first, second, dtype="int8"):
     return graph_of(op, [tensor((1, 256, 256), dtype, first), columns], Tensor("mask", (1, 256, 256), bool))
 
 
-def uint8_transposed(side):
-    weights = Tensor.constant(
-        "weights", np.full((2, side, side, 2), 130), np.uint8, scale=2**-2, zero_point=128
-    )
-    bias = Tensor.constant("bias", [4, 8], np.int32, scale=2**-5)
-    x, y = (tensor((1, size, size, 2), "uint8", 2**-3, 128) for size in (3, 6))
-    return graph_of("TRANSPOSE_CONV", [indices(y.shape), weights, x, bias], y, stride=(2, 2), padding="SAME")
+def transposed(side):
+    weights = Tensor.constant("weights", np.full((2, side, 4, 2), 2), np.int8, scale=[2**-2, 2**-3])
+    bias = Tensor.constant("bias", [4, 8], np.int32, scale=[2**-5, 2**-6])
+    x, y = (tensor((1, size, size, 2), scale=2**-3, zero_point=3) for size in (3, 9))
+    return graph_of("TRANSPOSE_CONV", [indices(y.shape), weights, x, bias], y, stride=(3, 3), padding="SAME")
 
 
 def int32_product(activation):
@@ -76,7 +74,7 @@ CASES = [
     ("comparison", every_pair("LESS", 0.0013, 0.0011), every_pair("LESS", 0.1, 0.1)),
     ("comparison", every_pair("EQUAL", 0.0013, 0.0011), every_pair("EQUAL", 0.1, 0.1)),
     ("comparison", every_pair("LESS", 1e-4, 0.1, "int16"), every_pair("LESS", 0.1, 0.1, "int16")),
-    ("short-kernel", uint8_transposed(1), uint8_transposed(2)),
+    ("short-kernel", transposed(1), transposed(2)),
     ("wide-clamp", int32_product("RELU"), int32_product("NONE")),
     ("nearest", nearest(False), nearest(True)),
     ("weight-scale", int16_matmul(ROUNDED), int16_matmul(1e-4)),

@@ -77,10 +77,11 @@ def compare_rescaled(b: Rewriter, node: Node) -> Result:
 @form("short-kernel", "TRANSPOSE_CONV", "the same with a kernel that is padded to the stride")
 def kernel_of_a_stride(b: Rewriter, node: Node) -> Result:
     shape, weights, *others = node.inputs
-    missing = [
-        (0, max(step - size, 0)) for step, size in zip(node.attrs["stride"], on.kernel(node), strict=True)
-    ]
-    data = np.pad(weights.data, [(0, 0), *missing, (0, 0)], constant_values=weights.zero_point)
+    if weights.data is None:
+        return None
+    sides = zip(node.attrs["stride"], on.kernel(node), strict=True)
+    pads = [(0, 0), *((0, max(step - size, 0)) for step, size in sides), (0, 0)]
+    data = np.pad(weights.data, pads, constant_values=np.ravel(weights.zero_point)[0])
     padded = dataclasses.replace(weights, shape=data.shape, data=data, shape_signature=None)
     return b.again((shape, padded, *others), node.output.shape)
 

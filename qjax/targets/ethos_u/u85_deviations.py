@@ -25,7 +25,7 @@ def division(node: Node) -> str | None:
     if node.op == "DIV":
         divides = node.output.scale is None
     else:
-        divides = 1 < max(on.kernel(node)) <= 8 and not on.strides_beyond(node, 3)
+        divides = 1 < max(on.kernel(node)) <= 8 and (on.is_padded(node) or not on.strides_beyond(node, 3))
     return "the NPU divides by itself; the emulator assumes that it rounds as TFLM does" if divides else None
 
 
@@ -95,13 +95,13 @@ def comparison(node: Node) -> str | None:
     return "Vela rounds the operands otherwise than the runtime, so nearly equal values can compare otherwise"
 
 
-@rule("differs.short-kernel", "TRANSPOSE_CONV", fix="pad the kernel to the stride, or use int8")
+@rule("differs.short-kernel", "TRANSPOSE_CONV", fix="use VALID padding, or pad the kernel to the stride")
 def short_kernel(node: Node) -> str | None:
-    """Vela fills what a kernel below the stride leaves out with weights of 0, whatever their zero point."""
-    weights, sides = on.weights(node), zip(on.kernel(node), node.attrs["stride"], strict=True)
-    if weights.data is None or not np.any(weights.zero_point) or all(size >= step for size, step in sides):
+    """With SAME padding, Vela centres a kernel that is shorter than the stride, and TFLM does not."""
+    gap = max(step - size for size, step in zip(on.kernel(node), node.attrs["stride"], strict=True))
+    if node.attrs["padding"] != "SAME" or gap < 2:
         return None
-    return "the kernel is smaller than the stride, and Vela's results between its steps are wrong"
+    return f"the kernel is {gap} shorter than the stride, and Vela moves the results by {gap // 2}"
 
 
 @rule("differs.nearest", "RESIZE_NEAREST_NEIGHBOR", fix="resize with half-pixel centres")
