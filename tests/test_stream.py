@@ -123,6 +123,17 @@ def test_a_stream_runs_under_jit_on_the_npu_and_from_a_c_file(tmp_path):
 
 
 @pytest.mark.slow
+def test_an_ethos_u85_starts_from_the_initial_state(tmp_path):
+    """Two histories of one size, which Vela lays out in another order where it initializes them."""
+    graph, axis, frames = random_clip_model(203)
+    streaming, new, expected = assert_streams(graph, frames, axis)
+    compiled = export.compile(streaming, tmp_path / "npu.tflite", U85)
+    assert compiled.verdict.status == "equal" and "the CPU keeps the state" in str(compiled)
+    npu = export.emulate(tmp_path / "npu.tflite")
+    assert_equal(npu.step(npu.init_state(), new[:1])[1], expected[:1])
+
+
+@pytest.mark.slow
 def test_a_step_over_time_and_frequency_takes_half_of_the_cycles():
     m = model(bands=40, depth=1)
     graph = m.graph(m.dense(m.flat(m.last(four_layers(m, "VALID", filters=32, across=3))), 4))

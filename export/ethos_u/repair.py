@@ -13,6 +13,7 @@ from qjax.emulator import NotEmulated
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Node, Tensor
 from qjax.graph.builder import Builder, swapped
+from qjax.graph.control import control_of
 from qjax.targets import Target, partition
 from qjax.targets.ethos_u.deviations import is_rounding
 
@@ -20,6 +21,7 @@ from ..options import VelaOptions
 from .copies import can_be_copied, convolved_copy, pooled_copy
 from .reference import Reference
 from .revision import Revision
+from .variables import misplaced
 from .vela import VelaTimeout
 from .verdict import Difference, Fault
 from .verification import Binary, Verifier
@@ -75,6 +77,9 @@ class Repairer:
     def repair(self, revision: Revision) -> tuple[Revision, Trial, Fault | None]:
         """The revision with every repair that was found, its trial, and the fault that is left if any is."""
         trial, right = self.attempt(revision), 0
+        if isinstance(trial.problem, Difference) and trial.binary and misplaced(trial.binary.loaded):
+            revision = _with_variables_on_cpu(revision)
+            trial = self.attempt(revision)
         while trial.problem:
             trials = {right: Trial(), len(self.nodes): trial}
             count = self._first_wrong(revision, trials, right)
@@ -123,6 +128,15 @@ class Repairer:
             message = f"Vela's file cannot run: {wrong.problem}" if wrong.binary else str(wrong.problem)
         added = collections.Counter(wrong.operations) - collections.Counter(before.operations)
         return Fault.at(node, message, stream=tuple(added)[-_SHOWN_OPERATIONS:])
+
+
+def _with_variables_on_cpu(revision: Revision) -> Revision:
+    flags = [*(revision.options.get("flags") or ()), "--ignore-ops=READ_VARIABLE,ASSIGN_VARIABLE"]
+    node = next(node for node in revision.original.nodes if control_of(node))
+    message = "Vela writes the state at other addresses than it reads it from"
+    repair = Fault.at(node, message, "the CPU keeps the state")
+    options: VelaOptions = {**revision.options, "flags": flags}
+    return dataclasses.replace(revision, options=options, repairs=(*revision.repairs, repair))
 
 
 def _quantizes_floats(node: Node, graph: Graph) -> bool:

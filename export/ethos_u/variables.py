@@ -4,6 +4,7 @@ The file then has no handle for them. Each `ethos-u` operator lists a variable a
 it, and among its results where it writes it, as plain tensors with the same name and address.
 """
 
+import collections
 import dataclasses
 import re
 
@@ -34,6 +35,16 @@ class ArenaVariables:
 
     def written_by(self, subgraph: Graph) -> list[Tensor]:
         return [tensor for node in _streams(subgraph) for tensor in node.outputs if self.find(tensor)]
+
+
+def misplaced(compiled: Graph) -> list[str]:
+    """The variables that have several addresses. Vela plans each subgraph alone, that of a CALL_ONCE too."""
+    addresses = collections.defaultdict(set)
+    for node in (node for graph in (compiled, *compiled.subgraphs) for node in _streams(graph)):
+        for tensor in node.tensors:
+            if (name := _variable_name(tensor)) is not None:
+                addresses[name].add(tensor.offset)
+    return [name for name, offsets in addresses.items() if len(offsets) > 1]
 
 
 def _streams(graph: Graph) -> list[Node]:
