@@ -103,6 +103,29 @@ for name, *model in [
 # Cheaper forms
 
 
+def stem(target, rewrite, shape, normalise, *layer, **options):
+    conv = nnx.Conv(shape[-1], *layer, **options, rngs=nnx.Rngs(0))
+    pixels = np.zeros((1, *shape), np.int8)
+    net = qjax.trace(lambda x: conv(normalise(x.astype(np.float32))), pixels, target=target, rewrite=rewrite)
+    return net.skeleton
+
+
+for name, arguments, padding in [
+    ("14x14 patches of 224x224x3", ((224, 224, 3), lambda x: x, 384, (14, 14), 14), "VALID"),
+    ("400 samples every 160, of 16,000", ((16000, 1), lambda x: x, 64, (400,), 160), "VALID"),
+    ("Stem after one factor and offset", ((96, 96, 3), lambda x: (x + 128) / 255, 16, (3, 3), 2), "SAME"),
+    (
+        "Stem after a shift for each channel",
+        ((96, 96, 3), lambda x: x - np.float32([5, 12, 24]), 16, (3, 3), 2),
+        "SAME",
+    ),
+]:
+    for change, rewrite in (("`rewrite=False`", False), ("as traced", True)):
+        ROWS[name, change] = lambda target, given=(rewrite, *arguments), padding=padding: stem(
+            target, *given, padding=padding
+        )
+
+
 def main(words):
     print("| Model | Change | Flash, KiB | SRAM, KiB | Cycles on U55 | Cycles on U85 |")
     print("|---|---|--:|--:|--:|--:|")

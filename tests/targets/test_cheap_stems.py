@@ -84,6 +84,7 @@ def assert_trains_and_runs(model, weights, x, least_db=33, **options):
         ((58, 60, 3), (14, 14), "int8"),
         pytest.param((32, 32, 3), (4, 4), "int16", marks=slow),
         pytest.param((1, 4000, 1), (1, 80), "int8", marks=slow),
+        pytest.param((1, 601, 64), (1, 2), "int8", marks=slow),
     ],
 )
 def test_patches_cost_what_a_dense_layer_does(shape, kernel, activations, target):
@@ -96,7 +97,7 @@ def test_patches_cost_what_a_dense_layer_does(shape, kernel, activations, target
     models = stem(lambda x: x, "VALID", kernel), dense
     ours, reference = (qjax.trace(f, x, params=layer(*kernel, shape[2], 48), **options) for f in models)
     assert cycles(ours) <= 1.3 * cycles(reference)
-    assert [rewrite.rule for rewrite in ours.rewrites] == ["cost.stride"]
+    assert [rewrite.rule in ("cost.stride", "cost.patches") for rewrite in ours.rewrites] == [True]
 
 
 @slow

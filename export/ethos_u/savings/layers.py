@@ -8,9 +8,10 @@ import numpy as np
 from qjax.core.operator import Family
 from qjax.graph import Node, Tensor
 from qjax.graph.builder import Pads
-from qjax.targets.ethos_u.costs import COSTS, unrolled
+from qjax.targets.ethos_u.costs import COSTS
 from qjax.targets.legalize.rewrites import Rewriter, convolutions
 from qjax.targets.rules import operands as on
+from qjax.targets.rules.applying import breaches
 
 from ..copies import pooled_copy
 from .form import Setting, form
@@ -82,7 +83,7 @@ def _unpadded(node: Node, setting: Setting) -> tuple[Tensor, list[tuple[int, int
 @form(convolutions.CONVOLUTIONS, "a stride-1 convolution over blocks of the input")
 def blocks(b: Rewriter, node: Node, setting: Setting) -> Tensor | None:
     plain = _plain(node)
-    if plain is None or not unrolled.complaint(plain) or np.any(on.weights(node).zero_point):
+    if plain is None or not breaches(COSTS.slow, plain)[0] or np.any(on.weights(node).zero_point):
         return None
     y = convolutions.blocks_as_channels(b, plain)
     return y if isinstance(y, Tensor) else None

@@ -7,6 +7,7 @@ from ..rules import operands as on
 from ..rules.rule import rule
 from ..toolchain import Costs
 
+_DEPTH_BLOCK = 16
 _MOST_ZEROS = 16
 """Blocks fill a kernel up to its stride. With this many times the products, they are no longer the cheaper form."""
 
@@ -22,4 +23,18 @@ def unrolled(node: Node) -> str | None:
     return f"stride is {on.by(stride)}, so Vela would read all weights for each of {positions} positions"
 
 
-COSTS = Costs(slow=(unrolled,), depth_block=16)
+@rule("cost.patches", "CONV_2D", fix="reshape each patch into channels")
+def patches_in_order(node: Node) -> str | None:
+    """Patches that lie one after another in memory are rows of a matrix already, which the NPU reads faster."""
+    (_, height, width, depth), (down, across) = node.inputs[0].shape, on.kernel(node)
+    steps = zip((height, width), (down, across), node.attrs["stride"], strict=True)
+    if on.is_padded(node) or down * across == 1 or not all(size == 1 or k == s for size, k, s in steps):
+        return None
+    # Cutting off what is left over takes a copy, which is slow with few channels.
+    is_whole = depth >= _DEPTH_BLOCK or not (height % down or width % across)
+    if not is_whole or not (height == 1 or width == across):
+        return None
+    return f"its {on.by((down, across))} patches lie one after another, and are read faster as channels"
+
+
+COSTS = Costs(slow=(unrolled, patches_in_order), depth_block=_DEPTH_BLOCK)
