@@ -9,8 +9,8 @@ import qjax
 from qjax import export
 from qjax.export.ethos_u.savings import choosing, layers
 from support.graphs import random_inputs
-from support.oracles import assert_equal, tflm
-from support.slow_layers import LAYERS, U55, graph_of, pool
+from support.oracles import assert_equal, litert, tflm
+from support.slow_layers import LAYERS, U55, from_bytes, graph_of, pool
 
 QUICK = {"stem on bytes", "mean of each row"}
 
@@ -25,7 +25,7 @@ def test_the_file_is_faster_and_gives_tflms_integers(name, rng, tmp_path):
     assert compiled.revision.saved_cycles > 0.2 * (compiled.cycles + compiled.revision.saved_cycles)
     assert compiled.extra_cycles == 0 and not compiled.binary.cpu_nodes
     inputs = random_inputs(rng, graph)
-    expected = tflm(graph, *inputs)
+    expected = (litert if graph.outputs[0].dtype == np.int64 else tflm)(graph, *inputs)  # TFLM has no int64 index.
     assert len(np.unique(expected)) > 16
     assert_equal(export.emulate(tmp_path / "model.tflite")(*inputs), expected)
 
@@ -47,6 +47,12 @@ def test_a_form_may_not_break_a_budget():
     plain, free = (export.estimate(graph, U55, verify=verify) for verify in (False, True))
     assert free.sram > plain.sram
     assert export.estimate(graph, qjax.target(U55, sram=plain.sram)).sram <= plain.sram
+
+
+@pytest.mark.slow
+def test_bytes_stay_converted_where_vela_would_round_their_scale():
+    compiled = export.estimate(graph_of((32, 32, 3), from_bytes, "uint8", 0, input_scale=1 / 255), U55).compiled
+    assert all(node.inputs[0].dtype == np.int8 for node in compiled.binary.graph.nodes if node.op == "CONV_2D")
 
 
 @pytest.mark.slow

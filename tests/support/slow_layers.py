@@ -8,9 +8,9 @@ from qjax.targets.legalize.rewrites import Rewriter
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 
 
-def graph_of(shape, layer, dtype="int8", zero_point=-7, scale=0.9):
+def graph_of(shape, layer, dtype="int8", zero_point=-7, scale=0.9, input_scale=0.05):
     """`layer(b, x)` builds it. `scale` is that of what it computes."""
-    x = Tensor("x", (1, *shape), dtype, 0.05, 0 if dtype == "int16" else zero_point)
+    x = Tensor("x", (1, *shape), dtype, input_scale, 0 if dtype == "int16" else zero_point)
     like = Tensor("", (), dtype, scale, {"int8": 5, "uint8": 133, "int16": 0}[dtype])
     b = Rewriter(Node("ADD", [x], [like], name="layer"))
     y = layer(b, x)
@@ -60,7 +60,7 @@ def channels_first(b, x):
 
 
 def arg_max(b, x):
-    return b.op("ARG_MAX", (x, b.integers(3)), x.shape[:3], like=Tensor("", (), np.int32), output_type=2)
+    return b.op("ARG_MAX", (x, b.integers(3)), x.shape[:3], like=Tensor("", (), np.int64), output_type=4)
 
 
 LAYERS = {
@@ -73,7 +73,7 @@ LAYERS = {
     "raw audio": (U55, lambda: graph_of((1, 2000, 1), convolution(16, (1, 65), padding="SAME"))),
     "padded audio": (U55, lambda: graph_of((1, 4000, 1), framed)),
     "stem in DRAM": (U85, lambda: graph_of((64, 64, 3), convolution(8, (3, 3), (2, 2), "SAME"))),
-    "stem on bytes": (U55, lambda: graph_of((32, 32, 3), from_bytes, "uint8", 0)),
+    "stem on bytes": (U55, lambda: graph_of((32, 32, 3), from_bytes, "uint8", 0, input_scale=1 / 16)),
     "groups": (U55, lambda: graph_of((32, 32, 8), convolution(12, (1, 1), groups=2))),
     "constant for each channel": (U55, lambda: graph_of((32, 32, 3), shifted, scale=0.08)),
     "mean of an image": (U55, lambda: graph_of((28, 28, 16), mean(1, 2), scale=0.003)),

@@ -8,6 +8,7 @@ import numpy as np
 from qjax.core.operator import Family
 from qjax.graph import Node, Tensor
 from qjax.graph.builder import around
+from qjax.ops.accumulate import INT32_CODE
 from qjax.targets.ethos_u.costs import COSTS
 from qjax.targets.legalize.rewrites import Rewriter
 from qjax.targets.rules import operands as on
@@ -18,6 +19,7 @@ from .form import Setting, form
 _LONGEST = 2**16
 """Of an axis that the NPU takes."""
 _MOST_SHUFFLED = 64
+_INDEX = Tensor("", (), np.int32)
 _STRIPE = 2**17
 """Elements that fit a small SRAM."""
 
@@ -151,8 +153,9 @@ def arg_max_along_width(b: Rewriter, node: Node, setting: Setting) -> Tensor | N
     for start in range(0, image.shape[1], height):
         stripe = b.slice(image, {1: (start, min(height, image.shape[1] - start))})
         operands = b.transpose(stripe, (0, 1, 3, 2)), b.integers(2)
-        results.append(b.op(node.op, operands, stripe.shape[:3], like=node.output, **node.attrs))
-    return b.concat(results, 1)
+        results.append(b.op(node.op, operands, stripe.shape[:3], like=_INDEX, output_type=INT32_CODE))
+    y = b.concat(results, 1)
+    return y if y.dtype == node.output.dtype else b.op("CAST", [y], y.shape, like=node.output)
 
 
 @form("MEAN", "sums of several elements in int16, and the mean of those")

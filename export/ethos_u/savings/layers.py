@@ -22,10 +22,17 @@ _PROMISING = 0.8
 """A form is tried if a rough count gives it this share of the cycles, or less."""
 
 
+def _rounds_by_option(node: Node) -> bool:
+    """Without a bias, an attribute says how an int16 layer rounds, and the forms do not pass that on."""
+    return node.inputs[0].dtype == np.int16 and on.bias(node) is None
+
+
 def _plain(node: Node) -> Node | None:
     """The node as a CONV_2D with constant weights and one group, if it is one or has a single channel."""
     x, weights = node.inputs[:2]
     if not convolutions.is_plain(node) or on.is_grouped(node) or np.ptp(weights.zero_point):
+        return None
+    if _rounds_by_option(node):
         return None
     if node.op == "CONV_2D":
         return node
@@ -63,8 +70,11 @@ def _as_bytes(b: Rewriter, x: Tensor, setting: Setting) -> Tensor | None:
     return source and b.op(node.op, (source, *node.inputs[1:]), x.shape, like=like, **node.attrs)
 
 
-def _pixels(b: Rewriter, x: Tensor, setting: Setting) -> Tensor:
-    return _as_bytes(b, x, setting) or x
+def _pixels(b: Rewriter, node: Node, x: Tensor, setting: Setting) -> Tensor:
+    """What a layer can read for `x`. For uint8, Vela multiplies the scales in float32, which must round nothing."""
+    products = np.float64(x.scale) * np.asarray(on.weights(node).scale, np.float64)
+    source = _as_bytes(b, x, setting) if np.array_equal(products, products.astype(np.float32)) else None
+    return source or x
 
 
 def _unpadded(node: Node, setting: Setting) -> tuple[Tensor, list[tuple[int, int]]]:
@@ -99,7 +109,7 @@ def rows_of_patches(b: Rewriter, node: Node, setting: Setting) -> Tensor | None:
         _plain(node) and is_tiling and down > 3 and on.dilation(node) == (1, 1) and filters <= 4 * columns
     ):
         return None
-    x = b.reshape(_pixels(b, x, setting), (batch * rows, down, columns, across * x.shape[3]))
+    x = b.reshape(_pixels(b, node, x, setting), (batch * rows, down, columns, across * x.shape[3]))
     weights = _with_values(weights, weights.data.reshape(filters, down, 1, -1))
     return b.window("CONV_2D", (x, weights, on.bias(node)), activation=node.attrs["activation"])
 
@@ -115,19 +125,18 @@ def _reads_dram(node: Node, setting: Setting) -> bool:
     return setting.arena_in_dram and node.inputs[0].shape[3] < COSTS.depth_block and x in setting.graph.inputs
 
 
-@form(convolutions.CONVOLUTIONS, "the same on a copy of its input in SRAM, as uint8")
-def staged_as_bytes(b: Rewriter, node: Node, setting: Setting) -> Tensor | None:
-    """Of all copies, only a conversion reads pixels in whole bursts, and is not removed by Vela."""
-    plain = _plain(node)
-    if plain is None or node.inputs[0].dtype != np.int8 or not _reads_dram(plain, setting):
-        return None
-    x, pads = _unpadded(plain, setting)
-    x = b.op("QUANTIZE", [x], x.shape, like=Tensor("", (), np.uint8, x.scale, x.zero_point + 128))
-    return _padded(b, x, (on.weights(plain), on.bias(plain)), pads, dict(plain.attrs))
-
-
 @form(convolutions.CONVOLUTIONS, "the same on a copy of its input in SRAM")
 def staged(b: Rewriter, node: Node, setting: Setting) -> Tensor | None:
+    """An elementwise operator reads pixels in whole bursts, and Vela can run it in stripes with the layer."""
+    plain = _plain(node)
+    if plain is None or not _reads_dram(plain, setting):
+        return None
+    x, pads = _unpadded(plain, setting)
+    return _padded(b, b.binary("MAXIMUM", x, x), (on.weights(plain), on.bias(plain)), pads, dict(plain.attrs))
+
+
+@form(convolutions.CONVOLUTIONS, "the same on a copy of its input's rows in SRAM")
+def staged_by_rows(b: Rewriter, node: Node, setting: Setting) -> Tensor | None:
     plain = _plain(node)
     if plain is None or not _reads_dram(plain, setting):
         return None
@@ -192,7 +201,7 @@ def folded(b: Rewriter, node: Node, setting: Setting) -> Tensor | None:
     best = min(ways, key=lambda way: (cycles(way), way.block), default=None)
     if best is None or cycles(best) > _PROMISING * _rough_cycles(rows, columns, filters, high * wide, depth):
         return None
-    return _folded(b, plain, _pixels(b, x, setting), pads[0], best)
+    return _folded(b, plain, _pixels(b, plain, x, setting), pads[0], best)
 
 
 def _folded(b: Rewriter, node: Node, x: Tensor, rows: tuple[int, int], way: _Folding) -> Tensor:
@@ -220,8 +229,8 @@ def _padded(
 @form(on.WEIGHTED - {"TRANSPOSE_CONV"}, "the same on the bytes, without their conversion to int8")
 def on_bytes(b: Rewriter, node: Node, setting: Setting) -> Tensor | None:
     """TFLM's layers take no uint8, and the NPU's do."""
-    x = _as_bytes(b, node.inputs[0], setting)
-    return x and b.again((x, *node.inputs[1:]), node.output.shape)
+    x = _pixels(b, node, node.inputs[0], setting)
+    return None if x is node.inputs[0] else b.again((x, *node.inputs[1:]), node.output.shape)
 
 
 @form("CONV_2D", "an ordinary convolution with zeros between its groups")
@@ -230,5 +239,5 @@ def one_group(b: Rewriter, node: Node, setting: Setting) -> Tensor | None:
     weights = on.weights(node)
     if not on.is_grouped(node) or weights.shape[3] >= COSTS.depth_block or np.any(weights.zero_point):
         return None
-    y = convolutions.one_group(b, node)
+    y = None if _rounds_by_option(node) else convolutions.one_group(b, node)
     return y if isinstance(y, Tensor) else None
