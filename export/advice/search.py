@@ -88,7 +88,7 @@ def advise(estimate: Estimate, target: Target, net: Net | None, vela: VelaOption
 def _after_quantizing(subject: Subject, first: Advice, vela: VelaOptions) -> list[Advice]:
     """A float model runs on the CPU, so all other changes start from the int8 one."""
     (ladder,) = activations.throughout(subject)
-    estimate = cost.estimate(ladder.steps[0].edit(subject.graph), subject.target, verify=False, **vela)
+    estimate = cost.estimate_without_running(ladder.steps[0].edit(subject.graph), subject.target, vela)
     if Subject(estimate, subject.target, None, ()).is_float:
         return []
     return [

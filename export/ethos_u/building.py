@@ -93,9 +93,11 @@ def build(
     return CompiledFile(target, revision, binary, verdict, extra_cycles)
 
 
-def build_for_figures(graph: Graph, target: Target, options: VelaOptions) -> CompiledFile:
+def build_for_figures(
+    graph: Graph, target: Target, options: VelaOptions, steps: bool = False
+) -> CompiledFile:
     """The file that `build` gives for a graph that needs no repair. It is not run, and so is not for a board."""
-    plain = build(graph, target, options, verify=False, steps=has_candidates(graph))
+    plain = build(graph, target, options, verify=False, steps=steps or has_candidates(graph))
     kept = {_identity(graph): plain.binary}
     measure = functools.partial(_measured, kept, target, options)
     revision = cheapest(plain.revision, target, measure)

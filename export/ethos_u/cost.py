@@ -6,6 +6,7 @@ from typing import Unpack
 from qjax.graph import Graph, Node
 from qjax.graph.control import STRUCTURAL, callees
 from qjax.net import Net
+from qjax.targets import Target
 from qjax.targets.budgets import Footprint
 from qjax.text import printable
 from qjax.typing import Params
@@ -13,7 +14,7 @@ from qjax.typing import Params
 from ..arguments import Model, TargetLike, as_graph, choose_target, frozen
 from ..options import VelaOptions
 from . import vela
-from .building import build, run_vela
+from .building import build, build_for_figures, run_vela
 from .compiled import CompiledFile
 from .revision import Revision
 from .verdict import Verdict
@@ -140,7 +141,16 @@ def estimate(
     """
     graph = frozen(model, params) if isinstance(model, Net) else as_graph(model, "estimate")
     chosen = choose_target(graph, target)
-    compiled = build(graph, chosen, options, verify=verify, steps=not graph.subgraphs)
+    return _described(build(graph, chosen, options, verify=verify, steps=not graph.subgraphs))
+
+
+def estimate_without_running(graph: Graph, target: Target, options: VelaOptions) -> Estimate:
+    """For a search: with what cheaper forms save, and without what repairs would cost."""
+    return _described(build_for_figures(graph, target, options, steps=not graph.subgraphs))
+
+
+def _described(compiled: CompiledFile) -> Estimate:
+    graph, chosen = compiled.graph, compiled.target
     revision, binary = compiled.revision, compiled.binary
     summary = binary.compiled.summary
     if graph.subgraphs:

@@ -222,8 +222,10 @@ def test_a_float_file_is_quantized_before_its_weights_are_narrowed():
 
 
 @pytest.mark.slow
-def test_nothing_meets_a_hopeless_budget_within_the_bound(monkeypatch, vela_runs):
-    monkeypatch.setattr(search, "MOST_TRIALS", 6)
+def test_nothing_meets_a_hopeless_budget_within_the_bound(monkeypatch):
+    trials, build = [], search.build_for_figures
+    monkeypatch.setattr(search, "build_for_figures", lambda *given: trials.append(given) or build(*given))
+    monkeypatch.setattr(search, "MOST_TRIALS", 4)
     report = qjax.check(graph_of_32(), qjax.target(U55, flash=100, cycles=10))
-    assert report.advice and not ways(report) and len(vela_runs) == 1 + 6
+    assert report.advice and not ways(report) and len(trials) == 4
     assert all(NOTHING_MEETS in text for text in (str(report), *(v.fix for v in report.violations)))

@@ -120,7 +120,7 @@ class Candidates:
                 tensor, weights, values, ranges.least_error_scale(weights, values)
             ).data
             filled[placeholder] = dataclasses.replace(placeholder, data=data)
-        return vela_estimate(net.skeleton.with_tensors(filled), net.target, verify=False)
+        return vela_estimate(net.skeleton.with_tensors(filled), net.target, runs=False)
 
     def fits(self, widths: Widths, wide: Wide) -> bool:
         budget = self.problem.budget
@@ -267,7 +267,7 @@ def changed_layer(before: Widths, after: Widths) -> int:
     return int(np.flatnonzero(np.subtract(before, after))[0])
 
 
-def vela_estimate(graph: Graph, target: Target, verify: bool = True) -> "Estimate":
-    from qjax.export import estimate  # Calibration and training need neither Vela nor LiteRT.
+def vela_estimate(graph: Graph, target: Target, runs: bool = True) -> "Estimate":
+    from qjax.export.ethos_u import cost  # Calibration and training need neither Vela nor LiteRT.
 
-    return estimate(graph, target, verify=verify)
+    return cost.estimate(graph, target) if runs else cost.estimate_without_running(graph, target, {})
