@@ -6,7 +6,8 @@ import itertools
 import numpy as np
 
 import qjax
-from qjax import export
+from qjax import export, targets
+from qjax.export.ethos_u.building import run_vela
 from qjax.graph import Graph
 from support import oracles
 from support.graphs import random_inputs
@@ -64,6 +65,11 @@ def defined_inputs(rng, graph, batch):
     if graph.nodes[0].op == "RSQRT":
         return [np.maximum(inputs[0], graph.inputs[0].zero_point).astype(inputs[0].dtype)]
     return [x >> 17 if x.dtype == np.int32 else x for x in inputs]
+
+
+def as_vela_compiles(graph, target, **options):
+    """The emulator of Vela's own file. An exact form need not be a graph that the runtimes could run."""
+    return export.emulate(run_vela(graph, targets.target(target), options).loaded)
 
 
 def differences(graphs, inputs, target, **options):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from side_by_side import defined_inputs, differences_on, joined, on_npu
+from side_by_side import as_vela_compiles, defined_inputs, differences_on, joined, on_npu
 
 from qjax import export, targets
 from qjax.export.ethos_u.revision import with_exact_forms
@@ -12,17 +12,17 @@ from support import oracles
 from support.graphs import random_inputs
 from support.random_operators import OPERATORS
 
-EXECUTED = ACCELERATORS[:6]
 WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
+HALVES = (OPERATORS[::2], OPERATORS[1::2])  # for a U85, Vela can take minutes over a hundred at once
 LEGACY = ["--debug-force-legacy-core"]
 
 
-# No form gives these the runtime's integers for every scale. The first are written, and RSQRT is refused.
+# No form gives these the runtime's integers for every scale. The first are written, and the others refused.
 ONE_STEP_OFF = {
     *((op, "int16") for op in ("MUL", "PRELU", "SOFTMAX")),
     *((op, "uint8") for op in (*WEIGHTED, "CONCATENATION")),
 }
-REFUSED = ("RSQRT", "int16")
+REFUSED = {("RSQRT", "int16"), ("DIV", "int8")}
 
 
 def kind(graph):
@@ -32,11 +32,14 @@ def kind(graph):
 def assert_exact(rng, target, count, ops=OPERATORS, verify=False, **options):
     """Without `verify`, Vela gets the exact forms but nothing is searched for, which is quicker."""
     graphs = on_npu(rng, target, count, ops)
-    for graph in [graph for graph in graphs if kind(graph) == REFUSED]:
+    for graph in [graph for graph in graphs if kind(graph) in REFUSED]:
         assert export.estimate(graph, target, **options).verdict.faults
         graphs.remove(graph)
     revision = with_exact_forms(joined(graphs), targets.target(target), options)
-    emulator = export.emulate(joined(graphs) if verify else revision.graph(), target, verify, **options)
+    if verify:
+        emulator = export.emulate(joined(graphs), target, **options)
+    else:
+        emulator = as_vela_compiles(revision.graph(), target, **options)
     assert not emulator.verdict.faults
     assert not emulator.cpu_operators or options.get("flags") == LEGACY
     rounded = [graph for graph in graphs if graph.nodes[0] in revision.remaining]
@@ -47,9 +50,10 @@ def assert_exact(rng, target, count, ops=OPERATORS, verify=False, **options):
     assert found.count(0) > 0.8 * count
 
 
-@pytest.mark.parametrize("target", EXECUTED)
+@pytest.mark.parametrize("target", ACCELERATORS)
 def test_a_sample_of_operators(rng, target):
-    assert_exact(rng, target, 24, [*WEIGHTED, *OPERATORS[EXECUTED.index(target) :: 6]])
+    family = ACCELERATORS[6:] if "u85" in target else ACCELERATORS[:6]
+    assert_exact(rng, target, 24, [*WEIGHTED, *OPERATORS[family.index(target) :: len(family)]])
 
 
 def test_the_legacy_compiler(rng):
@@ -58,15 +62,25 @@ def test_the_legacy_compiler(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", EXECUTED)
+@pytest.mark.parametrize("target", ACCELERATORS[:6])
 @pytest.mark.parametrize("seed", range(2))
 def test_many_operators(rng, target, seed):
     assert_exact(rng, target, 110)
 
 
 @pytest.mark.slow
-def test_verifying_refuses_no_operator_that_is_right(rng):
-    assert_exact(rng, "ethos-u55-128", len(OPERATORS), verify=True)
+@pytest.mark.parametrize("target", ACCELERATORS[6:])
+def test_many_operators_on_the_u85(rng, target):
+    for ops in HALVES * 2:
+        assert_exact(rng, target, len(ops), ops)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "ops"), [("ethos-u55-128", OPERATORS), *(("ethos-u85-256", ops) for ops in HALVES)]
+)
+def test_verifying_refuses_no_operator_that_is_right(rng, target, ops):
+    assert_exact(rng, target, len(ops), ops, verify=True)
 
 
 def deep_stack(rng, dtype):
@@ -90,6 +104,13 @@ def deep_stack(rng, dtype):
     [
         ("ethos-u55-32", np.int8, {"optimise": "Size"}),
         ("ethos-u65-512", np.int16, {"flags": ["--cop-format=COP2", "--separate-io-regions"]}),
+        (
+            "ethos-u85-512",
+            np.int8,
+            {"optimise": "Size", "flags": ["--cop-format=COP2", "--separate-io-regions"]},
+        ),
+        pytest.param("ethos-u85-128", np.int16, {"optimise": "Size"}, marks=pytest.mark.slow),
+        pytest.param("ethos-u85-2048", np.int16, {"memory_mode": "Sram_Only"}, marks=pytest.mark.slow),
         pytest.param("ethos-u55-64", np.int16, {"optimise": "Size", "flags": LEGACY}, marks=pytest.mark.slow),
         pytest.param("ethos-u55-256", np.int8, {"flags": ["--cop-format=COP2"]}, marks=pytest.mark.slow),
         pytest.param("ethos-u55-128", np.int8, {"memory_mode": "Sram_Only"}, marks=pytest.mark.slow),

@@ -14,6 +14,7 @@ QUICK = ("mlperf_kws_dscnn_int8", "tflm_mnist_lstm_int8")
 NOT_IN_TFLM = ("uint8", "movenet")
 # Vela's stream differs from TFLM on enough of their inputs for a few samples to show it.
 DIFFER = {"op_litert_mul_int16": "differs.multiplier"}
+CRASHES_VELA_FOR_U85 = "op_tflm_seanet_quantize0"  # it has no way to rescale an int32 input
 
 
 def outputs(npu, inputs):
@@ -55,6 +56,28 @@ def test_a_quantized_model(rng, zoo, name):
     assert_exact(rng, zoo(name), verify="deeplab" not in name)
 
 
+@pytest.mark.parametrize(
+    ("name", "macs"),
+    [
+        pytest.param(name, 128 << index % 5, marks=() if name in QUICK else pytest.mark.slow)
+        for index, name in enumerate(zoo_names())
+        if isinstance(name, str) and not name.endswith(("float", "vela", CRASHES_VELA_FOR_U85))
+    ],
+)
+def test_a_quantized_model_on_the_u85(rng, zoo, name, macs):
+    assert_exact(rng, zoo(name), f"ethos-u85-{macs}", verify=False)
+
+
+@pytest.mark.parametrize("accelerator", ["u55_128", "u85_256"])
+def test_the_vectors_that_arm_ships(zoo, accelerator):
+    stem = zoo("any").parents[1] / "field" / f"arm_kws_cnn_{accelerator}"
+    if not stem.parent.is_dir():
+        pytest.skip("no folder of vendors' files beside the third-party models")
+    npu, vectors = export.emulate(f"{stem}_vela.tflite"), np.load(f"{stem}_vectors.npz")
+    assert (npu.kind, npu.target) == ("command stream", f"ethos-{accelerator.replace('_', '-')}")
+    oracles.assert_equal(npu(vectors["input"].reshape(npu.inputs[0].shape)).ravel(), vectors["output"])
+
+
 def test_a_file_from_vela_3(rng, zoo):
     npu = export.emulate(zoo("tflm_person_detect_vela"))
     (x,) = random_inputs(rng, npu, 2)
@@ -63,7 +86,7 @@ def test_a_file_from_vela_3(rng, zoo):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ACCELERATORS[:6])
+@pytest.mark.parametrize("target", ACCELERATORS)
 def test_every_configuration(rng, zoo, target):
     assert_exact(rng, zoo("mlperf_vww_mobilenetv1_int8"), target, optimise="Size")
 

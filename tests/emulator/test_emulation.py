@@ -12,15 +12,16 @@ import pytest
 from flatbuffers import flexbuffers
 
 import qjax
-from qjax import QjaxError, emulator, export
+from qjax import QjaxError, emulator, export, targets
 from qjax.export import emulation, tflite
 from qjax.export.ethos_u import vela
+from qjax.export.ethos_u.building import run_vela
 from qjax.export.ethos_u.operator import with_reshapes
 from qjax.graph import Graph, Node, Tensor
 from support import oracles
 from support.graphs import indices, random_inputs
 
-TARGET = "ethos-u55-128"
+TARGET, U85 = "ethos-u55-128", "ethos-u85-256"
 INT8 = (np.int8, 0.125, 3)
 
 
@@ -141,6 +142,31 @@ def test_a_streaming_model_keeps_its_state(rng):
     npu = export.emulate(Graph([x], [total], nodes), TARGET)
     assert "ADD" not in npu.cpu_operators
     np.testing.assert_array_equal(stream(npu, frames), np.cumsum(frames - 3, axis=0) + 3)
+
+
+def test_a_u85_keeps_its_variables_in_the_arena(rng):
+    x, before, total = (Tensor(name, (1, 6), *INT8) for name in ("x", "before", "total"))
+    start = Tensor("start", (1, 6), *INT8, data=np.arange(6, dtype=np.int8)[None])
+
+    def handle():
+        result = Tensor("handle", (), np.int32, file_type="RESOURCE")
+        return Node("VAR_HANDLE", (), (result,), {"container": "box", "shared_name": "sum"})
+
+    first, later = handle(), handle()
+    setup = Graph([], [], [first, Node("ASSIGN_VARIABLE", (first.output, start), ())], name="setup")
+    nodes = [
+        Node("CALL_ONCE", (), (), {"init_subgraph_index": 1}),
+        later,
+        Node("READ_VARIABLE", (later.output,), (before,)),
+        Node("ADD", (before, x), (total,)),
+        Node("ASSIGN_VARIABLE", (later.output, total), ()),
+    ]
+    graph = Graph([x], [total], nodes, subgraphs=[setup])
+    npu = export.emulate(graph, U85, verify=False)
+    assert npu.cpu_operators == ("CALL_ONCE",)
+    oracles.assert_equal(npu.init_state(2)["sum"], graph.init_state(2)["sum"])
+    frames = rng.integers(-20, 20, (5, 1, 6), np.int8)
+    oracles.assert_equal(stream(npu, frames)[:, 0], oracles.tflm(graph, frames[:, 0]))
 
 
 def test_a_stride_in_time_holds_back_the_npu(rng):
@@ -264,20 +290,22 @@ def test_a_tensor_outside_the_arena_is_refused(compiled, offset, message):
         export.emulate(moved)
 
 
+@pytest.mark.parametrize("target", [TARGET, "ethos-u85-512"])
 @pytest.mark.parametrize("rounds", [300, pytest.param(6000, marks=pytest.mark.slow)])
-def test_random_damage_runs_or_is_refused(rng, compiled, rounds):
-    payload, constants, scratch = export.load(compiled).nodes[0].inputs[:3]
+def test_random_damage_runs_or_is_refused(rng, target, rounds):
+    payload, constants, *scratch = run_vela(model(), targets.target(target), {}).loaded.nodes[0].inputs[:4]
+    sizes = {region: tensor.size for region, tensor in enumerate(scratch, start=1)}
     refused = 0
     for _ in range(rounds):
         parts = [payload.data.copy(), constants.data.copy()]
         damaged = parts[rng.integers(2)]
         damaged[rng.integers(0, damaged.size, 2)] = rng.integers(0, 256, 2)
         try:
-            program = emulator.decode(*(part.tobytes() for part in parts), {1: scratch.size})
+            program = emulator.decode(*(part.tobytes() for part in parts), sizes)
         except QjaxError:
             refused += 1
         else:
-            program.run({1: np.zeros((2, scratch.size), np.uint8)})
+            program.run({region: np.zeros((2, size), np.uint8) for region, size in sizes.items()})
     assert 0.2 * rounds < refused < rounds
 
 

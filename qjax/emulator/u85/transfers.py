@@ -6,7 +6,7 @@ import numpy as np
 
 from qjax.emulator.datapath.transfers import IndexedTransfer, Transfer
 from qjax.emulator.decoder import Decoder
-from qjax.emulator.memory import MAX_ELEMENTS, SHRAM, Span
+from qjax.emulator.memory import SHRAM, Span
 from qjax.emulator.stream import NotEmulated, StreamError
 
 _INDEX_TYPE = np.dtype("<i4")
@@ -33,8 +33,8 @@ def decode_transfer(decoder: Decoder, number: int) -> Transfer | IndexedTransfer
         return decoder.copy(number, source, destination)
     if SHRAM in (source.region, destination.region):
         raise NotEmulated("a gather or a scatter through the memory for tables is not emulated")
-    if max(math.prod(each) for each in (shape, source.shape, destination.shape)) > 2 * MAX_ELEMENTS:
-        raise NotEmulated(f"a gather or a scatter of more than {2 * MAX_ELEMENTS} bytes is too large")
+    if math.prod(source.shape) > decoder.shadow.sizes[source.region]:
+        raise NotEmulated("a gather or a scatter whose source is larger than its region is not emulated")
     skip = registers.stride("DMA0_IDX_SKIP1") if dimensions > 2 else 0
     indices = Span(
         region=registers.field("DMA0_IDX_REGION", 0, 3),
