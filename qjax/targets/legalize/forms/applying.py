@@ -1,7 +1,7 @@
 """Puts the forms into a float graph, where its types ask for them."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import numpy as np
 
@@ -44,7 +44,7 @@ def with_forms(graph: Graph, target: Target, choices: Choices) -> tuple[Graph, l
     if not forms.replaced:
         return graph, [], forms.notes
     nodes = [new for node in graph.nodes for new in forms.replaced.get(node, [node])]
-    return graph.replace(nodes=needed(nodes, graph.outputs)), forms.rewrites, forms.notes
+    return graph.replace(nodes=nodes).without_unused(), forms.rewrites, forms.notes
 
 
 def has_int16_form(node: Node, graph: Graph, target: Target) -> bool:
@@ -132,12 +132,3 @@ class _Forms:
     def _ends_model(self, node: Node) -> bool:
         reshapes = (n for n in self.graph.consumers[node.output] if n.operator.family is Family.RESHAPE)
         return node.output in self.graph.outputs or any(map(self._ends_model, reshapes))
-
-
-def needed(nodes: list[Node], outputs: Collection[Tensor]) -> list[Node]:
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs):
-            wanted.update(node.inputs)
-            kept.append(node)
-    return kept[::-1]

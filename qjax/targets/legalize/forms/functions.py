@@ -12,7 +12,6 @@ from ....graph.names import Names
 from ...definition import Target
 from ...report import Rewrite
 from ..search import runs_in
-from .applying import needed
 from .builder import INT16, FormBuilder, Notes, Span
 from .rows import OVERSHOOT, inverse_root, rough_inverse_root
 
@@ -46,9 +45,8 @@ class _Builder(FormBuilder):
 
     def inverse_root(self, x: Tensor) -> Tensor:
         """Within 5% for int8, and within 1% for int16. A step of Newton's method squares that error."""
-        return (inverse_root if self.dtype == INT16 else rough_inverse_root)(self, x, Span(0, 1, x.name, 1))[
-            0
-        ]
+        form = inverse_root if self.dtype == INT16 else rough_inverse_root
+        return form(self, x, Span(0, 1, x.name, 1))[0]
 
 
 def _quotient(b: _Builder, node: Node) -> Tensor:
@@ -248,4 +246,4 @@ def with_functions(
         notes.types[node.output.name] = b.dtype
         message = f"{target.name} has no such {node.op} in {b.dtype}; it became {form[1]}"
         rewrites.append(Rewrite(node.op, "operator", message, node.source, node.name))
-    return (graph.replace(nodes=needed(nodes, graph.outputs)) if rewrites else graph), rewrites
+    return (graph.replace(nodes=nodes).without_unused() if rewrites else graph), rewrites
