@@ -44,7 +44,8 @@ def standard(x):
 
 
 def convolved(z):
-    y = jax.lax.conv_general_dilated(z, KERNEL, (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+    kernel = KERNEL.astype(z.dtype)
+    y = jax.lax.conv_general_dilated(z, kernel, (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
     return jax.nn.relu(y).mean(1) @ W2
 
 
@@ -121,7 +122,10 @@ def test_every_channel_keeps_its_signal_and_the_file_is_exact(model, data, caplo
     net, params = calibrated(model, data)
     unseen = arguments(data(2, 256))
     outputs = net.apply(params, *unseen)
-    assert worst_db(outputs, model(*unseen)) > 20
+    # In float32, `jax.nn.standardize` of such pressures is itself only 16 to 25 dB from the truth.
+    with jax.enable_x64(True):
+        wanted = jax.tree.map(np.asarray, model(*map(np.float64, unseen)))
+    assert worst_db(outputs, wanted) > 20
     graph = assert_exact(net, params, *unseen, trained=outputs, emulate=False)
     assert qjax.check(graph).ok
     assert "chose:" in caplog.text and "cost:" in caplog.text

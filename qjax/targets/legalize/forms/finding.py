@@ -4,6 +4,8 @@ import dataclasses
 import re
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from ....core.operator import Family
 from ....graph import Graph, Node, Tensor
 from ....graph.names import Names
@@ -85,14 +87,15 @@ def with_named_norms(graph: Graph) -> Graph:
 
 def _norm_of(graph: Graph, root: Node, order: Mapping[Node, int]) -> Norm | None:
     back = _Walk(graph, root.inputs[0])
-    guard = back.past(lambda node: node.op in ("ADD", "MAXIMUM") and _has_number(node, zero=True))
-    scalings = back.past_all(lambda node: node.op == "MUL" and _has_number(node, zero=False))
+    guard = back.past(lambda node: node.op in ("ADD", "MAXIMUM") and _has_epsilon(node))
+    scalings = back.past_all(lambda node: node.op == "MUL" and _has_factor(node))
     reductions = back.past_all(_averages)
     square = back.past(_is_square if reductions else lambda node: _is_inner_product(graph, node))
     if square is None:
         return None
     row_shape = None
-    if all(node.operator.family is Family.RESHAPE for node in back.passed if moves(node)):
+    has_one_epsilon = guard is None or constants_of(guard)[0].size == 1
+    if has_one_epsilon and all(node.operator.family is Family.RESHAPE for node in back.passed if moves(node)):
         row_shape = _row_shape(reductions) if reductions else square.inputs[0].shape
     x, centring = _uncentred(graph, square)
     statistics = {*centring, *back.passed, root}
@@ -130,12 +133,21 @@ class _Walk:
         return found
 
 
-def _has_number(node: Node, zero: bool) -> bool:
-    """Whether it combines its operand with one positive number, or with 0 if `zero` allows that."""
+def _constant_of(node: Node) -> np.ndarray | None:
+    """What a node without an activation combines its operand with."""
     constants = constants_of(node)
-    if not constants or constants[0].size > 1 or node.attrs.get("activation", "NONE") != "NONE":
-        return False
-    return constants[0].data.item() > 0 or (zero and constants[0].data.item() == 0)
+    return constants[0].data if constants and node.attrs.get("activation", "NONE") == "NONE" else None
+
+
+def _has_epsilon(node: Node) -> bool:
+    """There is one for each channel where calibration has scaled the channels of an input."""
+    constant = _constant_of(node)
+    return constant is not None and bool((constant >= 0).all())
+
+
+def _has_factor(node: Node) -> bool:
+    constant = _constant_of(node)
+    return constant is not None and constant.size == 1 and constant.item() > 0
 
 
 def _averages(node: Node) -> bool:
