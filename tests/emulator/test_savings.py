@@ -25,7 +25,9 @@ def test_the_file_is_faster_and_gives_tflms_integers(name, rng, tmp_path):
     assert compiled.revision.saved_cycles > 0.2 * (compiled.cycles + compiled.revision.saved_cycles)
     assert compiled.extra_cycles == 0 and not compiled.binary.cpu_nodes
     inputs = random_inputs(rng, graph)
-    expected = (litert if graph.outputs[0].dtype == np.int64 else tflm)(graph, *inputs)  # TFLM has no int64 index.
+    expected = (litert if graph.outputs[0].dtype == np.int64 else tflm)(
+        graph, *inputs
+    )  # TFLM has no int64 index.
     assert len(np.unique(expected)) > 16
     assert_equal(export.emulate(tmp_path / "model.tflite")(*inputs), expected)
 
@@ -51,8 +53,12 @@ def test_a_form_may_not_break_a_budget():
 
 @pytest.mark.slow
 def test_bytes_stay_converted_where_vela_would_round_their_scale():
-    compiled = export.estimate(graph_of((32, 32, 3), from_bytes, "uint8", 0, input_scale=1 / 255), U55).compiled
-    assert all(node.inputs[0].dtype == np.int8 for node in compiled.binary.graph.nodes if node.op == "CONV_2D")
+    compiled = export.estimate(
+        graph_of((32, 32, 3), from_bytes, "uint8", 0, input_scale=1 / 255), U55
+    ).compiled
+    assert all(
+        node.inputs[0].dtype == np.int8 for node in compiled.binary.graph.nodes if node.op == "CONV_2D"
+    )
 
 
 @pytest.mark.slow

@@ -80,7 +80,10 @@ LAYERS = {
     "mean of each row": (U85, lambda: graph_of((197, 192), mean(2), scale=0.005)),
     "channel shuffle": (U85, lambda: graph_of((1024, 2, 6), lambda b, x: b.transpose(x, (0, 1, 3, 2)))),
     "transposed result": (U85, lambda: graph_of((3, 3, 288), channels_first)),
-    "gather": (U85, lambda: graph_of((2, 24, 14, 14), lambda b, x: b.gather(b.reshape(x, (2, 1, 24, 14, 14)), 0, [1]))),
+    "gather": (
+        U85,
+        lambda: graph_of((2, 24, 14, 14), lambda b, x: b.gather(b.reshape(x, (2, 1, 24, 14, 14)), 0, [1])),
+    ),
     "one pixel resized": (
         U55,
         lambda: graph_of((1, 1, 64), lambda b, x: b.op("RESIZE_BILINEAR", (x, b.integers([17, 33])))),
