@@ -142,6 +142,14 @@ def test_a_step_over_time_and_frequency_takes_half_of_the_cycles():
         assert step <= clip / 2
 
 
+@pytest.mark.slow
+def test_the_cycles_of_a_step_leave_out_setting_the_initial_state():
+    m = model(bands=1, depth=32)
+    graph = m.graph(m.dense(m.flat(m.last(four_layers(m, "VALID", filters=32))), 4))
+    cost = export.estimate(qjax.stream(graph), U85, verify=False)
+    assert cost.cycles == pytest.approx(sum(layer.cycles for layer in cost.layers), rel=0.02)
+
+
 def traced(function, shape, **options):
     x = np.random.default_rng(0).normal(size=(16, *shape)).astype(np.float32)
     net = qjax.trace(function, x[:1], **options)

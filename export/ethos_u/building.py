@@ -10,6 +10,7 @@ from qjax.emulator import NotEmulated
 from qjax.errors import QjaxError
 from qjax.graph import Graph, Tensor, signatures
 from qjax.graph.builder import Builder
+from qjax.graph.control import callees
 from qjax.targets import Target, partition
 from qjax.targets.ethos_u.compiled import compiled_for
 from qjax.targets.ethos_u.deviations import is_misread, is_rounding
@@ -51,7 +52,19 @@ def run_vela(graph: Graph, target: Target, options: VelaOptions, steps: bool = F
     }
     main, *others = (each.with_tensors(plain) for each in graphs)
     source = tflite.write(main.replace(subgraphs=others))
-    return Binary(graph, budgets.compile_within(source, target, options, steps))
+    compiled = budgets.compile_within(source, target, options, steps)
+    if _sets_up_on_npu(graph, target):
+        # Vela adds the cycles of every subgraph, and these run before the first call alone.
+        each_call = main.replace(nodes=[node for node in main.nodes if node.op != "CALL_ONCE"], subgraphs=())
+        cycles = budgets.compile_within(tflite.write(each_call), target, options).summary.cycles
+        compiled = dataclasses.replace(compiled, summary=dataclasses.replace(compiled.summary, cycles=cycles))
+    return Binary(graph, compiled)
+
+
+def _sets_up_on_npu(graph: Graph, target: Target) -> bool:
+    """Whether the graph calls subgraphs only to give its variables their first values, which the NPU writes."""
+    callers = {node.op for node in graph.nodes if callees(graph, node)}
+    return callers == {"CALL_ONCE"} and "ASSIGN_VARIABLE" in target.operators
 
 
 def build(
