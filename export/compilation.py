@@ -68,7 +68,7 @@ def compile(
     compiled = build(graph, chosen, options, verify=verify)
     if compiled.verdict.faults:
         raise QjaxError(f"nothing is written, since the file for {chosen} {compiled.verdict}")
-    require_fit(compiled, options)
+    require_fit(compiled, options, verify)
     if suffix == ".cc":
         # A board's self-test must expect what the NPU gives, also where that is a step from the graph.
         runs = compiled.verdict.status != UNVERIFIED if verify else chosen.emulation == COMMAND_STREAM

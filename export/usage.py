@@ -40,13 +40,15 @@ def held_to_budgets(report: Report, graph: Graph, net: Net | None, advice: bool)
     return with_estimate(report, estimate, net, {})
 
 
-def with_estimate(report: Report, estimate: cost.Estimate, net: Net | None, options: VelaOptions) -> Report:
+def with_estimate(
+    report: Report, estimate: cost.Estimate, net: Net | None, options: VelaOptions, verify: bool = True
+) -> Report:
     """The report with each budget that `estimate` exceeds, and with what would meet those."""
-    advice = advise(estimate, report.target, net, options)
+    advice = advise(estimate, report.target, net, options, verify)
     return _with_usage(report, _usage(estimate), advice, summary(advice))
 
 
-def require_fit(compiled: CompiledFile, options: VelaOptions) -> None:
+def require_fit(compiled: CompiledFile, options: VelaOptions, verify: bool) -> None:
     """Raises if the file misses a budget of its target's board, and warns if it needs DRAM besides."""
     target, options = budgets.with_options(compiled.target, options)
     limits, figures = budgets.limits(target), figures_of(compiled)
@@ -56,7 +58,7 @@ def require_fit(compiled: CompiledFile, options: VelaOptions) -> None:
         raise QjaxError(
             f"the model does not fit the board of {target}, so nothing is written"
             + "".join(f"\n  {printable(line)}" for line in lines)
-            + as_lines(advise(estimate, target, None, options))
+            + as_lines(advise(estimate, target, None, options, verify))
         )
     if limits:
         for finding in needs_dram(compiled.footprint):

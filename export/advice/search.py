@@ -1,6 +1,7 @@
 """Tries each kind of change alone, and then several together, within a bounded number of compilations."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
@@ -60,7 +61,9 @@ def figures_of(compiled: CompiledFile) -> dict[str, int]:
     }
 
 
-def advise(estimate: Estimate, target: Target, net: Net | None, vela: VelaOptions) -> list[Advice]:
+def advise(
+    estimate: Estimate, target: Target, net: Net | None, vela: VelaOptions, verify: bool = True
+) -> list[Advice]:
     """What helps with the budgets of `target` that `estimate` exceeds. With none exceeded, it does nothing.
 
     Args:
@@ -68,12 +71,13 @@ def advise(estimate: Estimate, target: Target, net: Net | None, vela: VelaOption
         target: With its budgets, and all of Vela's options that a board holds.
         net: What the estimated graph comes from, if that is at hand.
         vela: Vela's other options.
+        verify: As the user compiles. Without it, no layer gets a cheaper form.
     """
     limits, before = budgets.limits(target), figures_of(estimate.compiled)
     if not (missed := [name for name, limit in limits.items() if before[name] > limit]):
         return []
     with tqdm(desc="trying what would meet the budget", unit=" models", disable=None, leave=False) as bar:
-        subject = Subject(estimate, target, net, missed)
+        subject = Subject(estimate, target, net, missed, verify)
         kinds = [activations.throughout] if subject.is_float else KINDS
         found = list(_Search(subject, kinds, vela, bar).advice())
     if subject.is_float and found and found[0].missed:
@@ -88,12 +92,16 @@ def advise(estimate: Estimate, target: Target, net: Net | None, vela: VelaOption
 def _after_quantizing(subject: Subject, first: Advice, vela: VelaOptions) -> list[Advice]:
     """A float model runs on the CPU, so all other changes start from the int8 one."""
     (ladder,) = activations.throughout(subject)
-    estimate = cost.estimate_without_running(ladder.steps[0].edit(subject.graph), subject.target, vela)
+    graph = ladder.steps[0].edit(subject.graph)
+    if subject.verify:
+        estimate = cost.estimate_without_running(graph, subject.target, vela)
+    else:
+        estimate = cost.estimate(graph, subject.target, verify=False, **vela)
     if Subject(estimate, subject.target, None, ()).is_float:
         return []
     return [
         dataclasses.replace(further, changes=first.changes + further.changes, before=first.before)
-        for further in advise(estimate, subject.target, None, vela)
+        for further in advise(estimate, subject.target, None, vela, subject.verify)
     ]
 
 
@@ -121,7 +129,9 @@ class _Search:
             if (found := self._try(choice)) and (found.meets or self._is_progress(choice)):
                 yield found
         # A milder change that meets the budgets only just may still be the one to take.
-        yield from (one for one in self._tried.values() if one and not one.meets and not one.missed)
+        for ladder in chosen:
+            tried = filter(None, (self._tried.get((step,)) for step in ladder.steps))
+            yield from itertools.islice((one for one in tried if not one.missed), 1)
 
     def _goals(self, ladder: Ladder) -> list[str]:
         return [name for name in self._subject.missed if name in ladder.moves]
@@ -235,8 +245,10 @@ class _Search:
             if _on_cpu(graph, target) > self._on_cpu:
                 return None  # Vela counts no cycles there, so that would pass for a saving.
             # Repairs cost time and memory, so a model that needed some is run again to find them.
-            compile = build if self._subject.estimate.compiled.repairs else build_for_figures
-            compiled = compile(graph, target, self._vela)
+            if self._subject.verify and not self._subject.estimate.compiled.repairs:
+                compiled = build_for_figures(graph, target, self._vela)
+            else:
+                compiled = build(graph, target, self._vela, verify=self._subject.verify)
         except QjaxError:  # A change that cannot be made or compiled is no advice.
             return None
         return None if compiled.verdict.faults else figures_of(compiled)

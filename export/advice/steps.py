@@ -24,6 +24,7 @@ class Subject:
     net: Net | None
     """What the graph comes from, if that is at hand."""
     missed: Collection[str]
+    verify: bool = True
 
     @property
     def graph(self) -> Graph:

@@ -77,7 +77,7 @@ def write(
     if verdict.target.accelerator:
         chosen, options = with_options(chosen, options)
         cost = estimate(graph, chosen, verify=verify, **options)
-        verdict = with_estimate(dataclasses.replace(verdict, target=chosen), cost, planned, options)
+        verdict = with_estimate(dataclasses.replace(verdict, target=chosen), cost, planned, options, verify)
         advised = [
             tried for tried in (accuracy.tried if accuracy else ()) if tried.helps and tried.change.formats
         ]

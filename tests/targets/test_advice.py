@@ -79,6 +79,10 @@ def figures(graph, board):
     return search.figures_of(export.estimate(graph, board).compiled)
 
 
+def planned(graph):
+    return search.figures_of(export.estimate(graph, verify=False).compiled)
+
+
 def test_a_budget_that_is_met_costs_one_run_of_vela(vela_runs):
     report = qjax.check(traced(8, X[:, :4, :4]), qjax.target(U55, sram="1M", flash="1M", latency="1s"))
     assert report.ok and report.advice == [] and len(vela_runs) == 1
@@ -162,7 +166,7 @@ def test_following_advice_on_a_file_gives_its_very_figures(tmp_path, capsys):
 @pytest.mark.parametrize(("name", "budget", "share"), [(U55, "flash", 0.75), (U85, "cycles", 0.85)])
 def test_following_advice_on_weights_meets_the_budget_after_calibration(name, budget, share):
     net = traced(target=name, activations="int8")
-    board = qjax.target(name, **{budget: int(share * figures(net.skeleton, name)[budget])})
+    board = qjax.target(name, **{budget: int(share * planned(net.skeleton)[budget])})
     found = ways(qjax.check(net, board))
     names = {"training": training, "net": net, "params": net.params, "batches": [X[:8]]}
     (pruning,) = found["sparsity"].changes
@@ -176,7 +180,7 @@ def test_following_advice_on_weights_meets_the_budget_after_calibration(name, bu
 @pytest.mark.slow
 def test_the_other_schedule_is_advised_by_compile_and_by_the_page(tmp_path):
     graph, path = graph_of_32(), tmp_path / "model.tflite"
-    board = qjax.target(U55, cycles=figures(graph, U55)["cycles"])
+    board = qjax.target(U55, cycles=export.estimate(graph, U55, verify=False).cycles)
     with pytest.raises(QjaxError, match=r'(?s)nothing is written.*would meet.*`optimise="Performance"`'):
         export.compile(graph, path, board, verify=False, optimise="Size")
     assert not path.exists()
@@ -207,7 +211,7 @@ def test_a_float_boundary_is_cut_off():
     mean, deviation, weights = x.mean((0, 1)), x.std((0, 1)), kernels(head=(3, 4))["head"]
     net = qjax.trace(lambda x: jax.nn.relu((x - mean) / deviation @ weights).mean(1), x[:1])
     graph = net.freeze(training.calibrate(net, [x]))
-    board = qjax.target(U55, sram=figures(graph, U55)["sram"] * 2 // 3)
+    board = qjax.target(U55, sram=planned(graph)["sram"] * 2 // 3)
     (change,) = ways(qjax.check(graph, board))["boundary"].changes
     assert graph.inputs[0].dtype == np.float32 and qjax.check(eval(code(change)[0]), board).ok
 
@@ -226,6 +230,6 @@ def test_nothing_meets_a_hopeless_budget_within_the_bound(monkeypatch):
     trials, build = [], search.build_for_figures
     monkeypatch.setattr(search, "build_for_figures", lambda *given: trials.append(given) or build(*given))
     monkeypatch.setattr(search, "MOST_TRIALS", 4)
-    report = qjax.check(graph_of_32(), qjax.target(U55, flash=100, cycles=10))
+    report = qjax.check(traced(8, X[:, :8, :8]), qjax.target(U55, flash=100, cycles=10))
     assert report.advice and not ways(report) and len(trials) == 4
     assert all(NOTHING_MEETS in text for text in (str(report), *(v.fix for v in report.violations)))
