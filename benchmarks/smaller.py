@@ -13,8 +13,10 @@ from flax import nnx
 
 import qjax
 from qjax import export, training
+from qjax.export.ethos_u.cost import estimate_without_running
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
+NO_FORMS = "as written"
 
 ROWS: dict[tuple[str, str], Callable[[str], qjax.Graph]] = {}
 """From a model and a change to a function that gives the integer graph for a target."""
@@ -120,10 +122,17 @@ for name, arguments, padding in [
         "SAME",
     ),
 ]:
-    for change, rewrite in (("`rewrite=False`", False), ("as traced", True)):
+    for change, rewrite in ((NO_FORMS, False), ("cheaper forms", True)):
         ROWS[name, change] = lambda target, given=(rewrite, *arguments), padding=padding: stem(
             target, *given, padding=padding
         )
+
+
+def estimate(graph, target, change):
+    """Of the file that `compile` writes, but for any repairs."""
+    if change == NO_FORMS:
+        return export.estimate(graph, target, verify=False)
+    return estimate_without_running(graph, qjax.target(target), {})
 
 
 def main(words):
@@ -131,7 +140,7 @@ def main(words):
     print("|---|---|--:|--:|--:|--:|")
     for (model, change), graph_for in ROWS.items():
         if not words or any(word in f"{model} {change}" for word in words):
-            u55, u85 = (export.estimate(graph_for(target), target, verify=False) for target in (U55, U85))
+            u55, u85 = (estimate(graph_for(target), target, change) for target in (U55, U85))
             memory = f"{u55.file_size / 1024:.1f} | {u55.sram / 1024:.1f}"
             print(f"| {model} | {change} | {memory} | {u55.cycles:,} | {u85.cycles:,} |", flush=True)
 

@@ -166,7 +166,7 @@ def test_following_advice_on_a_file_gives_its_very_figures(tmp_path, capsys):
 @pytest.mark.parametrize(("name", "budget", "share"), [(U55, "flash", 0.75), (U85, "cycles", 0.85)])
 def test_following_advice_on_weights_meets_the_budget_after_calibration(name, budget, share):
     net = traced(target=name, activations="int8")
-    board = qjax.target(name, **{budget: int(share * planned(net.skeleton)[budget])})
+    board = qjax.target(name, **{budget: int(share * figures(net.skeleton, name)[budget])})
     found = ways(qjax.check(net, board))
     names = {"training": training, "net": net, "params": net.params, "batches": [X[:8]]}
     (pruning,) = found["sparsity"].changes
