@@ -146,11 +146,13 @@ class NpuOperator:
         if tensor.offset is None:
             raise QjaxError(f"the file's OfflineMemoryAllocation gives {tensor.name} no address")
         start = tensor.offset - (scratch.offset or 0)
-        if start < 0 or start + _bytes_of(tensor) > self.sizes[_SCRATCH]:
+        if start < 0 or start > _bytes_of(scratch):
             raise QjaxError(
                 f"{tensor.name} covers bytes {start} to {start + _bytes_of(tensor)} of the scratch area, "
-                f"which has {self.sizes[_SCRATCH]}"
+                f"which has {_bytes_of(scratch)}"
             )
+        # Vela counts only half of the result of a cast to int64. TFLM's arena makes room for all of it.
+        self.sizes[_SCRATCH] = max(self.sizes[_SCRATCH], start + _bytes_of(tensor))
         return _SCRATCH, start
 
     def run(

@@ -100,7 +100,9 @@ def test_indices_differ_from_sample_to_sample(rng):
     def gather(data, dtype):
         table = Tensor("table", (9, 6) if data is not None else (1, 9, 6), *INT8, data=data)
         attrs = {"axis": 0} if data is not None else {"axis": 1, "batch_dims": 1}
-        return single_operator("GATHER", [table, Tensor("rows", (1, 4), dtype)], INT8, **attrs)
+        rows, picked = Tensor("rows", (1, 4), dtype), Tensor("picked", (1, 4, 6), *INT8)
+        inputs = [rows] if data is not None else [table, rows]
+        return Graph(inputs, [picked], [Node("GATHER", (table, rows), (picked,), attrs)])
 
     embedding = random_values(rng, (9, 6), np.int8)
     updates = Tensor("updates", (1, 6), *INT8)
@@ -143,6 +145,11 @@ def test_ties_and_extremes(rng):
         "a result that is not clamped keeps its low bits",
         "an arg max gives the first of equal values",
     ]
+
+
+def test_an_int64_result_may_end_beyond_the_scratch_area(rng):
+    x, y = Tensor("x", (1, 60), np.int8, 1.0, 0), Tensor("y", (1, 60), np.int64, 1.0, 0)
+    run_all(rng, [Graph([x], [y], [Node("CAST", (x,), (y,))])])
 
 
 @pytest.mark.slow

@@ -81,11 +81,22 @@ class U85Decoder(Decoder):
             found.append("an average pool up to 8x8 divides as TFLM does, to the nearest and away from zero")
         if mode is Pooling.ARG_MAX:
             found.append("an arg max gives the first of equal values")
+        if isinstance(compute, Elementwise) and self._ignores_a_scale(compute):
+            found.append(
+                "a product, a quotient and an operation on 32-bit values ignore their inputs' scales"
+            )
         if mode is Mode.DIV:
             found.append("a division rounds towards zero, and gives -1 for a divisor of 0")
         if accumulators.bits and mode is None and compute.magnitude > 1 << accumulators.bits - 1:
             found.append(f"a {accumulators.bits}-bit accumulator that overflows keeps its low bits")
         return found
+
+    def _ignores_a_scale(self, compute: Elementwise) -> bool:
+        """Vela knows that the NPU cannot apply these, but writes them for int32 tensors that have a scale."""
+        pairs = zip(("IFM", "IFM2"), compute.operands, strict=False)
+        return any(
+            not operand.scale and not scale_of(self.registers, name).is_identity for name, operand in pairs
+        )
 
     def _accumulation(self, name: str, parameter: int) -> tuple[Compute, Accumulators, Output]:
         """A convolution or a pool. Its sums can start from earlier ones, and be left for the next."""
