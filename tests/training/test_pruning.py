@@ -176,6 +176,7 @@ def test_a_net_without_zeros_has_nothing_to_hold():
     assert not masks_of(params) and not any("sparse" in entry for entry in params["ranges"].values())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::qjax.QjaxWarning")
 def test_layers_that_start_at_zero_get_a_pattern_and_still_train():
     def gated(p, x):
