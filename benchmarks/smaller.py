@@ -138,11 +138,13 @@ def estimate(graph, target, change):
 def main(words):
     print("| Model | Change | Flash, KiB | SRAM, KiB | Cycles on U55 | Cycles on U85 |")
     print("|---|---|--:|--:|--:|--:|")
+    previous = None
     for (model, change), graph_for in ROWS.items():
         if not words or any(word in f"{model} {change}" for word in words):
             u55, u85 = (estimate(graph_for(target), target, change) for target in (U55, U85))
             memory = f"{u55.file_size / 1024:.1f} | {u55.sram / 1024:.1f}"
-            print(f"| {model} | {change} | {memory} | {u55.cycles:,} | {u85.cycles:,} |", flush=True)
+            label, previous = "" if model == previous else model, model
+            print(f"| {label} | {change} | {memory} | {u55.cycles:,} | {u85.cycles:,} |", flush=True)
 
 
 if __name__ == "__main__":
