@@ -308,7 +308,9 @@ def as_tuple(results: Array | Sequence[Array]) -> tuple[Array, ...]:
 def _finish(call: Call, spec: Spec, result: Array) -> jax.Array:
     result = jnp.asarray(result)
     clamped = call.activation != ACTIVATIONS["NONE"]
-    if spec.scale is not None and (clamped or result.dtype.itemsize > spec.dtype.itemsize):
+    # The runtimes ignore the scales of int32 arithmetic, in its clamp too.
+    is_scaled = spec.scale is not None and not (clamped and spec.dtype.itemsize >= 4)
+    if is_scaled and (clamped or result.dtype.itemsize > spec.dtype.itemsize):
         low, high = call.bounds() if clamped else spec.limits
         result = jnp.clip(result, jnp.asarray(low, result.dtype), jnp.asarray(high, result.dtype))
     elif clamped:

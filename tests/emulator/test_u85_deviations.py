@@ -15,6 +15,7 @@ from qjax.targets.ethos_u import deviations, u85_deviations
 from qjax.training.calibration.remedies.transformers import remedies
 from support import oracles
 from support.graphs import indices, random_inputs
+from support.placement import left_on_cpu
 
 TARGET = "ethos-u85-256"
 MASK, REAL = Tensor("", (), bool), Tensor("", (), np.float32)
@@ -41,9 +42,11 @@ def transposed(side):
     return graph_of("TRANSPOSE_CONV", [indices(y.shape), weights, x, bias], y, stride=(3, 3), padding="SAME")
 
 
-def int32_product(activation):
-    x, y = (Tensor(name, (1, 64), np.int32) for name in "xy")
-    return graph_of("MUL", [x, indices([99])], y, activation=activation)
+def int32_product(activation, scale=None):
+    x, y = (Tensor(name, (1, 64), np.int32, scale) for name in "xy")
+    return graph_of(
+        "MUL", [x, Tensor.constant("factor", [99], np.int32, scale=scale)], y, activation=activation
+    )
 
 
 def nearest(centred):
@@ -76,6 +79,7 @@ CASES = [
     ("comparison", every_pair("LESS", 1e-4, 0.1, "int16"), every_pair("LESS", 0.1, 0.1, "int16")),
     ("short-kernel", transposed(1), transposed(2)),
     ("wide-clamp", int32_product("RELU"), int32_product("NONE")),
+    ("wide-scales", int32_product("NONE", 0.5), int32_product("NONE")),
     ("nearest", nearest(False), nearest(True)),
     ("weight-scale", int16_matmul(ROUNDED), int16_matmul(1e-4)),
     ("dropped-axis", any_of_rows(False), any_of_rows(True)),
@@ -97,7 +101,7 @@ def test_warnings_are_for_the_operators_that_differ(rng):
 
 
 def test_the_exact_forms_give_the_runtimes_integers(rng):
-    graphs = [broken for _, broken, _ in CASES] + [int32_product("RELU6")]
+    graphs = [broken for _, broken, _ in CASES] + [int32_product("RELU6", scale) for scale in (None, 0.5)]
     npu = export.emulate(joined(graphs), TARGET)
     assert npu.verdict.status == "equal" and not npu.cpu_operators
     assert differences_on(npu, graphs, [inputs_for(rng, graph) for graph in graphs]) == [0] * len(graphs)
@@ -145,6 +149,12 @@ def test_masks_keep_their_meaning_between_the_cpu_and_the_npu(rng):
     oracles.assert_equal(npu(*inputs), expected)
     assert npu.verdict.status == "equal" and sorted(npu.cpu_operators) == sorted(plain.cpu_operators)
     assert not any(np.array_equal(*pair) for pair in zip(plain(*inputs)[2:4], expected[2:4], strict=True))
+
+
+def test_check_says_that_vela_fails_on_int64():
+    graph = graph_of("CAST", [Tensor("x", (1, 4), np.int64)], Tensor("y", (1, 4), np.int32))
+    assert [finding.rule for finding in qjax.check(graph, TARGET).fatal] == ["vela.int64"]
+    assert left_on_cpu(graph, TARGET) is None
 
 
 def arg_max():

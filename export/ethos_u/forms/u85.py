@@ -86,10 +86,14 @@ def kernel_of_a_stride(b: Rewriter, node: Node) -> Result:
     return b.again((shape, padded, *others), node.output.shape)
 
 
-@form("wide-clamp", "ADD SUB MUL DIV", "the same without its activation, a maximum and a minimum")
-def clamp_apart(b: Rewriter, node: Node) -> Result:
-    y = b.again(node.inputs, node.output.shape, activation="NONE")
+@form("wide-scales wide-clamp", "ADD SUB MUL DIV", "the same without a scale, and with its activation apart")
+def plain_int32(b: Rewriter, node: Node) -> Result:
+    """Vela scales nothing if one of the three tensors has no scale."""
+    result, attrs = node.output, {**node.attrs, "activation": "NONE"}
+    if node.op == "DIV" and result.scale is not None:
+        return None
+    y = b.op(node.op, node.inputs, result.shape, like=Tensor("", (), _INT32), **attrs)
     for op, bound in zip(("MAXIMUM", "MINIMUM"), node.call("tflm").activation, strict=True):
         if np.isfinite(bound):
-            y = b.binary(op, y, b.integers([bound]) if y.scale is None else bound)
-    return y
+            y = b.binary(op, y, b.integers([bound]), like=y)
+    return y if result.scale is None else b.op("CAST", [y], y.shape)

@@ -67,6 +67,14 @@ def wide_clamp(node: Node) -> str | None:
     return "Vela clamps its int32 results as if they had 16 bits, or fails"
 
 
+@rule("differs.wide-scales", "ADD SUB MUL", fix="give int32 tensors no scale")
+def wide_scales(node: Node) -> str | None:
+    """The runtimes ignore the scales of int32 arithmetic. Vela applies a part of them."""
+    if node.output.dtype != np.int32 or any(t.scale is None or t.dtype != np.int32 for t in on.tensors(node)):
+        return None
+    return "Vela scales int32 results down by thousands, where TFLM ignores their scales"
+
+
 def orders_stored_integers(node: Node) -> bool:
     """LiteRT orders int16 values by their integers, whatever their scales."""
     return node.inputs[0].dtype == np.int16 and node.op not in ("EQUAL", "NOT_EQUAL")
@@ -123,6 +131,7 @@ DEVIATIONS = (
     narrow_bias,
     *(entry for entry in deviations.DEVIATIONS if entry not in _ONLY_ON_U55),
     quotient,
+    wide_scales,
     wide_clamp,
     comparison,
     short_kernel,

@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from ...core.operator import Family
 from ...graph import Node
+from ...ops.registry import names_in
 from ..rules import operands as on
 from ..rules.operands import CLAMPS, POOLS, RESHAPES, RESIZES, WEIGHTED, at_most, by
-from ..rules.rule import Predicate, Producers, Rule, rule
+from ..rules.rule import Predicate, Producers, Rule, names, rule
 
 
 def failure(
@@ -117,6 +119,16 @@ def wide(node: Node) -> str | None:
     if fused:
         candidates += node.outputs
     return on.type_among((t for t in candidates if t.dtype.kind != "f"), "int8 uint8 int16")
+
+
+_COMPUTING = on.BINARY | names_in(Family.COMPARISON) | names("CAST SELECT SELECT_V2 ABS NEG REDUCE_MAX SUM")
+
+
+@failure("vela.int64", _COMPUTING, fix="use int32, as in an arg max with that output type")
+def int64(node: Node) -> str | None:
+    """Arithmetic, comparisons and casts take no int64."""
+    wide = [x for x in on.feature_inputs(node) if x.dtype == np.int64]
+    return on.type_among(wide, "int8 uint8 int16 int32 bool")
 
 
 @failure("vela.arg-max", "ARG_MAX", fix="merge axes with a reshape")
@@ -234,4 +246,4 @@ def lstm_type(node: Node) -> str | None:
 
 COMMON = (lstm_type, eight_bits, reshape_scale, depth, mean_rank, prelu, prelu_slopes, long_dropped_axis)
 U55 = (constant_weights, batch, grouped_stride, stride_after_pad, long_sum, shrinking_side)
-U85 = (grouped_weights, wide, long_arg_max, select, equal_slopes)
+U85 = (grouped_weights, wide, int64, long_arg_max, select, equal_slopes)
