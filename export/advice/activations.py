@@ -45,7 +45,9 @@ def _is_wide(tensor: Tensor) -> bool:
 def _in_float(graph: Graph) -> Graph:
     """The float model that a quantized graph stands for."""
     floats = {
-        t: Tensor(t.name, t.shape, np.float32, data=None if t.data is None else t.dequantize(t.data))
+        t: Tensor(
+            t.name, t.shape, np.float32, data=None if t.data is None else np.asarray(t.dequantize(t.data))
+        )
         for t in graph.tensors
         if t.scale is not None
     }

@@ -77,7 +77,9 @@ class Schedule:
         self._variables = ArenaVariables(graph)
         self.graph = graph = self._variables.graph
         self._setups = [self._setup(node) for node in setups]
-        self.npu_operators = [operator for setup in self._setups for operator in setup.npu_operators]
+        self.npu_operators: list[NpuOperator] = [
+            operator for setup in self._setups for operator in setup.npu_operators
+        ]
         """Those of subgraphs too, each of which has an arena of its own."""
         self._in_arena: list[NpuOperator] = []
         self._parts: list[_Part] = []

@@ -15,7 +15,7 @@ from ..lowering.builder import FormatBuilder, Inexpressible, Operand, Shape, Val
 from .flatbuffer import DOUBLE_ROUND, SINGLE_ROUND, TYPE_CODES, Field, Operation
 from .level import MOST_PARTS, check_tensor, check_window
 
-INT8, INT16, INT32, INT48 = map(np.dtype, (np.int8, np.int16, np.int32, np.int64))
+INT8, INT16, INT32, INT48 = np.dtype(np.int8), np.dtype(np.int16), np.dtype(np.int32), np.dtype(np.int64)
 Factor: TypeAlias = tuple[ArrayLike, ArrayLike]
 """A multiplier and a shift, for all channels or for each."""
 ONE = (2**30, 1)

@@ -64,7 +64,7 @@ def _filtered(builder: TosaBuilder, x: Operand, shape: Shape, sides: list[Side])
         before, size = factor // 2 if first else 0, x.shape[axis]
         places = np.arange(shape[axis] + len(filters[-1]) - 1) - before
         edges = [builder.along(x, axis, start, start + 1) for start in (0, size - 1)]
-        middle = builder.along(x, axis, 0, min(size, places[-1] + 1))
+        middle = builder.along(x, axis, 0, min(size, int(places[-1]) + 1))
         after = int(np.sum(places >= size))
         x = builder.concatenate([*[edges[0]] * before, middle, *[edges[1]] * after], axis)
     kernel = np.outer(filters[0], filters[1]).astype(INT8)

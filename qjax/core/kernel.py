@@ -98,7 +98,7 @@ class OperatorKernel(Kernel):
         input_tangents = [
             _real_tangent(x, tangent) for x, tangent in zip(inputs, given.operands, strict=True)
         ]
-        starts = np.cumsum([0] + [1 + self.has_real(spec) for spec in call.outputs])
+        starts = np.cumsum([0] + [1 + self.has_real(spec) for spec in call.outputs]).tolist()
         exact = [results[start] for start in starts[:-1]]
         real_tangents = straight_through(self.operator, call, inputs, exact, input_tangents, given.ranges)
         flat: list[Array | None] = [None] * len(results)

@@ -75,7 +75,7 @@ class Fixed:
         if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer)):
             raise QjaxError(f"the values have type {x.dtype}, and must be real numbers")
         x = x.astype(np.float32 if traced and x.dtype != np.float64 else np.float64)
-        if not traced and np.isnan(x).any():
+        if not traced and np.isnan(np.asarray(x)).any():
             raise QjaxError("the values contain NaN, which no fixed-point number stands for")
         xp = jnp if traced else np
         bounded = xp.clip(xp.where(xp.isnan(x), 0.0, x), -(2.0**16), 2.0**16)

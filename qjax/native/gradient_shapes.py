@@ -37,7 +37,7 @@ class Kind(enum.IntEnum):
     MINIMUM = 15
 
 
-TYPES = tuple(map(np.dtype, (np.int8, np.uint8, np.int16, np.float32)))
+TYPES = (np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int16), np.dtype(np.float32))
 """In the order of `Type` in kernels/gradient.h."""
 
 MOST_AXES = 6

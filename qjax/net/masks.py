@@ -73,4 +73,4 @@ def masked(model: PyTree, masks: Masks) -> PyTree:
                 "layer, calibrate with `params={'model': params['model']}`"
             )
         by_key[key] = namespace(by_key[key], mask).where(is_removed(mask), 0, by_key[key])
-    return structure.unflatten(by_key.values())
+    return jax.tree.unflatten(structure, by_key.values())

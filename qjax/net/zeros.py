@@ -46,7 +46,7 @@ class Parameters:
     @property
     def model(self) -> PyTree:
         """Views of `values`."""
-        return self._structure.unflatten(self._split(self.values))
+        return jax.tree.unflatten(self._structure, self._split(self.values))
 
     @property
     def masks(self) -> dict[str, np.ndarray]:
@@ -155,5 +155,6 @@ def _is_rounding(tensor: Tensor, values: np.ndarray) -> bool:
     """Whether an integer graph's weights have only the zeros that rounding gives: about half as many as ones."""
     if values.shape[-1] >= GROUP and np.count_nonzero(in_groups(values), axis=-1).max() <= KEPT_IN_GROUP:
         return False
-    ones = np.count_nonzero(np.abs(tensor.quantize(values).astype(int) - np.ravel(tensor.zero_point)[0]) == 1)
-    return np.count_nonzero(values == 0) <= ones + 3 * math.sqrt(ones + 1)
+    steps = np.abs(tensor.quantize(values).astype(int) - np.ravel(tensor.zero_point)[0])
+    ones = int(np.count_nonzero(steps == 1))
+    return int(np.count_nonzero(values == 0)) <= ones + 3 * math.sqrt(ones + 1)

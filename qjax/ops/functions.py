@@ -25,8 +25,10 @@ def _spec(dtype: DTypeLike, scale: ArrayLike, zero_point: ArrayLike, axis: int =
     dtype = np.dtype(dtype)
     if dtype.kind not in "iu" or dtype.itemsize > 4:
         raise QjaxError(f"the type is {dtype}, and must be int8, uint8, int16 or int32")
-    if not isinstance(scale, jax.core.Tracer) and not np.all(np.isfinite(scale) & np.greater(scale, 0)):
-        raise QjaxError(f"the scale is {scale}, and must be positive and finite")
+    if not isinstance(scale, jax.core.Tracer):
+        known = np.asarray(scale)
+        if not np.all(np.isfinite(known) & (known > 0)):
+            raise QjaxError(f"the scale is {scale}, and must be positive and finite")
     info = np.iinfo(dtype.name)
     if not isinstance(zero_point, jax.core.Tracer):
         given = np.asarray(zero_point)

@@ -101,7 +101,7 @@ def _after_silence(clip: Clip, histories: Mapping[Tensor, History]) -> list[np.n
     with jax.ensure_compile_time_eval():
         values = clip.graph.replace(outputs=list(histories)).without_unused()(*silence)
     return [
-        tensor.dequantize(np.take(np.asarray(x), history.rows, clip.axes[tensor]))
+        np.asarray(tensor.dequantize(np.take(np.asarray(x), history.rows, clip.axes[tensor])))
         for (tensor, history), x in zip(histories.items(), as_tuple(values), strict=True)
     ]
 

@@ -36,7 +36,9 @@ class _Sliced(Framewise):
     """Its bounds name the number of rows."""
 
     def computed(self, b: RowBuilder, inputs: list[Tensor], shape: tuple[int, ...]) -> Tensor:
-        (ranges,), axis = boxes_of(self.node) or (), self.timeline.axis
+        boxes, axis = boxes_of(self.node), self.timeline.axis
+        assert boxes is not None
+        (ranges,) = boxes
         return box(b, inputs[0], [*ranges[:axis], range(shape[axis]), *ranges[axis + 1 :]])
 
 

@@ -97,6 +97,6 @@ def _maximum(b: Builder, node: Node, axis: int) -> list[Tensor] | None:
         return _on(b, node, b.op(node.op, (x, b.integers([across])), shape, keep_dims=True))
     if on.kernel(node) != x.shape[1:3] or on.is_padded(node):
         return None
-    options = {"stride": (1, 1), "padding": "VALID"}
-    rows = b.op(node.op, [x], shape, window=replaced(x.shape[1:3], axis - 1, 1), **options)
-    return [b.op(node.op, [rows], node.output.shape, window=shape[1:3], **options)]
+    one_row = replaced(x.shape[1:3], axis - 1, 1)
+    rows = b.op(node.op, [x], shape, window=one_row, stride=(1, 1), padding="VALID")
+    return [b.op(node.op, [rows], node.output.shape, window=shape[1:3], stride=(1, 1), padding="VALID")]

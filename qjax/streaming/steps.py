@@ -105,7 +105,9 @@ class Step:
     def emit(self) -> Graph:
         """Its last inputs are the `histories`, and its last outputs are their next values."""
         for_vela = self.graph.target is not None and self.graph.target.accelerator is not None
-        b, inputs, state = RowBuilder(self.clip.names, self.clip.axes, for_vela), {}, {}
+        b = RowBuilder(self.clip.names, self.clip.axes, for_vela)
+        inputs: dict[Tensor, Tensor] = {}
+        state: dict[Tensor, tuple[Tensor, Tensor]] = {}
         for x in self.clip.inputs:
             axis, b.layer = b.axes[x], x.name
             inputs[x] = dataclasses.replace(x, shape=with_length(x, axis, self.frames))

@@ -112,7 +112,8 @@ class Observations:
         self.samples = 0
         for tensor, values in forward.float_constants(plan, constants).items():
             if tensor in plan.ranges:
-                self._widen(tensor, np.asarray(values)[np.isfinite(values)])
+                known = np.asarray(values)
+                self._widen(tensor, known[np.isfinite(known)])
         arrays, positions = distinct([constants[tensor] for tensor in plan.sources])
         self._on_device = jax.device_put(arrays)
         # All chunks go through one program, so that their order cannot change a value's last bit.

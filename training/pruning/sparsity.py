@@ -61,9 +61,9 @@ class Selection:
         """How many more must go."""
         if self.sparsity == TWO_OF_FOUR:
             return int(np.maximum(in_groups(self.free).sum(axis=-1) - KEPT_IN_GROUP, 0).sum())
-        total = np.count_nonzero(self.own)
+        total = int(np.count_nonzero(self.own))
         kept = max(total - math.ceil(round(float(self.sparsity) * total, 6)), 1)
-        return max(np.count_nonzero(self.free) - kept, 0)
+        return max(int(np.count_nonzero(self.free)) - kept, 0)
 
     def kept(self, scores: np.ndarray, count: int) -> np.ndarray:
         """What remains when the `count` weights with the lowest scores have gone, of those that may."""

@@ -8,7 +8,7 @@ from qjax.graph import Graph, Node
 from qjax.targets import Target
 from qjax.targets.ethos_u.u85_deviations import deviations_of
 from qjax.targets.footprint import SRAM
-from qjax.targets.legalize.rewrites import Strategy, apply
+from qjax.targets.legalize.rewrites import apply
 from qjax.targets.rules.applying import breaches, violations_of
 
 from ..revision import Revision
@@ -131,7 +131,7 @@ def _candidates(base: _Trial, target: Target) -> dict[Node, list[Candidate]]:
         if sum(base.cycles[near] for near in _near(graph, [node])) <= _LEAST_SHARE * base.total:
             continue
         for form in forms:
-            strategy = Strategy(form.ops, form.description, lambda b, n, form=form: form.emit(b, n, setting))
+            strategy = form.strategy(setting)
             nodes = apply(strategy, node) if len(found.get(node, ())) < _ROUNDS else None
             if nodes and all(is_exact(new, node) for new in nodes):
                 found.setdefault(node, []).append(Candidate(nodes, form.description))

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 
 from qjax.graph import Graph, Node, Tensor
-from qjax.targets.legalize.rewrites import Rewriter
+from qjax.targets.legalize.rewrites import Rewriter, Strategy
 from qjax.targets.rules.rule import names
 
 
@@ -30,6 +30,9 @@ class Form:
     description: str
     emit: Emit
     """Builds the node's result anew. It gives None where it does not apply, or cannot be expected to gain."""
+
+    def strategy(self, setting: Setting) -> Strategy:
+        return Strategy(self.ops, self.description, lambda b, node: self.emit(b, node, setting))
 
 
 FORMS: list[Form] = []

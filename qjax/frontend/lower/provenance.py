@@ -52,4 +52,4 @@ def _step(term: Term, found: Mapping[Term, _Found]) -> _Found:
         arrays[1] = term.args[1].value
     elif term.op not in MOVEMENTS or term.op == "take" or term.fixed:
         return _Found(np.broadcast_to(np.int32(0), term.shape), variety)
-    return _Found(MOVEMENTS[term.op](np, *arrays, **term.params), variety)
+    return _Found(np.asarray(MOVEMENTS[term.op](np, *arrays, **term.params)), variety)

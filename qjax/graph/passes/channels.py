@@ -137,11 +137,11 @@ def _depth(tensor: Tensor) -> int:
 def _kept(tensor: Tensor, axis: int, mask: np.ndarray) -> Tensor:
     """The tensor with those positions along `axis` that `mask` holds."""
     axis %= len(tensor.shape)
-    shape = [int(mask.sum()) if a == axis else size for a, size in enumerate(tensor.shape)]
+    shape = tuple(int(mask.sum()) if a == axis else size for a, size in enumerate(tensor.shape))
     data = None if tensor.data is None else tensor.data.compress(mask, axis)
     scale, zero_point = tensor.scale, tensor.zero_point
     if np.ndim(scale) and (tensor.axis == axis or len(shape) == 1):
-        scale, zero_point = scale[mask], zero_point[mask]
+        scale, zero_point = np.asarray(scale)[mask], np.asarray(zero_point)[mask]
     return dataclasses.replace(
         tensor, shape=shape, data=data, scale=scale, zero_point=zero_point, shape_signature=None, origin=None
     )

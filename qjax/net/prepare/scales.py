@@ -230,7 +230,7 @@ class Scales:
             if self._settled is not None:
                 zero_point = stop_gradient(self._settled[x].zero_point)
             elif (fixed := self.plan.ranges[x].fixed) is not None:
-                zero_point = np.int32(fixed[1])
+                zero_point = np.asarray(fixed[1], np.int32)
             else:
                 zero_point = zero_points[self._slot(x)]
             offset = offset_of(self.plan, node, scale, zero_point)

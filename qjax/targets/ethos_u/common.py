@@ -86,7 +86,8 @@ def weight_sum(limit_8: int, limit_16: int) -> Rule:
         weights = on.weights(node)
         rows = np.moveaxis(np.asarray(weights.data), -1 if node.op == "DEPTHWISE_CONV_2D" else 0, 0)
         centred = rows.reshape(len(rows), -1).astype(np.int16) - np.int16(weights.zero_point).reshape(-1, 1)
-        return at_most("the sum of a channel's absolute weights", np.abs(centred).sum(1).max(), limit(node))
+        largest = int(np.abs(centred).sum(1).max())
+        return at_most("the sum of a channel's absolute weights", largest, limit(node))
 
     wider = f" ({limit_16} for int16)" if limit_16 != limit_8 else ""
     sentence = f"A channel's absolute integer weights sum to at most {limit_8}{wider}."

@@ -124,7 +124,8 @@ class _Folder:
         if not any(constant.name in self.layers.varying for constant in affine.constants):
             factor, offset = affine.now()
             sizes = np.abs(factor)
-            if not (np.isfinite([factor, offset]).all() and 0 < sizes.max() <= UNEVEN * sizes.min()):
+            is_finite = np.isfinite(factor).all() and np.isfinite(offset).all()
+            if not (is_finite and 0 < sizes.max() <= UNEVEN * sizes.min()):
                 return None
             zeros = -offset / factor
         elif levels is None or not _reads_an_image(layer):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from qjax.core.operator import Family
@@ -89,9 +90,10 @@ def _for_each_sample(node: Node, rows: np.ndarray) -> np.ndarray:
     """The float results of a node with one computed operand."""
 
     def step(x: jax.Array) -> Array:
-        return float_step(node, [t and (x if t.data is None else t.data) for t in node.inputs])[0]
+        operands = [None if t is None else x if t.data is None else t.data for t in node.inputs]
+        return float_step(node, operands)[0]
 
-    results = jax.vmap(step)(rows.astype(np.float32).reshape(-1, *_activations(node)[0].shape))
+    results = jax.vmap(step)(jnp.asarray(rows, np.float32).reshape(-1, *_activations(node)[0].shape))
     return np.asarray(results).reshape(-1, *node.output.shape[1:])
 
 

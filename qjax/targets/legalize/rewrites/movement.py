@@ -155,7 +155,8 @@ def pad_in_steps(b: Rewriter, node: Node) -> Result:
         return None
     while pads.any():
         step = np.minimum(pads, 7)
-        y, pads = b.again((y, b.integers(step), *node.inputs[2:]), y.shape + step.sum(axis=1)), pads - step
+        shape = (step.sum(axis=1) + y.shape).tolist()
+        y, pads = b.again((y, b.integers(step), *node.inputs[2:]), shape), pads - step
     return y
 
 
