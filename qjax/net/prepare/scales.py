@@ -295,6 +295,10 @@ class Scales:
         The product of two such scales is exact in float32, so it cannot be rounded in two ways.
         """
         factors = np.concatenate([self._layers[:2].ravel(), *(level[1:].ravel() for level in self._products)])
+        for node in self._offsets:
+            # An offset is free only while its operands have the scale of its result.
+            if self._slot(node.output) in factors:
+                factors = np.append(factors, [self._slot(tensor) for tensor in node.inputs])
         short = np.isin(np.arange(len(scales)), factors[factors < self._adjustable])
         if not short.any():
             return scales
