@@ -64,6 +64,7 @@ def test_the_legacy_compiler(rng):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ACCELERATORS[:6])
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.exhaustive
 def test_many_operators(rng, target, seed):
     assert_exact(rng, target, 110)
 

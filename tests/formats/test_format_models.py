@@ -188,6 +188,7 @@ def test_real_model_in_onnx(zoo, name, rng, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
+@pytest.mark.exhaustive
 def test_real_model_in_stablehlo(zoo, name, rng, tmp_path):
     graph, inputs, expected = zoo_case(zoo, name, rng)
     export.save(graph, tmp_path / "model.stablehlo", platforms="cpu")
@@ -196,6 +197,7 @@ def test_real_model_in_stablehlo(zoo, name, rng, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
+@pytest.mark.exhaustive
 def test_real_model_in_tosa(zoo, name, rng, tmp_path):
     graph, inputs, expected = zoo_case(zoo, name, rng)
     if name == "coral_movenet_lightning_int8":

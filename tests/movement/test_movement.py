@@ -75,6 +75,7 @@ def test_equals_the_runtimes(rng, dtype, count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", NO_RUNTIME_TAKES)
+@pytest.mark.exhaustive
 def test_equals_the_runtimes_on_many_cases(rng, dtype):
     check(rng, dtype, 5)
 

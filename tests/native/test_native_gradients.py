@@ -50,6 +50,7 @@ def assert_native_backward(rng, graph, **options):
 
 @pytest.mark.parametrize("family", gradient_cases.FAMILIES)
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+@pytest.mark.exhaustive
 def test_each_kernel_with_each_type(rng, family, seed):
     assert_native_backward(rng, family(rng, gradient_cases.TYPES[seed % 3]))
 

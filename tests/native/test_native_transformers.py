@@ -46,6 +46,7 @@ def assert_as_in_xla(graph, inputs, instruction_sets=("",)):
 
 @pytest.mark.parametrize(("family", "dtype"), CASES)
 @pytest.mark.parametrize("seed", [0, *slow(range(1, 9))])
+@pytest.mark.exhaustive
 def test_every_instruction_set_gives_the_integers_of_xla(rng, family, dtype, seed):
     graph = family(rng, dtype)
     assert_as_in_xla(graph, random_inputs(rng, graph, batch=3), library.instruction_sets() if seed else [""])

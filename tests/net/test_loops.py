@@ -190,6 +190,7 @@ def assert_same_sums(found, expected):
 
 
 @pytest.mark.parametrize("name", names("every step, reversed"))
+@pytest.mark.exhaustive
 def test_a_rolled_net_gives_the_integers_of_its_file(name):
     net, params, x = calibrated(name)
     assert len(recurrences(net)) == MODELS[name][1]
@@ -197,6 +198,7 @@ def test_a_rolled_net_gives_the_integers_of_its_file(name):
 
 
 @pytest.mark.parametrize("name", names("last step"))
+@pytest.mark.exhaustive
 def test_gradients_are_those_of_the_unrolled_graph(name):
     net, params, x = calibrated(name)
     assert net.source.rules.refusal is None

@@ -159,6 +159,7 @@ def test_chains_of_rewrites_keep_the_meaning(target, count, rng):
     ("target", "activations"),
     [("ethos-u55-128", "int8"), ("ethos-u65-256", "int16"), ("ethos-u85-128", "int8")],
 )
+@pytest.mark.exhaustive
 def test_vela_takes_what_was_rewritten_and_computes_what_tflm_does(target, activations, rng):
     ops = {op for strategy in STRATEGIES for op in strategy.ops} - {"LOG", "RSQRT", "SELECT"}
     kinds, faults = set(), []

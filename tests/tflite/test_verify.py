@@ -115,6 +115,7 @@ def random_node(rng, op):
 
 
 @pytest.mark.parametrize("count", [3, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.exhaustive
 def test_random_nodes_run_or_are_refused_by_name(rng, count):
     refused = 0
     for op in sorted(OPERATORS.keys() | STRUCTURAL) * count:
