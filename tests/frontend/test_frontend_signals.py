@@ -114,6 +114,13 @@ def test_a_quotient_is_left_alone_where_the_target_divides():
     assert [node.op for node in net.plan.graph.nodes] == ["DIV"]
 
 
+def test_an_angle_that_int16_cannot_hold_is_refused():
+    times = np.linspace(0, 1, 64, dtype=np.float32).reshape(16, 4)
+    net = qjax.trace(lambda t: jnp.sin(60_000 * t), times[:1])
+    with pytest.raises(qjax.QjaxError, match=r"(?s)test_frontend_signals.py:.*59,998 radians.*modulo"):
+        training.calibrate(net, [times])
+
+
 def test_the_u85_gets_no_quotient_since_vela_would_ignore_its_scales():
     net = qjax.trace(jnp.divide, normal(4), normal(4), target="ethos-u85-256")
     assert "DIV" not in [node.op for node in net.plan.graph.nodes] and qjax.check(net).ok

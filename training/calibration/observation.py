@@ -21,6 +21,7 @@ from qjax.net.plan.units import boundary_names
 from qjax.net.prepare import ranges
 from qjax.net.prepare.ranges import Entries, Entry
 from qjax.net.prepare.repeats import distinct
+from qjax.targets.legalize.forms.functions import LARGEST_ANGLE
 from qjax.typing import Array
 
 from ..samples import Inputs, size_of, unpadded
@@ -127,6 +128,17 @@ class Observations:
                 if plan.ranges.get(tensor) in self._histograms:
                     self._add(tensor, results[tensor], count)
             self.samples += count
+        self._require_small_angles()
+
+    def _require_small_angles(self) -> None:
+        for node in self._plan.angles:
+            _, largest = self._spans.get(node.output, (0, 0))
+            if largest > LARGEST_ANGLE:
+                raise QjaxError(
+                    f"{node.place}: the angle of a sine or cosine reaches {largest:,.0f} radians, and beyond "
+                    f"{LARGEST_ANGLE:,.0f} one step of int16 is over a quarter of a turn\n"
+                    "  fix: give the model the angle modulo 2 pi, or look the sines up in a constant table"
+                )
 
     def _results(self, inputs: Inputs, count: int) -> dict[Tensor, np.ndarray]:
         results: dict[Tensor, np.ndarray] = {}

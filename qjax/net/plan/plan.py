@@ -120,6 +120,8 @@ class Plan:
     """Products of two matrices whose operands' scales must suit `Plan.matching`."""
     smoothing: tuple[Node, ...] = ()
     """Products with a constant of ones, to which calibration gives a gain for each channel."""
+    angles: tuple[Node, ...] = ()
+    """Those that give the size of an angle, for a sine that is built from other operators."""
     offsets: tuple[Node, ...] = ()
     """Sums with one number, which are given the formats that leave their integers as they are."""
 

@@ -43,6 +43,8 @@ class Notes:
     """The softmax that read it, and is gone."""
     smoothed: list[str] = dataclasses.field(default_factory=list)
     """Products with one factor for each channel, which calibration chooses."""
+    angles: list[str] = dataclasses.field(default_factory=list)
+    """The sizes of the angles that a sine folds, which must stay within `LARGEST_ANGLE`."""
 
 
 class FormBuilder(Builder):

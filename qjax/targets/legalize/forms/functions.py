@@ -119,6 +119,7 @@ def _sinusoid(b: _Builder, node: Node) -> Tensor:
     """The cosine is symmetric about each multiple of pi, so the angle is folded in half until it is below pi."""
     b.widened += _angle(b.graph, node.inputs[0])
     angle = b.step("ABS", b.step("ADD", node.inputs[0], -math.pi / 2) if node.op == "SIN" else node.inputs[0])
+    b.notes.angles.append(angle.name)
     largest, middle = Span(0, 1, angle.name, 1), LARGEST_ANGLE / 2
     while middle >= _SMALL_ANGLE:
         # This fold leaves smaller angles as they are. The excess is below both bounds, and so below their mean.
@@ -239,6 +240,7 @@ def with_functions(
         notes.types |= b.notes.types
         notes.spans |= b.notes.spans
         notes.narrowed |= b.notes.narrowed
+        notes.angles += b.notes.angles
         for earlier in b.widened:
             is_open = not is_named(earlier) and dtype_of(earlier).kind != "f"
             if is_open and runs_in(earlier, INT16, target, graph.producers):
