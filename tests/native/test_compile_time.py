@@ -43,6 +43,7 @@ def test_more_layers_bring_no_more_code_to_generate():
     assert 0 < fusions([3, 4, 5, 6, 7, 8, 2]) <= fusions([3, 4, 2])
 
 
+@pytest.mark.slow
 def test_no_tracer_outlives_its_trace():
     with backend("native"), jax.checking_leaks():
         assert "qjax_interpret" in gradient_of([3, 2])[0].as_text()

@@ -112,6 +112,7 @@ class LinenDelay(linen.Module):
         return y
 
 
+@pytest.mark.slow
 def test_a_collection_that_linen_writes_streams():
     module = LinenDelay()
     variables = module.init(jax.random.key(0), np.zeros((1, 4), np.float32))

@@ -91,6 +91,7 @@ def test_masked_logits_vanish_in_the_softmax(rng):
     assert np.abs(ours - theirs).max() < 0.02
 
 
+@pytest.mark.slow
 def test_a_padding_token_does_not_set_the_range_of_a_layer_norm(rng):
     x = rng.normal(0, 1, (16, 4, 16)).astype(np.float32)
     x[:, -1] = 0

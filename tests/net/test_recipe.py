@@ -48,6 +48,7 @@ def test_other_formats_are_refused(int8, formats, difference):
             use(int8[1])
 
 
+@pytest.mark.slow
 def test_the_call_that_the_refusal_names_keeps_what_was_trained(int8):
     net, params = int8
     params = {**params, "model": jax.tree.map(lambda leaf: 1.5 * leaf + 0.1, params["model"])}

@@ -159,6 +159,7 @@ class LinenNet(linen.Module):
         return linen.Dropout(self.rate)(x, deterministic=False) if train else x
 
 
+@pytest.mark.slow
 def test_linen_has_its_own_momentum_and_dropout_and_can_be_frozen_by_name():
     module = LinenNet(0.25)
     variables = module.init(KEY, ROWS)
@@ -170,6 +171,7 @@ def test_linen_has_its_own_momentum_and_dropout_and_can_be_frozen_by_name():
     assert_statistics(stats["model"], after)
 
 
+@pytest.mark.slow
 def test_dropout_acts_on_its_own_branch_and_is_not_clipped():
     def call(m, x):
         y = jnp.tanh(x)

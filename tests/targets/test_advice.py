@@ -88,6 +88,7 @@ def test_a_budget_that_is_met_costs_one_run_of_vela(vela_runs):
     assert report.ok and report.advice == [] and len(vela_runs) == 1
 
 
+@pytest.mark.slow
 def test_channels_just_above_a_block_are_named_and_cut():
     wanted = export.estimate(traced(32)).cycles
     report = qjax.check(traced(33), qjax.target(U55, cycles=1.1 * wanted))
@@ -122,6 +123,7 @@ def test_cut_channels_give_the_shapes_of_the_thinner_model():
     assert [t.shape for t in cut.tensors] == [t.shape for t in skeleton(16, 8).tensors]
 
 
+@pytest.mark.slow
 def test_a_search_for_sram_tries_no_narrow_weights_and_calibrates_nothing(monkeypatch, vela_runs):
     monkeypatch.setattr("qjax.training.precision.candidates.calibrate", None)
     with pytest.raises(QjaxError, match=r"(?s)would save no SRAM.*would meet.*a smaller input") as refusal:

@@ -33,6 +33,7 @@ def formats(net, params, stats):
     return [(t.scale, t.zero_point) for t in (graph.inputs[0], graph.nodes[0].output, graph.outputs[0])]
 
 
+@pytest.mark.slow
 def test_frozen_layers_keep_their_ranges(calibrated, tmp_path):
     net, params = calibrated
     move = jax.jit(lambda stats, x: net.train_apply(params, stats, jax.random.key(0), x)[1])

@@ -34,6 +34,7 @@ def test_the_bits_go_where_they_matter_and_vela_confirms_the_size(tmp_path):
     assert best.error == pytest.approx(error(best.net, best.params, X), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_budget_that_cannot_be_met_gives_both_numbers():
     with pytest.raises(QjaxError, match=r"cannot be met.*int2.*[\d,]+ cycles, against a budget of 10\b"):
         training.search_precision(classifier()[0], [X[:, :16]], cycles=10)

@@ -111,6 +111,7 @@ def test_a_damaged_file_is_refused_or_whole(saved, tmp_path, rng):
             assert "damaged" in str(error)
 
 
+@pytest.mark.slow
 def test_a_frozen_backbone_stays_whole_and_the_run_reopens(tmp_path):
     net, params = calibrated()
 
@@ -139,6 +140,7 @@ def test_a_frozen_backbone_stays_whole_and_the_run_reopens(tmp_path):
         training.save(tmp_path, net, params)
 
 
+@pytest.mark.slow
 def test_other_calibration_resumes_and_other_formats_do_not(tmp_path):
     def fit(net, params):
         def loss(params, x):

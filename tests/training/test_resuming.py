@@ -37,6 +37,7 @@ def worker(*arguments, **environment):
     return subprocess.Popen(command, env={**os.environ, **environment})
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     needs.posix("SIGKILL")
     assert worker("kill", tmp_path).wait(300) == -signal.SIGKILL
