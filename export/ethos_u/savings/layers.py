@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -125,24 +126,28 @@ def _reads_dram(node: Node, setting: Setting) -> bool:
     return setting.arena_in_dram and node.inputs[0].shape[3] < COSTS.depth_block and x in setting.graph.inputs
 
 
-@form(convolutions.CONVOLUTIONS, "the same on a copy of its input in SRAM")
-def staged(b: Rewriter, node: Node, setting: Setting) -> Tensor | None:
-    """An elementwise operator reads pixels in whole bursts, and Vela can run it in stripes with the layer."""
+def _on_copy(b: Rewriter, node: Node, setting: Setting, copy: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """The layer on a copy of its input, if that lies in DRAM."""
     plain = _plain(node)
     if plain is None or not _reads_dram(plain, setting):
         return None
     x, pads = _unpadded(plain, setting)
-    return _padded(b, b.binary("MAXIMUM", x, x), (on.weights(plain), on.bias(plain)), pads, dict(plain.attrs))
+    return _padded(b, copy(x), (on.weights(plain), on.bias(plain)), pads, dict(plain.attrs))
+
+
+@form(convolutions.CONVOLUTIONS, "the same on a copy of its input in SRAM")
+def staged(b: Rewriter, node: Node, setting: Setting) -> Tensor | None:
+    """An elementwise operator reads pixels in whole bursts, and Vela can run it in stripes with the layer."""
+    return _on_copy(b, node, setting, lambda x: b.binary("MAXIMUM", x, x))
 
 
 @form(convolutions.CONVOLUTIONS, "the same on a copy of its input's rows in SRAM")
 def staged_by_rows(b: Rewriter, node: Node, setting: Setting) -> Tensor | None:
-    plain = _plain(node)
-    if plain is None or not _reads_dram(plain, setting):
-        return None
-    x, pads = _unpadded(plain, setting)
-    rows = pooled_copy(b, b.reshape(x, (*x.shape[:2], 1, x.shape[2] * x.shape[3])))
-    return _padded(b, b.reshape(rows, x.shape), (on.weights(plain), on.bias(plain)), pads, dict(plain.attrs))
+    def copy(x: Tensor) -> Tensor:
+        rows = b.reshape(x, (*x.shape[:2], 1, x.shape[2] * x.shape[3]))
+        return b.reshape(pooled_copy(b, rows), x.shape)
+
+    return _on_copy(b, node, setting, copy)
 
 
 # Few channels anywhere
