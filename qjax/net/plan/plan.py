@@ -84,6 +84,16 @@ class Weights:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class InputOffset:
+    """One of `Plan.offsets`, as the layer after it sees it. Its bias makes up for what rounding takes off."""
+
+    constant: Tensor
+    value: float
+    summed: tuple[int, ...]
+    """The axes of the layer's weights that one output sums over."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Bias:
     """A bias, whose scale is the product of two others. The weights' scale widens until it fits."""
 
@@ -96,6 +106,7 @@ class Bias:
     """What float32 lost of a file's large integers."""
     must_agree: bool = False
     """The weights' one scale must suit `Plan.matching`."""
+    offset: InputOffset | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from ...targets.legalize.pixels import Layers, Levels, fold_normalisation
 from ...targets.legalize.search import fit
 from ..formats import Formats, weights_of
 from .boundary import Pin
-from .plan import Bias, Plan, Tie, Weights, made_from
+from .plan import Bias, InputOffset, Plan, Tie, Weights, made_from
 from .sharing import Groups, ScaleRules, with_headroom, with_ties
 from .types import FLOAT32, INT8, INT16, NodeTypes, Types, casts_to_float, is_real
 
@@ -64,7 +64,7 @@ def plan_float_graph(
     ranges = planner.groups.ranges(typed, planner.rules.scale_bounds)
     masks = [tensor for tensor, source in planner.sources.items() if np.isneginf(source.data).any()]
     ranges = with_ties(with_headroom(typed, ranges, masks, notes.softmaxes), planner.ties(notes))
-    return Plan(
+    plan = Plan(
         graph=typed,
         results=tuple(outputs),
         sources=planner.sources,
@@ -79,6 +79,21 @@ def plan_float_graph(
         angles=tuple(node for node in nodes if node.output.name in notes.angles),
         offsets=tuple(node for node in nodes if node.op == "ADD" and node.output.name in offsets),
     )
+    return _with_input_offsets(plan)
+
+
+def _with_input_offsets(plan: Plan) -> Plan:
+    """The plan, with each bias told of the offset that its layer reads."""
+    constants = {plan.ranges[node.output]: node.inputs[1] for node in plan.offsets}
+    biases = dict(plan.biases)
+    for tensor, bias in plan.biases.items():
+        if constant := constants.get(plan.ranges[bias.input]):
+            layout = plan.graph.producers[bias.output].operator.weights
+            assert layout is not None
+            summed = tuple(axis for axis in range(len(bias.weights.shape)) if axis != layout[1])
+            offset = InputOffset(constant, plan.sources[constant].data.item(), summed)
+            biases[tensor] = dataclasses.replace(bias, offset=offset)
+    return dataclasses.replace(plan, biases=biases)
 
 
 def _layers(

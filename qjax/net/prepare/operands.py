@@ -23,6 +23,7 @@ from ...typing import Array
 from ..plan.plan import Plan
 from . import moving, ranges
 from .growth import Growth
+from .offsets import with_fractions
 from .ranges import Entries, Entry
 from .repeats import joined_once, once_each, picked, spans, stacked_once
 from .rounding import quantize, quantize_weights
@@ -198,10 +199,12 @@ def _rounded(
     """`specs` with their scales, and the integers of the constants and stacks among them."""
     plan, specs = scales.plan, dict(specs)
     constants = corrected(plan, entries, constants)
-    formats, bias_scales = scales.resolve(entries, constants, activations, sizes, specs, stacks)
+    wanted = {*specs, *(bias.offset.constant for bias in plan.biases.values() if bias.offset)}
+    formats, bias_scales = scales.resolve(entries, constants, activations, sizes, wanted, stacks)
     for tensor, (scale, zero_point) in formats.items():
         if tensor in specs:
             specs[tensor] = dataclasses.replace(specs[tensor], scale=scale, zero_point=zero_point)
+    constants = with_fractions(plan, constants, lambda t: formats[t][0] if t in formats else specs[t].scale)
 
     members = {t: (t,) for t in constants if t in specs} | {
         s: c for s, c in stacks.items() if c[-1] in constants
