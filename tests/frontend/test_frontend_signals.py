@@ -109,6 +109,22 @@ def test_a_position_that_is_an_angle_and_an_index():
     assert min(on_the_npu(jax.vmap(model), *inputs, target="ethos-u85-256", emulate=False)[1]) > 33
 
 
+def test_a_position_beyond_int16_is_refused_and_the_fix_works():
+    frequencies = np.float32([1, 2, 3, 4]) / 20_000
+    table = np.cos(np.arange(60_000 * 4, dtype=np.float32)).reshape(-1, 4)
+    places = np.linspace(0, 59_999, 64).astype(np.int32)
+
+    def model(index, position):
+        return jnp.sin(position[:, None] * frequencies) + 0.1 * jnp.asarray(table)[index]
+
+    net = qjax.trace(lambda position: model(position, position), places[:1], target="ethos-u85-256")
+    with pytest.raises(qjax.QjaxError, match=r"(?s)test_frontend_signals.py:.*32,767.*position twice"):
+        training.calibrate(net, [places])
+    net = qjax.trace(model, places[:1], places[:1], target="ethos-u85-256")
+    params = training.calibrate(net, [(places, places)])
+    assert decibels(net.apply(params, places, places), model(places, places)) > 35
+
+
 def test_a_quotient_is_left_alone_where_the_target_divides():
     net = qjax.trace(jnp.divide, normal(4), normal(4), target="tflm")
     assert [node.op for node in net.plan.graph.nodes] == ["DIV"]

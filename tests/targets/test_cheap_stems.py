@@ -151,6 +151,35 @@ def test_normalised_pixels_train_and_run(name, rng):
         assert np.abs(runtime(graph, integers).astype(int) - graph(integers)).max() <= 1
 
 
+@pytest.mark.parametrize("dtype", ["uint8", pytest.param("float32", marks=slow)])
+def test_the_half_level_that_no_zero_point_holds_is_not_lost(dtype, rng):
+    """Weights of one sign add it up, and in a dim image it is much of the signal."""
+    weights = jax.tree.map(np.abs, layer(3, 3, 3, 8)) | {"b": np.zeros(8, "f")}
+    x, model = rng.integers(120, 136, (16, 12, 12, 3)).astype(dtype), stem(centred)
+    net = qjax.trace(model, x[:1], params=weights)
+    params = training.calibrate(net, [x], repair=False)
+    y, unpadded = net.apply(params, x), np.s_[:, :-1, :-1]
+    assert decibels(y[unpadded], model(weights, x)[unpadded]) > (35 if dtype == "uint8" else 28)
+    assert "ADD" not in ops(assert_exact(net, params, x, trained=y))
+
+
+@slow
+def test_batch_norm_counts_the_half_level_once(rng):
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.conv = nnx.Conv(3, 8, (3, 3), kernel_init=nnx.initializers.uniform(0.2), rngs=rngs)
+            self.norm = nnx.BatchNorm(8, rngs=rngs)
+
+        def __call__(self, x):
+            return self.norm(self.conv(centred(x.astype(jnp.float32))))
+
+    model, x = Model(nnx.Rngs(0)), rng.integers(120, 136, (16, 12, 12, 3)).astype("uint8")
+    net = qjax.trace(model, x[:1])
+    y, _ = net.train_apply(training.calibrate(net, [x], repair=False), net.stats, jax.random.key(0), x)
+    model.train()
+    assert decibels(y[:, 1:-1, 1:-1], model(x)[:, 1:-1, 1:-1]) > 30
+
+
 def test_channels_first_pixels_are_only_transposed():
     def normalise(x):
         return (x / 255 - MEAN[:, None, None]) / STD[:, None, None]

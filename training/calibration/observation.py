@@ -21,7 +21,6 @@ from qjax.net.plan.units import boundary_names
 from qjax.net.prepare import ranges
 from qjax.net.prepare.ranges import Entries, Entry
 from qjax.net.prepare.repeats import distinct
-from qjax.targets.legalize.forms.functions import LARGEST_ANGLE
 from qjax.typing import Array
 
 from ..samples import Inputs, size_of, unpadded
@@ -58,7 +57,8 @@ def judged_tensors(net: Net) -> list[Tensor]:
 
 def _schedule(net: Net) -> Schedule:
     learned = [t for range_ in net.plan.observed_ranges for t in range_.tensors if t.data is None]
-    return schedule_of(net.plan, list(dict.fromkeys([*learned, *judged_tensors(net)])))
+    limited = [node.output for node in net.plan.limits]
+    return schedule_of(net.plan, list(dict.fromkeys([*learned, *limited, *judged_tensors(net)])))
 
 
 def _observer(
@@ -124,21 +124,16 @@ class Observations:
         self._observe = _observer(net, positions.tolist(), optimised, self._on_device, first[0][0])
         for inputs, count in itertools.chain(first, stream):
             results = self._results(inputs, count)
+            self._require_limits(results)
             for tensor in filter(results.__contains__, plan.graph.tensors):
                 if plan.ranges.get(tensor) in self._histograms:
                     self._add(tensor, results[tensor], count)
             self.samples += count
-        self._require_small_angles()
 
-    def _require_small_angles(self) -> None:
-        for node in self._plan.angles:
-            _, largest = self._spans.get(node.output, (0, 0))
-            if largest > LARGEST_ANGLE:
-                raise QjaxError(
-                    f"{node.place}: the angle of a sine or cosine reaches {largest:,.0f} radians, and beyond "
-                    f"{LARGEST_ANGLE:,.0f} one step of int16 is over a quarter of a turn\n"
-                    "  fix: give the model the angle modulo 2 pi, or look the sines up in a constant table"
-                )
+    def _require_limits(self, results: Mapping[Tensor, np.ndarray]) -> None:
+        for node, limit in self._plan.limits.items():
+            if (size := np.abs(results[node.output]).max(initial=0)) > limit.largest:
+                raise QjaxError(f"{node.place}: {limit.cause.format(f'{size:,.0f}')}\n  fix: {limit.fix}")
 
     def _results(self, inputs: Inputs, count: int) -> dict[Tensor, np.ndarray]:
         results: dict[Tensor, np.ndarray] = {}

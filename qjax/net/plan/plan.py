@@ -8,6 +8,7 @@ import numpy as np
 
 from ...graph import Graph, Node, Tensor
 from ...graph.loops.schedule import Schedule
+from ...targets.legalize.forms.builder import Limit
 from ...targets.toolchain import ScaleMatching
 from ..formats import Formats
 
@@ -131,8 +132,8 @@ class Plan:
     """Products of two matrices whose operands' scales must suit `Plan.matching`."""
     smoothing: tuple[Node, ...] = ()
     """Products with a constant of ones, to which calibration gives a gain for each channel."""
-    angles: tuple[Node, ...] = ()
-    """Those that give the size of an angle, for a sine that is built from other operators."""
+    limits: Mapping[Node, Limit] = dataclasses.field(default_factory=dict)
+    """For the nodes whose results a form holds only up to some size."""
     offsets: tuple[Node, ...] = ()
     """Sums with one number, which are given the formats that leave their integers as they are."""
 

@@ -76,7 +76,7 @@ def plan_float_graph(
         pinned_outputs=tuple(outputs[position] for position in pinned_outputs),
         agreeing_matmuls=tuple(planner.agreeing_matmuls),
         smoothing=tuple(node for node in nodes if node.output.name in notes.smoothed),
-        angles=tuple(node for node in nodes if node.output.name in notes.angles),
+        limits={node: notes.limits[node.output.name] for node in nodes if node.output.name in notes.limits},
         offsets=tuple(node for node in nodes if node.op == "ADD" and node.output.name in offsets),
     )
     return _with_input_offsets(plan)

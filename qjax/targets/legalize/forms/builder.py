@@ -29,6 +29,16 @@ class Span:
         return Span(0, factor * self.high**exponent, self.of, self.degree * exponent)
 
 
+@dataclasses.dataclass(frozen=True)
+class Limit:
+    """A form is right only while a tensor's magnitude is at most `largest`. Calibration refuses data beyond it."""
+
+    largest: float
+    cause: str
+    """With a `{}` for the magnitude that was seen."""
+    fix: str
+
+
 @dataclasses.dataclass
 class Notes:
     """What the planner must know of the new nodes. The keys are names of tensors."""
@@ -43,8 +53,7 @@ class Notes:
     """The softmax that read it, and is gone."""
     smoothed: list[str] = dataclasses.field(default_factory=list)
     """Products with one factor for each channel, which calibration chooses."""
-    angles: list[str] = dataclasses.field(default_factory=list)
-    """The sizes of the angles that a sine folds, which must stay within `LARGEST_ANGLE`."""
+    limits: dict[str, Limit] = dataclasses.field(default_factory=dict)
 
 
 class FormBuilder(Builder):

@@ -12,11 +12,19 @@ from ....graph.names import Names
 from ...definition import Target
 from ...report import Rewrite
 from ..search import runs_in
-from .builder import INT16, FormBuilder, Notes, Span
+from .builder import INT16, FormBuilder, Limit, Notes, Span
 from .rows import OVERSHOOT, inverse_root, rough_inverse_root
 
-LARGEST_ANGLE = 2**14 * math.pi
-"""In int16, one step of so large an angle is a quarter of a turn already."""
+_ANGLE = Limit(
+    2**14 * math.pi,
+    "the angle of a sine or cosine reaches {} radians, where one step of int16 is over a quarter of a turn",
+    "give the model the angle modulo 2 pi, or look the sines up in a constant table",
+)
+_POSITION = Limit(
+    np.iinfo(INT16).max - 1,
+    "a position that is both an index and the angle of a sine reaches {}, where int16 ends",
+    "give the model the position twice, in one input for the index and in another for the angle",
+)
 _SMALL_ANGLE = 2**5 * math.pi
 """Below it, int16 has steps to spare, and a fold may fill its whole range."""
 _SINE = (0.9996949, -0.1656700, 0.0075134)
@@ -119,8 +127,8 @@ def _sinusoid(b: _Builder, node: Node) -> Tensor:
     """The cosine is symmetric about each multiple of pi, so the angle is folded in half until it is below pi."""
     b.widened += _angle(b.graph, node.inputs[0])
     angle = b.step("ABS", b.step("ADD", node.inputs[0], -math.pi / 2) if node.op == "SIN" else node.inputs[0])
-    b.notes.angles.append(angle.name)
-    largest, middle = Span(0, 1, angle.name, 1), LARGEST_ANGLE / 2
+    b.notes.limits[angle.name] = _ANGLE
+    largest, middle = Span(0, 1, angle.name, 1), _ANGLE.largest / 2
     while middle >= _SMALL_ANGLE:
         # This fold leaves smaller angles as they are. The excess is below both bounds, and so below their mean.
         beyond = largest.power(0.5, math.sqrt(middle))
@@ -176,12 +184,13 @@ def _gathered_rows(b: _Builder, node: Node) -> Tensor:
     return b.reshape(columns, node.output.shape)
 
 
-def _through_int16(b: _Builder, node: Node) -> list[Node]:
+def _through_int16(b: _Builder, node: Node, notes: Notes) -> list[Node]:
     """A position that is an index too, cast to a real number by way of int16. The planner then needs no float."""
     position, limits = node.inputs[0], np.iinfo(INT16)
     for op, bound in (("MAXIMUM", limits.min), ("MINIMUM", limits.max)):
         position = b.binary(op, position, b.integers([bound]))
     narrow = b.op("CAST", [position], position.shape, like=Tensor("", (), INT16))
+    notes.limits[narrow.name] = _POSITION
     return [*b.nodes, dataclasses.replace(node, inputs=(narrow,))]
 
 
@@ -217,7 +226,7 @@ def with_functions(
     positions = _positions(graph, dtype_of) if "CAST" in target.operators else set()
     for node in graph.nodes:
         if node in positions:
-            nodes += _through_int16(_Builder(node, names, graph, INT16), node)
+            nodes += _through_int16(_Builder(node, names, graph, INT16), node, notes)
             continue
         form = _form_of(graph, node) if node.outputs and node.output.dtype.kind == "f" else None
         if (
@@ -240,7 +249,7 @@ def with_functions(
         notes.types |= b.notes.types
         notes.spans |= b.notes.spans
         notes.narrowed |= b.notes.narrowed
-        notes.angles += b.notes.angles
+        notes.limits |= b.notes.limits
         for earlier in b.widened:
             is_open = not is_named(earlier) and dtype_of(earlier).kind != "f"
             if is_open and runs_in(earlier, INT16, target, graph.producers):
