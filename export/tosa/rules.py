@@ -135,7 +135,7 @@ def _sigmoid(builder: TosaBuilder, op: str, call: Call, x: Operand) -> Operand |
     segment = builder.shift_right(builder.each("SUB", distance, 2 ** (bits - 1)), bits)
     fraction = builder.each("SUB", distance, builder.multiply(segment, 2**bits))
     index = builder.rescale(segment, dtype=np.uint8)
-    starts, slopes = np.append(CURVE[:-1], 0xFFFF if is_tanh else 0xFFFE), np.append(np.diff(CURVE), 0)
+    starts, slopes = np.append(CURVE[:-1], [0xFFFF if is_tanh else 0xFFFE]), np.append(np.diff(CURVE), [0])
     start, slope = (builder.look_up(table.astype(INT32), index) for table in (starts, slopes))
     height = builder.each("ADD", builder.multiply(start, 2**bits), builder.multiply(slope, fraction))
     middle = 0 if is_tanh else 2**14

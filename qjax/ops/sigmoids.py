@@ -66,7 +66,7 @@ def table_multiplier(scale: Array, exact_powers: tuple[int, ...]) -> tuple[Array
 def _along_curve(position: Array, fraction_bits: int, beyond: int) -> Array:
     distance = jnp.abs(position)
     index, fraction = distance >> fraction_bits, distance & ((1 << fraction_bits) - 1)
-    starts, slopes = np.append(CURVE[:-1] << fraction_bits, beyond), np.append(np.diff(CURVE), 0)
+    starts, slopes = np.append(CURVE[:-1] << fraction_bits, [beyond]), np.append(np.diff(CURVE), [0])
     index = jnp.clip(index, 0, 255)
     return look_up(narrow(starts), index) + fraction * look_up(narrow(slopes), index)
 
