@@ -9,8 +9,9 @@ import pytest
 
 import qjax
 from qjax import QjaxError, QjaxWarning, export, training
-from qjax.export.ethos_u import probes, repair, verification
+from qjax.export.ethos_u import building, probes, repair, verification
 from qjax.export.ethos_u.reference import Reference
+from qjax.export.ethos_u.vela import VelaError
 from qjax.fixedpoint.scales import quantize_multiplier
 from qjax.graph import Graph, Node, Tensor
 from qjax.graph.builder import Builder
@@ -216,6 +217,29 @@ def test_a_fault_that_the_search_cannot_repair_is_not_written(tmp_path, monkeypa
     with pytest.raises(QjaxError, match=r"(?s)nothing repairs it.*model\.py:7  add  ADD"):
         export.compile(built(lambda b: b.conv(shortcut(b)), 8, 8, 4), tmp_path / "model.cc", TARGET)
     assert not list(tmp_path.iterdir())
+
+
+@slow
+@pytest.mark.parametrize(
+    ("target", "flag"),
+    [
+        (name, flag)
+        for name in (TARGET, "ethos-u85-256")
+        for flag in qjax.target(name).toolchain.cautious_flags
+    ],
+)
+def test_a_fault_that_only_a_flag_avoids(rng, tmp_path, monkeypatch, target, flag):
+    run_vela = building.run_vela
+
+    def failing_without_the_flag(graph, target, options, *rest, **named):
+        if flag not in (options.get("flags") or ()) and any(node.op == "CONV_2D" for node in graph.nodes):
+            raise VelaError("Vela failed")
+        return run_vela(graph, target, options, *rest, **named)
+
+    monkeypatch.setattr(building, "run_vela", failing_without_the_flag)
+    graph = built(lambda b: b.binary("MAXIMUM", b.conv(b.conv(b.x)), b.x), 8, 8, 4)
+    (found,) = assert_written_right(rng, graph, tmp_path / "model.tflite", target).repairs
+    assert found.fix == f"Vela was given {flag}"
 
 
 def rounded_product(b):
