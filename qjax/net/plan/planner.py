@@ -84,10 +84,10 @@ def plan_float_graph(
 
 def _with_input_offsets(plan: Plan) -> Plan:
     """The plan, with each bias told of the offset that its layer reads."""
-    constants = {plan.ranges[node.output]: node.inputs[1] for node in plan.offsets}
+    constants = {t: node.inputs[1] for node in plan.offsets for t in plan.ranges[node.output].tensors}
     biases = dict(plan.biases)
     for tensor, bias in plan.biases.items():
-        if constant := constants.get(plan.ranges[bias.input]):
+        if constant := constants.get(bias.input):
             layout = plan.graph.producers[bias.output].operator.weights
             assert layout is not None
             summed = tuple(axis for axis in range(len(bias.weights.shape)) if axis != layout[1])
