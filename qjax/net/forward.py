@@ -111,7 +111,7 @@ def run_every_tensor(
 def float_constants(plan: Plan, constants: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
     """`constants`, and the real values of those that do not come from the model."""
     fixed = {t: t.dequantize(t.data) for t in plan.graph.tensors if t.data is not None and t not in constants}
-    return {**fixed, **constants}
+    return {**fixed, **plan.unclipped, **constants}
 
 
 def run_float(

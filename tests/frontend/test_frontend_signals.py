@@ -118,7 +118,8 @@ def test_a_position_beyond_int16_is_refused_and_the_fix_works():
         return jnp.sin(position[:, None] * frequencies) + 0.1 * jnp.asarray(table)[index]
 
     net = qjax.trace(lambda position: model(position, position), places[:1], target="ethos-u85-256")
-    with pytest.raises(qjax.QjaxError, match=r"(?s)test_frontend_signals.py:.*32,767.*position twice"):
+    assert decibels(net.apply_float(net.params, places), model(places, places)) > 75
+    with pytest.raises(qjax.QjaxError, match=r"(?s)test_frontend_signals.py:.*59,999.*position twice"):
         training.calibrate(net, [places])
     net = qjax.trace(model, places[:1], places[:1], target="ethos-u85-256")
     params = training.calibrate(net, [(places, places)])

@@ -134,6 +134,8 @@ class Plan:
     """Products with a constant of ones, to which calibration gives a gain for each channel."""
     limits: Mapping[Node, Limit] = dataclasses.field(default_factory=dict)
     """For the nodes whose results a form holds only up to some size."""
+    unclipped: Mapping[Tensor, np.ndarray] = dataclasses.field(default_factory=dict)
+    """What the float model has for the constants that only clip integers to a narrower type."""
     offsets: tuple[Node, ...] = ()
     """Sums with one number, which are given the formats that leave their integers as they are."""
 

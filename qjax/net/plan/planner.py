@@ -77,6 +77,7 @@ def plan_float_graph(
         agreeing_matmuls=tuple(planner.agreeing_matmuls),
         smoothing=tuple(node for node in nodes if node.output.name in notes.smoothed),
         limits={node: notes.limits[node.output.name] for node in nodes if node.output.name in notes.limits},
+        unclipped={t: notes.unclipped[t.name] for t in typed.tensors if t.name in notes.unclipped},
         offsets=tuple(node for node in nodes if node.op == "ADD" and node.output.name in offsets),
     )
     return _with_input_offsets(plan)

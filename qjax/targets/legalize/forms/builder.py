@@ -54,6 +54,8 @@ class Notes:
     smoothed: list[str] = dataclasses.field(default_factory=list)
     """Products with one factor for each channel, which calibration chooses."""
     limits: dict[str, Limit] = dataclasses.field(default_factory=dict)
+    unclipped: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """For a constant that clips integers to a narrower type: the values with which it clips nothing."""
 
 
 class FormBuilder(Builder):

@@ -21,8 +21,8 @@ _ANGLE = Limit(
     "give the model the angle modulo 2 pi, or look the sines up in a constant table",
 )
 _POSITION = Limit(
-    np.iinfo(INT16).max - 1,
-    "a position that is both an index and the angle of a sine reaches {}, where int16 ends",
+    np.iinfo(INT16).max,
+    "a position that is both an index and the angle of a sine reaches {}, which int16 cannot hold",
     "give the model the position twice, in one input for the index and in another for the angle",
 )
 _SMALL_ANGLE = 2**5 * math.pi
@@ -186,9 +186,11 @@ def _gathered_rows(b: _Builder, node: Node) -> Tensor:
 
 def _through_int16(b: _Builder, node: Node, notes: Notes) -> list[Node]:
     """A position that is an index too, cast to a real number by way of int16. The planner then needs no float."""
-    position, limits = node.inputs[0], np.iinfo(INT16)
-    for op, bound in (("MAXIMUM", limits.min), ("MINIMUM", limits.max)):
-        position = b.binary(op, position, b.integers([bound]))
+    position, short, long = node.inputs[0], np.iinfo(INT16), np.iinfo(np.int32)
+    for op, end, farthest in (("MAXIMUM", short.min, long.min), ("MINIMUM", short.max, long.max)):
+        bound = b.integers([end])
+        notes.unclipped[bound.name] = np.array([farthest], np.int32)
+        position = b.binary(op, position, bound)
     narrow = b.op("CAST", [position], position.shape, like=Tensor("", (), INT16))
     notes.limits[narrow.name] = _POSITION
     return [*b.nodes, dataclasses.replace(node, inputs=(narrow,))]
